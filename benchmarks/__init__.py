@@ -1,0 +1,1 @@
+"""Benchmarks of snugfit beside its peers. See docs/benchmarks.md."""

@@ -1,0 +1,87 @@
+"""A generated click log: 39 heavy-tailed categorical fields, hashed to 2**20 columns.
+
+python -m benchmarks.clicks ROWS FILE
+"""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numba
+import numpy as np
+import scipy.sparse
+import scipy.special
+
+COLUMNS = 2**20
+CARDINALITIES = np.geomspace(4, 2_000_000, 39)
+POSITIVE_SHARE = 0.25
+BATCH_ROWS = 50_000
+
+
+def _hashed_columns(rng: np.random.Generator, rows: int) -> np.ndarray:
+    ranks = (CARDINALITIES ** (rng.random((rows, CARDINALITIES.size)) ** 1.6)).astype(np.uint64)
+    keys = ranks + (np.arange(CARDINALITIES.size, dtype=np.uint64) << np.uint64(32))
+    for _ in range(2):
+        keys *= np.uint64(0x9E3779B97F4A7C15)
+        keys ^= keys >> np.uint64(29)
+    return (keys >> np.uint64(44)).astype(np.int32)
+
+
+def _features(rng: np.random.Generator, rows: int) -> scipy.sparse.csr_matrix:
+    columns = np.sort(_hashed_columns(rng, rows), axis=1)
+    distinct = np.diff(columns, axis=1, prepend=-1) > 0  # two fields may hash alike
+    offsets = np.concatenate([[0], distinct.sum(axis=1).cumsum()])
+    return scipy.sparse.csr_matrix(
+        (np.ones(offsets[-1]), columns[distinct], offsets), shape=(rows, COLUMNS)
+    )
+
+
+def batches(rows: int, seed: int = 0) -> Iterator[tuple[scipy.sparse.csr_matrix, np.ndarray]]:
+    """Yield features and 0/1 labels. Every seed draws from the same true model."""
+    truth = np.random.default_rng(2**32)
+    weights = truth.normal(0, 0.35, COLUMNS)
+    noisy_scores = _features(truth, BATCH_ROWS) @ weights + truth.logistic(size=BATCH_ROWS)
+    bias = -np.quantile(noisy_scores, 1 - POSITIVE_SHARE)
+    rng = np.random.default_rng(seed)
+    for start in range(0, rows, BATCH_ROWS):
+        X = _features(rng, min(BATCH_ROWS, rows - start))
+        yield X, (rng.random(X.shape[0]) < scipy.special.expit(X @ weights + bias)).astype(np.int8)
+
+
+def matrix(rows: int, seed: int = 0) -> tuple[scipy.sparse.csr_matrix, np.ndarray]:
+    features, labels = zip(*batches(rows, seed), strict=True)
+    return scipy.sparse.vstack(features, format="csr"), np.concatenate(labels)
+
+
+@numba.njit
+def _libsvm_text(offsets: np.ndarray, columns: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Lines such as `1 17:1 52:1`, one-based. Built backwards, as digits come last first."""
+    text = np.empty(10 * columns.size + 2 * labels.size, np.uint8)
+    at = text.size
+    for row in range(labels.size - 1, -1, -1):
+        at -= 1
+        text[at] = ord("\n")
+        for k in range(offsets[row + 1] - 1, offsets[row] - 1, -1):
+            text[at - 1], text[at - 2] = ord("1"), ord(":")
+            at -= 3
+            index = columns[k] + 1
+            while index:
+                text[at] = ord("0") + index % 10
+                index //= 10
+                at -= 1
+            text[at] = ord(" ")
+        at -= 1
+        text[at] = ord("0") + labels[row]
+    return text[at:]
+
+
+def write_libsvm(path: Path, rows: int, seed: int = 0) -> None:
+    unfinished = path.with_name(path.name + ".partial")
+    with unfinished.open("wb") as file:
+        for X, y in batches(rows, seed):
+            file.write(_libsvm_text(X.indptr, X.indices, y).data)
+    unfinished.replace(path)
+
+
+if __name__ == "__main__":
+    write_libsvm(Path(sys.argv[2]), int(sys.argv[1]))

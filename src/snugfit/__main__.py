@@ -1,0 +1,3 @@
+from snugfit.cli.app import main
+
+main()

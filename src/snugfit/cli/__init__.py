@@ -1,0 +1,1 @@
+"""The `snugfit` command. It parses and prints."""

@@ -1,0 +1,48 @@
+"""The entry point: one message and an exit status for every way that a command can end."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import snugfit
+from snugfit.cli import commands
+from snugfit.errors import InputError, MemoryLimitError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (
+    commands.train,
+    commands.predict,
+    commands.evaluate,
+    commands.convert,
+    commands.cache,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"snugfit {snugfit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _snugfit(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train models inside the memory you have."""
+
+
+def main() -> None:
+    # Unwinding, unlike the default, removes files that are half written.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="snugfit")
+    except (InputError, MemoryLimitError) as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        sys.exit(f"error: {place}{error.strerror or error}.")

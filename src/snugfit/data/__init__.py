@@ -1,0 +1,1 @@
+"""Readers, the block store and windows. Knows no model."""

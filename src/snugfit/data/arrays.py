@@ -1,0 +1,213 @@
+"""NumPy arrays, memory maps and SciPy sparse matrices as blocks, without a copy of the whole."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from snugfit.data.labels import LabelCensus
+from snugfit.data.rows import Layout, Rows
+from snugfit.data.source import BLOCK_ENTRIES, BLOCK_ROWS, MAX_INDEX, Block, Source, block_starts
+from snugfit.errors import InputError
+from snugfit.memory import mapped
+from snugfit.memory.spill import Array
+from snugfit.runtime.job import TYPICAL_WORK_BYTES, Job
+from snugfit.runtime.threads import ordered_map
+
+_ROWS_AT_ONCE = 64 * BLOCK_ROWS  # when only offsets or labels are read
+_BLOCKS_PER_CHECK = 32
+
+
+def open_arrays(X: Any, y: Any, job: Job) -> Source:
+    """Check `X` and `y` in one scan, and return them as a source. `y` may be None."""
+    source = _SparseSource(_as_csr(X, job)) if scipy.sparse.issparse(X) else _DenseSource(X, job)
+    if source.rows == 0 or source.features == 0:
+        raise InputError(f"X has {source.rows} rows and {source.features} columns. It is empty.")
+    source.attach_labels(y)
+    source.check(job)
+    return source
+
+
+class _ArraySource(Source):
+    name = "X"
+
+    def __init__(self, parts: list[Array], starts: Array, entries: Array) -> None:
+        if parts[0].dtype.kind not in "biuf":
+            raise InputError(f"X holds {parts[0].dtype}, and only real numbers can be used.")
+        self._parts = parts
+        self._starts: list[int] = starts.tolist()
+        self._y: Array | None = None
+        self.block_rows = np.diff(starts)
+        self.block_entries = entries
+        self.labels = LabelCensus()
+
+    def attach_labels(self, y: Any) -> None:
+        if y is None:
+            self.labels.first_missing = "X, row 0"
+            return
+        y = np.asarray(y)
+        if y.shape not in ((self.rows,), (self.rows, 1)):
+            raise InputError(f"y has shape {y.shape}, but X needs one label for each of its "
+                             f"{self.rows} rows.")  # fmt: skip
+        self._y = y = y.reshape(self.rows)
+        self._parts.append(y)
+        for start in range(0, y.size, _ROWS_AT_ONCE):
+            labels = mapped.read(y[start : start + _ROWS_AT_ONCE])
+            try:
+                self.labels.add(labels, lambda row, start=start: f"y, row {start + row}")  # type: ignore[misc]
+            except TypeError as error:
+                raise InputError(
+                    f"y mixes labels of several types, or lacks some: {error}."
+                ) from None
+
+    def check(self, job: Job) -> None:
+        releasable = [mapped.is_releasable(part) for part in self._parts]
+        self.held_bytes = sum(
+            p.nbytes for p, r in zip(self._parts, releasable, strict=True) if not r
+        )
+        self.read_bytes = (
+            32 * int(self.block_entries.max()) + any(releasable) * 4 * mapped.TOUCH_BYTES
+        )
+        unread = sum(map(mapped.unread_bytes, self._parts))
+        with job.budget.reserve(
+            unread + self.read_bytes,
+            "reading X",
+            most=unread + job.threads * self.read_bytes,
+            later=TYPICAL_WORK_BYTES,
+        ) as granted:
+            threads = (granted - unread) // max(1, self.read_bytes) or 1
+            firsts = range(0, self.block_rows.size, _BLOCKS_PER_CHECK)
+            all_ones = list(ordered_map(self._check_blocks, firsts, threads))
+        if all(all_ones) and not self.layout.dense:
+            self.layout = Layout(dense=False, value_type=None)
+
+    def read(self, block: int) -> Block:
+        start, end = self._starts[block : block + 2]
+        labels = None if self._y is None else mapped.read(self._y[start:end])
+        return Block(self._read_rows(start, end), labels)
+
+    def _read_rows(self, start: int, end: int) -> Rows:
+        raise NotImplementedError
+
+    def _checked_rows(self, start: int, end: int) -> Rows:
+        return self._read_rows(start, end)
+
+    def _check_blocks(self, first: int) -> bool:
+        """Refuse what is not finite. Return whether every value is 1."""
+        all_ones = True
+        for start, end in itertools.pairwise(self._starts[first : first + _BLOCKS_PER_CHECK + 1]):
+            offsets, indices, values = self._checked_rows(start, end)
+            assert values is not None
+            if all_ones and (values == 1).all():
+                continue
+            all_ones = False
+            if not np.isfinite(values).all():
+                entry = int(np.isfinite(values).argmin())
+                row = int(np.searchsorted(offsets, entry, "right")) - 1
+                column = entry - offsets[row] if indices is None else indices[entry]
+                raise InputError(
+                    f"X, row {start + row}, column {column}: the value is "
+                    f"{'NaN' if np.isnan(values[entry]) else 'infinity'}. "
+                    "Fill it in with a finite number, or drop the row."
+                )
+        return all_ones
+
+
+class _DenseSource(_ArraySource):
+    def __init__(self, X: Any, job: Job) -> None:
+        self._X = X = _as_array(X, job)
+        rows, self.features = X.shape
+        step = min(BLOCK_ROWS, max(1, BLOCK_ENTRIES // max(1, self.features)))
+        starts = np.append(np.arange(0, rows, step), rows)
+        super().__init__([X], starts, np.diff(starts) * self.features)
+        self.layout = Layout(dense=True, value_type=kernel_type(X.dtype))
+
+    def _read_rows(self, start: int, end: int) -> Rows:
+        values = mapped.read(self._X[start:end]).reshape(-1)
+        return Rows(np.arange(0, values.size + 1, self.features), None, values)
+
+
+class _SparseSource(_ArraySource):
+    def __init__(self, X: Any) -> None:
+        self._X = X
+        rows, self.features = X.shape
+        if self.features > MAX_INDEX + 1:
+            raise InputError(
+                f"X has {self.features:,} columns, past the limit of {MAX_INDEX + 1:,}. "
+                "Hash or renumber the features into a smaller range."
+            )
+        starts, first_entries = [0], [int(X.indptr[0])]
+        for first in range(0, rows, _ROWS_AT_ONCE):
+            offsets = mapped.read(X.indptr[first : first + _ROWS_AT_ONCE + 1])
+            if (np.diff(offsets) < 0).any() or offsets[0] < 0 or offsets[-1] > X.indices.size:
+                raise InputError("X is not a valid CSR matrix: see X.check_format().")
+            cuts = block_starts(offsets)[1:]
+            starts += [first + cut for cut in cuts]
+            first_entries += offsets[cuts].tolist()
+        super().__init__([X.data, X.indices, X.indptr], np.array(starts), np.diff(first_entries))
+        self.layout = Layout(dense=False, value_type=kernel_type(X.dtype))
+        self._with_repeats: set[int] = set()  # first rows of blocks that name a column twice
+
+    def _read_rows(self, start: int, end: int) -> Rows:
+        offsets = mapped.read(self._X.indptr[start : end + 1])
+        entries = slice(offsets[0], offsets[-1])
+        values = None if self.layout.value_type is None else mapped.read(self._X.data[entries])
+        rows = Rows(offsets - offsets[0], mapped.read(self._X.indices[entries]), values)
+        return self._summed(rows) if start in self._with_repeats else rows
+
+    def _checked_rows(self, start: int, end: int) -> Rows:
+        rows = self._read_rows(start, end)
+        offsets, indices, _ = rows
+        assert indices is not None
+        if indices.size and (indices.min() < 0 or indices.max() >= self.features):
+            raise InputError(f"X, rows {start} to {end - 1}: an index lies outside X.shape.")
+        ascends = np.ones(indices.size + 1, bool)
+        np.greater(indices[1:], indices[:-1], out=ascends[1:-1])
+        ascends[offsets] = True
+        if not ascends.all() and (summed := self._summed(rows)).offsets[-1] < offsets[-1]:
+            self._with_repeats.add(start)
+            return summed
+        return rows
+
+    def _summed(self, rows: Rows) -> Rows:
+        """SciPy's meaning of a repeated column is the sum. The caller's matrix is left alone."""
+        assert rows.indices is not None
+        values = np.ones(rows.indices.size) if rows.values is None else rows.values
+        shape = (rows.offsets.size - 1, self.features)
+        block = scipy.sparse.csr_array((values, rows.indices, rows.offsets), shape, copy=True)
+        block.sum_duplicates()
+        return Rows(block.indptr, block.indices, block.data)
+
+
+def kernel_type(stored: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrowest type that kernels are built for and that holds every value of `stored`."""
+    return np.dtype(next((t for t in (np.uint8, np.float32) if np.can_cast(stored, t)), np.float64))
+
+
+def _as_array(X: Any, job: Job) -> Array:
+    if not isinstance(X, np.ndarray) or X.dtype == object:
+        if hasattr(X, "shape"):
+            copy_bytes = 8 * int(np.prod(X.shape))
+            job.budget.require(copy_bytes, "a copy of X as an array", later=TYPICAL_WORK_BYTES)
+        try:
+            X = np.asarray(X)
+            X = X.astype(np.float64) if X.dtype == object else X
+        except (TypeError, ValueError) as error:
+            raise InputError(f"X is not a table of numbers: {error}") from None
+    if np.ma.is_masked(X):
+        raise InputError("X has masked values. Fill them in with X.filled(...), or drop the rows.")
+    if X.ndim != 2:
+        hint = " For a file, pass snugfit.Dataset(path)." if X.dtype.kind in "US" else ""
+        raise InputError(f"X has {X.ndim} dimensions, and needs two: rows and columns.{hint}")
+    return np.asarray(X)
+
+
+def _as_csr(X: Any, job: Job) -> Any:
+    if X.ndim != 2:
+        raise InputError(f"X has {X.ndim} dimensions, and needs two: rows and columns.")
+    if X.format != "csr":
+        copy_bytes = X.nnz * (8 + X.dtype.itemsize) + 8 * X.shape[0]
+        copies = 1 if X.format in ("csc", "coo") else 3  # other formats go by way of COO
+        job.budget.require(copies * copy_bytes, "a copy of X as CSR", later=TYPICAL_WORK_BYTES)
+    return X.tocsr()

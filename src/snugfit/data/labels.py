@@ -1,0 +1,46 @@
+"""Which labels a data set holds, how often, and where each first appears."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from snugfit.errors import InputError
+from snugfit.memory.spill import Array
+
+MAX_DISTINCT = 1000  # more than this many are not counted one by one
+
+Label = bool | int | float | str
+
+
+@dataclass
+class LabelCensus:
+    counts: dict[Label, int] = field(default_factory=dict)
+    first_places: dict[Label, str] = field(default_factory=dict)
+    overflowed: bool = False
+    first_missing: str | None = None  # the place of the first row that has no label
+
+    def add(self, labels: Array, place_of: Callable[[int], str]) -> None:
+        """Count `labels`, in which NaN marks a row without one."""
+        if self.first_missing is None and (missing := labels != labels).any():
+            self.first_missing = place_of(int(missing.argmax()))
+        if self.overflowed:
+            return
+        distinct, counts = np.unique(labels, return_counts=True)
+        for label, count in zip(distinct.tolist(), counts.tolist(), strict=True):
+            if label != label:
+                continue
+            if label not in self.counts:
+                if len(self.counts) == MAX_DISTINCT:
+                    self.overflowed = True
+                    return
+                self.first_places[label] = place_of(int((labels == label).argmax()))
+            self.counts[label] = self.counts.get(label, 0) + count
+
+    def require_all(self) -> None:
+        if self.first_missing:
+            raise InputError(f"{self.first_missing}: the row has no label. Add one, or drop it.")
+
+
+def show_label(label: Label) -> str:
+    return str(int(label)) if isinstance(label, float) and label.is_integer() else str(label)

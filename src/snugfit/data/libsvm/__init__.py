@@ -1,0 +1,1 @@
+"""The LIBSVM text format."""

@@ -1,0 +1,40 @@
+"""Words for what the parser refused."""
+
+import re
+
+from snugfit.data.libsvm.chunks import CODECS, MAX_LINE_BYTES
+from snugfit.data.libsvm.parser import Fault
+from snugfit.data.source import MAX_INDEX
+
+LINE_TOO_LONG = (
+    f"the line is longer than the limit of {MAX_LINE_BYTES // 2**20}MiB. "
+    "Check that this is LIBSVM text with one row on each line."
+)
+_FORM = "A line reads: label index:value index:value ..."
+
+
+def describe(fault: Fault, text: bytes, detail: int) -> str:
+    """The cause and the way out. `detail` is as `parse` returns it."""
+    if fault == Fault.REPEATED_INDEX:
+        return f"index {detail} appears twice. Keep one entry, or add the two up."
+    raw_word = re.split(rb"[ \t\r\n]", text[detail : detail + 40])[0]
+    word = raw_word.decode(errors="replace")
+    if b"\0" in text[detail : detail + 4096] or "\N{REPLACEMENT CHARACTER}" in word:
+        return (
+            "this is not UTF-8 text. Save it as UTF-8 or, if it is compressed, "
+            f"end its name in one of {', '.join(CODECS)}."
+        )
+    word = '"' + repr(word)[1:-1] + '"'  # control characters must not reach the terminal
+    if fault == Fault.INDEX_TOO_LARGE:
+        return (
+            f"the index in {word} is past the limit of {MAX_INDEX:,}. "
+            "Hash or renumber the features into a smaller range."
+        )
+    if fault == Fault.VALUE:
+        return (
+            f"the value in {word} is not a finite number. "
+            "Write one such as 0.5 or 1e-3, or leave the entry out to mean 0."
+        )
+    if fault == Fault.LABEL:
+        return f"the label {word} is not a finite number. {_FORM} Start any other line with #."
+    return f"{word} is not an index:value pair with a whole index of 0 or more. {_FORM}"

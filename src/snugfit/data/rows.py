@@ -1,0 +1,147 @@
+"""One layout for dense and sparse rows, and the kernels that hide the difference.
+
+Offsets and indices are unsigned, which spares every access Numba's test for a negative index.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snugfit.memory.spill import Array
+from snugfit.runtime.kernels import inlined, kernel, prefetch
+
+ONE = np.uint64(1)
+_ENTRIES_PER_CACHE_LINE = np.uint64(16)
+_PREFETCHED_ENTRIES = np.uint64(64)  # the hardware follows a longer row by itself
+_SCORING_ROWS_AHEAD = 3
+
+
+class Rows(NamedTuple):
+    """Row i is entries offsets[i] to offsets[i + 1]."""
+
+    offsets: Array
+    indices: Array | None  # None: the rows are dense
+    values: Array | None  # None: every value is 1
+
+
+class Layout(NamedTuple):
+    """The types in which kernels see a data set's rows."""
+
+    dense: bool
+    value_type: np.dtype[Any] | None
+
+    @property
+    def entry_bytes(self) -> int:
+        return (0 if self.dense else 4) + (self.value_type.itemsize if self.value_type else 0)
+
+    def allocate(self, rows: int, entries: int) -> Rows:
+        return Rows(
+            np.zeros(rows + 1, np.uint64),
+            None if self.dense else np.empty(entries, np.uint32),
+            None if self.value_type is None else np.empty(entries, self.value_type),
+        )
+
+
+# Numba resolves `is None` on an argument at compile time, so these helpers cost no branch.
+
+
+@inlined
+def _column(indices: Array | None, entry: Any, row_start: Any) -> Any:
+    if indices is None:
+        return entry - row_start
+    return np.uint64(indices[entry])
+
+
+@inlined
+def _value(values: Array | None, entry: Any) -> Any:
+    if values is None:
+        return 1.0
+    return np.float64(values[entry])
+
+
+@inlined
+def _prefetch_range(array: Array | None, start: Any, end: Any) -> None:
+    if array is not None:
+        for entry in range(start, min(end, start + _PREFETCHED_ENTRIES), _ENTRIES_PER_CACHE_LINE):
+            prefetch(array, entry)
+        prefetch(array, end - ONE)
+
+
+@inlined
+def _prefetch_at(weights: Array, indices: Array | None, start: Any, end: Any) -> None:
+    if indices is not None:
+        for entry in range(start, end):
+            prefetch(weights, np.uint64(indices[entry]))
+
+
+@inlined
+def _copy_range(source: Array | None, start: Any, count: Any, target: Any, at: Any) -> None:
+    if source is not None:
+        for k in range(count):
+            target[at + k] = source[start + k]
+
+
+@inlined
+def prefetch_entries(rows: Rows, row: Any) -> None:
+    _prefetch_range(rows.indices, rows.offsets[row], rows.offsets[row + ONE])
+    _prefetch_range(rows.values, rows.offsets[row], rows.offsets[row + ONE])
+
+
+@inlined
+def prefetch_weights(rows: Rows, row: Any, weights: Array) -> None:
+    _prefetch_at(weights, rows.indices, rows.offsets[row], rows.offsets[row + ONE])
+
+
+@inlined
+def dot_and_square(rows: Rows, row: Any, weights: Array) -> tuple[float, float]:
+    """x·w and x·x."""
+    start = rows.offsets[row]
+    dot = square = 0.0
+    for entry in range(start, rows.offsets[row + ONE]):
+        value = _value(rows.values, entry)
+        dot += value * weights[_column(rows.indices, entry, start)]
+        square += value * value
+    return dot, square
+
+
+@inlined
+def add_row(rows: Rows, row: Any, scale: float, weights: Array) -> None:
+    """w += scale·x."""
+    start = rows.offsets[row]
+    for entry in range(start, rows.offsets[row + ONE]):
+        weights[_column(rows.indices, entry, start)] += scale * _value(rows.values, entry)
+
+
+@kernel
+def score_rows(rows: Rows, weights: Array, intercept: float, out: Array) -> None:
+    """out[i] = xᵢ·w + b, for as many rows as `out` has."""
+    for row in range(out.size):
+        if row + _SCORING_ROWS_AHEAD < out.size:
+            prefetch_weights(rows, np.uint64(row + _SCORING_ROWS_AHEAD), weights)
+        out[row] = dot_and_square(rows, np.uint64(row), weights)[0] + intercept
+
+
+@kernel
+def sum_rows(rows: Rows, count: int, out: Array) -> float:
+    """out += Σ xᵢ over the first `count` rows. Returns Σ xᵢ·xᵢ."""
+    squares = 0.0
+    for row in range(count):
+        squares += dot_and_square(rows, np.uint64(row), out)[1]
+        add_row(rows, np.uint64(row), 1.0, out)
+    return squares
+
+
+@kernel
+def copy_rows(source: Rows, picks: Array, target: Rows, first_row: int) -> None:
+    """Make the picked rows the rows of `target` from `first_row` on.
+
+    `target` may be `source`, if `picks` ascends from at least `first_row`.
+    """
+    at = target.offsets[first_row]
+    for k in range(picks.size):
+        start = source.offsets[picks[k]]
+        count = source.offsets[picks[k] + 1] - start
+        _copy_range(source.indices, start, count, target.indices, at)
+        _copy_range(source.values, start, count, target.values, at)
+        at += count
+        target.offsets[first_row + k + 1] = at

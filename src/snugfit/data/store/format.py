@@ -1,0 +1,71 @@
+"""The bytes of a store: header, blocks, index, description, trailer."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from snugfit.data.rows import Rows
+from snugfit.data.source import Block
+from snugfit.memory.spill import Array
+
+MAGIC = b"\x89SNUGFIT"
+VERSION = 1
+HEADER = struct.Struct("<8sQ")  # magic, version
+TRAILER = struct.Struct("<QQQ")  # where the index starts, blocks, checksum from there to here
+
+# A block's arrays, in order. Its record gives the type of each, as a place in TYPES.
+SECTIONS = ("offsets", "indices", "values", "labels")
+TYPES = (None, *map(np.dtype, ("<u1", "<i1", "<u2", "<u4", "<f4", "<f8", "<u8", "<i8")))
+RECORD = np.dtype(
+    [("start", "<u8"), ("checksum", "<u8"), ("entries", "<u8"), ("rows", "<u4"), ("types", "u1", 4)]
+)
+ALIGNMENT = 8
+
+
+def _narrowest(array: Array, candidates: tuple[str, ...]) -> Array:
+    """`array` in the first type that loses nothing, or else in the last."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        for candidate in candidates[:-1]:
+            narrow = array.astype(candidate)
+            if np.array_equal(narrow, array):
+                return narrow
+    return np.ascontiguousarray(array, candidates[-1])
+
+
+def _unsigned(array: Array) -> Array:
+    return array.astype(np.min_scalar_type(max(2**8, int(array.max(initial=0)))))
+
+
+def encode(block: Block) -> tuple[bytes, list[int]]:
+    """The block's bytes, in the narrowest types that hold it exactly, and those types."""
+    offsets, indices, values = block.rows
+    if indices is not None and values is not None and (values == 1).all():
+        values = None
+    labels = block.labels
+    sections = (
+        None if indices is None else _unsigned(offsets),
+        None if indices is None else _unsigned(indices),
+        None if values is None else _narrowest(values, ("<u1", "<f4", "<f8")),
+        None if labels is None else _narrowest(labels, ("<i1", "<u2", "<f4", "<f8")),
+    )
+    parts: list[Any] = []
+    for section in sections:
+        if section is not None:
+            parts += [section.data, bytes(-section.nbytes % ALIGNMENT)]
+    return b"".join(parts), [0 if s is None else 1 + TYPES[1:].index(s.dtype) for s in sections]
+
+
+def decode(payload: Array, rows: int, entries: int, types: list[int]) -> Block:
+    """Views into `payload`."""
+    sections: list[Array | None] = []
+    at = 0
+    for count, code in zip((rows + 1, entries, entries, rows), types, strict=True):
+        section = np.frombuffer(payload, TYPES[code], count, at) if code else None
+        sections.append(section)
+        if section is not None:
+            at += section.nbytes + -section.nbytes % ALIGNMENT
+    offsets, indices, values, labels = sections
+    if offsets is None:
+        offsets = np.arange(rows + 1) * (entries // rows)
+    return Block(Rows(offsets, indices, values), labels)

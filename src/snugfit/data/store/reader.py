@@ -1,0 +1,166 @@
+"""Reading a store. Every block is checked before a kernel sees it."""
+
+import json
+import os
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from snugfit.data.labels import LabelCensus
+from snugfit.data.rows import Layout
+from snugfit.data.source import MAX_INDEX, Block, Source
+from snugfit.data.store.format import HEADER, MAGIC, RECORD, TRAILER, TYPES, VERSION, decode
+from snugfit.errors import InputError
+from snugfit.memory.spill import Array
+
+
+class DamagedStoreError(InputError):
+    pass
+
+
+def is_store(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+class Store(Source):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = str(path)
+        self.remedy = "Convert the data again."
+        self._file = path.open("rb", buffering=0)
+        self._scratch = threading.local()
+        self._counting = threading.Lock()
+        try:
+            self._describe(*self._read_footer())
+        except BaseException as error:
+            self._file.close()
+            if isinstance(error, InputError):
+                raise
+            if isinstance(error, KeyError | IndexError | TypeError | ValueError):
+                raise self._damaged("its description makes no sense") from error
+            raise
+        self.keep_resident(0)
+
+    def _read_footer(self) -> tuple[Array, int, dict[str, Any]]:
+        descriptor = self._file.fileno()
+        end = os.fstat(descriptor).st_size - TRAILER.size
+        if end < HEADER.size:
+            raise self._damaged("it is cut short")
+        _, version = HEADER.unpack(os.pread(descriptor, HEADER.size, 0))
+        if version > VERSION:
+            raise InputError(
+                f"{self.path} is a store of format {version}, and this snugfit reads up to "
+                f"{VERSION}. Upgrade snugfit."
+            )
+        start, blocks, checksum = TRAILER.unpack(os.pread(descriptor, TRAILER.size, end))
+        if not HEADER.size <= start < start + blocks * RECORD.itemsize < end:
+            raise self._damaged("it is cut short")
+        footer = os.pread(descriptor, end - start, start)
+        if xxhash.xxh3_64_intdigest(footer) != checksum:
+            raise self._damaged("its index fails its checksum")
+        index = np.frombuffer(footer, RECORD, blocks)
+        return index, start, json.loads(footer[index.nbytes :])
+
+    def _describe(self, index: Array, blocks_end: int, description: dict[str, Any]) -> None:
+        self._index = index
+        self._bounds = np.append(index["start"].astype(np.int64), blocks_end)
+        self._inspected = np.zeros(index.size, bool)
+        self.block_rows = index["rows"].astype(np.int64)
+        self.block_entries = index["entries"].astype(np.int64)
+        sizes = np.diff(self._bounds)
+        self.columns = self.features = int(description["columns"])
+        if (
+            self.block_rows.min() < 1
+            or (sizes < self.block_entries).any()
+            or min(self.block_entries.min(), self._bounds.min()) < 0
+            or not 0 <= self.columns <= MAX_INDEX + 1
+        ):
+            raise ValueError
+        self.read_bytes = int(sizes.max())
+        self.disk_bytes = blocks_end
+        value_types = [TYPES[code] for code in np.unique(index["types"][:, 2]) if code]
+        value_type = np.result_type(*value_types) if value_types else None
+        self.layout = Layout(bool(description["dense"]), value_type)
+        self.libsvm_has_index_0: bool | None = description["libsvm_has_index_0"]
+        names = description["label_names"]
+        self._label_names = None if names is None else np.array(names, object)
+        self.labels = LabelCensus(
+            {label: count for label, count, _ in description["labels"]},
+            {label: place for label, _, place in description["labels"]},
+            description["more_labels"],
+            description["first_missing_label"],
+        )
+
+    def count_from(self, first_index: int) -> None:
+        """Take this LIBSVM index as column 0. An index below it wraps round to a huge column."""
+        self.first_index = first_index
+        self.features = max(0, self.columns - first_index)
+
+    def keep_resident(self, size: int) -> None:
+        # A mirror of the file's start. Windows are dealt at random, so any part saves as much.
+        self._mirror = np.empty(min(size, self.disk_bytes), np.uint8)
+        self._mirrored = np.zeros(self._index.size, bool)
+
+    def prefetch(self, blocks: Iterable[int]) -> None:
+        if hasattr(os, "posix_fadvise"):
+            for block in blocks:
+                if not self._mirrored[block]:
+                    start, end = self._bounds[block : block + 2].tolist()
+                    os.posix_fadvise(
+                        self._file.fileno(), start, end - start, os.POSIX_FADV_WILLNEED
+                    )
+
+    def read(self, block: int) -> Block:
+        start, end = self._bounds[block : block + 2].tolist()
+        _, checksum, entries, rows, types = self._index[block].item()
+        mirrored = end <= self._mirror.size
+        payload = self._mirror[start:end] if mirrored else self._thread_scratch()[: end - start]
+        if not self._mirrored[block]:
+            count = os.preadv(self._file.fileno(), [payload.data], start)
+            if count < payload.size or xxhash.xxh3_64_intdigest(payload.data) != checksum:
+                raise self._damaged(f"block {block} fails its checksum")
+            self._mirrored[block] = mirrored
+            with self._counting:
+                self.bytes_from_disk += count
+        try:
+            decoded = decode(payload, rows, entries, types.tolist())
+            if not self._inspected[block]:
+                self._inspect(decoded, entries)
+                self._inspected[block] = True
+            if self._label_names is not None:
+                return decoded._replace(labels=self._label_names[decoded.labels])
+        except (IndexError, ValueError) as error:
+            raise self._damaged(f"block {block} makes no sense") from error
+        return decoded
+
+    def close(self) -> None:
+        self.keep_resident(0)
+        self._file.close()
+
+    def _thread_scratch(self) -> Array:
+        if not hasattr(self._scratch, "buffer"):
+            self._scratch.buffer = np.empty(self.read_bytes, np.uint8)
+        return self._scratch.buffer
+
+    def _inspect(self, block: Block, entries: int) -> None:
+        """Kernels check no bounds, and anyone can write a file whose checksums are right."""
+        offsets, indices, values = block.rows
+        if self.layout.dense:
+            sound = indices is None and values is not None
+            sound = sound and bool((np.diff(offsets) == self.columns).all())
+        else:
+            sound = indices is not None and indices.dtype.kind == "u"
+            sound = sound and (entries == 0 or indices.max() < self.columns)  # type: ignore[union-attr]
+            if sound and self.libsvm_has_index_0 is False and entries:
+                sound = indices.min() > 0  # type: ignore[union-attr]
+        ordered = offsets.dtype.kind in "iu" and (offsets[1:] >= offsets[:-1]).all()
+        if not (sound and ordered and offsets[0] == 0 and offsets[-1] == entries):
+            raise ValueError
+
+    def _damaged(self, fault: str) -> DamagedStoreError:
+        return DamagedStoreError(f"The store {self.path} is damaged: {fault}. {self.remedy}")

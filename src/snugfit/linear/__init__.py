@@ -1,0 +1,1 @@
+"""Linear models that stream their data and certify their result."""

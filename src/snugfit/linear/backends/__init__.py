@@ -1,0 +1,1 @@
+"""The ways to run the arithmetic of a pass. There is one: Numba on the CPU."""

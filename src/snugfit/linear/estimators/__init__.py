@@ -1,0 +1,1 @@
+"""scikit-learn estimators: thin wrappers over `fitting` and the fitted model."""

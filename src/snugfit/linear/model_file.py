@@ -1,0 +1,91 @@
+"""The model file: safetensors, with a versioned description. See docs/formats.md."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+
+from snugfit.errors import InputError
+from snugfit.linear.model import FitReport, LinearModel, Settings
+from snugfit.linear.objective.problem import LOSSES
+from snugfit.memory.budget import Budget
+from snugfit.memory.spill import Array
+from snugfit.runtime.files import PathLike, write_atomically
+from snugfit.runtime.job import TYPICAL_WORK_BYTES
+
+VERSION = 1
+_COPIES_WHILE_LOADING = 2  # the mapped file, and the arrays made from it
+
+
+def save_model(model: LinearModel, path: PathLike) -> None:
+    description = json.dumps(
+        {
+            "classes": model.classes,
+            "first_index": model.first_index,
+            "settings": dataclasses.asdict(model.settings),
+            "report": dataclasses.asdict(model.report),
+        }
+    )
+    tensors = {
+        "coef": np.ascontiguousarray(model.coef, np.float64),
+        "intercept": np.ascontiguousarray(model.intercept, np.float64),
+    }
+    metadata = {
+        "snugfit_model": str(VERSION),
+        "description": description,
+        "checksum": _checksum(description, tensors),
+    }
+    with write_atomically(path) as file:
+        file.write(safetensors.numpy.save(tensors, metadata))
+
+
+def load_model(path: PathLike, budget: Budget | None = None) -> LinearModel:
+    Path(path).open("rb").close()  # for the system's own words on a missing file or a folder
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            version = int(metadata["snugfit_model"])
+            if version > VERSION:
+                raise InputError(
+                    f"{path} is a model of format {version}, and this snugfit reads up to "
+                    f"{VERSION}. Upgrade snugfit."
+                )
+            if budget:
+                size = _COPIES_WHILE_LOADING * Path(path).stat().st_size
+                budget.require(size, f"the model {path}", later=TYPICAL_WORK_BYTES)
+            tensors = {name: file.get_tensor(name) for name in ("coef", "intercept")}
+        if _checksum(metadata["description"], tensors) != metadata["checksum"]:
+            raise InputError(f"The model {path} is damaged: it fails its checksum. Copy it again.")
+        return _assemble(metadata["description"], **tensors)
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is not a snugfit model, or is cut short. "
+            "Give the file that `snugfit train --out` or `save` wrote."
+        ) from error
+
+
+def _assemble(description: str, coef: Array, intercept: Array) -> LinearModel:
+    fields = json.loads(description)
+    settings, report = Settings(**fields["settings"]), FitReport(**fields["report"])
+    sound = (
+        (coef.shape, intercept.shape) == ((1, report.features), (1,))
+        and coef.dtype == intercept.dtype == np.float64
+        and len(fields["classes"]) == 2
+        and fields["first_index"] in (None, 0, 1)
+        and settings.loss in LOSSES
+    )
+    if not sound:
+        raise ValueError("The description does not match the arrays.")
+    return LinearModel(coef, intercept, fields["classes"], fields["first_index"], settings, report)
+
+
+def _checksum(description: str, tensors: dict[str, Array]) -> str:
+    digest = xxhash.xxh3_64(description.encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].data)
+    return digest.hexdigest()

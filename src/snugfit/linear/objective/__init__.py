@@ -1,0 +1,1 @@
+"""Losses and the certificate. Nothing here sees the features."""

@@ -1,0 +1,79 @@
+"""Bounds on the optimum, from one look at every row while the weights are frozen.
+
+The primal bound is P(w, b). The dual bound needs w = C Σ a x, which holds because a single
+thread makes every update, in float64. With an intercept it also needs Σ a = 0, which the solver
+only approaches. So the duals of the heavier sign are shrunk to a', which sums to 0 and is still
+valid, and with e = C Σ (a - a') x,
+
+    ‖w - e‖² = ‖w‖² - 2 C Σ (a - a') x·w + ‖e‖²,    ‖e‖ ≤ C |Σ a| max ‖x‖.
+
+Only the last term is bounded rather than computed, and it is of second order.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from snugfit.linear.objective.problem import Problem
+from snugfit.memory.spill import Array
+
+ROUNDING = 1e-14  # the gap never claims less than the sums' own error
+
+
+class Bounds(NamedTuple):
+    primal: float
+    dual: float
+
+    @property
+    def gap(self) -> float:
+        return max((self.primal - self.dual) / self.primal, 0.0) + ROUNDING
+
+
+@dataclass
+class Iterate:
+    """The weights, and what the certificate must know about the duals that made them."""
+
+    coef: Array
+    intercept: float = 0.0
+    positive_duals: float = 0.0  # their sum
+    negative_duals: float = 0.0  # minus their sum
+    largest_square: float = 0.0  # of ‖x‖, among rows whose dual has moved
+
+    @property
+    def imbalance(self) -> float:
+        return self.positive_duals - self.negative_duals
+
+
+class Certificate:
+    """Sums the `terms` of all rows, scored at `frozen`, into bounds."""
+
+    def __init__(self, problem: Problem, frozen: Iterate) -> None:
+        self._problem = problem
+        self._frozen = frozen
+        self._imbalance = frozen.imbalance if problem.fit_intercept else 0.0
+        self._sums = np.zeros(2)
+
+    def terms(self, targets: Array, scores: Array, duals: Array) -> Array:
+        """Some rows' part of the two bounds, in units of C. Any thread may ask."""
+        loss, frozen = self._problem.loss, self._frozen
+        correction = 0.0
+        if self._imbalance:
+            heavier = np.maximum(duals, 0) if self._imbalance > 0 else np.minimum(duals, 0)
+            mass = max(frozen.positive_duals, frozen.negative_duals, abs(self._imbalance))
+            excess = heavier * (abs(self._imbalance) / mass)
+            duals = duals - excess
+            correction = (excess * (scores - frozen.intercept)).sum()
+        primal = loss.value(targets, scores).sum()
+        return np.array([primal, loss.dual_value(targets, duals).sum() + correction])
+
+    def add(self, terms: Array) -> None:
+        self._sums += terms
+
+    def bounds(self) -> Bounds:
+        C, frozen = self._problem.C, self._frozen
+        penalty = float(np.einsum("i,i", frozen.coef, frozen.coef)) / 2  # BLAS would start threads
+        excess = C * self._imbalance
+        unknown = excess * excess * frozen.largest_square / 2
+        losses, dual_values = (C * self._sums).tolist()
+        return Bounds(losses + penalty, dual_values - penalty - unknown)

@@ -1,0 +1,1 @@
+"""Limits, the meter, buffer pools and spill files. Knows only bytes."""

@@ -1,0 +1,104 @@
+"""Room under a limit, shared out among the jobs of one process."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from snugfit.errors import MemoryLimitError
+from snugfit.memory import meter
+from snugfit.memory.limits import MB, Limit, format_size
+
+MARGIN = 8 * MB  # for what nobody reserves: interpreter objects, stacks, library pages
+RUN_TO_RUN = 4 * MB  # how much more the same program may hold on its next run
+ORDINARY_PROCESS = 320 * MB  # imports and freshly compiled kernels stay below this
+
+_ledger = threading.Condition()
+_open_budgets: list["Budget"] = []
+
+
+class Budget:
+    """One job's account. Whatever is large is reserved here before it is allocated.
+
+    Room is the limit less measured resident memory less open reservations. A reservation that
+    is already in use thus counts twice, so a job makes one for each of its stages.
+    """
+
+    def __init__(self, limit: Limit) -> None:
+        self.limit = limit
+        self._reserved = 0
+        self._waiting = False
+
+    def __enter__(self) -> Self:
+        with _ledger:
+            _open_budgets.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with _ledger:
+            _open_budgets.remove(self)
+            _ledger.notify_all()
+
+    def require(self, size: int, purpose: str, *, later: int = 0, wait: bool = True) -> int:
+        """Return the room left, which is at least `size`, or refuse the job.
+
+        If jobs in other threads take up the room, `wait` for them. `later` is what further
+        stages will need; it only raises the limit that a refusal suggests.
+        """
+        with _ledger:
+            while (room := self._room()) < size:
+                meter.return_freed_memory()
+                if (room := self._room()) >= size:
+                    break
+                if not wait or all(other is self or other._waiting for other in _open_budgets):
+                    raise self._refusal(size - room + later, purpose)
+                self._waiting = True
+                try:
+                    _ledger.wait()
+                finally:
+                    self._waiting = False
+            return room
+
+    @contextmanager
+    def reserve(self, least: int, purpose: str, *, most: int = 0, later: int = 0) -> Iterator[int]:
+        """Hold at least `least` bytes, and up to `most` if there is room. Yields the amount."""
+        with _ledger:
+            if self._room() < most:
+                meter.return_freed_memory()
+            granted = min(self.require(least, purpose, later=later), max(least, most))
+            self._reserved += granted
+        try:
+            yield granted
+        finally:
+            with _ledger:
+                self._reserved -= granted
+                _ledger.notify_all()
+
+    def nominal_room(self, known_bytes: int) -> int:
+        """A cautious guess at the room left beside `known_bytes`, from the stated limit alone.
+
+        Measured memory differs from run to run, so sizes that shape a result come from this.
+        """
+        if self.limit.above is not None:
+            return max(0, self.limit.ceiling - self.limit.above) // 2
+        rest = max(0, self.limit.ceiling - known_bytes)
+        return max(rest - ORDINARY_PROCESS, rest // 16)
+
+    def _room(self) -> int:
+        # Each limit is on the whole process, so the lowest of the running jobs' binds them all.
+        running = [budget for budget in _open_budgets if not budget._waiting]
+        ceiling = min(budget.limit.ceiling for budget in (self, *running))
+        reserved = sum(budget._reserved for budget in _open_budgets)
+        return ceiling - MARGIN - meter.resident() - reserved
+
+    def _refusal(self, shortfall: int, purpose: str) -> MemoryLimitError:
+        needed = self.limit.ceiling + shortfall + RUN_TO_RUN
+        advice = format_size(needed)
+        if self.limit.above is not None:
+            advice += f" (+{format_size(needed - self.limit.above)})"
+        return MemoryLimitError(
+            f"The memory limit of {format_size(self.limit.ceiling)} is too small for {purpose}: "
+            f"the process already holds {format_size(meter.resident())}. "
+            f"Raise the limit to {advice} or more.",
+            needed,
+        )

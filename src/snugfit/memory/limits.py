@@ -1,0 +1,55 @@
+"""Sizes and memory limits, as users write them."""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+import humanfriendly
+
+from snugfit.errors import InputError
+from snugfit.memory import meter
+
+MB = 1_000_000
+AUTO_SHARE = 0.7  # of free memory; the rest is left to the page cache and other programs
+
+LimitSetting = int | float | str
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A ceiling on the process's resident memory, in bytes."""
+
+    ceiling: int
+    above: int | None = None  # what the process held, if the limit was stated relative to that
+
+    @classmethod
+    def parse(cls, setting: LimitSetting) -> "Limit":
+        text = str(setting).strip().lower()
+        if text == "auto":
+            extra = int(AUTO_SHARE * meter.available())
+        elif text.startswith("+"):
+            extra = parse_size(text[1:], "The memory limit")
+        else:
+            return cls(parse_size(setting, "The memory limit"))
+        held = meter.resident()
+        return cls(held + extra, held)
+
+
+def parse_size(size: LimitSetting, what: str) -> int:
+    """Bytes from a number or a text. MB and GB are powers of 1000, MiB and GiB of 1024."""
+    try:
+        count = int(size) if isinstance(size, numbers.Real) else humanfriendly.parse_size(size)
+    except (humanfriendly.InvalidSize, TypeError, ValueError, OverflowError):
+        count = -1
+    if count < 0:
+        raise InputError(f'{what} is {size!r}, which is not a size such as "2GB" or "512MiB".')
+    return count
+
+
+def format_size(count: int) -> str:
+    """A size that `parse_size` reads back, rounded up so that a suggested limit is enough."""
+    if count < MB:
+        return f"{count} bytes"
+    if count < 10_000 * MB:
+        return f"{math.ceil(count / MB)}MB"
+    return f"{math.ceil(count / (100 * MB)) / 10}GB"

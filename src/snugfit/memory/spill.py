@@ -1,0 +1,67 @@
+"""Long vectors that live in memory or, when it is short, in a file that vanishes with them."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import platformdirs
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def cache_folder() -> Path:
+    """Where stores are cached and memory spills. Not /tmp, which is often memory itself."""
+    chosen = os.environ.get("SNUGFIT_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("snugfit")
+
+
+class Vector(Protocol):
+    """Starts as zeros. Threads may read and write separate ranges at once."""
+
+    def read(self, start: int, out: Array) -> None: ...
+
+    def write(self, start: int, values: Array) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class ResidentVector:
+    def __init__(self, length: int) -> None:
+        self._values = np.zeros(length)
+
+    def read(self, start: int, out: Array) -> None:
+        out[:] = self._values[start : start + out.size]
+
+    def write(self, start: int, values: Array) -> None:
+        self._values[start : start + values.size] = values
+
+    def close(self) -> None:
+        del self._values
+
+
+class SpilledVector:
+    """Items of eight bytes in a file that has no name, so not even a kill leaves it behind."""
+
+    def __init__(self, length: int, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        self._file.truncate(8 * length)
+
+    def read(self, start: int, out: Array) -> None:
+        os.preadv(self._file.fileno(), [out.data], 8 * start)
+
+    def write(self, start: int, values: Array) -> None:
+        rest, at = values.data.cast("B"), 8 * start
+        try:
+            while rest:  # a disk that is nearly full takes a part, and reports it next time
+                written = os.pwrite(self._file.fileno(), rest, at)
+                rest, at = rest[written:], at + written
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._folder)) from error
+
+    def close(self) -> None:
+        self._file.close()

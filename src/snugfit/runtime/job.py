@@ -1,0 +1,77 @@
+"""One call's limit, threads and progress, handed down to every layer that does its work."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from snugfit.memory.budget import Budget
+from snugfit.memory.limits import MB, Limit, LimitSetting
+from snugfit.memory.spill import cache_folder
+from snugfit.runtime.files import PathLike
+from snugfit.runtime.progress import Progress
+from snugfit.runtime.threads import thread_count
+
+# Measured growth of resident memory, rounded up.
+NUMBA_IMPORT_BYTES = 64 * MB
+FIRST_KERNEL_BYTES = 68 * MB  # Numba loads its runtime with the first kernel, cached or not
+COMPILE_BYTES = 40 * MB
+SECOND_COMPILE_BYTES = 24 * MB  # a first run compiles the reader, then the solver
+# Before the data is read, a refusal allows for the least buffers and a million features.
+TYPICAL_WORK_BYTES = 40 * MB
+
+_loading = threading.Lock()
+
+
+@dataclass
+class Job:
+    budget: Budget
+    threads: int
+    progress: Progress
+    spill_dir: Path
+    started: float
+    _said_compiling: bool = False
+    _numba_ready: ClassVar[bool] = False
+
+    @contextmanager
+    def loading_kernels(self) -> Iterator[None]:
+        """Run kernels on empty input in this block, so that they load before buffers are sized.
+
+        A kernel that is not in the disk cache compiles only if the limit has room for that.
+        """
+        from snugfit.runtime.kernels import before_compiling
+
+        with _loading, before_compiling(self._allow_compiling):
+            yield
+            Job._numba_ready = True
+
+    def _allow_compiling(self) -> None:
+        later = TYPICAL_WORK_BYTES + (0 if self._said_compiling else SECOND_COMPILE_BYTES)
+        self.budget.require(COMPILE_BYTES, "compiling kernels", later=later, wait=False)
+        if not self._said_compiling:
+            self.progress.note("Compiling kernels. Later runs load them from a cache.")
+            self._said_compiling = True
+
+
+@contextmanager
+def start_job(
+    memory_limit: LimitSetting = "auto",
+    n_jobs: int | None = None,
+    progress: Progress | None = None,
+    spill_dir: PathLike | None = None,
+) -> Iterator[Job]:
+    started = time.perf_counter()
+    threads = thread_count(n_jobs)
+    with Budget(Limit.parse(memory_limit)) as budget:
+        if not Job._numba_ready:
+            startup = FIRST_KERNEL_BYTES + (0 if "numba" in sys.modules else NUMBA_IMPORT_BYTES)
+            later = COMPILE_BYTES + SECOND_COMPILE_BYTES + TYPICAL_WORK_BYTES
+            budget.require(startup, "snugfit's kernels", later=later)
+        folder = Path(spill_dir) if spill_dir else cache_folder()
+        progress = progress or Progress()
+        progress.begin(budget.limit.ceiling)
+        yield Job(budget, threads, progress, folder, started)

@@ -1,0 +1,80 @@
+"""How snugfit compiles with Numba: cached on disk, never stale, without the GIL."""
+
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, event, types
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
+_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+
+
+@functools.cache
+def _kernel_sources_digest() -> str:
+    digest = hashlib.sha256(Path(__file__).read_bytes())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        source = path.read_bytes()
+        if b"@kernel" in source or b"@inlined" in source:
+            digest.update(source)
+    return digest.hexdigest()[:12]
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. Constants that it uses belong in a kernel's file."""
+    # Numba names its cache files after the function and watches only that function's file.
+    # With this digest in the name, a change to a callee in another file misses the cache too.
+    function.__qualname__ += f"_{_kernel_sources_digest()}"
+    return cast(Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """Compile a function that kernels call."""
+    # `_nrt=False` leaves out reference counts, which cost an atomic operation per array and call.
+    return cast(Function, numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function))
+
+
+@intrinsic
+def prefetch(_context: Any, array: Any, _index: Any) -> Any:
+    """Ask the CPU to load `array[index]` into its cache. An index out of range is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        int32 = ir.IntType(32)
+        declaration = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        call = cgutils.get_or_insert_function(builder.module, declaration, "llvm.prefetch.p0")
+        for_reading, keep_in_all_levels, data_cache = int32(0), int32(3), int32(1)
+        builder.call(call, [address, for_reading, keep_in_all_levels, data_cache])
+
+    return types.void(array, types.uint64), generate
+
+
+class _FirstCompile(event.Listener):
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._thread: int | None = threading.get_ident()
+
+    def on_start(self, _event: Any) -> None:
+        if self._thread == threading.get_ident():
+            self._thread = None
+            self._callback()
+
+    def on_end(self, _event: Any) -> None:
+        pass
+
+
+@contextmanager
+def before_compiling(callback: Callable[[], None]) -> Iterator[None]:
+    """Call `callback` once if this thread is about to compile what the cache lacks."""
+    with event.install_listener("numba:compile", _FirstCompile(callback)):
+        yield

@@ -1,0 +1,39 @@
+"""What a running job tells whoever is watching."""
+
+import sys
+
+from snugfit.memory import meter
+from snugfit.memory.limits import format_size
+
+
+class Progress:
+    """Hears of a job's progress and shows none of it."""
+
+    def begin(self, limit: int) -> None:
+        """The job starts under this memory limit."""
+
+    def note(self, text: str) -> None:
+        """Something that the user should know, such as why the job pauses."""
+
+    def stage(self, name: str) -> None:
+        """A stage begins: reading a file, or one pass."""
+
+    def advance(self, share: float) -> None:
+        """The share of the stage that is done."""
+
+    def passed(self, number: int, gap: float) -> None:
+        """A pass has ended with this certified gap."""
+
+
+class PlainLines(Progress):
+    """One line on stderr for each note and each pass."""
+
+    def begin(self, limit: int) -> None:
+        self._limit = limit
+
+    def note(self, text: str) -> None:
+        print(text, file=sys.stderr, flush=True)
+
+    def passed(self, number: int, gap: float) -> None:
+        memory = f"{format_size(meter.resident())} of {format_size(self._limit)}"
+        self.note(f"pass {number:<3} gap {gap:.2e}  memory {memory}")
