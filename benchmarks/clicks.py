@@ -1,6 +1,6 @@
 """A generated click log: 39 heavy-tailed categorical fields, hashed to 2**20 columns.
 
-python -m benchmarks.clicks ROWS FILE
+python -m benchmarks.clicks ROWS FILE [SEED]
 """
 
 import sys
@@ -83,5 +83,13 @@ def write_libsvm(path: Path, rows: int, seed: int = 0) -> None:
     unfinished.replace(path)
 
 
+def libsvm_file(folder: Path, rows: int) -> Path:
+    """The log of this many rows in `folder`, written unless it is there."""
+    path = folder / f"clicks-{rows}.svm"
+    if not path.exists():
+        write_libsvm(path, rows)
+    return path
+
+
 if __name__ == "__main__":
-    write_libsvm(Path(sys.argv[2]), int(sys.argv[1]))
+    write_libsvm(Path(sys.argv[2]), int(sys.argv[1]), *map(int, sys.argv[3:]))

@@ -44,7 +44,7 @@ def cached_store(paths: list[Path], write: Callable[[BinaryIO], None], progress:
         store = Store(entry)
         with suppress(OSError):  # a read-only cache still serves
             entry.touch()
-    except (FileNotFoundError, DamagedStoreError):
+    except (OSError, DamagedStoreError):
         for outdated in _folder().glob(f"{files}-*.store"):
             outdated.unlink(missing_ok=True)
         _write_entry(entry, write)

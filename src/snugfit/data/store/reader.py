@@ -57,6 +57,8 @@ class Store(Source):
                 f"{self.path} is a store of format {version}, and this snugfit reads up to "
                 f"{VERSION}. Upgrade snugfit."
             )
+        if version < 1:
+            raise self._damaged("it has no format version")
         start, blocks, checksum = TRAILER.unpack(os.pread(descriptor, TRAILER.size, end))
         if not HEADER.size <= start < start + blocks * RECORD.itemsize < end:
             raise self._damaged("it is cut short")

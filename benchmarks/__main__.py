@@ -1,0 +1,30 @@
+"""python -m benchmarks [text] [memory] [scale] [selection]"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import race, scale, selection
+
+BENCHMARKS = {
+    "text": race.from_text,
+    "memory": race.in_memory,
+    "scale": scale.tenfold,
+    "selection": selection.working_sets,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+parser.add_argument("--rows", type=int, default=2_000_000, help="of the click log")
+parser.add_argument("--repeats", type=int, default=3, help="timed runs, of which the median counts")
+parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the generated data here")
+options = parser.parse_args()
+if unknown := set(options.names) - set(BENCHMARKS):
+    parser.error(f"there is no benchmark named {unknown.pop()}")
+
+Path("build").mkdir(exist_ok=True)
+with tempfile.TemporaryDirectory(dir="build") as scratch:  # on disk: /tmp may be memory
+    folder = (options.keep or Path(scratch)).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in options.names or BENCHMARKS:
+        BENCHMARKS[name](folder, options.rows, options.repeats)

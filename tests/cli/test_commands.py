@@ -1,0 +1,139 @@
+import csv
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+import snugfit
+from benchmarks import process
+from tests.helpers import objective, problem, reference_optimum, write_libsvm
+
+X, y = problem(sparse=True)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_libsvm(tmp_path / "data.svm", X, y)
+
+
+def test_convert_train_predict_evaluate(tmp_path, data):
+    store, model, out = tmp_path / "store", tmp_path / "model", tmp_path / "out.csv"
+    process.snugfit("convert", data, "--out", store).checked()
+    trained = process.snugfit("train", store, "-C", 0.1, "--out", model, "--json").checked()
+    report = json.loads(trained.stdout)
+    assert (report["rows"], report["features"], report["converged"]) == (300, 12, True)
+    optimum = reference_optimum("logistic", 0.1, X, y, True)
+    assert report["objective"] == pytest.approx(optimum, rel=report["gap"])
+    assert report["peak_memory"] == pytest.approx(trained.peak, rel=0.05)
+    assert trained.stderr.count(" gap ") == report["passes"]
+    assert "\x1b" not in trained.stderr
+
+    process.snugfit("predict", model, data, "--out", out).checked()
+    labels, probabilities = np.loadtxt(out, delimiter=",", skiprows=1, unpack=True)
+    np.testing.assert_array_equal(labels, snugfit.load(model).predict(X))
+    np.testing.assert_array_equal(probabilities, snugfit.load(model).predict_proba(X)[:, 1])
+
+    result = json.loads(process.snugfit("evaluate", model, data, "--json").checked().stdout)
+    assert result["auc"] == pytest.approx(metrics.roc_auc_score(y, probabilities))
+
+
+@pytest.mark.parametrize(
+    ("options", "loss"), [([], "hinge"), (["--loss", "squared_hinge"], "squared_hinge")]
+)
+def test_the_svm(tmp_path, data, options, loss):
+    options = ["--model", "svm", "--no-intercept", *options]
+    process.snugfit("train", data, "--out", tmp_path / "m", *options).checked()
+    model = snugfit.load(tmp_path / "m")
+    reached = objective(loss, 1, X, y, model.coef_, model.intercept_)
+    assert reached == pytest.approx(reference_optimum(loss, 1, X, y, False), rel=1e-4)
+
+
+def test_a_fit_that_stops_short_warns(tmp_path, data):
+    ran = process.snugfit("train", data, "--out", tmp_path / "m", "--max-passes", 3, "--json")
+    report = json.loads(ran.checked().stdout)
+    assert not report["converged"]
+    assert (
+        f"warning: The fit stopped after 3 passes with a gap of {report['gap']:.2g}" in ran.stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("1 1:1\n0 oops\n", [], 'bad.svm, line 2: "oops" is not'),
+        ("1 1:1\n0 1:NaN\n", [], 'bad.svm, line 2: the value in "1:NaN"'),
+        ("1 1:1\n1 2:1\n", [], "bad.svm has only one class"),
+        ("1 1:1\n0 1:1\n\n2:1\n", [], "bad.svm, line 4: the row has no label"),
+        ("", [], "bad.svm holds no rows"),
+        ("1 1:1\n0 99999999999:1\n", [], "bad.svm, line 2: the index"),
+        ("1 1:1\n0 2000000000:1\n", ["--memory-limit", "1GB"], "2,000,000,000 features"),
+        ("1 1:1\n0 2:1\n", ["--memory-limit", "100MB"], "Raise the limit to"),
+        ("1 1:1\n0 2:1\n", ["--memory-limit", "plenty"], "not a size"),
+        ("1 1:1\n0 2:1\n", ["missing.svm"], "missing.svm does not exist"),
+        ("1 1:1\n0 2:1\n", ["--out", "no/such/m"], "no/such: No such file"),
+    ],
+)
+def test_a_fault_gives_one_message_and_no_output(tmp_path, text, options, message):
+    (tmp_path / "bad.svm").write_text(text)
+    ran = process.snugfit("train", tmp_path / "bad.svm", "--out", tmp_path / "m", *options)
+    (line,) = (line for line in ran.stderr.splitlines() if not line.startswith("Compiling"))
+    assert line.startswith("error: ")
+    assert message in line
+    assert (ran.status, ran.stdout) == (1, "")
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.svm"]
+
+
+@pytest.mark.parametrize("command", ["train", "convert"])
+def test_an_input_is_never_overwritten(data, command):
+    before = data.read_bytes()
+    assert "both an input and the output" in process.snugfit(command, data, "--out", data).stderr
+    assert data.read_bytes() == before
+
+
+def test_a_label_that_looks_like_a_formula_stays_text(tmp_path, data):
+    snugfit.LinearSVC().fit(X, np.where(y > 0, "=1+1", 'a,"b"')).save(tmp_path / "m")
+    rows = list(csv.reader(process.snugfit("predict", tmp_path / "m", data).stdout.splitlines()))
+    assert rows[0] == ["prediction", "score"]
+    assert {label for label, _ in rows[1:]} == {"'=1+1", 'a,"b"'}
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_nothing(tmp_path, data, signal_number):
+    options = ["--out", tmp_path / "m", "--tol", "0", "--max-passes", "1000000"]
+    command = [sys.executable, "-m", "snugfit", "train", data, *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+        next(line for line in child.stderr if line.startswith("pass 2"))
+        child.send_signal(signal_number)
+        assert "Traceback" not in child.stderr.read()
+    assert child.returncode == 128 + signal_number
+    assert list(tmp_path.iterdir()) == [data]
+
+
+def test_a_terminal_gets_a_live_bar(tmp_path, data):
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "snugfit", "train", data, "--out", tmp_path / "m"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    shown = b""
+    with subprocess.Popen([*command, "--memory-limit=1GB"], stderr=terminal, env=environment):
+        os.close(terminal)
+        while b"\x1b[?25h" not in shown:  # the cursor comes back at the end
+            shown += os.read(screen, 2**16)
+    os.close(screen)
+    assert all(part in shown for part in (b"Pass ", b"gap ", b"MB of 1000MB"))
+
+
+def test_the_command_imports_only_what_it_needs(tmp_path, data):
+    def imported(*arguments):
+        ran = process.snugfit(*arguments, env={"PYTHONPROFILEIMPORTTIME": 1}).checked()
+        return {line.split("|")[-1].strip() for line in ran.stderr.splitlines()}
+
+    assert "numba" not in imported("--help")
+    by_train = imported("train", data, "--out", tmp_path / "m")
+    assert "numba" in by_train
+    assert not by_train & {"sklearn", "pyarrow", "torch"}

@@ -1,0 +1,9 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("SNUGFIT_CACHE_DIR", str(folder))
+    monkeypatch.delenv("SNUGFIT_CACHE_SIZE", raising=False)
+    return folder

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import scipy.sparse
+
+from snugfit import Dataset, InputError, LogisticRegression, convert
+from snugfit.data.labels import LabelCensus
+from snugfit.data.rows import Rows
+from snugfit.data.source import Block
+from snugfit.data.store.writer import EncodedBlock, StoreWriter
+from snugfit.data.windows import deal
+from tests.helpers import assert_same_matrix, problem, read_all
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix])
+def test_blocks_of_different_types_come_back_exactly(tmp_path, form):
+    pattern = problem(rows=1024, sparse=True)[0].toarray() != 0
+    X = np.vstack([pattern * value for value in (1, 200, 0.5, 0, 0.1, 1e300)])
+    y = np.repeat([1, -1, 300, 0.5, 0.1, 1], 1024)
+    read, labels = read_all(convert(form(X), y, out=tmp_path / "store"))
+    assert_same_matrix(read, X)
+    np.testing.assert_array_equal(labels, y)
+
+
+def test_ones_and_small_indices_take_two_bytes_an_entry(tmp_path):
+    X = scipy.sparse.csr_matrix(np.ones((2000, 100)))
+    convert(X, np.zeros(2000), out=tmp_path / "store")
+    assert (tmp_path / "store").stat().st_size < 2.1 * X.nnz
+
+
+def test_words_as_labels_survive(tmp_path):
+    X, y = problem()
+    words = np.where(y > 0, "yes", "no")
+    stored = LogisticRegression(random_state=0).fit(convert(X, words, out=tmp_path / "store"))
+    direct = LogisticRegression(random_state=0).fit(X, words)
+    assert stored.classes_.tolist() == ["no", "yes"]
+    np.testing.assert_array_equal(stored.coef_, direct.coef_)
+
+
+def test_any_flipped_byte_or_cut_is_noticed(tmp_path):
+    path = tmp_path / "store"
+    convert(*problem(rows=4, features=3, sparse=True), out=path)
+    whole = path.read_bytes()
+    for at in range(8, len(whole)):
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+            path.write_bytes(damaged)
+            with pytest.raises(InputError, match=r"damaged|Upgrade snugfit"):
+                read_all(Dataset(path))
+
+
+@pytest.mark.parametrize(
+    ("offsets", "indices"), [([0, 1, 2], [0, 9]), ([0, 9, 2], [0, 1]), ([1, 1, 2], [0, 1])]
+)
+def test_right_checksums_do_not_get_a_wrong_block_to_a_kernel(tmp_path, offsets, indices):
+    with (tmp_path / "store").open("wb") as file:
+        writer = StoreWriter(file)
+        writer.append(
+            EncodedBlock.of(Block(Rows(np.array(offsets), np.array(indices), None), None))
+        )
+        writer.finish(dense=False, columns=2, labels=LabelCensus())
+    with pytest.raises(InputError, match="block 0 makes no sense"):
+        read_all(Dataset(tmp_path / "store"))
+
+
+@pytest.mark.parametrize(("blocks", "per_window"), [(1, 5), (10, 1), (100, 10), (101, 7)])
+def test_dealing_uses_each_block_once_and_spreads_each_window(blocks, per_window):
+    hands = deal(blocks, per_window, np.random.default_rng(0))
+    assert sorted(np.concatenate(hands)) == list(range(blocks))
+    for hand in hands:
+        assert 0 < hand.size <= per_window
+        assert abs((hand < blocks / 2).sum() - hand.size / 2) <= 1

@@ -1,0 +1,90 @@
+"""Generated problems, and answers worked out without snugfit."""
+
+import numpy as np
+import scipy.sparse
+from sklearn.linear_model import LogisticRegression
+from sklearn.svm import SVC, LinearSVC
+
+from snugfit.data.opening import open_source
+from snugfit.data.windows import Window, WindowShape
+from snugfit.runtime.job import start_job
+
+LOSS_FORMULAS = {
+    "logistic": lambda margins: np.logaddexp(0, -margins),
+    "hinge": lambda margins: np.maximum(1 - margins, 0),
+    "squared_hinge": lambda margins: np.maximum(1 - margins, 0) ** 2,
+}
+
+
+def problem(seed=0, rows=300, features=12, sparse=False):
+    """Features that are not centred, and noisy labels of -1 and 1, a third of them positive."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(0.3, 1, (rows, features))
+    if sparse:
+        X *= rng.random(X.shape) < 0.25
+    scores = X @ rng.normal(size=features) + rng.normal(size=rows)
+    y = np.where(scores > np.quantile(scores, 2 / 3), 1, -1)
+    return (scipy.sparse.csr_matrix(X) if sparse else X), y
+
+
+def objective(loss, C, X, y, coef, intercept):
+    coef = np.ravel(coef)
+    return C * LOSS_FORMULAS[loss](y * (X @ coef + intercept)).sum() + coef @ coef / 2
+
+
+def reference_optimum(loss, C, X, y, fit_intercept):
+    """The objective at a tight solution from scikit-learn, or from Newton's method."""
+    X = np.asarray(X.todense() if scipy.sparse.issparse(X) else X, float)
+    if loss == "squared_hinge":
+        return objective(loss, C, X, y, *_squared_hinge_by_newton(C, X, y, fit_intercept))
+    if loss == "logistic":
+        peer = LogisticRegression(
+            C=C, fit_intercept=fit_intercept, solver="newton-cholesky", tol=1e-10
+        )
+    elif fit_intercept:
+        peer = SVC(kernel="linear", C=C, tol=1e-7)  # LIBLINEAR would penalise the intercept
+    else:
+        peer = LinearSVC(loss=loss, C=C, fit_intercept=False, tol=1e-8, max_iter=10**7)
+    peer.fit(X, y)
+    return objective(loss, C, X, y, peer.coef_, peer.intercept_)
+
+
+def _squared_hinge_by_newton(C, X, y, fit_intercept):
+    design = np.column_stack([X, np.full(y.size, float(fit_intercept))])
+    penalty = np.diag([1.0] * X.shape[1] + [0.0 if fit_intercept else 1.0])
+    weights = np.zeros(design.shape[1])
+    for _ in range(100):
+        inside = y * (design @ weights) < 1
+        rows = design[inside]
+        solved = np.linalg.solve(penalty + 2 * C * rows.T @ rows, 2 * C * rows.T @ y[inside])
+        weights += (solved - weights) / 2
+    return weights[:-1], weights[-1]
+
+
+def read_all(X, y=None, n_jobs=None):
+    """The matrix and labels that the kernels would see."""
+    with start_job(n_jobs=n_jobs) as job, open_source(X, y, job, labelled=False) as source:
+        window = Window(source, WindowShape.within(source, 2**40, 0), lambda labels: labels)
+        window.fill(np.arange(source.block_rows.size))
+        offsets, indices, values = window.rows
+        shape, entries = (source.rows, source.features), int(offsets[-1])
+        values = np.ones(entries) if values is None else values[:entries].astype(float)
+        if indices is None:
+            return scipy.sparse.csr_matrix(values.reshape(shape)), window.targets
+        parts = (values, indices[:entries].astype(np.int64), offsets.astype(np.int64))
+        return scipy.sparse.csr_matrix(parts, shape), window.targets
+
+
+def assert_same_matrix(left, right):
+    left, right = scipy.sparse.csr_matrix(left), scipy.sparse.csr_matrix(right)
+    assert left.shape == right.shape
+    assert (left != right).nnz == 0
+
+
+def write_libsvm(path, X, y, first_index=1):
+    X = scipy.sparse.csr_matrix(X)
+    with path.open("w") as file:
+        for label, row in zip(y, X, strict=True):
+            pairs = zip(row.indices + first_index, row.data.tolist(), strict=True)
+            print(label, *(f"{index}:{value!r}" for index, value in pairs), file=file)
+    return path

@@ -1,0 +1,38 @@
+import threading
+import time
+
+import pytest
+
+from snugfit.runtime.threads import in_flight, ordered_map, thread_count
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_results_keep_their_order_and_work_stays_close_behind(threads):
+    started = []
+
+    def work(item):
+        started.append(item)
+        time.sleep(item % 3 / 1000)
+        return -item
+
+    for item, result in enumerate(ordered_map(work, range(60), threads)):
+        assert result == -item
+        assert max(started) < item + in_flight(threads)
+    assert sorted(started) == list(range(60))
+
+
+def test_the_first_error_is_the_one_raised_and_helpers_stop():
+    def work(item):
+        time.sleep(0.05 if item == 3 else 0)
+        if item >= 3:
+            raise KeyError(item)
+
+    before = threading.active_count()
+    with pytest.raises(KeyError, match="3"):
+        list(ordered_map(work, range(100), 3))
+    assert threading.active_count() == before
+
+
+def test_negative_counts_leave_cores_out(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    assert [thread_count(n) for n in (None, -1, -2, -99, 3)] == [8, 8, 7, 1, 3]

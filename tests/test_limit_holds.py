@@ -1,0 +1,103 @@
+"""Peak resident memory of fresh processes, measured from outside."""
+
+import gzip
+import json
+import re
+import sys
+
+import numpy as np
+import pytest
+
+import snugfit
+from benchmarks import clicks, process
+
+MB = 10**6
+
+
+@pytest.fixture(scope="module")
+def click_log(tmp_path_factory):
+    path = clicks.libsvm_file(tmp_path_factory.mktemp("clicks"), 1_000_000)
+    yield path
+    path.unlink()
+
+
+def _under_the_least_limit(*arguments):
+    """Follow the refusals' advice, from just above what the kernels need to load."""
+    limit = 195 * MB
+    for _ in range(4):
+        ran = process.snugfit(*arguments, "--memory-limit", limit)
+        assert ran.peak <= limit
+        if not (advice := re.search(r"Raise the limit to (\d+)MB", ran.stderr)):
+            break
+        limit = int(advice[1]) * MB
+    return ran.checked(), limit
+
+
+def test_a_first_run_compiles_under_the_limit_that_a_refusal_suggests(tmp_path, click_log):
+    command = ["train", click_log, "-C", 0.1, "--out", tmp_path / "m", "--json", "--memory-limit"]
+    no_kernels = {"NUMBA_CACHE_DIR": tmp_path / "kernels"}
+    refused = process.snugfit(*command, "80MB", env=no_kernels)
+    assert refused.peak <= 80 * MB
+    limit = int(re.search(r"Raise the limit to (\d+)MB", refused.stderr)[1]) * MB
+    assert limit < click_log.stat().st_size
+
+    first = process.snugfit(*command, limit, env=no_kernels).checked()
+    report, coef = json.loads(first.stdout), snugfit.load(tmp_path / "m").coef_
+    assert "Compiling" in first.stderr
+    assert first.peak <= limit
+    assert report["converged"]
+    assert report["passes"] <= 12
+
+    second = process.snugfit(*command, limit, env=no_kernels).checked()
+    assert "Compiling" not in second.stderr
+    assert second.peak <= limit
+    np.testing.assert_array_equal(snugfit.load(tmp_path / "m").coef_, coef)
+
+
+def test_every_command_keeps_to_a_tight_limit_on_many_threads(tmp_path, click_log):
+    store, model = tmp_path / "store", tmp_path / "m"
+    for arguments in [
+        ("convert", click_log, "--out", store),
+        ("train", store, "--model", "svm", "-C", 0.01, "--tol", 1e-3, "--out", model),
+        ("evaluate", model, store),
+        ("predict", model, store, "--out", tmp_path / "out.csv"),
+    ]:
+        _, limit = _under_the_least_limit(*arguments, "--threads", 16)
+        assert limit < 330 * MB
+
+
+def test_memory_does_not_grow_with_rows(tmp_path):
+    rows = 12_000_000  # 96MB for each number kept per row
+    with gzip.open(path := tmp_path / "short.svm.gz", "wb", compresslevel=1) as file:
+        for _ in range(rows // 40_000):
+            file.write(b"1 1:1\n0 2:1\n1 1:1\n0 1:1\n" * 10_000)
+    _under_the_least_limit("convert", path, "--out", store := tmp_path / "store")
+    _, limit = _under_the_least_limit("train", store, "--tol", 0.2, "--out", tmp_path / "m")
+    ran, _ = _under_the_least_limit("evaluate", tmp_path / "m", store, "--json")
+    assert limit < 300 * MB
+    assert json.loads(ran.stdout)["auc"] == 0.75
+
+
+def test_a_wide_model_is_fitted_saved_and_loaded_under_the_limit(tmp_path):
+    (path := tmp_path / "wide.svm").write_text("1 1:1\n0 20000000:1\n")
+    _under_the_least_limit("train", path, "--out", tmp_path / "m")
+    _under_the_least_limit("predict", tmp_path / "m", path)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_memory_map_larger_than_the_limit(tmp_path, order):
+    X = np.random.default_rng(0).standard_normal((250_000, 200), np.float32)
+    np.save(path := tmp_path / "X.npy", np.asarray(X, order=order))
+    np.save(tmp_path / "y.npy", X[:, 0] > 0)
+    script = f"""
+import numpy as np, snugfit
+X, y = np.load({str(path)!r}, mmap_mode="r"), np.load({str(tmp_path / "y.npy")!r})
+model = snugfit.LogisticRegression(C=1e-4, tol=0.05).fit(X[:100], y[:100])
+model.set_params(memory_limit="+80MB").fit(X, y)
+print(model.report_.memory_limit, model.coef_.argmax())
+"""
+    ran = process.run(sys.executable, "-c", script).checked()
+    path.unlink()
+    limit, strongest = map(int, ran.stdout.split())
+    assert ran.peak <= limit
+    assert strongest == 0
