@@ -3,6 +3,7 @@
 import bisect
 import functools
 import json
+import os
 import re
 import shutil
 import statistics
@@ -44,6 +45,7 @@ class Race:
         for intercept in (False, True):
             tight = snugfit.LogisticRegression(C=C, fit_intercept=intercept, tol=1e-9)
             tight.fit(self.X, self.y)
+            assert tight.report_.converged
             self.optima[intercept] = self.objective(tight.coef_[0], tight.intercept_[0])
 
     def objective(self, coef: np.ndarray, intercept: float) -> float:
@@ -57,7 +59,7 @@ class Race:
 
     def least_effort(self, name: str, fit: Callable[[int], Outcome], ladder: Sequence[int]) -> int:
         """The first rung at which `fit` is within the tolerance, or else the last. Not timed."""
-        saved = self.text.with_suffix(f".{name}.effort")
+        saved = self.text.with_suffix(f".{name}-on-{os.cpu_count()}-cores.effort")
         if not saved.exists():
             print(f"Finding where to stop {name}", file=sys.stderr)
             place = bisect.bisect_left(
@@ -111,8 +113,8 @@ class Race:
 
     def libraries(self, data: Path) -> dict[str, Callable[[], Outcome]]:
         ladders = {
-            "snapml": range(8, 16),
-            "sklearn-liblinear": range(4, 12),
+            "snapml": range(1, 25),
+            "sklearn-liblinear": range(1, 16),
             "sklearn-lbfgs": (25, 50, 100),
         }
         entries = {}
@@ -140,7 +142,8 @@ class Race:
             [
                 name + (f", {runs[0].passes} passes" if runs[0].passes else ""),
                 f"{seconds[name]:.1f}",
-                f"{seconds[name] / next(iter(seconds.values())):.1f}×",
+                f"{seconds[name] / next(iter(seconds.values())):.1f}×"
+                + (", not there" if min(map(self.distance, runs)) > TOLERANCE else ""),
                 f"{max(o.peak for o in runs) / 1e6:.0f}",
                 f"{statistics.median(map(self.distance, runs)):.1e}",
             ]

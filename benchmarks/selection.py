@@ -101,13 +101,19 @@ def working_sets(folder: Path, _rows: int, repeats: int) -> None:
     gaps = median(Rule(DualAscent), math.inf)
     results, patience = {"Largest gaps": gaps}, PATIENCE * gaps.seconds
     for name, solver in {"Regrouped windows": Regrouped, "Sequential batches": Sequential}.items():
-        rules = [Rule(solver, epochs, one) for epochs in (1, 3, 8) for one in (False, True)]
+        rules = [Rule(solver, epochs, one) for epochs in (1, 3, 8, 24) for one in (False, True)]
         trials = {rule: _fit(store, rule, patience) for rule in rules}
         best = min(rules, key=lambda rule: (max(trials[rule].gap, TOLERANCE), trials[rule].seconds))
         name += f", epochs: {best.epochs}, windows: {'one' if best.one_window else 'several'}"
         results[name] = median(best, patience)
     table = [
-        [name, f"{seconds:.2f}", f"{seconds / gaps.seconds:.1f}×", f"{passes:g}", f"{gap:.1e}"]
+        [
+            name,
+            f"{seconds:.2f}",
+            f"{seconds / gaps.seconds:.1f}×" + (", not there" if gap > TOLERANCE else ""),
+            f"{passes:g}",
+            f"{gap:.1e}",
+        ]
         for name, (seconds, passes, gap) in results.items()
     ]
     header = ["Rule", "Seconds", "Ratio", "Passes", "Gap"]

@@ -105,7 +105,7 @@ def test_a_label_that_looks_like_a_formula_stays_text(tmp_path, data):
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_nothing(tmp_path, data, signal_number):
-    options = ["--out", tmp_path / "m", "--tol", "0", "--max-passes", "1000000"]
+    options = ["--out", tmp_path / "m", "-C", "1e9", "--max-passes", "1000000"]
     command = [sys.executable, "-m", "snugfit", "train", data, *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
         next(line for line in child.stderr if line.startswith("pass 2"))

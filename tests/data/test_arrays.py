@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from snugfit import InputError
+from snugfit import InputError, convert
 from tests.helpers import assert_same_matrix, problem, read_all
 
 
@@ -37,12 +37,15 @@ def test_every_form_gives_the_same_rows(form):
     np.testing.assert_array_equal(labels, y)
 
 
-@pytest.mark.parametrize("values", [[1.0, 2.0, 4.0, 8.0], [1.0, 1.0, 1.0, 1.0]])
-def test_repeated_columns_are_summed_and_the_callers_matrix_is_left_alone(values):
+@pytest.mark.parametrize(
+    "values", [[1.0, 2.0, 4.0, 8.0], [1.0, 1.0, 1.0, 1.0], [0.5, 1.0, 0.5, 1.0]]
+)
+def test_repeated_columns_are_summed_and_the_callers_matrix_is_left_alone(tmp_path, values):
     X = scipy.sparse.csr_matrix((values, [2, 0, 2, 1], [0, 3, 3, 4]), shape=(3, 3))
     read, _ = read_all(X)
     assert read.nnz == 3
     np.testing.assert_array_equal(read.toarray(), X.toarray())
+    assert_same_matrix(read_all(convert(X, out=tmp_path / "store"))[0], read)
     assert X.indices.tolist() == [2, 0, 2, 1]
 
 
@@ -73,6 +76,7 @@ def test_an_index_outside_the_shape_never_reaches_a_kernel():
         (np.ma.masked_equal(np.eye(2), 0), None, "masked"),
         (np.ones((3, 2)), [1, 0], "one label for each"),
         (np.ones((3, 2)), np.array(["a", None, "b"]), "lacks some"),
+        (np.ones((3, 2)), np.ma.masked_equal([0, 1, 2], 2), "masked labels"),
     ],
 )
 def test_unusable_arrays(X, y, message):

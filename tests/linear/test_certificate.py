@@ -109,6 +109,14 @@ def test_a_tight_tolerance_is_met(loss, intercept):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
+def test_a_tolerance_of_zero_stops_at_rounding(loss):
+    with pytest.warns(ConvergenceWarning):
+        model = estimator(loss, C=0.01, tol=0, max_iter=500, random_state=0).fit(*problem())
+    assert 0 < model.gap_ < 1e-11
+    assert model.report_.passes < 500
+
+
+@pytest.mark.parametrize("loss", LOSSES)
 def test_threads_and_spilling_change_no_bit_and_seeds_agree_within_the_gap(cramp, loss):
     X, y = problem(rows=1000, sparse=True)
     models = []

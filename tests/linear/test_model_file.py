@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.numpy
 
@@ -21,6 +22,14 @@ def test_a_saved_model_comes_back_whole(tmp_path, model, classes):
     np.testing.assert_array_equal(loaded.predict(X), model.predict(X), strict=True)
     np.testing.assert_array_equal(loaded.decision_function(X), model.decision_function(X))
     np.testing.assert_array_equal(safetensors.numpy.load_file(tmp_path / "m")["coef"], model.coef_)
+
+
+def test_a_loaded_model_refuses_a_frame_with_its_columns_reordered(tmp_path):
+    X, y = problem(features=2)
+    frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1] > 0})
+    snugfit.LogisticRegression().fit(frame, y).save(tmp_path / "m")
+    with pytest.raises(ValueError, match="same order"):
+        snugfit.load(tmp_path / "m").predict(frame[["b", "a"]])
 
 
 def test_damage_is_noticed_and_a_pickle_is_not_opened(tmp_path):

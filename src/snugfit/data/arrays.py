@@ -11,7 +11,7 @@ from snugfit.data.rows import Layout, Rows
 from snugfit.data.source import BLOCK_ENTRIES, BLOCK_ROWS, MAX_INDEX, Block, Source, block_starts
 from snugfit.errors import InputError
 from snugfit.memory import mapped
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 from snugfit.runtime.job import TYPICAL_WORK_BYTES, Job
 from snugfit.runtime.threads import ordered_map
 
@@ -46,6 +46,8 @@ class _ArraySource(Source):
         if y is None:
             self.labels.first_missing = "X, row 0"
             return
+        if np.ma.is_masked(y):
+            raise InputError("y has masked labels. Drop those rows.")
         y = np.asarray(y)
         if y.shape not in ((self.rows,), (self.rows, 1)):
             raise InputError(f"y has shape {y.shape}, but X needs one label for each of its "
@@ -177,7 +179,7 @@ class _SparseSource(_ArraySource):
         shape = (rows.offsets.size - 1, self.features)
         block = scipy.sparse.csr_array((values, rows.indices, rows.offsets), shape, copy=True)
         block.sum_duplicates()
-        return Rows(block.indptr, block.indices, block.data)
+        return Rows(block.indptr, block.indices, None if rows.values is None else block.data)
 
 
 def kernel_type(stored: np.dtype[Any]) -> np.dtype[Any]:
@@ -187,12 +189,13 @@ def kernel_type(stored: np.dtype[Any]) -> np.dtype[Any]:
 
 def _as_array(X: Any, job: Job) -> Array:
     if not isinstance(X, np.ndarray) or X.dtype == object:
-        if hasattr(X, "shape"):
-            copy_bytes = 8 * int(np.prod(X.shape))
-            job.budget.require(copy_bytes, "a copy of X as an array", later=TYPICAL_WORK_BYTES)
         try:
-            X = np.asarray(X)
-            X = X.astype(np.float64) if X.dtype == object else X
+            cells = int(np.prod(X.shape)) if hasattr(X, "shape") else len(X) * np.size(X[:1])
+            # Left to itself, a frame of mixed types would turn into boxed Python numbers.
+            uniform = len(set(map(str, getattr(X, "dtypes", [""])))) == 1
+            with job.budget.reserve(8 * cells, "a copy of X as an array", later=TYPICAL_WORK_BYTES):
+                X = np.asarray(X, None if uniform else np.float64)
+                X = X.astype(np.float64) if X.dtype == object else X
         except (TypeError, ValueError) as error:
             raise InputError(f"X is not a table of numbers: {error}") from None
     if np.ma.is_masked(X):
@@ -206,8 +209,9 @@ def _as_array(X: Any, job: Job) -> Array:
 def _as_csr(X: Any, job: Job) -> Any:
     if X.ndim != 2:
         raise InputError(f"X has {X.ndim} dimensions, and needs two: rows and columns.")
-    if X.format != "csr":
-        copy_bytes = X.nnz * (8 + X.dtype.itemsize) + 8 * X.shape[0]
-        copies = 1 if X.format in ("csc", "coo") else 3  # other formats go by way of COO
-        job.budget.require(copies * copy_bytes, "a copy of X as CSR", later=TYPICAL_WORK_BYTES)
-    return X.tocsr()
+    if X.format == "csr":
+        return X
+    copies = 1 if X.format in ("csc", "coo") else 3  # other formats go by way of COO
+    size = copies * (X.nnz * (8 + X.dtype.itemsize) + 8 * X.shape[0])
+    with job.budget.reserve(size, "a copy of X as CSR", later=TYPICAL_WORK_BYTES):
+        return X.tocsr()

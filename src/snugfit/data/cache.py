@@ -46,11 +46,12 @@ def cached_store(paths: list[Path], write: Callable[[BinaryIO], None], progress:
             entry.touch()
     except (OSError, DamagedStoreError):
         for outdated in _folder().glob(f"{files}-*.store"):
-            outdated.unlink(missing_ok=True)
+            if outdated != entry:  # which another process may just have made
+                outdated.unlink(missing_ok=True)
         _write_entry(entry, write)
         store = Store(entry)
-        if entry.stat().st_size > limit:
-            entry.unlink()  # the open file lives on until this job closes it
+        if store.disk_bytes > limit:
+            entry.unlink(missing_ok=True)  # the open file lives on until this job closes it
             progress.note(
                 f"The parsed data is larger than the cache ({format_size(limit)}), so it will "
                 "be parsed again next time. Convert it to a store, or raise SNUGFIT_CACHE_SIZE."

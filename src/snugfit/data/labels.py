@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from snugfit.errors import InputError
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 
 MAX_DISTINCT = 1000  # more than this many are not counted one by one
 

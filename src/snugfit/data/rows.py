@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined, kernel, prefetch
 
 ONE = np.uint64(1)

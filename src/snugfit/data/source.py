@@ -8,7 +8,7 @@ import numpy as np
 
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout, Rows
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 
 # Small blocks mix well when dealt into windows; large ones are cheap to read.
 BLOCK_ROWS = 1024

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snugfit.data.source import Source
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 
 LabelEncoder = Callable[[Array], Array]
 

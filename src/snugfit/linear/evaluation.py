@@ -13,9 +13,9 @@ from snugfit.errors import InputError
 from snugfit.linear.model import LinearModel
 from snugfit.linear.objective.logistic import Logistic
 from snugfit.linear.prediction import score_windows
+from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.memory.sorting import sorted_pieces
-from snugfit.memory.spill import Array
 from snugfit.runtime.job import Job
 
 _KEYS_AT_ONCE = 2**15

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from snugfit.data.labels import Label
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class LinearModel:
     first_index: int | None  # if trained on LIBSVM, the index that stood for column 0
     settings: Settings
     report: FitReport
+    column_names: list[str] | None = None  # if trained on a frame of numbers
 
     @property
     def has_probabilities(self) -> bool:

@@ -11,8 +11,8 @@ import xxhash
 from snugfit.errors import InputError
 from snugfit.linear.model import FitReport, LinearModel, Settings
 from snugfit.linear.objective.problem import LOSSES
+from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
-from snugfit.memory.spill import Array
 from snugfit.runtime.files import PathLike, write_atomically
 from snugfit.runtime.job import TYPICAL_WORK_BYTES
 
@@ -25,6 +25,7 @@ def save_model(model: LinearModel, path: PathLike) -> None:
         {
             "classes": model.classes,
             "first_index": model.first_index,
+            "column_names": model.column_names,
             "settings": dataclasses.asdict(model.settings),
             "report": dataclasses.asdict(model.report),
         }
@@ -81,7 +82,15 @@ def _assemble(description: str, coef: Array, intercept: Array) -> LinearModel:
     )
     if not sound:
         raise ValueError("The description does not match the arrays.")
-    return LinearModel(coef, intercept, fields["classes"], fields["first_index"], settings, report)
+    return LinearModel(
+        coef,
+        intercept,
+        fields["classes"],
+        fields["first_index"],
+        settings,
+        report,
+        fields["column_names"],
+    )
 
 
 def _checksum(description: str, tensors: dict[str, Array]) -> str:

@@ -12,9 +12,9 @@ from snugfit.data.store.reader import Store
 from snugfit.data.windows import Window, WindowShape, in_order
 from snugfit.errors import InputError
 from snugfit.linear.model import LinearModel
+from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.memory.pool import Pool
-from snugfit.memory.spill import Array
 from snugfit.runtime.job import Job
 from snugfit.runtime.threads import in_flight, ordered_map, threads_within
 
@@ -42,7 +42,7 @@ def score_windows(
     spare: tuple[int, int] = (0, 0),
 ) -> Iterator[Scores]:
     """Score `source`. `spare` is the least and the most memory that the caller needs meanwhile."""
-    _match_columns(model, source)
+    _match_columns(model, source, job)
     with job.loading_kernels():
         score_rows(source.layout.allocate(0, 0), np.empty(0), 0.0, np.empty(0))
     shape = WindowShape.within(source, _WINDOW_BYTES, _ROW_BYTES)
@@ -82,7 +82,7 @@ def _scored(
             job.progress.advance(done / len(hands))
 
 
-def _match_columns(model: LinearModel, source: Source) -> None:
+def _match_columns(model: LinearModel, source: Source, job: Job) -> None:
     features = model.coef.shape[1]
     if not isinstance(source, Store) or source.first_index is None:
         if source.features != features:
@@ -91,7 +91,11 @@ def _match_columns(model: LinearModel, source: Source) -> None:
                 f"{features} features as input."
             )
     elif source.first_index_stated:
-        return
+        if model.first_index not in (None, source.first_index):
+            job.progress.note(
+                f"Index {source.first_index} of {source.name} is taken for the column that had "
+                f"index {model.first_index} in training. If numbered alike, drop the option."
+            )
     elif model.first_index is not None:
         source.count_from(model.first_index)  # this file's own guess may differ from the model's
     elif source.first_index == 1 and source.features != features:

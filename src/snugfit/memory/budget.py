@@ -84,20 +84,22 @@ class Budget:
         rest = max(0, self.limit.ceiling - known_bytes)
         return max(rest - ORDINARY_PROCESS, rest // 16)
 
-    def _room(self) -> int:
-        # Each limit is on the whole process, so the lowest of the running jobs' binds them all.
+    def _ceiling(self) -> int:
+        """Each limit is on the whole process, so the lowest of the running jobs' binds them all."""
         running = [budget for budget in _open_budgets if not budget._waiting]
-        ceiling = min(budget.limit.ceiling for budget in (self, *running))
+        return min(budget.limit.ceiling for budget in (self, *running))
+
+    def _room(self) -> int:
         reserved = sum(budget._reserved for budget in _open_budgets)
-        return ceiling - MARGIN - meter.resident() - reserved
+        return self._ceiling() - MARGIN - meter.resident() - reserved
 
     def _refusal(self, shortfall: int, purpose: str) -> MemoryLimitError:
-        needed = self.limit.ceiling + shortfall + RUN_TO_RUN
+        needed = self._ceiling() + shortfall + RUN_TO_RUN
         advice = format_size(needed)
         if self.limit.above is not None:
             advice += f" (+{format_size(needed - self.limit.above)})"
         return MemoryLimitError(
-            f"The memory limit of {format_size(self.limit.ceiling)} is too small for {purpose}: "
+            f"The memory limit of {format_size(self._ceiling())} is too small for {purpose}: "
             f"the process already holds {format_size(meter.resident())}. "
             f"Raise the limit to {advice} or more.",
             needed,

@@ -4,7 +4,7 @@ import mmap
 
 import numpy as np
 
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 
 # One touch can map a whole huge page, so a read makes this much resident at each of its ends.
 TOUCH_BYTES = 2 * 2**20
@@ -30,7 +30,10 @@ def is_releasable(array: Array) -> bool:
 
 def unread_bytes(array: Array) -> int:
     """The most that reading all of `array` can add to resident memory for good."""
-    return array.nbytes if _memmap_behind(array) is not None and not is_releasable(array) else 0
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return array.nbytes if isinstance(owner, mmap.mmap) and not is_releasable(array) else 0
 
 
 def read(view: Array) -> Array:

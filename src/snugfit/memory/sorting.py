@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from snugfit.memory.spill import Array, SpilledVector
+from snugfit.memory.arrays import Array
+from snugfit.memory.spill import SpilledVector
 
 LEAST_READ = 64  # keys read from a run at a time, however many runs there are
 

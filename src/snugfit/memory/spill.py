@@ -3,13 +3,12 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import platformdirs
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from snugfit.memory.arrays import Array
 
 
 def cache_folder() -> Path:

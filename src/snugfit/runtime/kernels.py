@@ -24,7 +24,7 @@ def _kernel_sources_digest() -> str:
     digest = hashlib.sha256(Path(__file__).read_bytes())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if b"@kernel" in source or b"@inlined" in source:
+        if any(mark in source for mark in (b"@kernel", b"@inlined", b"@overload")):
             digest.update(source)
     return digest.hexdigest()[:12]
 

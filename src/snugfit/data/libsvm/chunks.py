@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snugfit.errors import InputError
+from snugfit.memory.limits import MB
 
 CHUNK_BYTES = 2**20  # fixed, so that the store does not depend on the limit
 MAX_LINE_BYTES = 16 * 2**20
 CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_PYARROW_BYTES = 40 * MB
 
 
 class Chunk(NamedTuple):
@@ -39,6 +41,19 @@ def read_chunks(path: Path, make_room: Callable[[int], None]) -> Iterator[Chunk]
             make_room(len(unfinished))
     if unfinished:
         yield Chunk(b"".join([unfinished, b"\n"]), position)
+
+
+def decompression_bytes(path: Path) -> int:
+    """The memory that reading `path` takes, beyond its chunks."""
+    codec = CODECS.get(path.suffix.lower())
+    if codec != "zstd":
+        return _PYARROW_BYTES if codec else 0
+    with path.open("rb") as file:
+        header = file.read(6).ljust(6, b"\0")
+    # RFC 8878, 3.1.1.1. A frame of one segment states no window; decoders allow it 128MiB.
+    one_segment, exponent, eighths = header[4] & 0x20, header[5] >> 3, header[5] & 7
+    window = 64 * path.stat().st_size if one_segment else (8 + eighths) << (7 + exponent)
+    return _PYARROW_BYTES + min(window, 2**27)
 
 
 def _pieces(path: Path) -> Iterator[tuple[bytes, int]]:

@@ -11,22 +11,21 @@ import numpy as np
 
 from snugfit.data.labels import LabelCensus
 from snugfit.data.libsvm import faults
-from snugfit.data.libsvm.chunks import CHUNK_BYTES, CODECS, Chunk, read_chunks
+from snugfit.data.libsvm.chunks import CHUNK_BYTES, Chunk, decompression_bytes, read_chunks
 from snugfit.data.libsvm.parser import Fault, Parsed, parse
 from snugfit.data.rows import Rows
 from snugfit.data.source import MAX_INDEX, Block, block_starts, slice_block
 from snugfit.data.store.writer import EncodedBlock, StoreWriter
 from snugfit.errors import InputError
-from snugfit.memory.limits import MB
+from snugfit.memory.arrays import Array
+from snugfit.memory.limits import format_size
 from snugfit.memory.pool import Pool
-from snugfit.memory.spill import Array
 from snugfit.runtime.job import TYPICAL_WORK_BYTES, Job
 from snugfit.runtime.threads import in_flight, ordered_map, threads_within
 
 _ORDINARY_CHUNK_BYTES = 2 * CHUNK_BYTES + 1  # a read, and the start of its first line
 _BYTES_PER_CHUNK = 24 * CHUNK_BYTES  # at worst, with rows of one character
 _BYTES_PER_LONG_LINE_BYTE = 8
-_DECOMPRESSOR_BYTES = 48 * MB  # PyArrow, and a zstd window of up to level 19
 
 
 @dataclass
@@ -44,13 +43,14 @@ class _ParsedChunk:
 def convert_libsvm(paths: list[Path], out: BinaryIO, job: Job) -> None:
     with job.loading_kernels():
         _parse(Chunk(b"\n", 0), Parsed.for_text(1))
-    fixed = _DECOMPRESSOR_BYTES * any(path.suffix.lower() in CODECS for path in paths)
+    fixed = max(map(decompression_bytes, paths))
 
     def cost(threads: int) -> int:
         return fixed + in_flight(threads) * _BYTES_PER_CHUNK
 
     later = TYPICAL_WORK_BYTES - _BYTES_PER_CHUNK
-    with job.budget.reserve(cost(1), "parsing text", most=cost(job.threads), later=later) as room:
+    half = job.budget.require(cost(1), "parsing text", later=later) // 2  # the rest: long lines
+    with job.budget.reserve(cost(1), "parsing text", most=min(cost(job.threads), half)) as room:
         _Conversion(out, job, threads_within(room, cost, job.threads)).run(paths)
 
 
@@ -89,8 +89,10 @@ class _Conversion:
 
     def _chunks(self, path: Path) -> Iterator[Chunk | _ParsedChunk]:
         def make_room(line_bytes: int) -> None:
-            size = _BYTES_PER_LONG_LINE_BYTE * (line_bytes + CHUNK_BYTES)
-            self._job.budget.require(size, f"a very long line in {path}", wait=False)
+            size = _BYTES_PER_LONG_LINE_BYTE * (line_bytes + CHUNK_BYTES) - _BYTES_PER_CHUNK
+            if size > 0:
+                purpose = f"a line of over {format_size(line_bytes)} in {path}"
+                self._job.budget.require(size, purpose, later=size, wait=False)
 
         for chunk in read_chunks(path, make_room):
             if chunk.text is not None and len(chunk.text) > _ORDINARY_CHUNK_BYTES:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined, kernel
 
 _ONE = np.uint64(1)

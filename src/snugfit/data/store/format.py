@@ -7,7 +7,7 @@ import numpy as np
 
 from snugfit.data.rows import Rows
 from snugfit.data.source import Block
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 
 MAGIC = b"\x89SNUGFIT"
 VERSION = 1

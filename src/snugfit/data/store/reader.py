@@ -15,7 +15,7 @@ from snugfit.data.rows import Layout
 from snugfit.data.source import MAX_INDEX, Block, Source
 from snugfit.data.store.format import HEADER, MAGIC, RECORD, TRAILER, TYPES, VERSION, decode
 from snugfit.errors import InputError
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 
 
 class DamagedStoreError(InputError):

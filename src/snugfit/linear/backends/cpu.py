@@ -8,7 +8,7 @@ from snugfit.data.rows import Rows, add_row, dot_and_square, prefetch_entries, p
 from snugfit.linear.objective.certificate import Iterate
 from snugfit.linear.objective.loss import step
 from snugfit.linear.objective.problem import Problem
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined, kernel, prefetch
 
 # How many rows ahead each load is asked for. Each one needs the result of the one before.
@@ -35,6 +35,7 @@ def ascend(
     iterate.intercept, positive, negative, square = _ascend(
         problem, batch, order, iterate.coef, iterate.intercept, intercept_square
     )
+    iterate.updates += order.size
     iterate.positive_duals += positive
     iterate.negative_duals += negative
     iterate.largest_square = max(iterate.largest_square, square)

@@ -17,7 +17,7 @@ from snugfit.linear import evaluation, fitting
 from snugfit.linear.model import LinearModel, Settings
 from snugfit.linear.model_file import save_model
 from snugfit.linear.prediction import score_windows
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 from snugfit.runtime.files import PathLike
 from snugfit.runtime.job import Job, start_job
 from snugfit.runtime.progress import PlainLines
@@ -35,6 +35,8 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         with self._job() as job:
             model = fitting.fit(X, y, settings, seed, job)
         self._note_feature_names(X, reset=True)
+        if hasattr(self, "feature_names_in_"):
+            model = dataclasses.replace(model, column_names=self.feature_names_in_.tolist())
         self._adopt(model)
         if not model.report.converged:
             warnings.warn(model.shortfall("max_iter"), ConvergenceWarning, stacklevel=2)
@@ -80,6 +82,8 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         self.coef_, self.intercept_ = model.coef, model.intercept
         self.classes_ = np.array(model.classes)
         self.n_features_in_ = model.report.features
+        if model.column_names:
+            self.feature_names_in_ = np.array(model.column_names, object)
         self.n_iter_ = np.array([model.report.passes])
         self.gap_, self.report_ = model.report.gap, model.report
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from snugfit.linear.estimators.base import LinearClassifier
 from snugfit.linear.objective.logistic import probabilities
+from snugfit.memory.arrays import Array
 from snugfit.memory.limits import LimitSetting
-from snugfit.memory.spill import Array
 from snugfit.runtime.files import PathLike
 
 
@@ -21,11 +21,11 @@ class LogisticRegression(LinearClassifier):
     C : float, default=1.0
         The inverse of the penalty's strength.
     tol : float, default=1e-4
-        Stop once the objective is proven to be within this share of the optimum.
+        Stop once `gap_` is at most this.
     fit_intercept : bool, default=True
         The intercept is never penalised.
     max_iter : int, default=100
-        The most passes over the data.
+        The most passes over the data. The last one only certifies.
     memory_limit : int or str, default="auto"
         A ceiling on the whole process's resident memory: bytes, "2GB", "512MiB", "+500MB"
         (above what it holds now) or "auto".
@@ -47,7 +47,7 @@ class LogisticRegression(LinearClassifier):
     coef_, intercept_, classes_, n_features_in_, n_iter_
         As in scikit-learn.
     gap_ : float
-        The objective is at most this share above the optimum.
+        A proven upper bound on (objective - optimum) / objective.
     report_ : FitReport
         Passes, seconds, peak memory, bytes moved and the gap after each pass.
     """

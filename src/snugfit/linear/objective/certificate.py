@@ -16,18 +16,21 @@ from typing import NamedTuple
 import numpy as np
 
 from snugfit.linear.objective.problem import Problem
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 
-ROUNDING = 1e-14  # the gap never claims less than the sums' own error
+# The gap includes an allowance for rounding: in the sums, and in w, where it adds up like noise.
+_SUM_ROUNDING, _UPDATE_ROUNDING = 1e-14, 2**-52
 
 
 class Bounds(NamedTuple):
     primal: float
     dual: float
+    rounding: float = 0.0
 
     @property
     def gap(self) -> float:
-        return max((self.primal - self.dual) / self.primal, 0.0) + ROUNDING
+        # A dual above the primal would mean lost precision, and must not read as success.
+        return abs(self.primal - self.dual) / self.primal + self.rounding
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Iterate:
     positive_duals: float = 0.0  # their sum
     negative_duals: float = 0.0  # minus their sum
     largest_square: float = 0.0  # of ‖x‖, among rows whose dual has moved
+    updates: int = 0
 
     @property
     def imbalance(self) -> float:
@@ -76,4 +80,5 @@ class Certificate:
         excess = C * self._imbalance
         unknown = excess * excess * frozen.largest_square / 2
         losses, dual_values = (C * self._sums).tolist()
-        return Bounds(losses + penalty, dual_values - penalty - unknown)
+        rounding = _SUM_ROUNDING + _UPDATE_ROUNDING * frozen.updates**0.5
+        return Bounds(losses + penalty, dual_values - penalty - unknown, rounding)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined
 
 

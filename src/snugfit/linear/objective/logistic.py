@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined
 
 _TINY = np.finfo(np.float64).tiny

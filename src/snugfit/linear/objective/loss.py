@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from numba.extending import overload
 
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 
 
 class Loss(Protocol):

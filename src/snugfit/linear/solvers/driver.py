@@ -8,7 +8,7 @@ import numpy as np
 
 from snugfit.errors import InputError
 from snugfit.linear.objective.certificate import Bounds, Iterate
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 
@@ -46,12 +46,13 @@ def drive(solver: Solver, features: int, stopping: Stopping, job: Job) -> Soluti
             raise InputError("The objective overflows. Scale the features down, or lower C.")
         if bounds.primal < solution.bounds.primal:
             solution.best, spare = frozen, solution.best.coef
-        solution.bounds = Bounds(
-            min(bounds.primal, solution.bounds.primal), max(bounds.dual, solution.bounds.dual)
+        solution.bounds = bounds._replace(
+            primal=min(bounds.primal, solution.bounds.primal),
+            dual=max(bounds.dual, solution.bounds.dual),
         )
         solution.gap_by_pass.append(solution.bounds.gap)
         job.progress.passed(number, solution.bounds.gap)
-        if last or solution.bounds.gap <= stopping.tol:
+        if last or solution.bounds.gap <= max(stopping.tol, 2 * bounds.rounding):
             break
         solver.between_passes(bounds)
     return solution

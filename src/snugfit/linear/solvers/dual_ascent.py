@@ -20,7 +20,7 @@ from snugfit.linear.solvers.intercept import InterceptRule
 from snugfit.linear.solvers.plan import Plan
 from snugfit.linear.solvers.scanner import Scanner, ScoredWindow
 from snugfit.linear.solvers.working_set import WorkingSet, priorities
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 SLOW_PASS = 0.5  # a pass that leaves more than this share of the gap calls in the working set
@@ -141,7 +141,7 @@ class DualAscent:
         while True:
             priority = self._priorities(members)
             self._moving = np.flatnonzero(priority >= 0)
-            if allowed <= 0 or priority[self._moving].sum() <= target:
+            if allowed <= 0 or priority[self._moving].sum() <= max(target, 0):
                 return
             # Enough updates that checking on all the members stays a small part of the work.
             epochs = -(-max(2 * working_set.size, LEAST_UPDATES_PER_CHECK) // self._moving.size)

@@ -11,8 +11,9 @@ from snugfit.data.windows import LabelEncoder, Window, WindowShape
 from snugfit.linear.backends.cpu import Batch
 from snugfit.linear.objective.certificate import Iterate
 from snugfit.linear.solvers.plan import Plan
+from snugfit.memory.arrays import Array
 from snugfit.memory.pool import Pool
-from snugfit.memory.spill import Array, ResidentVector, SpilledVector, Vector
+from snugfit.memory.spill import ResidentVector, SpilledVector, Vector
 from snugfit.runtime.job import Job
 from snugfit.runtime.threads import Result, in_flight, ordered_map
 

@@ -7,7 +7,7 @@ from snugfit.data.source import Source
 from snugfit.linear.backends.cpu import Batch
 from snugfit.linear.objective.loss import Loss, row_gaps
 from snugfit.linear.solvers.plan import ROW_BYTES
-from snugfit.memory.spill import Array
+from snugfit.memory.arrays import Array
 
 MEMBER_SHARE = 0.75  # of the room; the rest takes the next pass's arrivals
 LEAST_RESTING_ROWS = 1000
