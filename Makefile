@@ -4,10 +4,13 @@ DEMO := build/demo
 
 .PHONY: demo test lint bench clean
 
-demo: $(BIN)/snugfit $(DEMO)/clicks.svm $(DEMO)/held-out.svm
+demo: .venv/demo $(DEMO)/clicks.svm $(DEMO)/held-out.svm $(DEMO)/flights.csv
 	@ls -lh $(DEMO)/clicks.svm
 	$(BIN)/snugfit train $(DEMO)/clicks.svm -C 0.1 --memory-limit 512MB --out $(DEMO)/clicks.model
 	$(BIN)/snugfit evaluate $(DEMO)/clicks.model $(DEMO)/held-out.svm --memory-limit 512MB
+	$(BIN)/snugfit train $(DEMO)/flights.csv --target late -C 0.1 --validation 0.2 \
+		--memory-limit 512MB --out $(DEMO)/flights.model --report $(DEMO)/flights.html
+	$(BIN)/snugfit inspect $(DEMO)/flights.model
 
 test: .venv/dev
 	$(BIN)/pytest
@@ -27,17 +30,16 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-$(BIN)/snugfit: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
-	touch $@
-
-.venv/dev .venv/bench: pyproject.toml | $(BIN)/python
+.venv/demo .venv/dev .venv/bench: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$(@F)]'
 	touch $@
 
-$(DEMO)/clicks.svm: | $(BIN)/snugfit
+$(DEMO)/clicks.svm: | .venv/demo
 	mkdir -p $(@D)
 	$(BIN)/python -m benchmarks.clicks 2000000 $@
 
 $(DEMO)/held-out.svm: | $(DEMO)/clicks.svm
 	$(BIN)/python -m benchmarks.clicks 200000 $@ 1
+
+$(DEMO)/flights.csv: | $(DEMO)/clicks.svm
+	$(BIN)/python -m benchmarks.flights $@

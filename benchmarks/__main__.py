@@ -1,16 +1,18 @@
-"""python -m benchmarks [text] [memory] [scale] [selection]"""
+"""python -m benchmarks [text] [memory] [scale] [selection] [flights] [csv]"""
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import race, scale, selection
+from benchmarks import race, scale, selection, tables
 
 BENCHMARKS = {
     "text": race.from_text,
     "memory": race.in_memory,
     "scale": scale.tenfold,
     "selection": selection.working_sets,
+    "flights": tables.late_flights,
+    "csv": tables.click_table,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -18,38 +18,42 @@ POSITIVE_SHARE = 0.25
 BATCH_ROWS = 50_000
 
 
-def _hashed_columns(rng: np.random.Generator, rows: int) -> np.ndarray:
+def _values(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """For each row and field, a well-mixed 64-bit key of the field and its value."""
     ranks = (CARDINALITIES ** (rng.random((rows, CARDINALITIES.size)) ** 1.6)).astype(np.uint64)
     keys = ranks + (np.arange(CARDINALITIES.size, dtype=np.uint64) << np.uint64(32))
     for _ in range(2):
         keys *= np.uint64(0x9E3779B97F4A7C15)
         keys ^= keys >> np.uint64(29)
-    return (keys >> np.uint64(44)).astype(np.int32)
+    return keys
 
 
-def _features(rng: np.random.Generator, rows: int) -> scipy.sparse.csr_matrix:
-    columns = np.sort(_hashed_columns(rng, rows), axis=1)
+def _features(values: np.ndarray) -> scipy.sparse.csr_matrix:
+    columns = np.sort((values >> np.uint64(44)).astype(np.int32), axis=1)
     distinct = np.diff(columns, axis=1, prepend=-1) > 0  # two fields may hash alike
     offsets = np.concatenate([[0], distinct.sum(axis=1).cumsum()])
     return scipy.sparse.csr_matrix(
-        (np.ones(offsets[-1]), columns[distinct], offsets), shape=(rows, COLUMNS)
+        (np.ones(offsets[-1]), columns[distinct], offsets), shape=(len(values), COLUMNS)
     )
 
 
-def batches(rows: int, seed: int = 0) -> Iterator[tuple[scipy.sparse.csr_matrix, np.ndarray]]:
-    """Yield features and 0/1 labels. Every seed draws from the same true model."""
+def batches(
+    rows: int, seed: int = 0
+) -> Iterator[tuple[scipy.sparse.csr_matrix, np.ndarray, np.ndarray]]:
+    """Yield features, 0/1 labels and raw values. Every seed draws from the same true model."""
     truth = np.random.default_rng(2**32)
     weights = truth.normal(0, 0.35, COLUMNS)
-    noisy_scores = _features(truth, BATCH_ROWS) @ weights + truth.logistic(size=BATCH_ROWS)
+    noisy_scores = _features(_values(truth, BATCH_ROWS)) @ weights + truth.logistic(size=BATCH_ROWS)
     bias = -np.quantile(noisy_scores, 1 - POSITIVE_SHARE)
     rng = np.random.default_rng(seed)
     for start in range(0, rows, BATCH_ROWS):
-        X = _features(rng, min(BATCH_ROWS, rows - start))
-        yield X, (rng.random(X.shape[0]) < scipy.special.expit(X @ weights + bias)).astype(np.int8)
+        X = _features(values := _values(rng, min(BATCH_ROWS, rows - start)))
+        clicked = rng.random(X.shape[0]) < scipy.special.expit(X @ weights + bias)
+        yield X, clicked.astype(np.int8), values
 
 
 def matrix(rows: int, seed: int = 0) -> tuple[scipy.sparse.csr_matrix, np.ndarray]:
-    features, labels = zip(*batches(rows, seed), strict=True)
+    features, labels, _ = zip(*batches(rows, seed), strict=True)
     return scipy.sparse.vstack(features, format="csr"), np.concatenate(labels)
 
 
@@ -78,7 +82,7 @@ def _libsvm_text(offsets: np.ndarray, columns: np.ndarray, labels: np.ndarray) -
 def write_libsvm(path: Path, rows: int, seed: int = 0) -> None:
     unfinished = path.with_name(path.name + ".partial")
     with unfinished.open("wb") as file:
-        for X, y in batches(rows, seed):
+        for X, y, _ in batches(rows, seed):
             file.write(_libsvm_text(X.indptr, X.indices, y).data)
     unfinished.replace(path)
 
@@ -88,6 +92,27 @@ def libsvm_file(folder: Path, rows: int) -> Path:
     path = folder / f"clicks-{rows}.svm"
     if not path.exists():
         write_libsvm(path, rows)
+    return path
+
+
+def csv_file(folder: Path, rows: int, seed: int = 0) -> Path:
+    """The same log before hashing, each value as eight hexadecimal digits, as Criteo has them."""
+    path = folder / f"clicks-{rows}-{seed}.csv"
+    if not path.exists():
+        with (unfinished := path.with_suffix(".partial")).open("wb") as file:
+            file.write(
+                ",".join(["click", *(f"c{k}" for k in range(CARDINALITIES.size))]).encode() + b"\n"
+            )
+            for _, y, values in batches(rows, seed):
+                digits = (values >> np.uint64(32)).astype(">u4").tobytes().hex(",", 4) + ","
+                cells = np.frombuffer(digits.encode(), np.uint8).reshape(y.size, -1)[:, :-1]
+                marks = [np.full(y.size, ord(mark), np.uint8) for mark in ",\n"]
+                file.write(
+                    np.column_stack(
+                        [(y + ord("0")).astype(np.uint8), marks[0], cells, marks[1]]
+                    ).data
+                )
+        unfinished.replace(path)
     return path
 
 

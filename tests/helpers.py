@@ -61,10 +61,10 @@ def _squared_hinge_by_newton(C, X, y, fit_intercept):
     return weights[:-1], weights[-1]
 
 
-def read_all(X, y=None, n_jobs=None):
+def read_all(X, y=None, n_jobs=None, encode=lambda labels: labels):
     """The matrix and labels that the kernels would see."""
     with start_job(n_jobs=n_jobs) as job, open_source(X, y, job, labelled=False) as source:
-        window = Window(source, WindowShape.within(source, 2**40, 0), lambda labels: labels)
+        window = Window(source, WindowShape.within(source, 2**40, 0), encode, weighted=True)
         window.fill(np.arange(source.block_rows.size))
         offsets, indices, values = window.rows
         shape, entries = (source.rows, source.features), int(offsets[-1])

@@ -7,11 +7,13 @@ from snugfit.errors import InputError, MemoryLimitError
 
 if TYPE_CHECKING:
     from snugfit.data.cache import clear_cache
+    from snugfit.data.converting import convert
     from snugfit.data.dataset import Dataset
-    from snugfit.data.opening import convert
     from snugfit.linear.estimators.loading import load
     from snugfit.linear.estimators.logistic import LogisticRegression
     from snugfit.linear.estimators.svm import LinearSVC
+    from snugfit.report.html import write_report
+    from snugfit.report.inspection import inspect
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,7 +24,9 @@ __all__ = [
     "MemoryLimitError",
     "clear_cache",
     "convert",
+    "inspect",
     "load",
+    "write_report",
 ]
 
 # Imported on first use: the command starts at once, and never pays for scikit-learn.
@@ -31,8 +35,10 @@ _HOMES = {
     "LinearSVC": "linear.estimators.svm",
     "LogisticRegression": "linear.estimators.logistic",
     "clear_cache": "data.cache",
-    "convert": "data.opening",
+    "convert": "data.converting",
+    "inspect": "report.inspection",
     "load": "linear.estimators.loading",
+    "write_report": "report.html",
 }
 
 

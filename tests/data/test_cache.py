@@ -3,20 +3,20 @@ import os
 import pytest
 
 from snugfit import Dataset, InputError, clear_cache
-from snugfit.data import cache, opening
+from snugfit.data import cache, converting
 from tests.helpers import read_all
 
 
 @pytest.fixture
 def parsed(monkeypatch):
     """The names of the files parsed so far."""
-    names, convert = [], opening.convert_libsvm
+    names, convert = [], converting.convert_libsvm
 
     def recording(paths, *rest):
-        names.append(paths[0].name)
+        names.append(paths[0].path.name)
         convert(paths, *rest)
 
-    monkeypatch.setattr(opening, "convert_libsvm", recording)
+    monkeypatch.setattr(converting, "convert_libsvm", recording)
     return names
 
 
@@ -47,8 +47,10 @@ def test_a_change_that_keeps_size_and_date_is_seen(tmp_path, cache_folder):
 
 
 def test_a_change_during_the_parse_is_refused(tmp_path, monkeypatch):
-    path, convert = _file(tmp_path, "a"), opening.convert_libsvm
-    monkeypatch.setattr(opening, "convert_libsvm", lambda *a: (convert(*a), path.write_text("0")))
+    path, convert = _file(tmp_path, "a"), converting.convert_libsvm
+    monkeypatch.setattr(
+        converting, "convert_libsvm", lambda *a: (convert(*a), path.write_text("0"))
+    )
     with pytest.raises(InputError, match="changed while it was read"):
         _value_in(path)
     assert cache.cache_size() == 0

@@ -7,7 +7,7 @@ import scipy.sparse
 from sklearn.datasets import load_svmlight_file
 
 from snugfit import Dataset, InputError
-from snugfit.data.libsvm import chunks
+from snugfit.data.libsvm import convert
 from tests.helpers import assert_same_matrix, problem, read_all, write_libsvm
 
 CLEAN = "1 1:0.5 3:2\n-1 2:-1.25\n-1\n1 1:1 2:1 3:100\n"
@@ -36,7 +36,7 @@ def _file(tmp_path, text, name="data.svm"):
 @pytest.mark.parametrize("chunk_bytes", [4, 7, 2**20])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_gives_the_clean_matrix(tmp_path, monkeypatch, spelling, chunk_bytes):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(convert, "CHUNK_BYTES", chunk_bytes)
     X, y = read_all(Dataset(_file(tmp_path, SPELLINGS[spelling])))
     assert (X.toarray().tolist(), y.tolist()) == (MATRIX, LABELS)
 
@@ -44,7 +44,7 @@ def test_every_spelling_gives_the_clean_matrix(tmp_path, monkeypatch, spelling, 
 @pytest.mark.parametrize("n_jobs", [1, 3])
 def test_a_file_of_many_chunks_matches_scikit_learn(tmp_path, n_jobs):
     path = write_libsvm(tmp_path / "data.svm", *problem(rows=6000, features=100, sparse=True))
-    assert path.stat().st_size > 3 * chunks.CHUNK_BYTES
+    assert path.stat().st_size > 3 * convert.CHUNK_BYTES
     (X, y), (expected_X, expected_y) = (
         read_all(Dataset(path), n_jobs=n_jobs),
         load_svmlight_file(path),
@@ -80,7 +80,7 @@ def test_compressed_files_of_several_members(tmp_path, suffix, codec):
     assert X.toarray().tolist() == MATRIX * 2
     with pytest.raises(InputError, match=f"cut.{suffix} cannot be read as {codec}"):
         read_all(Dataset(_file(tmp_path, packed[:-6], f"cut.{suffix}")))
-    with pytest.raises(InputError, match="if it is compressed"):
+    with pytest.raises(InputError, match="If it is compressed"):
         read_all(Dataset(_file(tmp_path, packed, "unnamed.svm")))
 
 
@@ -124,7 +124,7 @@ def test_zero_based_can_be_stated(tmp_path):
     ],
 )
 def test_a_fault_is_named_with_its_file_and_line(tmp_path, monkeypatch, line, message, newline):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 13)
+    monkeypatch.setattr(convert, "CHUNK_BYTES", 13)
     text = f"# title\n\n{CLEAN * 3}{line}\n1 also:bad\n".replace("\n", newline)
     files = [_file(tmp_path, CLEAN, "good.svm"), _file(tmp_path, text, "bad.svm")]
     with pytest.raises(InputError, match=f"bad.svm, line 15: .*{re.escape(message)}"):

@@ -94,7 +94,7 @@ def test_the_dual_bound_holds_for_duals_that_ignore_the_intercept(loss, seed):
     bounds = {}
     for intercept in (False, True):
         certificate = Certificate(Problem(LOSSES[loss], C, intercept), frozen)
-        certificate.add(certificate.terms(y, X @ coef, duals))
+        certificate.add(certificate.terms(y, 1, X @ coef, duals))
         bounds[intercept] = certificate.bounds().dual
     assert bounds[True] <= reference_optimum(loss, C, X, y, True) < bounds[False]
 

@@ -12,7 +12,7 @@ from snugfit.linear.backends import cpu
 from snugfit.linear.objective.certificate import Iterate
 from snugfit.linear.objective.problem import LOSSES, Problem
 
-batch = cpu.Batch(Rows(np.array([0, 1], np.uint64), None, np.ones(1)), np.ones(1), np.zeros(1))
+batch = cpu.Batch(Rows(np.array([0, 1], np.uint64), None, np.ones(1)), *np.array([[1.0], [1], [0]]))
 problem = Problem(LOSSES["hinge"], 0.01, False)
 cpu.ascend(problem, batch, np.zeros(1, int), Iterate(np.zeros(1)), 0.0)
 print(batch.duals[0], len(cpu._ascend.stats.cache_hits))

@@ -8,13 +8,15 @@ import typer
 
 import snugfit
 from snugfit.cli import commands
+from snugfit.cli.train import train
 from snugfit.errors import InputError, MemoryLimitError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
-    commands.train,
+    train,
     commands.predict,
     commands.evaluate,
+    commands.inspect,
     commands.convert,
     commands.cache,
 ):
@@ -36,9 +38,18 @@ def _snugfit(
     """Train models inside the memory you have."""
 
 
+class _WithoutPandas:
+    """PyArrow imports pandas wherever it can, which would cost a command 48MB for nothing."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 def main() -> None:
     # Unwinding, unlike the default, removes files that are half written.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.meta_path.insert(0, _WithoutPandas())
     try:
         app(prog_name="snugfit")
     except (InputError, MemoryLimitError) as error:

@@ -1,129 +1,135 @@
-"""The commands. Each imports its work only after the limit is known to have room for it."""
+"""The commands other than `train`."""
 
-import dataclasses
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from enum import StrEnum
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-from snugfit.cli.options import Data, Json, MemoryLimit, ModelFile, Threads, ZeroBased
+from snugfit.cli.options import (
+    ENCODING,
+    LABELS,
+    READING,
+    Data,
+    Json,
+    MemoryLimit,
+    ModelFile,
+    Threads,
+    with_options,
+)
+from snugfit.cli.running import running
 from snugfit.data.dataset import Dataset, files_of
+from snugfit.data.formats import arrow_import_bytes
 from snugfit.errors import InputError
+from snugfit.memory import meter
 from snugfit.memory.limits import format_size
 from snugfit.runtime.files import check_writable, write_atomically
 
-if TYPE_CHECKING:
-    from snugfit.runtime.job import Job
 
-
-class Model(StrEnum):
-    logistic = "logistic"
-    svm = "svm"
-
-
-class SvmLoss(StrEnum):
-    hinge = "hinge"
-    squared_hinge = "squared_hinge"
-
-
-def train(
-    data: Data,
-    out: Annotated[Path, Option(metavar="MODEL", help="Where to write the model.")],
-    model: Annotated[Model, Option(help="What to fit.")] = Model.logistic,
-    loss: Annotated[SvmLoss | None, Option(help="The SVM's loss.", show_default="hinge")] = None,
-    C: Annotated[float, Option("-C", metavar="X", help="Inverse strength of the penalty.")] = 1.0,
-    no_intercept: Annotated[bool, Option("--no-intercept", help="Fit no intercept.")] = False,
-    tol: Annotated[float, Option(metavar="X", help="Stop at this relative duality gap.")] = 1e-4,
-    max_passes: Annotated[int, Option(metavar="N", min=1, help="Stop after this many.")] = 1000,
-    seed: Annotated[int, Option(metavar="N", min=0, help="Seeds the order of the rows.")] = 0,
-    memory_limit: MemoryLimit = "auto",
-    device: Annotated[str, Option(metavar="auto|cpu", help="Where to fit.")] = "auto",
-    threads: Threads = None,
-    zero_based: ZeroBased = None,
-    as_json: Json = False,
-) -> None:
-    """Fit a classifier, certify it and save it."""
-    if loss and model != Model.svm:
-        raise InputError("--loss is for the SVM. Add --model svm, or drop it.")
-    loss_name = "logistic" if model == Model.logistic else (loss or SvmLoss.hinge).value
-    dataset = Dataset(data, zero_based=zero_based)
-    check_writable(out, inputs=files_of(dataset))
-    with _job(memory_limit, threads) as job:
-        from snugfit.linear import fitting
-        from snugfit.linear.model import Settings
-        from snugfit.linear.model_file import save_model
-        from snugfit.report.summaries import fit_summary
-
-        fitting.check_device(device)
-        settings = Settings(loss_name, C, not no_intercept, tol, max_passes)
-        fitted = fitting.fit(dataset, None, settings, seed, job)
-        save_model(fitted, out)
-    if not fitted.report.converged:
-        print(f"warning: {fitted.shortfall('--max-passes')}", file=sys.stderr)
-    print(json.dumps(dataclasses.asdict(fitted.report)) if as_json else fit_summary(fitted.report))
-
-
+@with_options(READING)
 def predict(
     model: ModelFile,
     data: Data,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="Where to write the CSV.", show_default="stdout")
+        Path | None,
+        Option(
+            metavar="FILE", help="CSV, or Parquet if it ends in .parquet.", show_default="stdout"
+        ),
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMNS", help="Copy these, such as an id, to the output."),
     ] = None,
     memory_limit: MemoryLimit = "auto",
     threads: Threads = None,
-    zero_based: ZeroBased = None,
+    **options: Any,
 ) -> None:
     """Write each row's predicted class, with its probability or score."""
-    dataset = Dataset(data, zero_based=zero_based)
+    dataset, suffix = Dataset(data, **options), out.suffix.lower() if out else ""
+    if suffix in (".gz", ".bz2", ".zst", ".zip", ".xlsx", ".tsv", ".arrow", ".feather"):
+        raise InputError(
+            f"Predictions are plain CSV or Parquet, not {suffix}. Choose another --out."
+        )
     if out:
-        check_writable(out, inputs=[model, *files_of(dataset)])
-    with _job(memory_limit, threads, live=bool(out) or not sys.stdout.isatty()) as job:
+        check_writable(out, inputs=[model, *(file.path for file in files_of(dataset))])
+    with running(dataset, memory_limit, threads, live=bool(out) or not sys.stdout.isatty()) as job:
         from snugfit.linear.model_file import load_model
+
+        fitted = load_model(model, job.budget)
+        job.budget.require(arrow_import_bytes(), "PyArrow", later=job.later_bytes)
         from snugfit.report.predictions import write_predictions
 
         with write_atomically(out) if out else nullcontext(sys.stdout.buffer) as file:
-            write_predictions(load_model(model, job.budget), dataset, file, job)
+            write_predictions(fitted, dataset, keep or [], file, suffix in (".parquet", ".pq"), job)
 
 
+@with_options(LABELS, READING)
 def evaluate(
     model: ModelFile,
     data: Data,
     memory_limit: MemoryLimit = "auto",
     threads: Threads = None,
-    zero_based: ZeroBased = None,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Measure log loss, AUC and accuracy on labelled data."""
-    with _job(memory_limit, threads) as job:
+    dataset = Dataset(data, **options)
+    with running(dataset, memory_limit, threads) as job:
         from snugfit.linear import evaluation
         from snugfit.linear.model_file import load_model
-        from snugfit.memory import meter
-        from snugfit.report.summaries import metrics_summary
+        from snugfit.report.summaries import aligned, metrics_lines
 
-        dataset = Dataset(data, zero_based=zero_based)
         metrics = evaluation.evaluate(load_model(model, job.budget), dataset, None, job)
-    print(
-        json.dumps(metrics | {"peak_memory": meter.peak()}) if as_json else metrics_summary(metrics)
-    )
+    text = aligned(list(metrics_lines(metrics).items()))
+    print(json.dumps(metrics | {"peak_memory": meter.peak()}) if as_json else text)
 
 
+@with_options(LABELS, ENCODING, READING)
 def convert(
     data: Data,
     out: Annotated[Path, Option(metavar="STORE", help="Where to write the store.")],
     memory_limit: MemoryLimit = "auto",
     threads: Threads = None,
+    **options: Any,
 ) -> None:
-    """Parse text once into a store, which the other commands read in its place."""
-    with _job(memory_limit, threads) as job:
-        from snugfit.data.opening import write_store
+    """Parse data once into a store, which the other commands read in its place."""
+    dataset = Dataset(data, **options)
+    if dataset.zero_based is not None:
+        raise InputError("A store keeps indices as they are written. Give that option to `train`.")
+    with running(dataset, memory_limit, threads) as job:
+        from snugfit.data.converting import write_store
 
-        write_store(Dataset(data), None, out, job)
+        write_store(dataset, None, out, job)
     print(f"Wrote {out} ({format_size(out.stat().st_size)}).", file=sys.stderr)
+
+
+@with_options(LABELS, ENCODING, READING)
+def inspect(
+    subject: Annotated[
+        list[str], Argument(metavar="MODEL|DATA...", help="A model, or data as for `train`.")
+    ],
+    memory_limit: MemoryLimit = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Show how data will be read and what its fit needs, or a model's strongest features."""
+    dataset = Dataset(subject, **options)
+    first = files_of(dataset)[0]
+    with running(dataset, memory_limit, threads) as job:
+        from snugfit.linear.model_file import is_model, load_model
+        from snugfit.report import inspection, summaries
+
+        if is_model(first.head(9)):
+            facts, as_text = (
+                inspection.model_facts(load_model(first.path, job.budget)),
+                summaries.model_text,
+            )
+        else:
+            facts, as_text = inspection.data_facts(dataset, job), summaries.data_text
+    print(json.dumps(facts) if as_json else as_text(facts))
 
 
 def cache(clear: Annotated[bool, Option("--clear", help="Delete it.")] = False) -> None:
@@ -137,12 +143,3 @@ def cache(clear: Annotated[bool, Option("--clear", help="Delete it.")] = False) 
         print(
             f"{cache_folder()} holds {format_size(cache_size())} of {format_size(cache_limit())}."
         )
-
-
-@contextmanager
-def _job(memory_limit: str, threads: int | None, *, live: bool = True) -> Iterator["Job"]:
-    from snugfit.report.display import progress_display
-    from snugfit.runtime.job import start_job
-
-    with progress_display(live=live) as progress, start_job(memory_limit, threads, progress) as job:
-        yield job

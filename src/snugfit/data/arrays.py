@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from snugfit.data.dataset import is_frame
 from snugfit.data.labels import LabelCensus
-from snugfit.data.rows import Layout, Rows
+from snugfit.data.rows import Layout, Rows, kernel_type
 from snugfit.data.source import BLOCK_ENTRIES, BLOCK_ROWS, MAX_INDEX, Block, Source, block_starts
 from snugfit.errors import InputError
 from snugfit.memory import mapped
@@ -19,12 +20,13 @@ _ROWS_AT_ONCE = 64 * BLOCK_ROWS  # when only offsets or labels are read
 _BLOCKS_PER_CHECK = 32
 
 
-def open_arrays(X: Any, y: Any, job: Job) -> Source:
-    """Check `X` and `y` in one scan, and return them as a source. `y` may be None."""
+def open_arrays(X: Any, y: Any, weights: Any, job: Job) -> Source:
+    """Check `X` and `y` in one scan, and return them as a source. `y` and `weights` may be None."""
     source = _SparseSource(_as_csr(X, job)) if scipy.sparse.issparse(X) else _DenseSource(X, job)
     if source.rows == 0 or source.features == 0:
         raise InputError(f"X has {source.rows} rows and {source.features} columns. It is empty.")
     source.attach_labels(y)
+    source.attach_weights(weights)
     source.check(job)
     return source
 
@@ -38,6 +40,7 @@ class _ArraySource(Source):
         self._parts = parts
         self._starts: list[int] = starts.tolist()
         self._y: Array | None = None
+        self._weights: Array | None = None
         self.block_rows = np.diff(starts)
         self.block_entries = entries
         self.labels = LabelCensus()
@@ -63,6 +66,22 @@ class _ArraySource(Source):
                     f"y mixes labels of several types, or lacks some: {error}."
                 ) from None
 
+    def attach_weights(self, weights: Any) -> None:
+        if weights is None:
+            return
+        weights = np.asarray(weights)
+        if weights.shape not in ((), (self.rows,)) or weights.dtype.kind not in "biuf":
+            raise InputError(f"sample_weight must hold one number for each of {self.rows} rows.")
+        self._weights = np.broadcast_to(weights, self.rows)
+        self._parts.append(weights)
+        for start in range(0, self.rows, _ROWS_AT_ONCE):
+            some = mapped.read(self._weights[start : start + _ROWS_AT_ONCE])
+            if not (sound := (some >= 0) & np.isfinite(some)).all():
+                raise InputError(
+                    f"sample_weight, row {start + sound.argmin()}: {some[sound.argmin()]} is no "
+                    "weight. Give every row a number of 0 or more."
+                )
+
     def check(self, job: Job) -> None:
         releasable = [mapped.is_releasable(part) for part in self._parts]
         self.held_bytes = sum(
@@ -86,8 +105,11 @@ class _ArraySource(Source):
 
     def read(self, block: int) -> Block:
         start, end = self._starts[block : block + 2]
-        labels = None if self._y is None else mapped.read(self._y[start:end])
-        return Block(self._read_rows(start, end), labels)
+        labels, weights = (
+            None if each is None else mapped.read(each[start:end])
+            for each in (self._y, self._weights)
+        )
+        return Block(self._read_rows(start, end), labels, weights)
 
     def _read_rows(self, start: int, end: int) -> Rows:
         raise NotImplementedError
@@ -182,11 +204,6 @@ class _SparseSource(_ArraySource):
         return Rows(block.indptr, block.indices, None if rows.values is None else block.data)
 
 
-def kernel_type(stored: np.dtype[Any]) -> np.dtype[Any]:
-    """The narrowest type that kernels are built for and that holds every value of `stored`."""
-    return np.dtype(next((t for t in (np.uint8, np.float32) if np.can_cast(stored, t)), np.float64))
-
-
 def _as_array(X: Any, job: Job) -> Array:
     if not isinstance(X, np.ndarray) or X.dtype == object:
         try:
@@ -197,7 +214,8 @@ def _as_array(X: Any, job: Job) -> Array:
                 X = np.asarray(X, None if uniform else np.float64)
                 X = X.astype(np.float64) if X.dtype == object else X
         except (TypeError, ValueError) as error:
-            raise InputError(f"X is not a table of numbers: {error}") from None
+            hint = " To encode a frame's columns, pass Dataset(frame, target=...)." * is_frame(X)
+            raise InputError(f"X is not a table of numbers: {error}.{hint}") from None
     if np.ma.is_masked(X):
         raise InputError("X has masked values. Fill them in with X.filled(...), or drop the rows.")
     if X.ndim != 2:

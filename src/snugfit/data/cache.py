@@ -2,23 +2,24 @@
 
 import hashlib
 import os
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from snugfit.data.inputs import InputFile
 from snugfit.data.store.format import VERSION
 from snugfit.data.store.reader import DamagedStoreError, Store
 from snugfit.errors import InputError
 from snugfit.memory.limits import format_size, parse_size
 from snugfit.memory.spill import cache_folder
-from snugfit.runtime.files import PARTIAL_SUFFIX, write_atomically
+from snugfit.runtime.files import remove_abandoned, write_atomically
 from snugfit.runtime.progress import Progress
 
 DEFAULT_SIZE = "20GB"
 READER_REVISION = 1  # raise it when the same text would now give another store
-_ABANDONED_SECONDS = 3600  # a partial store that has not grown for this long has no writer
 
 
 def cache_limit() -> int:
@@ -34,53 +35,82 @@ def clear_cache() -> int:
     return _shrink_to(0)
 
 
-def cached_store(paths: list[Path], write: Callable[[BinaryIO], None], progress: Progress) -> Store:
-    """The store that `write` makes from `paths`, made anew only if one of them has changed."""
-    limit = cache_limit()
-    files = _digest([str(path.resolve()) for path in paths])
-    stamp = settled_stamp(paths)
-    entry = _folder() / f"{files}-{_digest([VERSION, READER_REVISION, stamp])}.store"
+def find(files: list[InputFile], variant: object) -> Store | None:
+    """The store made from `files` as they are now, read in the way that `variant` stands for."""
+    if not _can_be_kept(files):
+        return None
+    entry = _entry(files, variant)
     try:
-        store = Store(entry)
-        with suppress(OSError):  # a read-only cache still serves
-            entry.touch()
+        store = _open(entry)
     except (OSError, DamagedStoreError):
-        for outdated in _folder().glob(f"{files}-*.store"):
-            if outdated != entry:  # which another process may just have made
-                outdated.unlink(missing_ok=True)
-        _write_entry(entry, write)
-        store = Store(entry)
-        if store.disk_bytes > limit:
-            entry.unlink(missing_ok=True)  # the open file lives on until this job closes it
-            progress.note(
-                f"The parsed data is larger than the cache ({format_size(limit)}), so it will "
-                "be parsed again next time. Convert it to a store, or raise SNUGFIT_CACHE_SIZE."
-            )
-        _shrink_to(limit)
-    store.remedy = "Run `snugfit cache --clear`, then try again."
+        return None
+    with suppress(OSError):  # a read-only cache still serves
+        entry.touch()
     return store
 
 
-def settled_stamp(paths: list[Path]) -> list[tuple[int, ...]]:
-    """What any later write to one of `paths` is sure to change.
+def add(
+    files: list[InputFile], variant: object, write: Callable[[BinaryIO], None], progress: Progress
+) -> Store:
+    """The store that `write` makes, kept for `find` if there is room."""
+    limit, keep = cache_limit(), _can_be_kept(files)
+    entry = _entry(files, variant) if keep else _folder() / f"{secrets.token_hex(16)}.store"
+    if keep:
+        paths, stamp, _ = entry.name.split("-")
+        for other in _folder().glob(f"{paths}-*.store"):
+            if other.name.split("-")[1] != stamp:
+                other.unlink(missing_ok=True)
+    _shrink_to(limit)
+    _write_entry(entry, write)
+    store = _open(entry)
+    if keep and store.disk_bytes > limit:
+        progress.note(
+            f"The parsed data is larger than the cache ({format_size(limit)}), so it will "
+            "be parsed again next time. Convert it to a store, or raise SNUGFIT_CACHE_SIZE."
+        )
+    if not keep or store.disk_bytes > limit:
+        entry.unlink(missing_ok=True)  # the open file lives on until this job closes it
+    _shrink_to(limit)
+    return store
+
+
+def settled_stamp(files: list[InputFile]) -> list[tuple[int, ...]]:
+    """What any later write to one of `files` is sure to change.
 
     No program can set a file's change time, but it moves in ticks, so this waits one out.
     """
-    stamp = _stamp(paths)
-    changed = max(ctime for *_, ctime in stamp)
+    changed = max((ctime for *_, ctime in _stamp(files)), default=0)
     tick = 2.0 if changed % 10**9 == 0 else 0.02
     time.sleep(min(tick, max(0.0, changed / 1e9 + tick - time.time())))
-    return _stamp(paths)
+    return _stamp(files)
 
 
-def require_unchanged(paths: list[Path], stamp: list[tuple[int, ...]]) -> None:
-    for path, before, now in zip(paths, stamp, _stamp(paths), strict=True):
+def require_unchanged(files: list[InputFile], stamp: list[tuple[int, ...]]) -> None:
+    for file, before, now in zip(files, stamp, _stamp(files), strict=True):
         if before != now:
-            raise InputError(f"{path} changed while it was read. Try again when it is complete.")
+            raise InputError(f"{file} changed while it was read. Try again when it is complete.")
 
 
-def _stamp(paths: list[Path]) -> list[tuple[int, ...]]:
-    return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, paths)]
+def _stamp(files: list[InputFile]) -> list[tuple[int, ...]]:
+    statuses = (file.path.stat() for file in files)
+    return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses]
+
+
+def _can_be_kept(files: list[InputFile]) -> bool:
+    """Nothing tells whether a frame or a pipe is the one that was read before."""
+    return bool(files) and not any(file.spool for file in files)
+
+
+def _entry(files: list[InputFile], variant: object) -> Path:
+    paths = [str(file.path.resolve()) for file in files]
+    stamp = [VERSION, READER_REVISION, settled_stamp(files)]
+    return _folder() / f"{_digest(paths)}-{_digest(stamp)}-{_digest(variant)}.store"
+
+
+def _open(entry: Path) -> Store:
+    store = Store(entry)
+    store.remedy = "Run `snugfit cache --clear`, then try again."
+    return store
 
 
 def _write_entry(entry: Path, write: Callable[[BinaryIO], None]) -> None:
@@ -106,13 +136,11 @@ def _digest(value: object) -> str:
 
 
 def _entries() -> list[tuple[Path, os.stat_result]]:
-    """Whole and abandoned stores, the least recently used first."""
+    """The least recently used first."""
     entries = []
-    for path in [*_folder().glob("*.store"), *_folder().glob(f".*{PARTIAL_SUFFIX}")]:
+    for path in _folder().glob("*.store"):
         with suppress(FileNotFoundError):  # another process may be tidying too
-            status = path.stat()
-            if path.suffix == ".store" or status.st_mtime < time.time() - _ABANDONED_SECONDS:
-                entries.append((path, status))
+            entries.append((path, path.stat()))
     return sorted(entries, key=lambda entry: entry[1].st_mtime_ns)
 
 
@@ -121,7 +149,7 @@ def _shrink_to(limit: int) -> int:
     excess = sum(status.st_size for _, status in entries) - limit
     freed = 0
     for path, status in entries:
-        if freed < excess or path.suffix == PARTIAL_SUFFIX:
+        if freed < excess:
             path.unlink(missing_ok=True)
             freed += status.st_size
-    return freed
+    return freed + remove_abandoned(_folder()) + remove_abandoned(cache_folder())

@@ -1,7 +1,8 @@
 """Which labels a data set holds, how often, and where each first appears."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,12 @@ class LabelCensus:
                     return
                 self.first_places[label] = place_of(int((labels == label).argmax()))
             self.counts[label] = self.counts.get(label, 0) + count
+
+    def renamed(self, names: dict[Any, Label]) -> "LabelCensus":
+        """The census with `names` in place of the labels that they name."""
+        counts = {names.get(label, label): count for label, count in self.counts.items()}
+        places = {names.get(label, label): place for label, place in self.first_places.items()}
+        return replace(self, counts=counts, first_places=places)
 
     def require_all(self) -> None:
         if self.first_missing:

@@ -1,128 +1,149 @@
-"""From what the user passes, a `Dataset` or arrays, to a source of blocks or a store."""
+"""From what the user passes, a `Dataset` or arrays, to a source of blocks."""
 
+import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import partial
-from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from snugfit.data import cache
-from snugfit.data.dataset import Dataset, files_of
-from snugfit.data.labels import MAX_DISTINCT
-from snugfit.data.libsvm.convert import convert_libsvm
+from snugfit.data.converting import parse_into
+from snugfit.data.dataset import Dataset, files_of, is_frame, share_of, stated_options
+from snugfit.data.encoding.schema import Encoding
+from snugfit.data.formats import is_store, is_table
+from snugfit.data.inputs import describe
 from snugfit.data.source import Source
-from snugfit.data.store.reader import Store, is_store
-from snugfit.data.store.writer import EncodedBlock, StoreWriter
+from snugfit.data.store.reader import Store
 from snugfit.errors import InputError
-from snugfit.memory.limits import LimitSetting
-from snugfit.runtime.files import PathLike, check_writable, write_atomically
-from snugfit.runtime.job import Job, start_job
+from snugfit.runtime.job import Job
+
+
+class Trained(NamedTuple):
+    """How a model's training data was read. New data is read the same way."""
+
+    encoding: Encoding | None
+    first_index: int | None
+    features: int
 
 
 @contextmanager
-def open_source(X: Any, y: Any, job: Job, *, labelled: bool = True) -> Iterator[Source]:
-    if labelled and y is None and not isinstance(X, Dataset):
-        raise InputError(
-            "y is missing. Pass arrays as X and y, and files as snugfit.Dataset(path)."
-        )
-    source = _open_dataset(X, y, job) if isinstance(X, Dataset) else _open_arrays(X, y, job)
+def open_source(
+    X: Any,
+    y: Any,
+    job: Job,
+    *,
+    labelled: bool = True,
+    weights: Any = None,
+    trained: Trained | None = None,
+) -> Iterator[Source]:
+    if trained and trained.encoding and is_frame(X) and y is None:
+        X = Dataset(X)
+    with job.timeline.phase("reading"):
+        if isinstance(X, Dataset):
+            if y is not None or weights is not None:
+                raise InputError("A Dataset holds its own labels and weights. Pass it alone.")
+            source: Source = _open_dataset(X, labelled, trained, job)
+        else:
+            source = _open_arrays(X, y, weights, labelled, trained, job)
     with closing(source):
+        if trained and source.first_index is None and source.features != trained.features:
+            raise InputError(
+                f"{source.name} has {source.features} features, but the model is expecting "
+                f"{trained.features} features as input."
+            )
         yield source
 
 
-def convert(
-    X: Any,
-    y: Any = None,
-    *,
-    out: PathLike,
-    memory_limit: LimitSetting = "auto",
-    n_jobs: int | None = None,
-) -> Dataset:
-    """Write a `Dataset`, or the arrays `X` and `y`, to the store `out`, and return that."""
-    with start_job(memory_limit, n_jobs) as job:
-        write_store(X, y, out, job)
-    return Dataset(out, zero_based=getattr(X, "zero_based", None))
-
-
-def write_store(X: Any, y: Any, out: PathLike, job: Job) -> None:
-    if not isinstance(X, Dataset):
-        check_writable(out)
-        with open_source(X, y, job, labelled=False) as source, write_atomically(out) as file:
-            _write_arrays(source, file, job)
-        return
-    paths = _checked_files(X, y)
-    check_writable(out, inputs=paths)
-    if is_store(paths[0]):
-        raise InputError(f"{paths[0]} is a store already. Use it as it is.")
-    with write_atomically(out) as file:
-        _parse(paths, job, file)
-
-
-def _open_arrays(X: Any, y: Any, job: Job) -> Source:
+def _open_arrays(
+    X: Any, y: Any, weights: Any, labelled: bool, trained: Trained | None, job: Job
+) -> Source:
     from snugfit.data.arrays import open_arrays  # SciPy's sparse module is slow to import
 
-    return open_arrays(X, y, job)
-
-
-def _checked_files(data: Dataset, y: Any) -> list[Path]:
-    if y is not None:
-        raise InputError("A Dataset holds its own labels. Leave y out.")
-    paths = files_of(data)
-    if paths[1:] and (store := next(filter(is_store, paths), None)):
+    if trained and trained.encoding:
         raise InputError(
-            f"{store} is a store, which cannot be joined with other files. "
-            "Convert all the text files into one store."
+            "The model was trained on a table. Pass a Dataset, or a frame that holds its columns "
+            "and, to be scored, its labels."
         )
-    return paths
+    if labelled and y is None:
+        raise InputError(
+            "y is missing. Pass arrays as X and y, and files as snugfit.Dataset(path)."
+        )
+    return open_arrays(X, y, weights, job)
 
 
-def _open_dataset(data: Dataset, y: Any, job: Job) -> Store:
-    paths = _checked_files(data, y)
-    if is_store(paths[0]):
-        store = Store(paths[0])
+def _open_dataset(data: Dataset, labelled: bool, trained: Trained | None, job: Job) -> Store:
+    files = files_of(data)
+    encoding = trained.encoding if trained else None
+    if is_store(files):
+        store = _open_stored(data)
+    elif trained and not encoding and is_table(data):
+        raise InputError(
+            "The model was trained on LIBSVM or arrays, so it has no encoding for a table. "
+            "Give it data of that kind."
+        )
     else:
-        store = cache.cached_store(paths, partial(_parse, paths, job), job.progress)
-        store.name = _name(paths)
-    if store.libsvm_has_index_0 is not None:
-        if store.libsvm_has_index_0 and data.zero_based is False:
-            store.close()
+        store = _open_parsed(data, labelled, encoding, job)
+    store.name = describe(files) if files else "The frame"
+    store.share = share_of(data)
+    try:
+        if trained and store.encoding != encoding:
             raise InputError(
-                f"{store.name} has the index 0, so it is not one-based. Drop the option."
+                f"{store.name} is encoded otherwise than the model's data. Pass the original files."
             )
-        store.count_from(0 if store.libsvm_has_index_0 or data.zero_based else 1)
-        store.first_index_stated = data.zero_based is not None
+        _number_from(store, data.zero_based, trained, job)
+    except InputError:
+        store.close()
+        raise
     return store
 
 
-def _name(paths: list[Path]) -> str:
-    return f"{paths[0]} (and {len(paths) - 1} more)" if paths[1:] else str(paths[0])
+def _open_stored(data: Dataset) -> Store:
+    (file,) = files_of(data)
+    if options := stated_options(data).keys() - {"zero_based"}:
+        raise InputError(
+            f"{file} is a store, which is encoded already, so {min(options)} cannot apply to it. "
+            "Drop the option, or convert the original files with it."
+        )
+    return Store(file.path)
 
 
-def _parse(paths: list[Path], job: Job, out: BinaryIO) -> None:
-    stamp = cache.settled_stamp(paths)
-    job.progress.stage(f"Reading {_name(paths)}")
-    convert_libsvm(paths, out, job)
-    cache.require_unchanged(paths, stamp)
-
-
-def _write_arrays(source: Source, out: BinaryIO, job: Job) -> None:
-    known = sorted(source.labels.counts)
-    # Labels that float64 does not hold, such as words, are stored by their place in a list.
-    named = any(isinstance(label, bool | str) or abs(label) > 2**53 for label in known)
-    if named and source.labels.overflowed:
-        raise InputError(f"y has more than {MAX_DISTINCT} distinct labels that are not numbers.")
-    writer = StoreWriter(out)
-    with job.budget.reserve(2 * source.read_bytes, "writing a store"):
-        for number in range(source.block_rows.size):
-            block = source.read(number)
-            if named and block.labels is not None:
-                block = block._replace(labels=np.searchsorted(known, block.labels))
-            writer.append(EncodedBlock.of(block))
-    writer.finish(
-        dense=source.layout.dense,
-        columns=source.features,
-        labels=source.labels,
-        label_names=known if named else None,
+def _open_parsed(data: Dataset, labelled: bool, encoding: Encoding | None, job: Job) -> Store:
+    files, options = files_of(data), stated_options(data)
+    options.pop("zero_based", None)
+    # Partition folders are columns, and messages name the files, so their spelling counts too.
+    variant: list[object] = [options, [file.name for file in files]]
+    if encoding:
+        if store := cache.find(files, variant):  # as a fit would have parsed it
+            if store.encoding == encoding:
+                return store
+            store.close()
+        variant += [labelled, json.dumps(encoding.to_json())]
+    return cache.find(files, variant) or cache.add(
+        files, variant, lambda out: parse_into(out, data, job, encoding, labelled), job.progress
     )
+
+
+def _number_from(store: Store, zero_based: bool | None, trained: Trained | None, job: Job) -> None:
+    """Settle which LIBSVM index is column 0."""
+    if store.libsvm_has_index_0 is None:
+        return
+    if store.libsvm_has_index_0 and zero_based is False:
+        raise InputError(f"{store.name} has the index 0, so it is not one-based. Drop the option.")
+    known = trained.first_index if trained else None
+    if zero_based is not None:
+        first = 0 if zero_based else 1
+        if known not in (None, first):
+            job.progress.note(
+                f"Index {first} of {store.name} is taken for the column that had index {known} "
+                "in training. If they are numbered alike, drop the option."
+            )
+    elif known is not None:
+        first = known  # a guess from this file alone may differ from the model's
+    else:
+        first = 0 if store.libsvm_has_index_0 else 1
+        if trained and first == 1 and store.columns - 1 != trained.features:
+            raise InputError(
+                f"{store.name} has neither the index 0 nor {trained.features} as its last, and the "
+                "model was trained on arrays, so its first column may be index 0 or index 1. "
+                "Pass --zero-based or --one-based (in Python, Dataset's zero_based)."
+            )
+    store.count_from(first)

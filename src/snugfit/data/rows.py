@@ -42,6 +42,11 @@ class Layout(NamedTuple):
         )
 
 
+def kernel_type(stored: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrowest type that kernels are built for and that holds every value of `stored`."""
+    return np.dtype(next((t for t in (np.uint8, np.float32) if np.can_cast(stored, t)), np.float64))
+
+
 # Numba resolves `is None` on an argument at compile time, so these helpers cost no branch.
 
 

@@ -1,13 +1,19 @@
 """What the rest of snugfit asks of data: blocks of rows, in any order, from any thread."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
+from snugfit.data.dataset import Share
+from snugfit.data.encoding.keys import scrambled
+from snugfit.data.encoding.schema import Encoding
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout, Rows
+from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 
 # Small blocks mix well when dealt into windows; large ones are cheap to read.
@@ -21,6 +27,7 @@ class Block(NamedTuple):
 
     rows: Rows
     labels: Array | None
+    weights: Array | None = None  # None: all are 1
 
     @property
     def size(self) -> int:
@@ -35,7 +42,9 @@ class Source(ABC):
     block_entries: Array  # an upper bound for each block
     labels: LabelCensus
     first_index: int | None = None  # LIBSVM only: the index that stands for column 0
-    first_index_stated = False  # by the user, and not merely guessed
+    encoding: Encoding | None = None  # if the rows came from a table
+    float16 = False  # whether the values were rounded so
+    share: Share | None = None  # if only one side of a split is to be used
     held_bytes = 0  # of the caller's arrays
     read_bytes = 0  # what one `read` may take while it runs
     disk_bytes = 0  # what `keep_resident` could hold
@@ -48,6 +57,38 @@ class Source(ABC):
     @property
     def entries(self) -> int:
         return int(self.block_entries.sum())
+
+    @functools.cached_property
+    def first_rows(self) -> Array:
+        return self.block_rows.cumsum() - self.block_rows
+
+    @functools.cached_property
+    def used_rows(self) -> int:
+        if not self.share:
+            return self.rows
+        starts = range(0, self.rows, BLOCK_ENTRIES)
+        count = sum(
+            int(self.is_used(at, min(BLOCK_ENTRIES, self.rows - at)).sum()) for at in starts
+        )
+        if not count:
+            raise InputError(f"{self.name} has too few rows to split. Hold out another share.")
+        return count
+
+    def is_used(self, first_row: int, count: int) -> Array:
+        """Which of these rows are on the side of the split that is in use."""
+        assert self.share is not None
+        draws = scrambled(np.arange(first_row + 1, first_row + 1 + count, dtype=np.uint64))
+        return (draws < int(self.share.held_out * 2**64)) == self.share.is_held_out
+
+    def content_digest(self) -> str:
+        """The same for the same rows, wherever they are kept."""
+        digest = xxhash.xxh3_128()
+        for number in range(self.block_rows.size):
+            rows, labels, weights = self.read(number)
+            for part in (*rows, weights):
+                digest.update(b"" if part is None else part.tobytes())
+            digest.update(b"" if labels is None else repr(labels.tolist()).encode())
+        return digest.hexdigest()
 
     @abstractmethod
     def read(self, block: int) -> Block:
@@ -83,4 +124,4 @@ def slice_block(block: Block, start: int, end: int) -> Block:
         None if indices is None else indices[entries],
         None if values is None else values[entries],
     )
-    return Block(rows, None if block.labels is None else block.labels[start:end])
+    return Block(rows, *(None if each is None else each[start:end] for each in block[1:]))

@@ -27,7 +27,7 @@ class WindowShape(NamedTuple):
         """
         rows = np.sort(source.block_rows)[::-1].cumsum()
         entries = np.sort(source.block_entries)[::-1].cumsum()
-        sizes = rows * (16 + row_bytes) + entries * source.layout.entry_bytes
+        sizes = rows * (24 + row_bytes) + entries * source.layout.entry_bytes
         last = max(0, int(np.searchsorted(sizes, size, "right")) - 1)
         return cls(last + 1, int(rows[last]), int(entries[last]), int(sizes[last]))
 
@@ -50,10 +50,13 @@ def deal(blocks: int, per_window: int, rng: np.random.Generator) -> list[Array]:
 class Window:
     """Rows, and their labels as numbers. The first `count` are in use."""
 
-    def __init__(self, source: Source, shape: WindowShape, encode: LabelEncoder | None) -> None:
+    def __init__(
+        self, source: Source, shape: WindowShape, encode: LabelEncoder | None, *, weighted: bool
+    ) -> None:
+        self._weighted = weighted
         self._source = source
         self._encode = encode
-        self._targets = np.empty(shape.rows)
+        self._targets, self._weights = np.empty((2, shape.rows))
         self.rows = source.layout.allocate(shape.rows, shape.entries)
         self.count = 0
         self.spans: list[tuple[int, slice]] = []  # each block, and its rows here
@@ -61,6 +64,11 @@ class Window:
     @property
     def targets(self) -> Array:
         return self._targets[: self.count]
+
+    @property
+    def weights(self) -> Array:
+        """0 for a row on the other side of a split."""
+        return self._weights[: self.count]
 
     def fill(self, blocks: Array) -> None:
         offsets, indices, values = self.rows
@@ -84,5 +92,12 @@ class Window:
                 values[entries] = 1 if block.rows.values is None else block.rows.values
             if self._encode and block.labels is not None:
                 self._targets[rows] = self._encode(block.labels)
+            self._weights[rows] = (
+                1 if block.weights is None or not self._weighted else block.weights
+            )
+            if self._source.share:
+                self._weights[rows] *= self._source.is_used(
+                    self._source.first_rows[number], block.size
+                )
             self.spans.append((number, rows))
             self.count, filled = rows.stop, entries.stop

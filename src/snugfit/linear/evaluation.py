@@ -10,6 +10,7 @@ from snugfit.data.labels import show_label
 from snugfit.data.opening import open_source
 from snugfit.data.source import Source
 from snugfit.errors import InputError
+from snugfit.linear.curves import Curves
 from snugfit.linear.model import LinearModel
 from snugfit.linear.objective.logistic import Logistic
 from snugfit.linear.prediction import score_windows
@@ -26,12 +27,12 @@ _SIGN_BIT = np.uint64(2**63)
 Metrics = dict[str, int | float | None]
 
 
-def evaluate(model: LinearModel, X: Any, y: Any, job: Job) -> Metrics:
+def evaluate(model: LinearModel, X: Any, y: Any, job: Job, curves: Curves | None = None) -> Metrics:
     """Rows, log loss (None without probabilities), AUC (None with one class) and accuracy."""
     correct, losses = 0, 0.0
-    with open_source(X, y, job) as source:
+    with open_source(X, y, job, trained=model.trained) as source:
         _check_labels(model, source)
-        rows = source.rows
+        rows = source.used_rows
         spare = (_COUNTING_BYTES + _LEAST_SORTING_BYTES, _COUNTING_BYTES + 8 * rows)
         with score_windows(model, source, job, labelled=True, spare=spare) as (windows, room):
 
@@ -40,10 +41,17 @@ def evaluate(model: LinearModel, X: Any, y: Any, job: Job) -> Metrics:
                 for scores, targets in windows:
                     correct += int(((scores > 0) == (targets > 0)).sum())
                     losses += float(Logistic().value(targets, scores).sum())
+                    if curves:
+                        curves.add_scores(scores, targets > 0)
                     yield rank_keys(scores, targets > 0)
 
             capacity = (room - _COUNTING_BYTES) // 8
-            area = auc(sorted_pieces(keys(), rows, capacity, job.spill_dir))
+            ranked = (
+                piece[start : start + _KEYS_AT_ONCE]
+                for piece in sorted_pieces(keys(), rows, capacity, job.spill_dir)
+                for start in range(0, piece.size, _KEYS_AT_ONCE)
+            )
+            area = auc(curves.watch(ranked, rows) if curves else ranked)
     return {
         "rows": rows,
         "log_loss": losses / rows if model.has_probabilities else None,
@@ -64,18 +72,16 @@ def auc(ascending_keys: Iterable[Array]) -> float:
     wins = 0.0
     negatives = positives = 0
     last_score, negatives_below_last = None, 0  # a run of ties may cross into the next piece
-    for piece in ascending_keys:
-        for start in range(0, piece.size, _KEYS_AT_ONCE):
-            keys = piece[start : start + _KEYS_AT_ONCE]
-            scores, positive = keys >> 1, (keys & 1).astype(bool)
-            before = negatives + np.cumsum(~positive) - ~positive
-            below = before[np.searchsorted(scores, scores)]
-            below[scores == last_score] = negatives_below_last
-            # Among ties the negatives sort first, so `before` counts them and `below` does not.
-            wins += float((before + below)[positive].sum()) / 2
-            last_score, negatives_below_last = scores[-1], below[-1]
-            positives += int(positive.sum())
-            negatives += int((~positive).sum())
+    for keys in ascending_keys:
+        scores, positive = keys >> 1, (keys & 1).astype(bool)
+        before = negatives + np.cumsum(~positive) - ~positive
+        below = before[np.searchsorted(scores, scores)]
+        below[scores == last_score] = negatives_below_last
+        # Among ties the negatives sort first, so `before` counts them and `below` does not.
+        wins += float((before + below)[positive].sum()) / 2
+        last_score, negatives_below_last = scores[-1], below[-1]
+        positives += int(positive.sum())
+        negatives += int((~positive).sum())
     return wins / (positives * negatives) if positives and negatives else math.nan
 
 

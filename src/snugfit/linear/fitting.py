@@ -2,10 +2,9 @@
 
 import math
 import numbers
-import time
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,41 +14,56 @@ from snugfit.data.source import Source
 from snugfit.errors import InputError
 from snugfit.linear.model import FitReport, LinearModel, Settings, signs
 from snugfit.linear.objective.problem import LOSSES, Problem
+from snugfit.linear.solvers.checkpoint import Checkpoint, checkpoint_file
 from snugfit.linear.solvers.driver import Stopping, drive
 from snugfit.linear.solvers.dual_ascent import DualAscent, load_kernels
 from snugfit.linear.solvers.plan import reserve_plan
 from snugfit.memory import meter
+from snugfit.runtime.files import PathLike
 from snugfit.runtime.job import Job
 
 _CLASSES_SHOWN = 4
 
 
-def fit(X: Any, y: Any, settings: Settings, seed: int, job: Job) -> LinearModel:
-    """Fit a `Dataset`, or arrays. A fit that stops short says so in its report only."""
+class Training(NamedTuple):
+    """What to learn from: a `Dataset`, or arrays."""
+
+    X: Any
+    y: Any = None
+    weights: Any = None
+    seed: int = 0
+    checkpoint: PathLike | None = None
+
+
+def fit(training: Training, settings: Settings, job: Job) -> LinearModel:
+    """A fit that stops short says so in its report only."""
     settings = _checked(settings)
     problem = Problem(LOSSES[settings.loss], settings.C, settings.fit_intercept)
-    with open_source(X, y, job) as source:
-        classes = _two_classes(source)
+    saved = None if training.checkpoint is None else checkpoint_file(training.checkpoint)
+    with open_source(training.X, training.y, job, weights=training.weights) as source:
+        classes, rows = _two_classes(source), source.used_rows
         if source.features == 0:
             raise InputError(f"{source.name} has labels but no features. Check its format.")
         with job.loading_kernels():
             load_kernels(problem, source)
-        encode = partial(signs, classes=classes)
+        encode, stopping = (
+            partial(signs, classes=classes),
+            Stopping(settings.tol, settings.max_iter),
+        )
         with (
             reserve_plan(source, job) as plan,
-            closing(DualAscent(problem, source, encode, plan, job, seed)) as solver,
+            closing(DualAscent(problem, source, encode, plan, job, training.seed)) as solver,
         ):
-            solution = drive(
-                solver, source.features, Stopping(settings.tol, settings.max_iter), job
-            )
+            checkpoint = Checkpoint(saved, _identity(source, classes, settings)) if saved else None
+            solution = drive(solver, source.features, stopping, job, checkpoint)
     report = FitReport(
-        rows=source.rows,
+        rows=rows,
         features=source.features,
         objective=solution.bounds.primal,
         gap=solution.bounds.gap,
         converged=solution.bounds.gap <= settings.tol,
         passes=len(solution.gap_by_pass),
-        seconds=time.perf_counter() - job.started,
+        seconds=job.timeline.elapsed,
         peak_memory=meter.peak(),
         memory_limit=job.budget.limit.ceiling,
         bytes_moved={
@@ -57,9 +71,24 @@ def fit(X: Any, y: Any, settings: Settings, seed: int, job: Job) -> LinearModel:
             "memory_to_working_set": solver.working_set_bytes,
         },
         gap_by_pass=solution.gap_by_pass,
+        seconds_by_phase=job.timeline.seconds_by_phase(),
+        memory_by_second=list(map(list, job.timeline.memory)),
+        float16=source.float16,
     )
     coef, intercept = solution.best.coef[np.newaxis], np.array([solution.best.intercept])
-    return LinearModel(coef, intercept, classes, source.first_index, settings, report)
+    return LinearModel(
+        coef, intercept, classes, source.first_index, settings, report, encoding=source.encoding
+    )
+
+
+def _identity(source: Source, classes: list[Label], settings: Settings) -> dict[str, Any]:
+    """What fixes the optimum. The tolerance, the passes, the seed and the limit may all change."""
+    return {
+        "loss": settings.loss,
+        "C": settings.C,
+        "fit_intercept": settings.fit_intercept,
+        "data": [source.content_digest(), source.rows, source.features, classes],
+    }
 
 
 def check_device(device: str) -> None:
@@ -84,7 +113,11 @@ def _two_classes(source: Source) -> list[Label]:
     census = source.labels
     census.require_all()
     if len(census.counts) == 2:
-        return sorted(census.counts)
+        classes = sorted(
+            census.counts, key=lambda x: x.lower() if source.encoding and isinstance(x, str) else x
+        )
+        whole = all(isinstance(label, float) and label.is_integer() for label in classes)
+        return list(map(int, classes)) if source.encoding and whole else classes
     if len(census.counts) == 1:
         raise InputError(
             f"{source.name} has only one class: every row has the label "

@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 import xxhash
 
+from snugfit.data.encoding.schema import Encoding
 from snugfit.errors import InputError
 from snugfit.linear.model import FitReport, LinearModel, Settings
 from snugfit.linear.objective.problem import LOSSES
@@ -26,6 +27,7 @@ def save_model(model: LinearModel, path: PathLike) -> None:
             "classes": model.classes,
             "first_index": model.first_index,
             "column_names": model.column_names,
+            "encoding": model.encoding and model.encoding.to_json(),
             "settings": dataclasses.asdict(model.settings),
             "report": dataclasses.asdict(model.report),
         }
@@ -41,6 +43,11 @@ def save_model(model: LinearModel, path: PathLike) -> None:
     }
     with write_atomically(path) as file:
         file.write(safetensors.numpy.save(tensors, metadata))
+
+
+def is_model(head: bytes) -> bool:
+    """Whether a file starts as safetensors does: with a modest length, and then JSON."""
+    return head[4:9] == b"\0\0\0\0{"
 
 
 def load_model(path: PathLike, budget: Budget | None = None) -> LinearModel:
@@ -73,12 +80,14 @@ def load_model(path: PathLike, budget: Budget | None = None) -> LinearModel:
 def _assemble(description: str, coef: Array, intercept: Array) -> LinearModel:
     fields = json.loads(description)
     settings, report = Settings(**fields["settings"]), FitReport(**fields["report"])
+    encoding = fields["encoding"] and Encoding.from_json(fields["encoding"])
     sound = (
         (coef.shape, intercept.shape) == ((1, report.features), (1,))
         and coef.dtype == intercept.dtype == np.float64
         and len(fields["classes"]) == 2
         and fields["first_index"] in (None, 0, 1)
         and settings.loss in LOSSES
+        and (not encoding or encoding.starts[-1] == report.features)
     )
     if not sound:
         raise ValueError("The description does not match the arrays.")
@@ -90,6 +99,7 @@ def _assemble(description: str, coef: Array, intercept: Array) -> LinearModel:
         settings,
         report,
         fields["column_names"],
+        encoding,
     )
 
 

@@ -26,6 +26,7 @@ class Budget:
 
     def __init__(self, limit: Limit) -> None:
         self.limit = limit
+        self.largest_least = 0  # the most that any stage could not have done without
         self._reserved = 0
         self._waiting = False
 
@@ -67,12 +68,21 @@ class Budget:
                 meter.return_freed_memory()
             granted = min(self.require(least, purpose, later=later), max(least, most))
             self._reserved += granted
+            self.largest_least = max(self.largest_least, least)
         try:
             yield granted
         finally:
             with _ledger:
                 self._reserved -= granted
                 _ledger.notify_all()
+
+    def confirm(self, purpose: str, *, later: int) -> None:
+        """Refuse the job if what it cannot size in advance has grown up to the limit's margin."""
+        ceiling = self.limit.ceiling - MARGIN
+        if meter.resident() > ceiling:
+            meter.return_freed_memory()
+            if (excess := meter.resident() - ceiling) > 0:
+                raise self._refusal(excess + later, purpose)
 
     def nominal_room(self, known_bytes: int) -> int:
         """A cautious guess at the room left beside `known_bytes`, from the stated limit alone.

@@ -1,30 +1,90 @@
-"""A fit or an evaluation as a few aligned lines."""
+"""A fit, an evaluation or an inspection as a few aligned lines."""
 
+from collections.abc import Sequence
+from typing import Any
+
+from snugfit.data.labels import show_label
+from snugfit.data.names import printable
 from snugfit.linear.evaluation import Metrics
 from snugfit.linear.model import FitReport
 from snugfit.memory.limits import format_size
 
 _METRIC_NAMES = {"log_loss": "log loss", "auc": "AUC", "accuracy": "accuracy"}
+_LABELS_SHOWN = 6
+
+Lines = dict[str, str]
 
 
-def fit_summary(report: FitReport) -> str:
+def fit_lines(report: FitReport) -> Lines:
     verdict = "certified" if report.converged else "stopped short of the tolerance"
-    return _aligned(
-        {
-            "data": f"{report.rows:,} rows, {report.features:,} features",
-            "objective": f"{report.objective:.8g}",
-            "gap": f"{report.gap:.2e} ({verdict})",
-            "passes": f"{report.passes}, in {report.seconds:.1f} s",
-            "peak memory": " of ".join(map(format_size, (report.peak_memory, report.memory_limit))),
-        }
+    rounded = ", for the data rounded to float16" if report.float16 else ""
+    return {
+        "data": f"{report.rows:,} rows, {report.features:,} features",
+        "objective": f"{report.objective:.8g}",
+        "gap": f"{report.gap:.2e} ({verdict}{rounded})",
+        "passes": f"{report.passes}, in {report.seconds:.1f} s",
+        "peak memory": " of ".join(map(format_size, (report.peak_memory, report.memory_limit))),
+    }
+
+
+def metrics_lines(metrics: Metrics, prefix: str = "") -> Lines:
+    known = {name: metrics[key] for key, name in _METRIC_NAMES.items() if metrics[key] is not None}
+    lines = {"rows": f"{metrics['rows']:,}"} | {
+        name: f"{value:.6f}" for name, value in known.items()
+    }
+    return {prefix + name: value for name, value in lines.items()}
+
+
+def model_text(facts: dict[str, Any]) -> str:
+    settings, (negative, positive) = facts["settings"], map(show_label, facts["classes"])
+    lines = {
+        "model": f"{settings['loss']} loss, C={settings['C']:g}",
+        "predicts": f"{positive} against {negative}",
+        **fit_lines(FitReport(**facts["report"])),
+        "intercept": f"{facts['intercept']:.6g}",
+    }
+    features = [
+        (name, f"{effect:+.4f}", f"{coefficient:+.6g}")
+        for name, effect, coefficient in (each.values() for each in facts["strongest_features"])
+    ]
+    return "\n\n".join(
+        [
+            aligned(list(lines.items())),
+            aligned([("strongest features", "effect", "coefficient"), *features]),
+        ]
     )
 
 
-def metrics_summary(metrics: Metrics) -> str:
-    known = {name: metrics[key] for key, name in _METRIC_NAMES.items() if metrics[key] is not None}
-    return _aligned({"rows": f"{metrics['rows']:,}"} | {k: f"{v:.6f}" for k, v in known.items()})
+def data_text(facts: dict[str, Any]) -> str:
+    lines = {"data": f"{facts['rows']:,} rows, {facts['features']:,} features"}
+    if labels := facts["labels"]:
+        counts = [f"{show_label(label)} ({count:,})" for label, count in labels[:_LABELS_SHOWN]]
+        lines["labels"] = ", ".join(counts + ["..."] * bool(labels[_LABELS_SHOWN:]))
+    lines["memory"] = (
+        f"about {format_size(facts['least_memory'])} at the least, "
+        f"{format_size(facts['resident_memory'])} to hold all the data"
+    )
+    lines["disk"] = f"about {format_size(facts['disk'])} for the parsed data"
+    columns = [
+        (
+            c["name"],
+            c["read_as"],
+            f"{c['missing']:.1%}" if c["missing"] else "",
+            f"{c['features'] or ''}",
+            c["values"],
+        )
+        for c in facts["columns"]
+    ]
+    table = (
+        [aligned([("column", "read as", "missing", "features", "values"), *columns])]
+        if columns
+        else []
+    )
+    warnings = "\n".join(f"warning: {warning}" for warning in facts["warnings"])
+    return "\n\n".join(filter(None, [*table, aligned(list(lines.items())), warnings]))
 
 
-def _aligned(lines: dict[str, str]) -> str:
-    width = max(map(len, lines))
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in lines.items())
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[printable(cell, 100) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

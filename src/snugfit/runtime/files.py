@@ -1,12 +1,16 @@
 """Writing a file so that it appears whole or not at all."""
 
 import errno
+import fcntl
+import glob
 import os
 import secrets
+import tempfile
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from snugfit.errors import InputError
 
@@ -26,14 +30,17 @@ def write_atomically(path: PathLike, *, durable: bool = True) -> Iterator[Binary
             yield stream
         return
     target = Path(path).resolve()
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    stem = f".{target.name[:100]}."
+    partial = target.with_name(f"{stem}{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    remove_abandoned(target.parent, stem)
     try:
         with partial.open("xb") as file:
+            _claim(file)
             yield file
             file.flush()
             if durable:
                 os.fsync(file.fileno())
-        partial.replace(target)
+            partial.replace(target)
     except OSError as error:
         if error.filename == str(partial) or (error.errno and error.filename is None):
             raise OSError(error.errno, error.strerror, str(path)) from error
@@ -41,6 +48,33 @@ def write_atomically(path: PathLike, *, durable: bool = True) -> Iterator[Binary
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def scratch_file(folder: Path) -> IO[bytes]:
+    """A named file that is deleted when it is closed or, after a kill, by `remove_abandoned`."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file = tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=PARTIAL_SUFFIX)  # noqa: SIM115
+    _claim(file)
+    return file
+
+
+def remove_abandoned(folder: Path, prefix: str = ".") -> int:
+    """Delete the partial files whose writer was killed. Returns the bytes freed."""
+    freed = 0
+    for path in folder.glob(f"{glob.escape(prefix)}*{PARTIAL_SUFFIX}"):
+        with suppress(OSError), path.open("rb") as file:
+            status = path.stat()
+            if status.st_size or status.st_mtime < time.time() - 60:  # else it is being claimed
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+                freed += status.st_size
+    return freed
+
+
+def _claim(file: IO[bytes]) -> None:
+    """The lock goes with the process, however that ends."""
+    with suppress(OSError):  # where there are no locks, nothing is taken for abandoned either
+        fcntl.flock(file, fcntl.LOCK_EX)
 
 
 def check_writable(path: PathLike, inputs: Iterable[Path] = ()) -> None:

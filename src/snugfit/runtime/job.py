@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from snugfit.memory.spill import cache_folder
 from snugfit.runtime.files import PathLike
 from snugfit.runtime.progress import Progress
 from snugfit.runtime.threads import thread_count
+from snugfit.runtime.timeline import Timeline
 
 # Measured growth of resident memory, rounded up.
 NUMBA_IMPORT_BYTES = 64 * MB
@@ -33,9 +33,15 @@ class Job:
     threads: int
     progress: Progress
     spill_dir: Path
-    started: float
+    timeline: Timeline
+    later_bytes: int  # a guess at what the work will take, for the advice in an early refusal
     _said_compiling: bool = False
     _numba_ready: ClassVar[bool] = False
+
+    def advance(self, share: float) -> None:
+        """This share of the current stage is done."""
+        self.timeline.sample()
+        self.progress.advance(share)
 
     @contextmanager
     def loading_kernels(self) -> Iterator[None]:
@@ -45,12 +51,12 @@ class Job:
         """
         from snugfit.runtime.kernels import before_compiling
 
-        with _loading, before_compiling(self._allow_compiling):
+        with self.timeline.phase("kernels"), _loading, before_compiling(self._allow_compiling):
             yield
             Job._numba_ready = True
 
     def _allow_compiling(self) -> None:
-        later = TYPICAL_WORK_BYTES + (0 if self._said_compiling else SECOND_COMPILE_BYTES)
+        later = self.later_bytes + (0 if self._said_compiling else SECOND_COMPILE_BYTES)
         self.budget.require(COMPILE_BYTES, "compiling kernels", later=later, wait=False)
         if not self._said_compiling:
             self.progress.note("Compiling kernels. Later runs load them from a cache.")
@@ -63,15 +69,16 @@ def start_job(
     n_jobs: int | None = None,
     progress: Progress | None = None,
     spill_dir: PathLike | None = None,
+    reader_bytes: int = 0,
 ) -> Iterator[Job]:
-    started = time.perf_counter()
-    threads = thread_count(n_jobs)
+    timeline = Timeline()
+    threads, later_bytes = thread_count(n_jobs), TYPICAL_WORK_BYTES + reader_bytes
     with Budget(Limit.parse(memory_limit)) as budget:
         if not Job._numba_ready:
             startup = FIRST_KERNEL_BYTES + (0 if "numba" in sys.modules else NUMBA_IMPORT_BYTES)
-            later = COMPILE_BYTES + SECOND_COMPILE_BYTES + TYPICAL_WORK_BYTES
+            later = COMPILE_BYTES + SECOND_COMPILE_BYTES + later_bytes
             budget.require(startup, "snugfit's kernels", later=later)
         folder = Path(spill_dir) if spill_dir else cache_folder()
         progress = progress or Progress()
         progress.begin(budget.limit.ceiling)
-        yield Job(budget, threads, progress, folder, started)
+        yield Job(budget, threads, progress, folder, timeline, later_bytes)

@@ -2,8 +2,9 @@
 
 import re
 
-from snugfit.data.libsvm.chunks import CODECS, MAX_LINE_BYTES
+from snugfit.data.chunks import MAX_LINE_BYTES, NOT_TEXT
 from snugfit.data.libsvm.parser import Fault
+from snugfit.data.names import quoted
 from snugfit.data.source import MAX_INDEX
 
 LINE_TOO_LONG = (
@@ -20,11 +21,8 @@ def describe(fault: Fault, text: bytes, detail: int) -> str:
     raw_word = re.split(rb"[ \t\r\n]", text[detail : detail + 40])[0]
     word = raw_word.decode(errors="replace")
     if b"\0" in text[detail : detail + 4096] or "\N{REPLACEMENT CHARACTER}" in word:
-        return (
-            "this is not UTF-8 text. Save it as UTF-8 or, if it is compressed, "
-            f"end its name in one of {', '.join(CODECS)}."
-        )
-    word = '"' + repr(word)[1:-1] + '"'  # control characters must not reach the terminal
+        return f"this is not UTF-8 text. Save it as UTF-8. {NOT_TEXT}"
+    word = quoted(word)
     if fault == Fault.INDEX_TOO_LARGE:
         return (
             f"the index in {word} is past the limit of {MAX_INDEX:,}. "
@@ -36,5 +34,8 @@ def describe(fault: Fault, text: bytes, detail: int) -> str:
             "Write one such as 0.5 or 1e-3, or leave the entry out to mean 0."
         )
     if fault == Fault.LABEL:
-        return f"the label {word} is not a finite number. {_FORM} Start any other line with #."
+        return (
+            f"the label {word} is not a finite number. {_FORM} Start any other line with #. "
+            "If this is a table, name its column of labels with --target."
+        )
     return f"{word} is not an index:value pair with a whole index of 0 or more. {_FORM}"

@@ -9,16 +9,21 @@ from snugfit.data.rows import Rows
 from snugfit.data.source import Block
 from snugfit.memory.arrays import Array
 
-MAGIC = b"\x89SNUGFIT"
 VERSION = 1
 HEADER = struct.Struct("<8sQ")  # magic, version
 TRAILER = struct.Struct("<QQQ")  # where the index starts, blocks, checksum from there to here
 
 # A block's arrays, in order. Its record gives the type of each, as a place in TYPES.
-SECTIONS = ("offsets", "indices", "values", "labels")
-TYPES = (None, *map(np.dtype, ("<u1", "<i1", "<u2", "<u4", "<f4", "<f8", "<u8", "<i8")))
+SECTIONS = ("offsets", "indices", "values", "labels", "weights")
+TYPES = (None, *map(np.dtype, ("<u1", "<i1", "<u2", "<u4", "<f4", "<f8", "<u8", "<f2")))
 RECORD = np.dtype(
-    [("start", "<u8"), ("checksum", "<u8"), ("entries", "<u8"), ("rows", "<u4"), ("types", "u1", 4)]
+    [
+        ("start", "<u8"),
+        ("checksum", "<u8"),
+        ("entries", "<u8"),
+        ("rows", "<u4"),
+        ("types", "u1", len(SECTIONS)),
+    ]
 )
 ALIGNMENT = 8
 
@@ -42,12 +47,18 @@ def encode(block: Block) -> tuple[bytes, list[int]]:
     offsets, indices, values = block.rows
     if indices is not None and values is not None and (values == 1).all():
         values = None
-    labels = block.labels
+    labels, weights = block.labels, block.weights
+    value_types = (
+        ("<u1", "<f2")
+        if values is not None and values.dtype == np.float16
+        else ("<u1", "<f4", "<f8")
+    )
     sections = (
         None if indices is None else _unsigned(offsets),
         None if indices is None else _unsigned(indices),
-        None if values is None else _narrowest(values, ("<u1", "<f4", "<f8")),
+        None if values is None else _narrowest(values, value_types),
         None if labels is None else _narrowest(labels, ("<i1", "<u2", "<f4", "<f8")),
+        None if weights is None else _narrowest(weights, ("<u1", "<f4", "<f8")),
     )
     parts: list[Any] = []
     for section in sections:
@@ -60,12 +71,12 @@ def decode(payload: Array, rows: int, entries: int, types: list[int]) -> Block:
     """Views into `payload`."""
     sections: list[Array | None] = []
     at = 0
-    for count, code in zip((rows + 1, entries, entries, rows), types, strict=True):
+    for count, code in zip((rows + 1, entries, entries, rows, rows), types, strict=True):
         section = np.frombuffer(payload, TYPES[code], count, at) if code else None
         sections.append(section)
         if section is not None:
             at += section.nbytes + -section.nbytes % ALIGNMENT
-    offsets, indices, values, labels = sections
+    offsets, indices, values, labels, weights = sections
     if offsets is None:
         offsets = np.arange(rows + 1) * (entries // rows)
-    return Block(Rows(offsets, indices, values), labels)
+    return Block(Rows(offsets, indices, values), labels, weights)

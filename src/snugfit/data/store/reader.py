@@ -10,21 +10,17 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from snugfit.data.encoding.schema import Encoding
 from snugfit.data.labels import LabelCensus
-from snugfit.data.rows import Layout
+from snugfit.data.rows import Layout, kernel_type
 from snugfit.data.source import MAX_INDEX, Block, Source
-from snugfit.data.store.format import HEADER, MAGIC, RECORD, TRAILER, TYPES, VERSION, decode
+from snugfit.data.store.format import HEADER, RECORD, TRAILER, TYPES, VERSION, decode
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 
 
 class DamagedStoreError(InputError):
     pass
-
-
-def is_store(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
 
 
 class Store(Source):
@@ -86,9 +82,11 @@ class Store(Source):
         self.read_bytes = int(sizes.max())
         self.disk_bytes = blocks_end
         value_types = [TYPES[code] for code in np.unique(index["types"][:, 2]) if code]
-        value_type = np.result_type(*value_types) if value_types else None
+        value_type = kernel_type(np.result_type(*value_types)) if value_types else None
         self.layout = Layout(bool(description["dense"]), value_type)
         self.libsvm_has_index_0: bool | None = description["libsvm_has_index_0"]
+        self.float16 = description["float16"]
+        self.encoding = description["encoding"] and Encoding.from_json(description["encoding"])
         names = description["label_names"]
         self._label_names = None if names is None else np.array(names, object)
         self.labels = LabelCensus(
@@ -102,6 +100,11 @@ class Store(Source):
         """Take this LIBSVM index as column 0. An index below it wraps round to a huge column."""
         self.first_index = first_index
         self.features = max(0, self.columns - first_index)
+
+    def content_digest(self) -> str:
+        digest = xxhash.xxh3_128(self._index["checksum"].tobytes())
+        digest.update(repr((self.first_index, self.share)).encode())
+        return digest.hexdigest()
 
     def keep_resident(self, size: int) -> None:
         # A mirror of the file's start. Windows are dealt at random, so any part saves as much.

@@ -22,6 +22,7 @@ class Batch(NamedTuple):
 
     rows: Rows
     targets: Array
+    weights: Array
     duals: Array
 
 
@@ -47,6 +48,7 @@ def _prefetch_ahead(batch: Batch, order: Array, place: int, coef: Array) -> None
         row = np.uint64(order[place + _ROW_AHEAD])
         prefetch(batch.rows.offsets, row)
         prefetch(batch.targets, row)
+        prefetch(batch.weights, row)
         prefetch(batch.duals, row)
         prefetch_entries(batch.rows, np.uint64(order[place + _ENTRIES_AHEAD]))
         prefetch_weights(batch.rows, np.uint64(order[place + _WEIGHTS_AHEAD]), coef)
@@ -56,21 +58,25 @@ def _prefetch_ahead(batch: Batch, order: Array, place: int, coef: Array) -> None
 def _ascend(
     problem: Any, batch: Batch, order: Array, coef: Array, intercept: float, intercept_square: float
 ) -> tuple[float, float, float, float]:
-    """For each row: a' = step(y, x·w + b, a), w += C (a' - a) x, b += C (a' - a) s²."""
-    rows, targets, duals = batch
+    """For each row of weight u: a' = step(y, x·w + b, a), and (w, b) += C u (a' - a) (x, s²)."""
+    rows, targets, weights, duals = batch
     positive = negative = largest_square = 0.0
     for place in range(order.size):
         _prefetch_ahead(batch, order, place, coef)
         row = np.uint64(order[place])
+        weight = weights[row]
+        if weight == 0:
+            continue
+        cost = problem.C * weight
         dot, square = dot_and_square(rows, row, coef)
         old = duals[row]
-        stiffness = _STIFFNESS_SHARE * problem.C * (square + intercept_square)
+        stiffness = _STIFFNESS_SHARE * cost * (square + intercept_square)
         new = step(problem.loss, targets[row], dot + intercept, old, stiffness)
         if new != old:
             duals[row] = new
-            add_row(rows, row, problem.C * (new - old), coef)
-            intercept += problem.C * (new - old) * intercept_square
-            positive += max(new, 0.0) - max(old, 0.0)
-            negative += min(old, 0.0) - min(new, 0.0)
+            add_row(rows, row, cost * (new - old), coef)
+            intercept += cost * (new - old) * intercept_square
+            positive += weight * (max(new, 0.0) - max(old, 0.0))
+            negative += weight * (min(old, 0.0) - min(new, 0.0))
             largest_square = max(largest_square, square)
     return intercept, positive, negative, largest_square

@@ -35,6 +35,8 @@ class LogisticRegression(LinearClassifier):
         Seeds the order of the rows.
     verbose : int, default=0
         Print a line for each pass.
+    checkpoint : path or None, default=None
+        A folder in which each pass is saved. The same fit, run again, goes on from there.
     spill_dir : path or None, default=None
         Where per-row state goes when memory is short. None is the cache folder.
     device, device_memory_limit
@@ -45,7 +47,7 @@ class LogisticRegression(LinearClassifier):
     Attributes
     ----------
     coef_, intercept_, classes_, n_features_in_, n_iter_
-        As in scikit-learn.
+        As in scikit-learn. For a table, `coef_` is in the columns' own units.
     gap_ : float
         A proven upper bound on (objective - optimum) / objective.
     report_ : FitReport
@@ -63,6 +65,7 @@ class LogisticRegression(LinearClassifier):
         n_jobs: int | None = None,
         random_state: Any = None,
         verbose: int = 0,
+        checkpoint: PathLike | None = None,
         spill_dir: PathLike | None = None,
         device: str = "auto",
         device_memory_limit: LimitSetting = "auto",
@@ -77,6 +80,7 @@ class LogisticRegression(LinearClassifier):
         self.n_jobs = n_jobs
         self.random_state = random_state
         self.verbose = verbose
+        self.checkpoint = checkpoint
         self.spill_dir = spill_dir
         self.device = device
         self.device_memory_limit = device_memory_limit

@@ -34,6 +34,7 @@ class LinearSVC(LinearClassifier):
         n_jobs: int | None = None,
         random_state: Any = None,
         verbose: int = 0,
+        checkpoint: PathLike | None = None,
         spill_dir: PathLike | None = None,
         device: str = "auto",
         device_memory_limit: LimitSetting = "auto",
@@ -48,6 +49,7 @@ class LinearSVC(LinearClassifier):
         self.n_jobs = n_jobs
         self.random_state = random_state
         self.verbose = verbose
+        self.checkpoint = checkpoint
         self.spill_dir = spill_dir
         self.device = device
         self.device_memory_limit = device_memory_limit

@@ -7,7 +7,8 @@ valid, and with e = C Σ (a - a') x,
 
     ‖w - e‖² = ‖w‖² - 2 C Σ (a - a') x·w + ‖e‖²,    ‖e‖ ≤ C |Σ a| max ‖x‖.
 
-Only the last term is bounded rather than computed, and it is of second order.
+Only the last term is bounded rather than computed, and it is of second order. Every sum
+over rows is weighted by the rows' weights.
 """
 
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Iterate:
 
     coef: Array
     intercept: float = 0.0
-    positive_duals: float = 0.0  # their sum
+    positive_duals: float = 0.0  # their weighted sum
     negative_duals: float = 0.0  # minus their sum
     largest_square: float = 0.0  # of ‖x‖, among rows whose dual has moved
     updates: int = 0
@@ -58,18 +59,18 @@ class Certificate:
         self._imbalance = frozen.imbalance if problem.fit_intercept else 0.0
         self._sums = np.zeros(2)
 
-    def terms(self, targets: Array, scores: Array, duals: Array) -> Array:
+    def terms(self, targets: Array, weights: Array, scores: Array, duals: Array) -> Array:
         """Some rows' part of the two bounds, in units of C. Any thread may ask."""
         loss, frozen = self._problem.loss, self._frozen
-        correction = 0.0
+        correction: Array | float = 0.0
         if self._imbalance:
             heavier = np.maximum(duals, 0) if self._imbalance > 0 else np.minimum(duals, 0)
             mass = max(frozen.positive_duals, frozen.negative_duals, abs(self._imbalance))
             excess = heavier * (abs(self._imbalance) / mass)
             duals = duals - excess
-            correction = (excess * (scores - frozen.intercept)).sum()
-        primal = loss.value(targets, scores).sum()
-        return np.array([primal, loss.dual_value(targets, duals).sum() + correction])
+            correction = excess * (scores - frozen.intercept)
+        sides = loss.value(targets, scores), loss.dual_value(targets, duals) + correction
+        return np.array([(weights * side).sum() for side in sides])
 
     def add(self, terms: Array) -> None:
         self._sums += terms

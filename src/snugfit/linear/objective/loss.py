@@ -5,6 +5,7 @@ With targets y and scores s = x·w + b, the primal and dual objectives are
     P(w, b) = C Σ value(y, s) + ½‖w‖²
     D(a)    = C Σ dual_value(y, a) - ½‖C Σ a x‖²,    where Σ a = 0 if there is an intercept.
 
+Each sum is weighted by the rows' weights.
 A row's dual a is minus the slope of its loss at the optimum. It starts at 0, which must be valid.
 """
 

@@ -5,6 +5,9 @@ them against a frozen copy of the weights, which yields the certificate and each
 """
 
 import dataclasses
+import itertools
+import sys
+from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -16,6 +19,7 @@ from snugfit.data.windows import LabelEncoder, deal
 from snugfit.linear.backends.cpu import Batch, ascend
 from snugfit.linear.objective.certificate import Bounds, Certificate, Iterate
 from snugfit.linear.objective.problem import Problem
+from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.intercept import InterceptRule
 from snugfit.linear.solvers.plan import Plan
 from snugfit.linear.solvers.scanner import Scanner, ScoredWindow
@@ -36,7 +40,7 @@ def load_kernels(problem: Problem, source: Source) -> None:
     score_rows(rows, nothing, 0.0, nothing)
     sum_rows(rows, 0, nothing)
     copy_rows(rows, no_rows, rows, 0)
-    ascend(problem, Batch(rows, nothing, nothing), no_rows, Iterate(nothing), 0.0)
+    ascend(problem, Batch(rows, nothing, nothing, nothing), no_rows, Iterate(nothing), 0.0)
 
 
 class _Prepared(NamedTuple):
@@ -58,14 +62,14 @@ class DualAscent:
         self._problem = problem
         self._source = source
         self._plan = plan
-        self._progress = job.progress
+        self._job = job
         self._rng = np.random.default_rng(seed)
         self._scanner = Scanner(source, encode, plan, job)
         self._live = Iterate(np.zeros(source.features))
         self._intercept = InterceptRule(problem, source.rows)
         self._working_set: WorkingSet | None = None
         self._moving = np.empty(0, np.int64)  # the members that are not at rest
-        self._last_gap = np.inf
+        self._last_gap = sys.float_info.max
 
     @property
     def working_set_bytes(self) -> int:
@@ -85,7 +89,7 @@ class DualAscent:
         seeds = self._rng.integers(2**63, size=len(hands))
 
         def prepare(number: int, window: ScoredWindow) -> _Prepared:
-            terms = certificate.terms(window.targets, window.scores, window.duals)
+            terms = certificate.terms(window.targets, window.weights, window.scores, window.duals)
             if not update:
                 return _Prepared(terms, np.empty(0), None)
             return _Prepared(terms, *self._schedule(window, np.random.default_rng(seeds[number])))
@@ -96,20 +100,42 @@ class DualAscent:
                 certificate.add(prepared.terms)
                 if update:
                     self._visit(window, prepared)
-                self._progress.advance(done / len(hands))
+                self._job.advance(done / len(hands))
+        if self._working_set:
+            self._scanner.save_rows(*self._working_set.member_duals())
         return certificate.bounds()
 
     def between_passes(self, bounds: Bounds) -> None:
         """Renew and solve the working set, once passes alone have proved slow."""
         gap = bounds.primal - bounds.dual
         if self._working_set:
-            self._scanner.save_rows(*self._working_set.member_duals())
             self._working_set.reselect(self._priorities(self._working_set.with_arrivals))
             self._solve(self._working_set, INNER_GAP_SHARE * gap / self._problem.C)
             self._scanner.save_rows(*self._working_set.member_duals())
         elif gap > SLOW_PASS * self._last_gap and self._plan.working_set_bytes:
             self._working_set = WorkingSet(self._source, self._plan.working_set_bytes)
         self._last_gap = gap
+
+    def snapshot(self) -> tuple[State, Iterator[Array]]:
+        """All but the working set, which the next pass gathers anew."""
+        state = {
+            "iterate": {name: value for name, value in vars(self._live).items() if name != "coef"},
+            "intercept_scale": self._intercept.feature_part,
+            "generator": self._rng.bit_generator.state,
+            "last_gap": self._last_gap,
+            "working_set": self._working_set is not None,
+        }
+        return state, itertools.chain([self._live.coef], self._scanner.all_duals())
+
+    def restore(self, state: State, fill: Fill) -> None:
+        self._live = Iterate(self._live.coef, **state["iterate"])
+        fill(self._live.coef)
+        self._scanner.restore_duals(fill)
+        self._intercept.feature_part = state["intercept_scale"]
+        self._rng.bit_generator.state = state["generator"]
+        self._last_gap = state["last_gap"]
+        if state["working_set"]:
+            self._working_set = WorkingSet(self._source, self._plan.working_set_bytes)
 
     def _deal(self) -> list[Array]:
         return deal(self._source.block_rows.size, self._plan.window.blocks, self._rng)
@@ -120,7 +146,7 @@ class DualAscent:
         if not self._working_set:
             return rng.permutation(window.count), None
         numbers = self._scanner.row_numbers(window)
-        priority = priorities(self._problem.loss, window.targets, window.scores, window.duals)
+        priority = priorities(self._problem.loss, window.batch, window.scores)
         priority[self._working_set.has(numbers)] = -np.inf  # their duals here are out of date
         return rng.permutation(np.flatnonzero(priority > -np.inf)), (numbers, priority)
 
@@ -156,4 +182,4 @@ class DualAscent:
     def _priorities(self, batch: Batch) -> Array:
         scores = np.empty(batch.targets.size)
         score_rows(batch.rows, self._live.coef, self._live.intercept, scores)
-        return priorities(self._problem.loss, batch.targets, scores, batch.duals)
+        return priorities(self._problem.loss, batch, scores)

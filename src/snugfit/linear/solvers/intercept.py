@@ -20,7 +20,7 @@ class InterceptRule:
     def __init__(self, problem: Problem, rows: int) -> None:
         self._problem = problem
         self._rows = rows
-        self._feature_part: float | None = None
+        self.feature_part: float | None = None
         self._dual_mass = float(rows)
 
     @property
@@ -29,16 +29,16 @@ class InterceptRule:
         if not self._problem.fit_intercept:
             return 0.0
         curvature = self._problem.C * self._dual_mass
-        return (self._feature_part or 0.0) + _OF_INVERSE_CURVATURE / curvature
+        return (self.feature_part or 0.0) + _OF_INVERSE_CURVATURE / curvature
 
     def learn_scale(self, sample: Batch, iterate: Iterate) -> None:
         """The first sample counts, and must come while the weights are still 0."""
-        if self._feature_part is None and self._problem.fit_intercept:
+        if self.feature_part is None and self._problem.fit_intercept:
             count, total = sample.targets.size, iterate.coef  # borrowed, to save a vector
             mean_square = sum_rows(sample.rows, count, total) / count
             square_of_mean = float(np.einsum("i,i", total, total)) / count**2
             total[:] = 0
-            self._feature_part = _OF_SQUARED_MEAN * square_of_mean + _OF_MEAN_SQUARE * mean_square
+            self.feature_part = _OF_SQUARED_MEAN * square_of_mean + _OF_MEAN_SQUARE * mean_square
 
     def recentre(self, iterate: Iterate) -> None:
         mass = iterate.positive_duals + iterate.negative_duals

@@ -12,7 +12,7 @@ from snugfit.runtime.job import Job
 from snugfit.runtime.threads import in_flight, threads_within
 
 FEATURE_BYTES = 3 * 8  # the live, the frozen and the best weights
-ROW_BYTES = 136  # a row's state and NumPy's temporaries, in a window or in the working set
+ROW_BYTES = 144  # a row's state and NumPy's temporaries, in a window or in the working set
 BLOCK_BYTES = 160  # what dealing and planning take for each block
 # Larger windows mix no better, and push the weights out of the CPU's cache.
 WINDOW_BYTES = 8 * MB

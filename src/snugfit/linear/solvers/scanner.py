@@ -1,6 +1,6 @@
 """The parallel half of a pass: reading windows and scoring them against frozen weights."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
 import numpy as np
@@ -24,7 +24,7 @@ class ScoredWindow(Window):
     """A window with its rows' duals, and their scores at the frozen weights."""
 
     def __init__(self, source: Source, shape: WindowShape, encode: LabelEncoder) -> None:
-        super().__init__(source, shape, encode)
+        super().__init__(source, shape, encode, weighted=True)
         self._duals, self._scores = np.empty((2, shape.rows))
 
     @property
@@ -37,7 +37,7 @@ class ScoredWindow(Window):
 
     @property
     def batch(self) -> Batch:
-        return Batch(self.rows, self.targets, self.duals)
+        return Batch(self.rows, self.targets, self.weights, self.duals)
 
 
 class Scanner:
@@ -46,7 +46,8 @@ class Scanner:
     def __init__(self, source: Source, encode: LabelEncoder, plan: Plan, job: Job) -> None:
         self._source = source
         self._threads = plan.threads
-        self._first_rows = source.block_rows.cumsum() - source.block_rows
+        self._first_rows = source.first_rows
+        self._timeline = job.timeline
         self._rows = source.rows
         self._windows = Pool(
             lambda: ScoredWindow(source, plan.window, encode), in_flight(plan.threads)
@@ -77,9 +78,11 @@ class Scanner:
             score_rows(window.rows, frozen.coef, frozen.intercept, window.scores)
             return window, prepare(number, window)
 
-        with closing(ordered_map(load, range(len(hands)), self._threads)) as loaded:
+        loading = closing(ordered_map(load, range(len(hands)), self._threads))
+        with self._timeline.phase("waiting"), loading as loaded:
             for window, prepared in loaded:
-                yield window, prepared
+                with self._timeline.phase("solving"):
+                    yield window, prepared
                 self._windows.give_back(window)
 
     def row_numbers(self, window: Window) -> Array:
@@ -91,6 +94,20 @@ class Scanner:
     def save_window(self, window: ScoredWindow) -> None:
         for block, rows in window.spans:
             self._duals.write(self._first_rows[block], window.duals[rows])
+
+    def all_duals(self) -> Iterator[Array]:
+        for start, stretch in self._stretches():
+            self._duals.read(start, stretch)
+            yield stretch
+
+    def restore_duals(self, fill: Callable[[Array], object]) -> None:
+        for start, stretch in self._stretches():
+            fill(stretch)
+            self._duals.write(start, stretch)
+
+    def _stretches(self) -> Iterator[tuple[int, Array]]:
+        for start in range(0, self._rows, _DUALS_AT_ONCE):
+            yield start, np.empty(min(_DUALS_AT_ONCE, self._rows - start))
 
     def save_rows(self, row_numbers: Array, duals: Array) -> None:
         """Store the duals of scattered rows, given in ascending order."""

@@ -13,10 +13,13 @@ MEMBER_SHARE = 0.75  # of the room; the rest takes the next pass's arrivals
 LEAST_RESTING_ROWS = 1000
 
 
-def priorities(loss: Loss, targets: Array, scores: Array, duals: Array) -> Array:
+def priorities(loss: Loss, batch: Batch, scores: Array) -> Array:
     """Largest gaps first. Rows at rest come last, below 0, the nearest to moving first."""
-    slack = loss.slack(targets, scores, duals)
-    return np.where(slack > 0, -slack, np.maximum(row_gaps(loss, targets, scores, duals), 0))
+    _, targets, weights, duals = batch
+    slack = np.where(weights > 0, loss.slack(targets, scores, duals), np.inf)
+    return np.where(
+        slack > 0, -slack, weights * np.maximum(row_gaps(loss, targets, scores, duals), 0)
+    )
 
 
 class WorkingSet:
@@ -28,7 +31,7 @@ class WorkingSet:
         self._room = np.array([share * source.rows, share * source.entries], np.int64)
         rows, entries = self._room.tolist()
         self._rows = source.layout.allocate(rows, entries)
-        self._targets, self._duals, self._priorities = (np.empty(rows) for _ in range(3))
+        self._targets, self._weights, self._duals, self._priorities = np.empty((4, rows))
         self._numbers = np.empty(rows, np.int64)
         self._count = 0
         self._threshold = -np.inf  # that an arrival must pass
@@ -42,11 +45,11 @@ class WorkingSet:
 
     @property
     def members(self) -> Batch:
-        return Batch(self._rows, self._targets[: self.size], self._duals[: self.size])
+        return self._first(self.size)
 
     @property
     def with_arrivals(self) -> Batch:
-        return Batch(self._rows, self._targets[: self._count], self._duals[: self._count])
+        return self._first(self._count)
 
     def member_duals(self) -> tuple[Array, Array]:
         """The members' row numbers, ascending, and their duals."""
@@ -75,6 +78,7 @@ class WorkingSet:
         new = slice(self._count, self._count + picks.size)
         copy_rows(batch.rows, picks, self._rows, self._count)
         self._targets[new], self._duals[new] = batch.targets[picks], batch.duals[picks]
+        self._weights[new] = batch.weights[picks]
         self._numbers[new], self._priorities[new] = row_numbers[picks], priority[picks]
         self._count = new.stop
 
@@ -94,6 +98,9 @@ class WorkingSet:
         self._threshold = min(self._threshold, -np.finfo(float).tiny)
         return priority[kept]
 
+    def _first(self, rows: int) -> Batch:
+        return Batch(self._rows, self._targets[:rows], self._weights[:rows], self._duals[:rows])
+
     def _used(self, rows: int) -> Array:
         return np.array([rows, self._rows.offsets[rows]], np.int64)
 
@@ -103,7 +110,7 @@ class WorkingSet:
     def _keep(self, kept: Array, first_row: int) -> None:
         copy_rows(self._rows, kept, self._rows, first_row)
         self._count = first_row + kept.size
-        for column in (self._targets, self._duals, self._numbers, self._priorities):
+        for column in (self._targets, self._weights, self._duals, self._numbers, self._priorities):
             column[first_row : self._count] = column[kept]
 
 

@@ -1,0 +1,106 @@
+"""Writing any data as a store."""
+
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from snugfit.data import cache
+from snugfit.data.dataset import Dataset, files_of, share_of, stated_options
+from snugfit.data.encoding.schema import Encoding
+from snugfit.data.formats import arrow_import_bytes, is_store, is_table, reader_bytes
+from snugfit.data.inputs import describe
+from snugfit.data.labels import MAX_DISTINCT
+from snugfit.data.libsvm.convert import convert_libsvm
+from snugfit.data.source import Source
+from snugfit.data.store.writer import EncodedBlock, StoreWriter
+from snugfit.errors import InputError
+from snugfit.memory.limits import LimitSetting
+from snugfit.runtime.files import PathLike, check_writable, write_atomically
+from snugfit.runtime.job import Job, start_job
+
+
+def convert(
+    X: Any,
+    y: Any = None,
+    *,
+    out: PathLike,
+    memory_limit: LimitSetting = "auto",
+    n_jobs: int | None = None,
+) -> Dataset:
+    """Write a `Dataset`, or the arrays `X` and `y`, to the store `out`, and return that."""
+    with start_job(memory_limit, n_jobs, reader_bytes=reader_bytes(X)) as job:
+        write_store(X, y, out, job)
+    return Dataset(out, zero_based=getattr(X, "zero_based", None))
+
+
+def write_store(X: Any, y: Any, out: PathLike, job: Job) -> None:
+    if not isinstance(X, Dataset):
+        from snugfit.data.arrays import open_arrays  # SciPy's sparse module is slow to import
+
+        check_writable(out)
+        source = open_arrays(X, y, None, job)
+        with write_atomically(out) as file:
+            _write_arrays(source, file, job)
+        return
+    files = files_of(X)
+    check_writable(out, inputs=[file.path for file in files])
+    if y is not None or share_of(X):
+        raise InputError("Convert a whole Dataset, without y. The store can be split afterwards.")
+    if is_store(files):
+        raise InputError(f"{files[0]} is a store already. Use it as it is.")
+    with write_atomically(out) as file:
+        parse_into(file, X, job)
+
+
+def parse_into(
+    out: BinaryIO, data: Dataset, job: Job, encoding: Encoding | None = None, labelled: bool = True
+) -> None:
+    """Read text, a table or a frame. A table's `encoding` is learned unless it is given."""
+    files = files_of(data)
+    stamp = cache.settled_stamp(files)
+    if encoding or is_table(data):
+        load_table_reader(job)
+        from snugfit.data.encoding.convert import convert_for_fit, convert_for_model
+
+        if encoding:
+            convert_for_model(data, encoding, labelled, out, job)
+        else:
+            convert_for_fit(data, out, job)
+    elif options := stated_options(data).keys() - {"zero_based", "float16"}:
+        raise InputError(
+            f"{describe(files)} is read as LIBSVM, to which {min(options)} does not apply. "
+            "If it is a table, name its column of labels with --target."
+        )
+    else:
+        job.progress.stage(f"Reading {describe(files)}")
+        convert_libsvm(files, out, job, data.float16)
+    cache.require_unchanged(files, stamp)
+
+
+def load_table_reader(job: Job) -> None:
+    """PyArrow is large, so it is imported only for a table, and only if there is room."""
+    job.budget.require(arrow_import_bytes(), "PyArrow", later=job.later_bytes)
+    from snugfit.data.encoding.convert import load_kernels
+
+    load_kernels(job)
+
+
+def _write_arrays(source: Source, out: BinaryIO, job: Job) -> None:
+    known = sorted(source.labels.counts)
+    # Labels that float64 does not hold, such as words, are stored by their place in a list.
+    named = any(isinstance(label, bool | str) or abs(label) > 2**53 for label in known)
+    if named and source.labels.overflowed:
+        raise InputError(f"y has more than {MAX_DISTINCT} distinct labels that are not numbers.")
+    writer = StoreWriter(out)
+    with job.budget.reserve(2 * source.read_bytes, "writing a store"):
+        for number in range(source.block_rows.size):
+            block = source.read(number)
+            if named and block.labels is not None:
+                block = block._replace(labels=np.searchsorted(known, block.labels))
+            writer.append(EncodedBlock.of(block))
+    writer.finish(
+        dense=source.layout.dense,
+        columns=source.features,
+        labels=source.labels,
+        label_names=known if named else None,
+    )

@@ -1,0 +1,117 @@
+"""An encoding: which columns are read, as what, and the features that each becomes."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from snugfit.data.encoding.encoders import ENCODERS, Encoder, Standardised
+from snugfit.data.labels import Label
+from snugfit.memory.arrays import Array
+
+
+@dataclass
+class Field:
+    """A column, or a cross of several, and how its cells are read."""
+
+    name: str
+    kind: str  # numeric, bin, date, categorical, text or cross
+    unit: str = ""  # that follows or precedes every number
+    parts: list["Field"] = dataclasses.field(default_factory=list)
+
+    @property
+    def columns(self) -> list[str]:
+        return [part.name for part in self.parts] or [self.name]
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Field":
+        return cls(
+            saved["name"], saved["kind"], saved["unit"], list(map(cls.from_json, saved["parts"]))
+        )
+
+
+@dataclass
+class CellRules:
+    missing: list[str]  # in lower case
+    keep_case: bool
+
+
+@dataclass
+class Target:
+    """The column of labels. If they are words, their keys and what each is called."""
+
+    field: Field
+    keys: list[int]
+    labels: list[Label]
+
+
+@dataclass
+class Encoding:
+    fields: list[Field]
+    encoders: list[Encoder]
+    target: Target
+    rules: CellRules
+    day_first: bool | None  # for a new file that does not show its own order
+    headerless_width: int | None
+
+    @functools.cached_property
+    def starts(self) -> list[int]:
+        """Each field's first feature, then the number of features."""
+        return [0, *itertools.accumulate(encoder.width for encoder in self.encoders)]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for field in self.fields for name in field.columns))
+
+    def feature_name(self, feature: int) -> str:
+        place = bisect.bisect_right(self.starts, feature) - 1
+        return self.encoders[place].feature_name(
+            self.fields[place].name, feature - self.starts[place]
+        )
+
+    def to_original_units(self, coef: Array, intercept: Array) -> tuple[Array, Array]:
+        """The same model for numbers as they are written, with the mean in place of a hole."""
+        coef, intercept = coef.copy(), intercept.copy()
+        for feature, encoder in self._standardised():
+            coef[:, feature] /= encoder.scale
+            intercept -= coef[:, feature] * encoder.mean
+        return coef, intercept
+
+    def from_original_units(self, coef: Array, intercept: Array) -> tuple[Array, Array]:
+        coef, intercept = coef.copy(), intercept.copy()
+        for feature, encoder in self._standardised():
+            intercept += coef[:, feature] * encoder.mean
+            coef[:, feature] *= encoder.scale
+        return coef, intercept
+
+    def scales(self) -> dict[int, float]:
+        """What each standardised feature was divided by."""
+        return {feature: encoder.scale for feature, encoder in self._standardised()}
+
+    def _standardised(self) -> list[tuple[int, Standardised]]:
+        pairs = zip(self.starts, self.encoders, strict=False)
+        return [(start, encoder) for start, encoder in pairs if isinstance(encoder, Standardised)]
+
+    def to_json(self) -> dict[str, Any]:
+        names = {encoder: name for name, encoder in ENCODERS.items()}
+        saved = dataclasses.asdict(dataclasses.replace(self, encoders=[]))
+        saved["encoders"] = [[names[type(each)], _parameters(each)] for each in self.encoders]
+        return saved
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Encoding":
+        target = saved["target"]
+        return cls(
+            list(map(Field.from_json, saved["fields"])),
+            [ENCODERS[name](**parameters) for name, parameters in saved["encoders"]],
+            Target(Field.from_json(target["field"]), target["keys"], target["labels"]),
+            CellRules(**saved["rules"]),
+            saved["day_first"],
+            saved["headerless_width"],
+        )
+
+
+def _parameters(encoder: Any) -> dict[str, Any]:
+    return {field.name: getattr(encoder, field.name) for field in dataclasses.fields(encoder)}

@@ -1,0 +1,56 @@
+"""Matching column names and labels as people retype them, and showing them safely."""
+
+import difflib
+import re
+import unicodedata
+
+from snugfit.errors import InputError
+
+_NAMES_SHOWN = 12
+
+
+def folded(name: str) -> str:
+    """`name` without the differences of case, padding, and spaces against underscores."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+class Header:
+    """Finds a name among a part's columns: as it is written, or else folded."""
+
+    def __init__(self, names: list[str], place: str) -> None:
+        self.names, self._place = names, place
+        self._exact: dict[str, list[int]] = {}
+        self._folded: dict[str, list[int]] = {}
+        for position, name in enumerate(names):
+            self._exact.setdefault(name, []).append(position)
+            self._folded.setdefault(folded(name), []).append(position)
+
+    def find(self, name: str) -> int | None:
+        positions = self._exact.get(name) or self._folded.get(folded(name), [])
+        if positions[1:]:
+            raise InputError(
+                f"{self._place} has {len(positions)} columns named {quoted(name)}, at positions "
+                f"{', '.join(map(str, positions))}. Give each its own name."
+            )
+        return positions[0] if positions else None
+
+    def absent(self, name: str, why_needed: str) -> InputError:
+        near = difflib.get_close_matches(name, self.names, 1, 0.7)
+        hint = (
+            f"Did you mean {quoted(near[0])}?" if near else f"Its columns are {listed(self.names)}."
+        )
+        return InputError(f"{self._place} has no column {quoted(name)}, {why_needed}. {hint}")
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(map(quoted, names[:_NAMES_SHOWN])) + (", ..." if names[_NAMES_SHOWN:] else "")
+
+
+def printable(text: str, longest: int = 60) -> str:
+    """Control characters in a user's text must not reach a terminal."""
+    shown = text[:longest] + ("..." if text[longest:] else "")
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in shown)
+
+
+def quoted(text: str) -> str:
+    return f'"{printable(text)}"'

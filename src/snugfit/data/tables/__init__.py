@@ -1,0 +1,1 @@
+"""Readers of tables: delimited text, Parquet, Arrow and frames, as batches of columns."""

@@ -1,0 +1,143 @@
+"""Parquet and Arrow files, in batches that are small however large the file's own groups are."""
+
+import functools
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.ipc
+import pyarrow.parquet
+
+from snugfit.data.inputs import InputFile
+from snugfit.data.tables.part import Part, Piece, batch_rows, numbered
+from snugfit.errors import InputError
+from snugfit.memory.budget import Budget
+from snugfit.memory.mapped import TOUCH_BYTES
+
+_PROBE_ROWS = 256
+_READ_BUFFER_BYTES = 2**16
+# An open Parquet column holds a dictionary and a page, both packed and unpacked. Writers keep
+# each near 1MB, except those that leave a whole column chunk in one page.
+_OPEN_COLUMN_BYTES = 4 * 2**20
+_WRITERS_OF_LARGE_PAGES = ("DuckDB", "fastparquet")
+_UNPACKED_PER_PACKED_BYTE = 8
+
+
+@contextmanager
+def _reading(file: InputFile, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(
+            f"{file} cannot be read as {kind}: {error} Check that it is whole."
+        ) from None
+
+
+def _without_saved_index(schema: pa.Schema) -> list[str]:
+    """pandas saves an unnamed index as a column. With no name it is left out, as in a CSV file."""
+    return ["" if name.startswith("__index_level_") else name.strip() for name in schema.names]
+
+
+class ParquetPart(Part):
+    def __init__(self, file: InputFile) -> None:
+        self.name, self._file = file.name, file
+        with self._open() as parquet:
+            self._names = parquet.schema_arrow.names
+            self.columns = _without_saved_index(parquet.schema_arrow)
+            metadata = parquet.metadata
+        large_pages = (metadata.created_by or "").startswith(_WRITERS_OF_LARGE_PAGES)
+        for number in range(metadata.num_row_groups):
+            group = metadata.row_group(number)
+            chunks = map(group.column, range(group.num_columns))
+            sizes = (2 * (c.total_uncompressed_size + _READ_BUFFER_BYTES) for c in chunks)
+            held = sum(size if large_pages else min(size, _OPEN_COLUMN_BYTES) for size in sizes)
+            self.reader_bytes = max(self.reader_bytes, held)
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        # Without a buffer, or with pre_buffer, PyArrow reads whole column chunks at once.
+        options = {"buffer_size": _READ_BUFFER_BYTES, "pre_buffer": False}
+        with (
+            _reading(self._file, "Parquet"),
+            pa.parquet.ParquetFile(self._file.path, **options) as parquet,
+        ):
+            yield parquet
+
+    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+        names = [self._names[column] for column in columns]
+        with self._open() as parquet:
+            read = functools.partial(parquet.iter_batches, columns=names, use_threads=False)
+            probe = next(read(_PROBE_ROWS), None)
+            if probe is None:
+                return
+            done, rows = 0, batch_rows(len(names), probe.nbytes / probe.num_rows)
+            for group in range(parquet.num_row_groups):
+                for batch in read(rows, row_groups=[group]):
+                    cells = [batch.column(name) for name in names]
+                    ready = functools.partial(numbered, self.name, done, cells, batch.num_rows)
+                    done += batch.num_rows
+                    yield Piece(ready, done / parquet.metadata.num_rows)
+
+
+class ArrowPart(Part):
+    """The IPC file (Feather) or stream format. It is mapped, and each slice is copied out."""
+
+    def __init__(self, file: InputFile) -> None:
+        self.name, self._file = file.name, file
+        with _reading(file, "Arrow"):
+            reader = self._open(self._map())
+            self.columns = _without_saved_index(reader.schema)
+            # A compressed batch is unpacked whole. If one column is, reading it takes memory.
+            mapping = self._map()
+            first = next(self._batches(self._open(mapping, [0])), None)
+        self.reader_bytes = 6 * TOUCH_BYTES
+        start = pa.py_buffer(mapping).address
+        buffers = [] if first is None else filter(None, first.column(0).buffers())
+        if any(not 0 <= buffer.address - start <= len(mapping) for buffer in buffers):
+            packed = len(mapping) // getattr(reader, "num_record_batches", 1)
+            by_cells = 16 * first.num_rows * len(self.columns)  # type: ignore[union-attr]
+            self.reader_bytes += packed + min(
+                _UNPACKED_PER_PACKED_BYTE * packed + by_cells, 4 * by_cells
+            )
+
+    def _map(self) -> mmap.mmap:
+        with self._file.path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def _open(self, mapping: mmap.mmap, columns: list[int] | None = None) -> Any:
+        opener = pa.ipc.open_file if mapping[:6] == b"ARROW1" else pa.ipc.open_stream
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=columns)
+        return opener(pa.py_buffer(mapping), options=options)
+
+    @staticmethod
+    def _batches(reader: Any) -> Iterator[Any]:
+        if isinstance(reader, pa.ipc.RecordBatchFileReader):
+            return map(reader.get_batch, range(reader.num_record_batches))
+        return iter(reader)
+
+    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+        mapping, done = self._map(), 0
+        with _reading(self._file, "Arrow"):
+            reader = self._open(mapping, columns or [0])
+            for number, batch in enumerate(self._batches(reader), 1):
+                rows = batch_rows(
+                    len(columns), batch.get_total_buffer_size() / max(1, batch.num_rows)
+                )
+                for start in range(0, batch.num_rows, rows):
+                    copies = []
+                    for cells in batch.slice(start, rows).columns[: len(columns)]:
+                        cells.validate(full=True)  # kernels will follow its offsets
+                        copies.append(_copied(cells))
+                        mapping.madvise(mmap.MADV_DONTNEED)
+                    size = min(rows, batch.num_rows - start)
+                    share = number / getattr(reader, "num_record_batches", float("inf"))
+                    yield Piece(functools.partial(numbered, self.name, done, copies, size), share)
+                    done += size
+
+
+def _copied(cells: Any) -> Any:
+    if pa.types.is_string_view(cells.type):  # a copy of views would still point into the file
+        return cells.cast(pa.string())
+    return pa.concat_arrays([cells])

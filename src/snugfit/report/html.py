@@ -1,0 +1,164 @@
+"""A fit as one self-contained page. It has no script, and all text from the data is escaped."""
+
+from collections.abc import Iterable
+from html import escape
+from importlib import resources
+from typing import Any, NamedTuple
+
+from snugfit.data.labels import show_label
+from snugfit.data.names import printable
+from snugfit.linear.curves import Curves
+from snugfit.linear.evaluation import Metrics, evaluate
+from snugfit.linear.model import FitReport, LinearModel, model_of
+from snugfit.memory.limits import MB, format_size
+from snugfit.report.charts import Axis, Guide, line_chart
+from snugfit.report.features import strongest_features
+from snugfit.report.summaries import fit_lines, metrics_lines
+from snugfit.runtime.files import PathLike, check_writable, write_atomically
+from snugfit.runtime.job import start_job
+
+_PHASES = {
+    "reading": "reading the input",
+    "waiting": "waiting for blocks",
+    "solving": "solving",
+    "checkpoints": "writing checkpoints",
+    "kernels": "loading kernels",
+    "other": "other",
+}
+_DIAGONAL = Guide("", (0, 0), (1, 1))
+
+
+class Quality(NamedTuple):
+    rows_are: str  # such as "held-out"
+    metrics: Metrics
+    curves: Curves
+
+
+def write_report(model: Any, X: Any, y: Any = None, *, out: PathLike) -> None:
+    """Write the page of a fitted estimator, with its ROC and calibration on `X` and `y`."""
+    check_writable(out)
+    fitted, curves = model_of(model), Curves()
+    with start_job(model.memory_limit, model.n_jobs, spill_dir=model.spill_dir) as job:
+        write_page(fitted, Quality("evaluated", evaluate(fitted, X, y, job, curves), curves), out)
+
+
+def write_page(model: LinearModel, quality: Quality, out: PathLike) -> None:
+    negative, positive = (printable(show_label(label)) for label in model.classes)
+    subject = f"{printable(model.encoding.target.field.name)}: " if model.encoding else ""
+    title = escape(f"{subject}{positive} against {negative}")
+    lines = {"model": f"{model.settings.loss} loss, C={model.settings.C:g}"} | fit_lines(
+        model.report
+    )
+    lines |= metrics_lines(quality.metrics, f"{quality.rows_are} ")
+    sections = [
+        _section("The fit", "", _table([], (map(escape, line) for line in lines.items()))),
+        _time(model.report),
+        _gap(model),
+        _memory(model.report),
+        _roc(quality),
+        _calibration(quality) if model.has_probabilities else "",
+        _features(model, positive),
+    ]
+    page = f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>snugfit: {title}</title>
+<style>{resources.files(__package__).joinpath("page.css").read_text()}</style></head>
+<body><h1>{title}</h1><main>{"".join(sections)}</main></body></html>
+"""
+    with write_atomically(out) as file:
+        file.write(page.encode())
+
+
+def _section(title: str, caption: str, body: str, kind: str = "") -> str:
+    return f'<section class="{kind}"><h2>{title}</h2><p>{escape(caption)}</p>{body}</section>\n'
+
+
+def _table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
+    """Cells are HTML already."""
+    head = "".join(f"<th>{cell}</th>" for cell in header)
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    return f"<table><tr>{head}</tr>{body}</table>"
+
+
+def _bar(share: float) -> str:
+    return f'<div class="bar{" down" * (share < 0)}" style="width:{abs(share):.1%}"></div>'
+
+
+def _time(report: FitReport) -> str:
+    spent = {
+        name: report.seconds_by_phase[key]
+        for key, name in _PHASES.items()
+        if key in report.seconds_by_phase
+    }
+    rows = (
+        [name, f"{seconds:.2f} s", _bar(seconds / max(spent.values()))]
+        for name, seconds in spent.items()
+    )
+    caption = "While the solver waits, it helps to read and score the next blocks."
+    return _section("Where the time went", caption, _table([], rows))
+
+
+def _gap(model: LinearModel) -> str:
+    gaps, tol = model.report.gap_by_pass, model.settings.tol
+    x, y = Axis.up_to("pass", len(gaps), 1), Axis.decades("gap", min(*gaps, tol or 1))
+    guide = Guide("tolerance", (0, tol), (x.ticks[-1], tol)) if tol else None
+    chart = line_chart(
+        x, y, [(k, min(gap, 1)) for k, gap in enumerate(gaps, 1)], guide, dots=len(gaps) < 60
+    )
+    return _section(
+        "Gap by pass", "A proven bound on the relative distance from the optimum.", chart
+    )
+
+
+def _memory(report: FitReport) -> str:
+    points = [(seconds, size / MB) for seconds, size in report.memory_by_second]
+    most, limit = max(size for _, size in points), report.memory_limit / MB
+    in_view = limit < 4 * most  # a far limit would flatten the line
+    x, y = (
+        Axis.up_to("seconds", report.seconds),
+        Axis.up_to("MB", 1.05 * (limit if in_view else most)),
+    )
+    guide = Guide("limit", (0, limit), (x.ticks[-1], limit)) if in_view else None
+    caption = f"Resident memory. The limit was {format_size(report.memory_limit)}."
+    return _section("Memory", caption, line_chart(x, y, points, guide, dots=False))
+
+
+def _roc(quality: Quality) -> str:
+    if not quality.curves.roc:
+        return _section("ROC", f"The {quality.rows_are} rows are all of one class.", "")
+    x, y = Axis.up_to("false positive rate", 1), Axis.up_to("true positive rate", 1)
+    caption = f"AUC {quality.metrics['auc']:.4f} on the {quality.rows_are} rows."
+    return _section("ROC", caption, line_chart(x, y, quality.curves.roc, _DIAGONAL, dots=False))
+
+
+def _calibration(quality: Quality) -> str:
+    bins = quality.curves.calibration
+    enough = min(30, max(rows for *_, rows in bins))
+    points = [(predicted, observed) for predicted, observed, rows in bins if rows >= enough]
+    x, y = Axis.up_to("predicted probability", 1), Axis.up_to("observed share", 1)
+    caption = f"On the {quality.rows_are} rows, in bins of at least {enough}."
+    return _section("Calibration", caption, line_chart(x, y, points, _DIAGONAL, dots=True))
+
+
+def _features(model: LinearModel, positive: str) -> str:
+    features = strongest_features(model)
+    rows = (
+        [
+            escape(printable(name, 100)),
+            f"{coefficient:+.6g}",
+            f"{effect:+.4f}",
+            _bar(effect / abs(features[0].effect)),
+        ]
+        for name, effect, coefficient in features
+    )
+    caption = f"A positive effect points to {positive}."
+    if model.encoding:
+        caption += " A number's effect is for one standard deviation, its coefficient for one unit."
+    return _section(
+        "Strongest features",
+        caption,
+        _table(["feature", "coefficient", "effect", ""], rows),
+        "wide",
+    )

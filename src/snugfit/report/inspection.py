@@ -1,0 +1,118 @@
+"""`inspect`: how data would be read and what its fit needs, or what a model holds."""
+
+import dataclasses
+from typing import Any
+
+from snugfit.data.converting import load_table_reader
+from snugfit.data.dataset import Dataset
+from snugfit.data.formats import is_table, reader_bytes
+from snugfit.data.opening import open_source
+from snugfit.linear.model import LinearModel, model_of
+from snugfit.linear.prediction import load_scoring_kernel
+from snugfit.linear.solvers.plan import FEATURE_BYTES, LEAST_WINDOW_BYTES, LEAST_WORKING_SET_BYTES
+from snugfit.memory import meter
+from snugfit.memory.budget import MARGIN
+from snugfit.memory.limits import LimitSetting
+from snugfit.report.features import strongest_features
+from snugfit.runtime.job import COMPILE_BYTES, Job, start_job
+
+Facts = dict[str, Any]
+
+
+def inspect(
+    subject: Any, *, memory_limit: LimitSetting = "auto", n_jobs: int | None = None
+) -> Facts:
+    """Facts about a `Dataset` or a fitted estimator, as `snugfit inspect --json` prints them."""
+    if not isinstance(subject, Dataset):
+        return model_facts(model_of(subject))
+    with start_job(memory_limit, n_jobs, reader_bytes=reader_bytes(subject)) as job:
+        return data_facts(subject, job)
+
+
+def model_facts(model: LinearModel) -> Facts:
+    return {
+        "settings": dataclasses.asdict(model.settings),
+        "classes": model.classes,
+        "report": dataclasses.asdict(model.report),
+        "intercept": float(model.in_original_units()[1][0]),
+        "strongest_features": [feature._asdict() for feature in strongest_features(model)],
+    }
+
+
+def data_facts(data: Dataset, job: Job) -> Facts:
+    facts = _table_facts(data, job) if is_table(data) else _stored_facts(data, job)
+    held = meter.resident() + MARGIN
+    fitting = FEATURE_BYTES * facts["features"] + LEAST_WINDOW_BYTES + LEAST_WORKING_SET_BYTES
+    # The fit has kernels of its own to load, and on a first run to compile.
+    least = held + COMPILE_BYTES + max(fitting, job.budget.largest_least)
+    return facts | {
+        "least_memory": least,
+        "resident_memory": least + facts["disk"] + 8 * facts["rows"],
+    }
+
+
+def _stored_facts(data: Dataset, job: Job) -> Facts:
+    with open_source(data, None, job) as source:
+        with job.loading_kernels():
+            load_scoring_kernel(source)  # so that what the process holds includes their runtime
+        encoding = source.encoding
+        columns = [
+            _column(field.name, field.kind, features=encoder.width)
+            for field, encoder in (
+                zip(encoding.fields, encoding.encoders, strict=True) if encoding else ()
+            )
+        ]
+        return {
+            "rows": source.rows,
+            "features": source.features,
+            "labels": _by_count(source.labels.counts),
+            "columns": columns,
+            "warnings": [],
+            "disk": source.disk_bytes,
+        }
+
+
+def _table_facts(data: Dataset, job: Job) -> Facts:
+    load_table_reader(job)
+    from snugfit.data.encoding.learning import open_table, survey
+
+    found = survey(open_table(data), data, job)
+    fields, encoders = found.fields, found.encoders()
+    columns = [
+        _column(
+            field.name, field.kind, profile.holes / found.rows, encoder.width, profile.summary()
+        )
+        for field, profile, encoder in zip(fields.features, found.profiles, encoders, strict=True)
+    ]
+    roles = {"target": fields.target, "weight": fields.weight}
+    columns += [_column(field.name, role) for role, field in roles.items() if field]
+    columns += [_column(name, "ignored") for name in fields.ignored]
+    features = sum(encoder.width for encoder in encoders)
+    has_values = any(field.kind == "numeric" for field in fields.features)
+    entry_bytes = (2 if features <= 2**16 else 4) + has_values * (2 if data.float16 else 8)
+    return {
+        "rows": found.rows,
+        "features": features,
+        "labels": _by_count(found.labels.named_census(fields.target).counts)
+        if fields.target
+        else [],
+        "columns": columns,
+        "warnings": found.warnings(),
+        "disk": 3 * found.rows + entry_bytes * sum(profile.entries for profile in found.profiles),
+    }
+
+
+def _column(
+    name: str, read_as: str, missing: float = 0.0, features: int = 0, values: str = ""
+) -> Facts:
+    return {
+        "name": name,
+        "read_as": read_as,
+        "missing": missing,
+        "features": features,
+        "values": values,
+    }
+
+
+def _by_count(counts: dict[Any, int]) -> list[tuple[Any, int]]:
+    return sorted(counts.items(), key=lambda item: -item[1])

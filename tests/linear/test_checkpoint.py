@@ -1,0 +1,85 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from sklearn.exceptions import ConvergenceWarning
+
+import snugfit
+from benchmarks import clicks, process
+from snugfit import InputError, LinearSVC, LogisticRegression
+from snugfit.linear.solvers import checkpoint
+from tests.helpers import objective, problem, reference_optimum
+
+
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
+def test_a_fit_goes_on_from_its_last_pass(tmp_path, loss):
+    X, y = problem(rows=1000)
+    with pytest.warns(ConvergenceWarning):
+        first = LinearSVC(loss=loss, checkpoint=tmp_path, max_iter=4, tol=1e-8).fit(X, y)
+    second = LinearSVC(loss=loss, checkpoint=tmp_path, tol=1e-8).fit(X, y)
+    assert second.report_.gap_by_pass[:4] == first.report_.gap_by_pass
+    reached = objective(loss, 1, X, y, second.coef_, second.intercept_)
+    assert reached <= reference_optimum(loss, 1, X, y, True) * (1 + 2e-8)
+    finished = LinearSVC(loss=loss, checkpoint=tmp_path, tol=1e-8).fit(X, y)
+    assert finished.report_.passes == second.report_.passes
+    np.testing.assert_array_equal(finished.coef_, second.coef_)
+
+
+def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch):
+    X, y = problem()
+    model = LogisticRegression(checkpoint=tmp_path).fit(X, y)
+    whole = (path := tmp_path / "fit.checkpoint").read_bytes()
+    for data in [(X + np.eye(*X.shape), y), (X, -y), (X, y, 2 + y)]:
+        with pytest.raises(InputError, match="other data"):
+            model.fit(*data)
+    with pytest.raises(InputError, match=re.escape("C=1.0, not 2.0")):
+        LogisticRegression(C=2, checkpoint=tmp_path).fit(X, y)
+    with pytest.raises(InputError, match="loss=logistic"):
+        LinearSVC(checkpoint=tmp_path).fit(X, y)
+    assert path.read_bytes() == whole
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="Upgrade snugfit"):
+        patch.setattr(checkpoint, "VERSION", 0)
+        model.fit(X, y)
+    for damaged in (b"", whole[:-1], whole[:-50] + bytes([whole[-50] ^ 1]) + whole[-49:]):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match="damaged"):
+            model.fit(X, y)
+
+
+def test_killed_at_20_random_moments_a_fit_ends_at_the_same_optimum(tmp_path, cache_folder):
+    data, folder = clicks.csv_file(tmp_path, 20_000), tmp_path / "saved"
+    options = ["train", data, "--target", "click", "--tol", "1e-9", "-C", "0.5", "--json"]
+    unbroken = json.loads(process.snugfit(*options, "--out", tmp_path / "a").checked().stdout)
+    snugfit.clear_cache()
+    options += ["--out", tmp_path / "b", "--checkpoint", folder]
+    rng, resumed_from = np.random.default_rng(0), [0]
+    for kill in range(20):
+        with subprocess.Popen(
+            [sys.executable, "-m", "snugfit", *options], stderr=subprocess.PIPE, text=True
+        ) as child:
+            if kill < 3:  # before the first pass
+                time.sleep(rng.uniform(0.5, 1.2))
+            else:
+                line = next(line for line in child.stderr if line.startswith(("Going on", "pass")))
+                resumed_from += map(int, re.findall(r"from pass (\d+)", line))
+                time.sleep(rng.uniform(0, 1.5) * unbroken["seconds"] / unbroken["passes"] / 4)
+            child.send_signal(
+                [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT][kill % 4]
+            )
+            child.stderr.read()
+        assert child.returncode != 0, "it finished before the kill"
+    assert resumed_from == sorted(resumed_from)
+    assert resumed_from[-1] > 1
+    ended = json.loads(process.snugfit(*options).checked().stdout)
+    assert ended["converged"]
+    assert ended["objective"] == pytest.approx(unbroken["objective"], rel=1e-9)
+    np.testing.assert_allclose(
+        snugfit.load(tmp_path / "b").coef_, snugfit.load(tmp_path / "a").coef_, atol=5e-3
+    )
+    assert [path.name for path in folder.iterdir()] == ["fit.checkpoint"]
+    assert not any(path.stat().st_size for path in cache_folder.rglob("*.partial"))

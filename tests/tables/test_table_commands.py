@@ -1,0 +1,102 @@
+import csv
+import json
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+
+import snugfit
+from benchmarks import process
+
+
+@pytest.fixture
+def trained(tmp_path, orders):
+    hostile = orders.rename(columns={"city": "<script>"}).replace({"Paris": "=1+1"})
+    hostile["returned"] = hostile["returned"].replace({"Yes": "@<b>yes"})
+    hostile.insert(0, "=id", [f"{k:05}" for k in range(len(orders))])
+    hostile.to_csv(tmp_path / "t.csv", index=False)
+    options = ["--target", "returned", "--ignore", "=id", "--validation", 0.25, "--json"]
+    outputs = ["--out", tmp_path / "m", "--report", tmp_path / "r.html"]
+    return hostile, json.loads(
+        process.snugfit("train", tmp_path / "t.csv", *options, *outputs).checked().stdout
+    )
+
+
+def test_predictions_keep_order_and_ids_and_text_stays_text(tmp_path, trained):
+    frame, _ = trained
+    expected = snugfit.load(tmp_path / "m").predict_proba(frame)[:, 1]
+    (tmp_path / "t.csv").write_text(
+        (tmp_path / "t.csv").read_text().replace("No\n", "No\n,,,,,,,\n")
+    )
+    command = ["predict", tmp_path / "m", tmp_path / "t.csv", "--keep", "=id,<script>,price"]
+    header, *rows = csv.reader(process.snugfit(*command).checked().stdout.splitlines())
+    ids, cities, prices, labels, probabilities = zip(*rows, strict=True)
+    assert header == ["'=id", "<script>", "price", "prediction", "probability"]
+    assert list(ids) == list(frame["=id"])
+    assert ("'=1+1" in cities, "=1+1" in cities, set(labels)) == (True, False, {"No", "'@<b>yes"})
+    assert min(float(price) for price in prices if price) == frame["price"].min() < 0
+    np.testing.assert_allclose(np.array(probabilities, float), expected)
+
+    process.snugfit(*command, "--out", tmp_path / "p.parquet").checked()
+    written = pd.read_parquet(tmp_path / "p.parquet")
+    assert list(written["<script>"].fillna("")) == list(frame["<script>"].fillna(""))
+    np.testing.assert_allclose(written["probability"], expected)
+
+
+class _Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= dict(attributes).keys()
+
+    def handle_data(self, text):
+        self.text += text
+
+
+def test_the_page_is_self_contained_and_text_stays_text(tmp_path, trained):
+    _, result = trained
+    page = _Page((tmp_path / "r.html").read_text())
+    assert not {"script", "b", "link", "img"} & set(page.tags)
+    assert not {"src", "href"} & page.attributes
+    assert page.tags.count("svg") == 4
+    for words in ("<script>==1+1", "@<b>yes", "solving", f"AUC {result['validation']['auc']:.4f}"):
+        assert words in page.text
+    assert result["rows"] + result["validation"]["rows"] == 400
+
+
+def test_inspect_shows_a_model_and_data(tmp_path, trained):
+    shown = process.snugfit("inspect", tmp_path / "m").checked().stdout
+    assert "certified" in shown
+    assert "note has torn" in shown
+    shown = process.snugfit("inspect", tmp_path / "t.csv", "--target", "returned").checked().stdout
+    assert 'Column "=id" looks like a row id' in shown
+    assert "4 levels, one-hot" in shown
+
+
+def test_standard_input_with_a_validation_file(tmp_path, orders, cache_folder):
+    orders[300:].to_csv(tmp_path / "v.csv", index=False, sep=";", decimal=",")
+    options = [
+        "--target",
+        "returned",
+        "--validation",
+        tmp_path / "v.csv",
+        "--out",
+        tmp_path / "m",
+        "--json",
+    ]
+    command = [sys.executable, "-m", "snugfit", "train", "-", *options]
+    ran = subprocess.run(
+        command, input=orders[:300].to_csv().encode(), capture_output=True, check=True
+    )
+    scores = snugfit.load(tmp_path / "m").decision_function(orders[300:])
+    expected = metrics.roc_auc_score(orders["returned"][300:], scores)
+    assert json.loads(ran.stdout)["validation"]["auc"] == pytest.approx(expected)
+    assert sum(path.is_file() for path in cache_folder.rglob("*")) == 1  # the validation file's
