@@ -5,7 +5,6 @@ python -m benchmarks.pipelines SOLVER ITERATIONS TRAIN HELD_OUT
 Prints the seconds from process start to a fitted model, then its held-out log loss.
 """
 
-import os
 import sys
 import time
 
@@ -19,9 +18,7 @@ from benchmarks import contenders
 
 def read_clicks(path: str) -> tuple[pd.DataFrame, np.ndarray]:
     # Of pandas' readers and types, this pair gets through OneHotEncoder the fastest.
-    frame = pd.read_csv(
-        path, engine=os.environ.get("ENGINE", "c"), dtype=os.environ.get("DTYPE", "category")
-    )
+    frame = pd.read_csv(path, engine="pyarrow", dtype=str)
     return frame.drop(columns="click"), frame["click"].astype(int).to_numpy()
 
 

@@ -77,9 +77,13 @@ class Budget:
                 _ledger.notify_all()
 
     def confirm(self, purpose: str, *, later: int) -> None:
-        """Refuse the job if what it cannot size in advance has grown up to the limit's margin."""
+        """For a stage that allocates as it goes, to call between steps.
+
+        Freed memory piles up in malloc, so this returns it once the limit is near. It refuses the
+        job if what cannot be sized in advance has grown into the limit's margin.
+        """
         ceiling = self.limit.ceiling - MARGIN
-        if meter.resident() > ceiling:
+        if meter.resident() > ceiling - self._reserved * 2 // 3:
             meter.return_freed_memory()
             if (excess := meter.resident() - ceiling) > 0:
                 raise self._refusal(excess + later, purpose)
