@@ -1,10 +1,10 @@
-"""python -m benchmarks [text] [memory] [scale] [selection] [flights] [csv]"""
+"""python -m benchmarks [text] [memory] [scale] [selection] [flights] [csv] [parquet]"""
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import race, scale, selection, tables
+from benchmarks import parquet, race, scale, selection, tables
 
 BENCHMARKS = {
     "text": race.from_text,
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "selection": selection.working_sets,
     "flights": tables.late_flights,
     "csv": tables.click_table,
+    "parquet": parquet.huge_row_group,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

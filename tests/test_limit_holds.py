@@ -6,10 +6,12 @@ import re
 import sys
 
 import numpy as np
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 
 import snugfit
-from benchmarks import clicks, process
+from benchmarks import clicks, parquet, process
 
 MB = 10**6
 
@@ -101,3 +103,25 @@ print(model.report_.memory_limit, model.coef_.argmax())
     limit, strongest = map(int, ran.stdout.split())
     assert ran.peak <= limit
     assert strongest == 0
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet", "arrow", "feather"])
+def test_a_table_in_one_huge_group_keeps_to_the_limit(tmp_path, form):
+    path = clicks.csv_file(tmp_path, 400_000)
+    if form != "csv":
+        path = parquet.one_row_group(path, tmp_path / "t.parquet")
+    if form in ("arrow", "feather"):
+        table, path = pyarrow.parquet.read_table(path), tmp_path / f"t.{form}"
+        plain = {"compression": "uncompressed", "chunksize": table.num_rows}
+        pyarrow.feather.write_feather(
+            table.combine_chunks(), path, **plain if form == "arrow" else {}
+        )
+    options = ["--target", "click", "-C", 0.1, "--tol", 0.1, "--validation", 0.1, "--threads", 8]
+    outputs = ["--out", tmp_path / "m", "--report", tmp_path / "r.html"]
+    _, limit = _under_the_least_limit("train", path, *options, *outputs)
+    assert limit <= 512 * MB
+    if form == "csv":
+        outputs = ["--keep", "c38", "--out", tmp_path / "p.parquet"]
+        _under_the_least_limit("predict", tmp_path / "m", path, *outputs)
+    for file in tmp_path.iterdir():
+        file.unlink()

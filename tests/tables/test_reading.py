@@ -286,3 +286,10 @@ def test_a_nested_column_can_be_ignored():
     with pytest.raises(InputError, match=r'"tags" is of the type list.*--ignore tags'):
         features(frame, "y")
     assert features(frame, "y", ignore="tags")[0].toarray().tolist() == [[-1, 0], [1, 0]]
+
+
+def test_numbers_are_dates_on_request(tmp_path):
+    spellings = ["2024-01-31", "20240131", "45322", "45322.01", "1706659200", "1706659200000"]
+    path = _file(tmp_path, "day,y\n" + "".join(f"{each},0\n" for each in spellings))
+    X, _ = features(path, "y", date="day")
+    assert (X.toarray() == X[0].toarray()).all()

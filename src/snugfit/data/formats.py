@@ -15,7 +15,7 @@ _TABLE_SUFFIXES = {".csv", ".tsv", ".psv", ".tab"}
 _COMPRESSED_SUFFIXES = {".gz", ".bz2", ".zst"}
 # Measured growth of resident memory, rounded up.
 _PYARROW_BYTES, _PANDAS_BYTES = 56 * MB, 48 * MB
-_TYPICAL_READER_BYTES = 64 * MB
+_TYPICAL_READER_BYTES = 72 * MB
 
 
 class Format(Enum):

@@ -51,6 +51,8 @@ class Job:
         """
         from snugfit.runtime.kernels import before_compiling
 
+        if not Job._numba_ready:
+            self.budget.require(FIRST_KERNEL_BYTES, "snugfit's kernels", later=self.later_bytes)
         with self.timeline.phase("kernels"), _loading, before_compiling(self._allow_compiling):
             yield
             Job._numba_ready = True

@@ -22,7 +22,8 @@ _READ_BUFFER_BYTES = 2**16
 # each near 1MB, except those that leave a whole column chunk in one page.
 _OPEN_COLUMN_BYTES = 4 * 2**20
 _WRITERS_OF_LARGE_PAGES = ("DuckDB", "fastparquet")
-_UNPACKED_PER_PACKED_BYTE = 8
+_UNPACKED_PER_PACKED_BYTE = 4
+_LZ4_AND_ZSTD_FRAMES = (b"\x04\x22\x4d\x18", b"\x28\xb5\x2f\xfd")
 
 
 @contextmanager
@@ -86,21 +87,17 @@ class ArrowPart(Part):
 
     def __init__(self, file: InputFile) -> None:
         self.name, self._file = file.name, file
-        with _reading(file, "Arrow"):
-            reader = self._open(self._map())
-            self.columns = _without_saved_index(reader.schema)
-            # A compressed batch is unpacked whole. If one column is, reading it takes memory.
-            mapping = self._map()
-            first = next(self._batches(self._open(mapping, [0])), None)
         self.reader_bytes = 6 * TOUCH_BYTES
-        start = pa.py_buffer(mapping).address
-        buffers = [] if first is None else filter(None, first.column(0).buffers())
-        if any(not 0 <= buffer.address - start <= len(mapping) for buffer in buffers):
-            packed = len(mapping) // getattr(reader, "num_record_batches", 1)
-            by_cells = 16 * first.num_rows * len(self.columns)  # type: ignore[union-attr]
-            self.reader_bytes += packed + min(
-                _UNPACKED_PER_PACKED_BYTE * packed + by_cells, 4 * by_cells
-            )
+        mapping = self._map()
+        with _reading(file, "Arrow"):
+            reader = self._open(mapping)
+            self.columns = _without_saved_index(reader.schema)
+            # A compressed batch is unpacked whole, and PyArrow tells neither that nor its size.
+            if any(mapping.find(magic, 0, TOUCH_BYTES) >= 0 for magic in _LZ4_AND_ZSTD_FRAMES):
+                first = next(self._batches(self._open(mapping, [0])), ())
+                cells = len(first) * len(self.columns)
+                packed = min(len(mapping) // getattr(reader, "num_record_batches", 1), 64 * cells)
+                self.reader_bytes += packed + max(_UNPACKED_PER_PACKED_BYTE * packed, 16 * cells)
 
     def _map(self) -> mmap.mmap:
         with self._file.path.open("rb") as file:
@@ -118,16 +115,18 @@ class ArrowPart(Part):
         return iter(reader)
 
     def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
-        mapping, done = self._map(), 0
+        mapping, done, number = self._map(), 0, 0
         with _reading(self._file, "Arrow"):
-            reader = self._open(mapping, columns or [0])
-            for number, batch in enumerate(self._batches(reader), 1):
+            reader = self._open(mapping)  # asked for some columns only, it would copy them whole
+            for batch in self._batches(reader):
+                number += 1
                 rows = batch_rows(
                     len(columns), batch.get_total_buffer_size() / max(1, batch.num_rows)
                 )
                 for start in range(0, batch.num_rows, rows):
                     copies = []
-                    for cells in batch.slice(start, rows).columns[: len(columns)]:
+                    for column in columns:
+                        cells = batch.column(column).slice(start, rows)
                         cells.validate(full=True)  # kernels will follow its offsets
                         copies.append(_copied(cells))
                         mapping.madvise(mmap.MADV_DONTNEED)
@@ -135,6 +134,7 @@ class ArrowPart(Part):
                     share = number / getattr(reader, "num_record_batches", float("inf"))
                     yield Piece(functools.partial(numbered, self.name, done, copies, size), share)
                     done += size
+                batch = cells = None  # before the next is unpacked
 
 
 def _copied(cells: Any) -> Any:

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from snugfit.data.tables.part import Spelling
@@ -113,10 +113,14 @@ def date_fields(text: str) -> dict[str, str] | None:
 
 
 def parse_date(text: str, spelling: Spelling) -> datetime:
-    """To the hour, by the clock as it is written. Also 20240131, and Unix times."""
+    """To the hour, by the clock as it is written. Also 20240131, Excel's days and Unix times."""
     try:
         if re.fullmatch(r"[0-9]{8}", text):
             return datetime(int(text[:4]), int(text[4:6]), int(text[6:]))
+        if re.fullmatch(r"[0-9]{5}([.,][0-9]*)?", text):
+            return datetime(1899, 12, 30) + timedelta(
+                seconds=round(86400 * float(text.replace(",", ".")))
+            )
         if re.fullmatch(r"[0-9]{9,10}(\.[0-9]*)?|[0-9]{12,13}", text):
             seconds = float(text) / (1000 if float(text) >= 1e11 else 1)
             return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None)

@@ -27,6 +27,7 @@ from snugfit.memory.budget import Budget
 from snugfit.runtime.job import Job
 from snugfit.runtime.threads import Result, in_flight, ordered_map, threads_within
 
+_LEARNED_BYTES = BATCH_WORK_BYTES // 2  # levels and code that stay, for the advice in a refusal
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -106,8 +107,8 @@ class Table:
 
     @property
     def least_bytes(self) -> int:
-        """The memory that reading takes on one thread."""
-        return BATCH_WORK_BYTES + max(member.part.reader_bytes for member in self._members)
+        """The memory that reading takes on one thread: a batch, and what is left of the last."""
+        return BATCH_WORK_BYTES * 3 // 2 + max(member.part.reader_bytes for member in self._members)
 
     def resolve(self, given: str, option: str) -> list[str]:
         """The columns meant by a name, a position, a range such as 1-13, or a list of those."""
@@ -188,7 +189,9 @@ class Table:
 
         with (
             plain_allocator(),
-            job.budget.reserve(cost(1), f"reading {self.name}", most=cost(most_threads)) as room,
+            job.budget.reserve(
+                cost(1), f"reading {self.name}", most=cost(most_threads), later=_LEARNED_BYTES
+            ) as room,
         ):
             threads = threads_within(room, cost, most_threads)
             with closing(ordered_map(run, self._batches(names, job.budget), threads)) as done:
