@@ -34,6 +34,6 @@ def test_an_old_checkpoint_goes_on_to_the_old_optimum(folder, tmp_path):
 
 def test_the_public_names():
     names = "Dataset InputError LinearSVC LogisticRegression MemoryLimitError"
-    names += " clear_cache convert inspect load write_report"
+    names += " clear_cache convert inspect load write_predictions write_report"
     assert snugfit.__all__ == names.split()
     assert all(callable(getattr(snugfit, name)) for name in snugfit.__all__)

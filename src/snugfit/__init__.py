@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from snugfit.linear.estimators.svm import LinearSVC
     from snugfit.report.html import write_report
     from snugfit.report.inspection import inspect
+    from snugfit.report.predictions import write_predictions
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "convert",
     "inspect",
     "load",
+    "write_predictions",
     "write_report",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "convert": "data.converting",
     "inspect": "report.inspection",
     "load": "linear.estimators.loading",
+    "write_predictions": "report.predictions",
     "write_report": "report.html",
 }
 

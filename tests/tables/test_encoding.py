@@ -221,3 +221,21 @@ def test_data_of_another_kind_is_refused(orders, tmp_path):
         model.predict(other)
     with pytest.raises(InputError, match='row 1: column "returned" holds "Maybe"'):
         model.evaluate(orders.assign(returned="Maybe"))
+
+
+def test_another_column_can_hold_the_labels(orders):
+    model = fit(orders)
+    flipped = orders.assign(other=orders["returned"].map({"Yes": "no", "No": "yes"}))
+    assert model.score(Dataset(flipped, target="other")) == pytest.approx(1 - model.score(orders))
+
+
+def test_predictions_and_the_page_from_python(orders, tmp_path, capsys):
+    model = fit(orders)
+    snugfit.write_predictions(model, orders, out=tmp_path / "p.parquet", keep="zip")
+    written = pd.read_parquet(tmp_path / "p.parquet")
+    assert list(written["zip"]) == list(orders["zip"])
+    assert list(written["prediction"]) == list(model.predict(orders))
+    snugfit.write_report(model, orders, out=tmp_path / "r.html")
+    assert f"AUC {model.evaluate(orders)['auc']:.4f}" in (tmp_path / "r.html").read_text()
+    model.set_params(verbose=1).predict(orders.assign(city="Atlantis"))
+    assert 'In 100% of the rows, column "city"' in capsys.readouterr().err

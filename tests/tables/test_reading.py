@@ -293,3 +293,53 @@ def test_numbers_are_dates_on_request(tmp_path):
     path = _file(tmp_path, "day,y\n" + "".join(f"{each},0\n" for each in spellings))
     X, _ = features(path, "y", date="day")
     assert (X.toarray() == X[0].toarray()).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("a,y\n1,0\n2,1\n1e30,0\n", {"missing": "1e30"}, "a,y\n1,0\n2,1\n,0\n"),
+        ("a;y\n1,5;0\n2;1\n-9,0;0\n", {"missing": "-9,0"}, "a,y\n1.5,0\n2,1\n,0\n"),
+        ("a,y\n1,0\n2,1\ninf,0\n", {"missing": "inf"}, "a,y\n1,0\n2,1\n,0\n"),
+        ("a,y\n0,0\n5%,1\n12%,0\n", {}, "a,y\n0,0\n5,1\n12,0\n"),
+        ("a,y\n01.02.2024,0\n", {"day_first": False}, "a,y\n2024-01-02,0\n"),
+        ("a,y\n01.02.2024,0\n02.13.2024,0\n", {}, "a,y\n2024-01-02,0\n2024-02-13,0\n"),
+    ],
+)
+def test_sentinels_signs_and_dotted_dates(tmp_path, text, options, expected):
+    read = features(_file(tmp_path, text), "y", **options)
+    assert_same(read, features(_file(tmp_path, expected, "e.csv"), "y"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('tags,a,y\n"1,2","1,234",0\n', "--decimal"),
+        ("a,y\n24-01-31,0\n", "may start with its year"),
+        ("a,y\n5%,0\n0.12,1\n", "line 3.*no % sign"),
+    ],
+)
+def test_weak_evidence_settles_nothing(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        features(_file(tmp_path, text), "y")
+
+
+@pytest.mark.parametrize(
+    ("train", "options", "new", "message"),
+    [
+        ("a\ty\n1.234\t0\n5\t1\n", {"decimal": ","}, {"a": ["1.234"]}, "--decimal"),
+        ("a,y\n00123,0\n5,1\n", {}, {"a": [123]}, "cannot hold the model's codes"),
+        ("a,y\n5%,0\n7%,1\n", {}, {"a": [0.05]}, "no % sign"),
+        ("X,x,y\n1,2,0\n2,1,1\n", {}, {"x": [1]}, 'no column "X"'),
+    ],
+)
+def test_new_data_is_never_read_otherwise_than_the_models(tmp_path, train, options, new, message):
+    model = LogisticRegression().fit(Dataset(_file(tmp_path, train), target="y", **options))
+    with pytest.raises(InputError, match=message):
+        model.predict(pd.DataFrame(new))
+
+
+def test_sparse_and_mixed_pandas_columns():
+    plain = pd.DataFrame({"a": [0, 0, 3], "b": ["1", "x", "x"], "y": [0, 1, 0]})
+    odd = plain.assign(a=pd.arrays.SparseArray([0, 0, 3]), b=pd.Categorical([1, "x", "x"]))
+    assert_same(features(odd, "y"), features(plain, "y"))

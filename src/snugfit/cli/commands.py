@@ -2,7 +2,6 @@
 
 import json
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,11 +20,10 @@ from snugfit.cli.options import (
 )
 from snugfit.cli.running import running
 from snugfit.data.dataset import Dataset, files_of
-from snugfit.data.formats import arrow_import_bytes
 from snugfit.errors import InputError
 from snugfit.memory import meter
 from snugfit.memory.limits import format_size
-from snugfit.runtime.files import check_writable, write_atomically
+from snugfit.runtime.files import check_writable
 
 
 @with_options(READING)
@@ -47,22 +45,14 @@ def predict(
     **options: Any,
 ) -> None:
     """Write each row's predicted class, with its probability or score."""
-    dataset, suffix = Dataset(data, **options), out.suffix.lower() if out else ""
-    if suffix in (".gz", ".bz2", ".zst", ".zip", ".xlsx", ".tsv", ".arrow", ".feather"):
-        raise InputError(
-            f"Predictions are plain CSV or Parquet, not {suffix}. Choose another --out."
-        )
+    dataset = Dataset(data, **options)
     if out:
-        check_writable(out, inputs=[model, *(file.path for file in files_of(dataset))])
+        check_writable(out, inputs=[model])
     with running(dataset, memory_limit, threads, live=bool(out) or not sys.stdout.isatty()) as job:
         from snugfit.linear.model_file import load_model
+        from snugfit.report.predictions import predict_into
 
-        fitted = load_model(model, job.budget)
-        job.budget.require(arrow_import_bytes(), "PyArrow", later=job.later_bytes)
-        from snugfit.report.predictions import write_predictions
-
-        with write_atomically(out) if out else nullcontext(sys.stdout.buffer) as file:
-            write_predictions(fitted, dataset, keep or [], file, suffix in (".parquet", ".pq"), job)
+        predict_into(out, load_model(model, job.budget), dataset, keep or [], job)
 
 
 @with_options(LABELS, READING)

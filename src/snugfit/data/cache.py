@@ -16,7 +16,7 @@ from snugfit.errors import InputError
 from snugfit.memory.limits import format_size, parse_size
 from snugfit.memory.spill import cache_folder
 from snugfit.runtime.files import remove_abandoned, write_atomically
-from snugfit.runtime.progress import Progress
+from snugfit.runtime.job import Job
 
 DEFAULT_SIZE = "20GB"
 READER_REVISION = 1  # raise it when the same text would now give another store
@@ -35,22 +35,20 @@ def clear_cache() -> int:
     return _shrink_to(0)
 
 
-def find(files: list[InputFile], variant: object) -> Store | None:
+def find(files: list[InputFile], variant: object, job: Job) -> Store | None:
     """The store made from `files` as they are now, read in the way that `variant` stands for."""
     if not _can_be_kept(files):
         return None
     entry = _entry(files, variant)
     try:
-        store = _open(entry)
+        store = _open(entry, job)
     except (OSError, DamagedStoreError):
         return None
-    with suppress(OSError):  # a read-only cache still serves
-        entry.touch()
     return store
 
 
 def add(
-    files: list[InputFile], variant: object, write: Callable[[BinaryIO], None], progress: Progress
+    files: list[InputFile], variant: object, write: Callable[[BinaryIO], None], job: Job
 ) -> Store:
     """The store that `write` makes, kept for `find` if there is room."""
     limit, keep = cache_limit(), _can_be_kept(files)
@@ -62,9 +60,9 @@ def add(
                 other.unlink(missing_ok=True)
     _shrink_to(limit)
     _write_entry(entry, write)
-    store = _open(entry)
+    store = _open(entry, job)
     if keep and store.disk_bytes > limit:
-        progress.note(
+        job.progress.note(
             f"The parsed data is larger than the cache ({format_size(limit)}), so it will "
             "be parsed again next time. Convert it to a store, or raise SNUGFIT_CACHE_SIZE."
         )
@@ -107,9 +105,11 @@ def _entry(files: list[InputFile], variant: object) -> Path:
     return _folder() / f"{_digest(paths)}-{_digest(stamp)}-{_digest(variant)}.store"
 
 
-def _open(entry: Path) -> Store:
-    store = Store(entry)
+def _open(entry: Path, job: Job) -> Store:
+    store = Store(entry, job.budget)
     store.remedy = "Run `snugfit cache --clear`, then try again."
+    with suppress(OSError):  # a read-only cache still serves
+        os.utime(entry, ns=(time.time_ns(),) * 2)  # the file system's own clock is too coarse
     return store
 
 

@@ -25,6 +25,9 @@ class Header:
             self._exact.setdefault(name, []).append(position)
             self._folded.setdefault(folded(name), []).append(position)
 
+    def has_exactly(self, name: str) -> bool:
+        return name in self._exact
+
     def find(self, name: str) -> int | None:
         positions = self._exact.get(name) or self._folded.get(folded(name), [])
         if positions[1:]:

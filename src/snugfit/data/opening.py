@@ -74,7 +74,7 @@ def _open_dataset(data: Dataset, labelled: bool, trained: Trained | None, job: J
     files = files_of(data)
     encoding = trained.encoding if trained else None
     if is_store(files):
-        store = _open_stored(data)
+        store = _open_stored(data, job)
     elif trained and not encoding and is_table(data):
         raise InputError(
             "The model was trained on LIBSVM or arrays, so it has no encoding for a table. "
@@ -96,14 +96,14 @@ def _open_dataset(data: Dataset, labelled: bool, trained: Trained | None, job: J
     return store
 
 
-def _open_stored(data: Dataset) -> Store:
+def _open_stored(data: Dataset, job: Job) -> Store:
     (file,) = files_of(data)
     if options := stated_options(data).keys() - {"zero_based"}:
         raise InputError(
             f"{file} is a store, which is encoded already, so {min(options)} cannot apply to it. "
             "Drop the option, or convert the original files with it."
         )
-    return Store(file.path)
+    return Store(file.path, job.budget)
 
 
 def _open_parsed(data: Dataset, labelled: bool, encoding: Encoding | None, job: Job) -> Store:
@@ -112,13 +112,14 @@ def _open_parsed(data: Dataset, labelled: bool, encoding: Encoding | None, job: 
     # Partition folders are columns, and messages name the files, so their spelling counts too.
     variant: list[object] = [options, [file.name for file in files]]
     if encoding:
-        if store := cache.find(files, variant):  # as a fit would have parsed it
+        if store := cache.find(files, variant, job):  # as a fit would have parsed it
             if store.encoding == encoding:
                 return store
             store.close()
+        job.budget.require(encoding.working_bytes, "the model's levels", later=job.later_bytes)
         variant += [labelled, json.dumps(encoding.to_json())]
-    return cache.find(files, variant) or cache.add(
-        files, variant, lambda out: parse_into(out, data, job, encoding, labelled), job.progress
+    return cache.find(files, variant, job) or cache.add(
+        files, variant, lambda out: parse_into(out, data, job, encoding, labelled), job
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 import xxhash
 
-from snugfit.data.encoding.schema import Encoding
+from snugfit.data.encoding.schema import JSON_GROWTH, Encoding
 from snugfit.errors import InputError
 from snugfit.linear.model import FitReport, LinearModel, Settings
 from snugfit.linear.objective.problem import LOSSES
@@ -53,6 +53,10 @@ def is_model(head: bytes) -> bool:
 def load_model(path: PathLike, budget: Budget | None = None) -> LinearModel:
     Path(path).open("rb").close()  # for the system's own words on a missing file or a folder
     try:
+        if budget:
+            budget.require(
+                _loading_bytes(Path(path)), f"the model {path}", later=TYPICAL_WORK_BYTES
+            )
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             version = int(metadata["snugfit_model"])
@@ -61,9 +65,6 @@ def load_model(path: PathLike, budget: Budget | None = None) -> LinearModel:
                     f"{path} is a model of format {version}, and this snugfit reads up to "
                     f"{VERSION}. Upgrade snugfit."
                 )
-            if budget:
-                size = _COPIES_WHILE_LOADING * Path(path).stat().st_size
-                budget.require(size, f"the model {path}", later=TYPICAL_WORK_BYTES)
             tensors = {name: file.get_tensor(name) for name in ("coef", "intercept")}
         if _checksum(metadata["description"], tensors) != metadata["checksum"]:
             raise InputError(f"The model {path} is damaged: it fails its checksum. Copy it again.")
@@ -75,6 +76,13 @@ def load_model(path: PathLike, budget: Budget | None = None) -> LinearModel:
             f"{path} is not a snugfit model, or is cut short. "
             "Give the file that `snugfit train --out` or `save` wrote."
         ) from error
+
+
+def _loading_bytes(path: Path) -> int:
+    with path.open("rb") as file:
+        head = file.read(9)
+    description = int.from_bytes(head[:8], "little") * is_model(head)
+    return _COPIES_WHILE_LOADING * path.stat().st_size + JSON_GROWTH * description
 
 
 def _assemble(description: str, coef: Array, intercept: Array) -> LinearModel:

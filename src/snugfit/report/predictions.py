@@ -1,145 +1,42 @@
-"""Predictions as CSV or Parquet, one row for each row of the data, in its order."""
+"""`write_predictions`: from a model and data of any size to a file."""
 
-import csv
-import io
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
-from typing import Any, BinaryIO
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet
-
-from snugfit.data.dataset import Dataset, files_of
-from snugfit.data.encoding.convert import table_for_model
-from snugfit.data.encoding.texts import as_strings
-from snugfit.data.formats import is_store
-from snugfit.data.names import quoted
-from snugfit.data.opening import open_source
-from snugfit.data.tables.arrow_runtime import plain_allocator
-from snugfit.data.tables.table import Table
+from snugfit.data.dataset import Columns, Dataset, as_list, files_of, is_frame
+from snugfit.data.formats import arrow_import_bytes, reader_bytes
 from snugfit.errors import InputError
-from snugfit.linear.model import LinearModel
-from snugfit.linear.objective.logistic import probabilities
-from snugfit.linear.prediction import Scored, score_windows
-from snugfit.memory.arrays import Array
-from snugfit.memory.limits import MB
-from snugfit.runtime.job import Job
+from snugfit.linear.model import LinearModel, model_of
+from snugfit.runtime.files import PathLike, check_writable, write_atomically
+from snugfit.runtime.job import Job, start_job
 
-_WRITING_BYTES = 16 * MB
-_FORMULA = r"^\s*[-+=@]|^[\t\r]"
-_PLAIN_NUMBER = r"^\s*[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*$"
+_NOT_WRITTEN = (".gz", ".bz2", ".zst", ".zip", ".xlsx", ".tsv", ".arrow", ".feather")
 
 
-def write_predictions(
-    model: LinearModel, data: Dataset, keep: list[str], out: BinaryIO, parquet: bool, job: Job
+def write_predictions(model: Any, data: Any, *, out: PathLike, keep: Columns = None) -> None:
+    """Write what `snugfit predict` does, for a fitted estimator and a `Dataset` or a frame."""
+    fitted, data = model_of(model), Dataset(data) if is_frame(data) else data
+    if not isinstance(data, Dataset):
+        raise InputError("This takes a Dataset or a frame. For arrays, call the model's predict.")
+    with start_job(model.memory_limit, model.n_jobs, reader_bytes=reader_bytes(data)) as job:
+        predict_into(Path(out), fitted, data, as_list(keep), job)
+
+
+def predict_into(
+    out: Path | None, model: LinearModel, data: Dataset, keep: list[str], job: Job
 ) -> None:
-    """`keep` names columns of `data` to copy in front of the predictions."""
-    names = ["prediction", "probability" if model.has_probabilities else "score"]
-    table, kept = _kept_columns(model, data, keep, names)
-    spare = _WRITING_BYTES + (table.least_bytes if table else 0)
-    with ExitStack() as stack:
-        source = stack.enter_context(
-            open_source(data, None, job, labelled=False, trained=model.trained)
-        )
-        stack.enter_context(plain_allocator())
-        windows, _ = stack.enter_context(score_windows(model, source, job, spare=(spare, spare)))
-        rows = _beside(table, kept, windows, job) if table else (([], w.scores) for w in windows)
-        batches = (
-            _batch(model, columns, scores, [*kept, *names])
-            for columns, scores in stack.enter_context(closing(rows))
-        )
-        (_write_parquet if parquet else _write_csv)(batches, out)
-
-
-def _kept_columns(
-    model: LinearModel, data: Dataset, keep: list[str], taken: list[str]
-) -> tuple[Table | None, list[str]]:
-    if not keep:
-        return None, []
-    if not model.encoding or is_store(files_of(data)):
-        raise InputError("--keep copies columns from a table, and this data is none. Drop it.")
-    table = table_for_model(data, model.encoding)
-    kept = list(dict.fromkeys(name for given in keep for name in table.resolve(given, "--keep")))
-    table.require(kept, "which --keep names")
-    if clash := set(kept) & set(taken):
+    """Parquet if the name of `out` says so, and otherwise CSV. None is standard output."""
+    suffix = out.suffix.lower() if out else ""
+    if suffix in _NOT_WRITTEN:
         raise InputError(
-            f"--keep names {quoted(clash.pop())}, which the output has too. Rename it."
+            f"Predictions are plain CSV or Parquet, not {suffix}. Choose another name."
         )
-    return table, kept
+    if out:
+        check_writable(out, inputs=[file.path for file in files_of(data)])
+    job.budget.require(arrow_import_bytes(), "PyArrow", later=job.later_bytes)
+    from snugfit.report.prediction_rows import write_rows
 
-
-def _beside(
-    table: Table, kept: list[str], windows: Iterator[Scored], job: Job
-) -> Generator[tuple[list[Any], Array]]:
-    """Read the table again, and give each of its batches the scores of its rows."""
-    waiting = np.empty(0)
-    for batch in table.read(kept, job.budget):
-        pieces = [waiting]
-        while sum(map(len, pieces)) < batch.size and (window := next(windows, None)):
-            pieces.append(window.scores)
-        scores, waiting = np.split(np.concatenate(pieces), [batch.size])
-        if scores.size < batch.size:
-            break
-        yield [batch.cells[name] for name in kept], scores
-    else:
-        if not waiting.size and next(windows, None) is None:
-            return
-    raise InputError(f"{table.name} changed while it was read. Try again when it is complete.")
-
-
-def _batch(model: LinearModel, kept: list[Any], scores: Array, names: list[str]) -> Any:
-    whole = all(
-        isinstance(label, float) and label.is_integer() and abs(label) < 2**53
-        for label in model.classes
-    )
-    classes = pa.array(list(map(int, model.classes)) if whole else model.classes)
-    numbers = probabilities(scores) if model.has_probabilities else scores
-    kept = [as_strings(each) if pa.types.is_dictionary(each.type) else each for each in kept]
-    return pa.table([*kept, classes.take(model.class_places(scores)), numbers], names)
-
-
-def _write_parquet(batches: Iterator[Any], out: BinaryIO) -> None:
-    first = next(batches)
-    with pa.parquet.ParquetWriter(out, first.schema, use_dictionary=False) as writer:
-        writer.write_table(first)
-        for batch in batches:
-            try:
-                writer.write_table(batch.cast(first.schema))
-            except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-                raise InputError(
-                    f"A kept column has another type in a later file: {error}. Write CSV."
-                ) from None
-
-
-def _write_csv(batches: Iterator[Any], out: BinaryIO) -> None:
-    for number, batch in enumerate(batches):
-        if number == 0:
-            header = io.StringIO()
-            csv.writer(header, lineterminator="\n").writerow(
-                _inert(pa.array(batch.column_names)).to_pylist()
-            )
-            out.write(header.getvalue().encode())
-        text = pa.BufferOutputStream()
-        try:
-            safe = pa.table(list(map(_inert, batch.columns)), batch.column_names)
-            pa.csv.write_csv(safe, text, pa.csv.WriteOptions(include_header=False))
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-            raise InputError(
-                f"A kept column cannot be written as CSV: {error}. Write Parquet."
-            ) from None
-        out.write(text.getvalue())
-
-
-def _inert(cells: Any) -> Any:
-    """A spreadsheet would run text such as =1+1, and shows it as it is after an apostrophe."""
-    if not any(word in str(cells.type) for word in ("string", "binary")):
-        return cells
-    texts = cells.cast(pa.string())
-    risky = pc.match_substring_regex(texts, _FORMULA)
-    if not pc.any(risky).as_py():
-        return texts
-    risky = pc.and_not(risky, pc.match_substring_regex(texts, _PLAIN_NUMBER))
-    return pc.if_else(risky, pc.binary_join_element_wise("'", texts, ""), texts)
+    with write_atomically(out) if out else nullcontext(sys.stdout.buffer) as file:
+        write_rows(model, data, keep, file, suffix in (".parquet", ".pq"), job)

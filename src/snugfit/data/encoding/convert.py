@@ -13,6 +13,7 @@ from snugfit.data.encoding.assembly import assemble
 from snugfit.data.encoding.encoders import Entries
 from snugfit.data.encoding.keys import KeyIndex, Tokens
 from snugfit.data.encoding.learning import missing_markers, open_table, survey
+from snugfit.data.encoding.mismatches import Mismatches
 from snugfit.data.encoding.rows import ReadRows, RowReader
 from snugfit.data.encoding.schema import CellRules, Encoding
 from snugfit.data.encoding.values import cell_error
@@ -22,6 +23,7 @@ from snugfit.data.source import Block
 from snugfit.data.store.writer import EncodedBlock, Float16RangeError, StoreWriter, encode_blocks
 from snugfit.data.tables.dialect import Expected
 from snugfit.data.tables.row_scanner import Syntax, last_row_end
+from snugfit.data.tables.spelling import Spelling
 from snugfit.data.tables.table import Table
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
@@ -57,7 +59,7 @@ def convert_for_model(
     data: Dataset, encoding: Encoding, labelled: bool, out: BinaryIO, job: Job
 ) -> None:
     table, target = table_for_model(data, encoding), encoding.target.field
-    if data.target is not None and not table.has(target.name):
+    if data.target is not None and (labelled or table.has(str(data.target))):
         target = dataclasses.replace(target, name=table.resolve(str(data.target), "--target")[0])
     table.require(encoding.columns, "which the model needs")
     if labelled:
@@ -68,13 +70,15 @@ def convert_for_model(
         rules, target if reads_target else None, None, data.skip_unlabelled, learning=False
     )
     _write(table, encoding, reader, data, out, job)
+    if table.blank_rows and not labelled:
+        job.progress.note(f"warning: {table.blank_rows:,} rows of empty cells get no prediction.")
 
 
 def table_for_model(data: Dataset, encoding: Encoding) -> Table:
-    target = encoding.target.field.name
+    target, spelling = encoding.target.field.name, Spelling(encoding.decimal, encoding.day_first)
     if encoding.headerless_width is None:
-        return Table(data, Expected([*encoding.columns, target]), encoding.day_first)
-    table = Table(data, Expected([], headerless=True), encoding.day_first)
+        return Table(data, Expected([*encoding.columns, target]), spelling)
+    table = Table(data, Expected([], headerless=True), spelling)
     table.number_columns(encoding.headerless_width, target)
     return table
 
@@ -83,6 +87,8 @@ def _write(
     table: Table, encoding: Encoding, reader: RowReader, data: Dataset, out: BinaryIO, job: Job
 ) -> None:
     target = encoding.target
+    job.budget.require(encoding.working_bytes, "the table's levels", later=table.least_bytes)
+    watch = None if reader.learning else Mismatches(encoding)
     label_index = KeyIndex(np.array(target.keys, np.uint64))
 
     def label_numbers(rows: ReadRows) -> Array | None:
@@ -104,6 +110,8 @@ def _write(
             for field, encoder, start in fields
             for each in encoder.encode(rows.read(field))
         ]
+        if watch:
+            watch.check(rows.batch, entries)
         labels = label_numbers(rows)
         whole = Block(assemble(rows.batch.size, entries), labels, rows.weights)
         try:
@@ -124,6 +132,9 @@ def _write(
                 writer.append(block)
     if not count:
         raise InputError(f"{table.name} has no rows to read. Check that it was written to its end.")
+    for warning in watch.warnings(count) if watch else ():
+        job.progress.note(f"warning: {warning}")
+    job.budget.require(encoding.working_bytes, "the table's levels")
     writer.finish(
         dense=False,
         columns=encoding.starts[-1],

@@ -12,7 +12,8 @@ from snugfit.data.encoding import texts
 from snugfit.data.encoding.schema import CellRules, Field
 from snugfit.data.encoding.values import CODE, is_number_type, is_time_type, unreadable_type
 from snugfit.data.names import listed, quoted
-from snugfit.data.tables.spelling import date_fields, quantity
+from snugfit.data.tables.dates import date_fields
+from snugfit.data.tables.numbers import quantity
 from snugfit.data.tables.table import Batch, Table
 from snugfit.errors import InputError
 from snugfit.runtime.job import Job
@@ -23,6 +24,7 @@ SAMPLE_CELLS = 200_000  # over all columns, which shrinks both of the above for 
 # With this many distinct numbers or dates for each other value, the others are faults to report.
 STRAY_RATIO = 4
 TEXT_WORDS, TEXT_DISTINCT_SHARE = 3, 0.2
+_SIGNS = set("$€£¥₹%")
 _KINDS = ("categorical", "numeric", "text", "date", "bin")
 
 
@@ -164,7 +166,9 @@ def _extend(
 def _guess(name: str, sample: _Sample, stated: str | None) -> Field:
     values = list(sample.distinct)
     units = Counter(found.unit for found in map(quantity, values) if found)
-    unit = next(iter(units)) if len(units) == 1 else ""
+    named = units.keys() - {""}
+    # Beside bare numbers, a sign is still a unit, but letters may be a factor, as in 5k.
+    unit = min(named) if len(named) == 1 and ("" not in units or named <= _SIGNS) else ""
     kind = stated or sample.typed or _kind_of(values, units, sample.distinct_share)
     return Field(name, kind, unit if kind in ("numeric", "bin") else "")
 
@@ -174,7 +178,7 @@ def _kind_of(values: list[str], units: Counter[str], distinct_share: float) -> s
         return count > 0 and count >= STRAY_RATIO * (len(values) - count)
 
     # Many numbers in a few units are quantities; a few, such as 2B and 4B, are names.
-    with_units = len(units) <= 3 and units.total() >= (20 if units.keys() - {"", *"$€£¥₹"} else 1)
+    with_units = len(units) <= 3 and units.total() >= (20 if units.keys() - {"", *_SIGNS} else 1)
     if prevail(units.total() if with_units else units[""]):
         return "categorical" if any(map(CODE.fullmatch, values)) else "numeric"
     if prevail(sum(bool(date_fields(value)) for value in values)):

@@ -49,6 +49,7 @@ class Survey:
             self.encoders(),
             self.labels.target(self.fields.target),
             self.rules,
+            self.table.decimal,
             self.table.day_first,
             None if self.table.has_header else self.table.width,
         )

@@ -11,6 +11,9 @@ from snugfit.data.encoding.encoders import ENCODERS, Encoder, Standardised
 from snugfit.data.labels import Label
 from snugfit.memory.arrays import Array
 
+JSON_GROWTH = 6  # bytes of Python objects and text for each byte of a saved encoding
+_BYTES_PER_LEVEL = 300
+
 
 @dataclass
 class Field:
@@ -53,7 +56,8 @@ class Encoding:
     encoders: list[Encoder]
     target: Target
     rules: CellRules
-    day_first: bool | None  # for a new file that does not show its own order
+    decimal: str | None  # these two are for a new file that does not show its own spelling
+    day_first: bool | None
     headerless_width: int | None
 
     @functools.cached_property
@@ -64,6 +68,11 @@ class Encoding:
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for field in self.fields for name in field.columns))
+
+    @property
+    def working_bytes(self) -> int:
+        """What it takes to index the levels, and to write them as JSON or read them back."""
+        return _BYTES_PER_LEVEL * sum(len(getattr(each, "levels", ())) for each in self.encoders)
 
     def feature_name(self, feature: int) -> str:
         place = bisect.bisect_right(self.starts, feature) - 1
@@ -108,6 +117,7 @@ class Encoding:
             [ENCODERS[name](**parameters) for name, parameters in saved["encoders"]],
             Target(Field.from_json(target["field"]), target["keys"], target["labels"]),
             CellRules(**saved["rules"]),
+            saved["decimal"],
             saved["day_first"],
             saved["headerless_width"],
         )

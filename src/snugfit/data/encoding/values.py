@@ -19,7 +19,9 @@ from snugfit.data.encoding.encoders import Binned
 from snugfit.data.encoding.keys import MISSING, Tokens, combined, scrambled
 from snugfit.data.encoding.schema import CellRules, Field
 from snugfit.data.names import printable, quoted
-from snugfit.data.tables.spelling import AmbiguousCellError, CellError, parse_date, parse_number
+from snugfit.data.tables.dates import parse_date
+from snugfit.data.tables.numbers import BARE_AMONG_PERCENTAGES, parse_number, quantity
+from snugfit.data.tables.spelling import AmbiguousCellError, CellError
 from snugfit.data.tables.table import Batch
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
@@ -58,7 +60,10 @@ class FieldReader:
     def __init__(self, rules: CellRules, *, learning: bool) -> None:
         self.rules = rules
         self._learning = learning  # a fitted model's kinds can no longer be changed
-        self._sentinels = [float(m) for m in rules.missing if re.fullmatch(r"-?[0-9]+\.?[0-9]*", m)]
+        self._sentinels = [found.by_mark for found in map(quantity, rules.missing) if found]
+        self._sentinels += [
+            {".": float(m)} for m in rules.missing if re.fullmatch("-?inf(inity)?", m)
+        ]
 
     def read(self, field: Field, batch: Batch) -> Any:
         if field.kind == "cross":
@@ -75,21 +80,19 @@ class FieldReader:
 
     def _numbers(self, field: Field, batch: Batch) -> Array:
         cells, spelling = batch.cells[field.name], batch.spelling
-        if is_number_type(cells.type) or pa.types.is_boolean(cells.type):
-            numbers = _floats(cells)
-        else:
-            parse = partial(parse_number, spelling=spelling, unit=field.unit)
-            plain = self._plain_numbers(cells, batch)
-            numbers = self._each_distinct(field, batch, parse, float) if plain is None else plain
+        typed = is_number_type(cells.type) or pa.types.is_boolean(cells.type)
+        plain = _floats(cells) if typed else self._plain_numbers(cells, batch)
+        parse = partial(parse_number, spelling=spelling, unit=field.unit)
+        numbers = self._each_distinct(field, batch, parse, float) if plain is None else plain
+        for by_mark in self._sentinels:
+            sentinel = by_mark.get(spelling.decimal or ".", next(iter(by_mark.values())))
+            numbers = np.where(numbers == sentinel, np.nan, numbers)
+        if field.unit == "%" and plain is not None and (bare := np.abs(numbers) > 0).any():
+            raise cell_error(batch, field.name, int(bare.argmax()), BARE_AMONG_PERCENTAGES)
         if (too_large := np.abs(numbers) > LARGEST_NUMBER).any():
-            raise self._refusal(
-                field, batch, int(too_large.argmax()), CellError("which is too large")
-            )
-        return (
-            np.where(np.isin(numbers, self._sentinels), np.nan, numbers)
-            if self._sentinels
-            else numbers
-        )
+            complaint = CellError("which is too large")
+            raise self._refusal(field, batch, int(too_large.argmax()), complaint)
+        return numbers
 
     def _plain_numbers(self, cells: Any, batch: Batch) -> Array | None:
         cells = texts.as_strings(cells)
@@ -98,9 +101,8 @@ class FieldReader:
             return None
         if decimal == ",":
             cells = pc.replace_substring(cells, ",", ".")
-        if not any(marker in ("inf", "-inf", "infinity") for marker in self.rules.missing):
-            with suppress(pa.ArrowInvalid):
-                return _floats(cells)
+        with suppress(pa.ArrowInvalid):
+            return _floats(cells)
         with suppress(pa.ArrowInvalid):
             return _floats(texts.with_nulls(cells, self.rules))
         return None

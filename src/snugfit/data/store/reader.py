@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from snugfit.data.encoding.schema import Encoding
+from snugfit.data.encoding.schema import JSON_GROWTH, Encoding
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout, kernel_type
 from snugfit.data.source import MAX_INDEX, Block, Source
 from snugfit.data.store.format import HEADER, RECORD, TRAILER, TYPES, VERSION, decode
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
+from snugfit.memory.budget import Budget
 
 
 class DamagedStoreError(InputError):
@@ -24,7 +25,7 @@ class DamagedStoreError(InputError):
 
 
 class Store(Source):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, budget: Budget) -> None:
         self.path = path
         self.name = str(path)
         self.remedy = "Convert the data again."
@@ -32,7 +33,7 @@ class Store(Source):
         self._scratch = threading.local()
         self._counting = threading.Lock()
         try:
-            self._describe(*self._read_footer())
+            self._describe(*self._read_footer(budget))
         except BaseException as error:
             self._file.close()
             if isinstance(error, InputError):
@@ -42,7 +43,7 @@ class Store(Source):
             raise
         self.keep_resident(0)
 
-    def _read_footer(self) -> tuple[Array, int, dict[str, Any]]:
+    def _read_footer(self, budget: Budget) -> tuple[Array, int, dict[str, Any]]:
         descriptor = self._file.fileno()
         end = os.fstat(descriptor).st_size - TRAILER.size
         if end < HEADER.size:
@@ -58,6 +59,8 @@ class Store(Source):
         start, blocks, checksum = TRAILER.unpack(os.pread(descriptor, TRAILER.size, end))
         if not HEADER.size <= start < start + blocks * RECORD.itemsize < end:
             raise self._damaged("it is cut short")
+        size = end - start + JSON_GROWTH * (end - start - blocks * RECORD.itemsize)
+        budget.require(size, f"the index of {self.path}")
         footer = os.pread(descriptor, end - start, start)
         if xxhash.xxh3_64_intdigest(footer) != checksum:
             raise self._damaged("its index fails its checksum")

@@ -73,8 +73,12 @@ class ParquetPart(Part):
             probe = next(read(_PROBE_ROWS), None)
             if probe is None:
                 return
-            done, rows = 0, batch_rows(len(names), probe.nbytes / probe.num_rows)
+            done = 0
             for group in range(parquet.num_row_groups):
+                # The first rows show what a dictionary hides, and the metadata what they may lack.
+                about = parquet.metadata.row_group(group)
+                stored = about.total_byte_size / max(1, about.num_rows)
+                rows = batch_rows(len(names), max(probe.nbytes / probe.num_rows, stored))
                 for batch in read(rows, row_groups=[group]):
                     cells = [batch.column(name) for name in names]
                     ready = functools.partial(numbered, self.name, done, cells, batch.num_rows)
@@ -96,7 +100,7 @@ class ArrowPart(Part):
             if any(mapping.find(magic, 0, TOUCH_BYTES) >= 0 for magic in _LZ4_AND_ZSTD_FRAMES):
                 first = next(self._batches(self._open(mapping, [0])), ())
                 cells = len(first) * len(self.columns)
-                packed = min(len(mapping) // getattr(reader, "num_record_batches", 1), 64 * cells)
+                packed = len(mapping) // max(1, getattr(reader, "num_record_batches", 1))
                 self.reader_bytes += packed + max(_UNPACKED_PER_PACKED_BYTE * packed, 16 * cells)
 
     def _map(self) -> mmap.mmap:

@@ -16,10 +16,9 @@ import pyarrow.csv
 from snugfit.data import chunks
 from snugfit.data.dataset import Dataset
 from snugfit.data.inputs import InputFile
-from snugfit.data.tables.dialect import Expected, find_dialect
+from snugfit.data.tables.dialect import Expected, find_dialect, spelling_of
 from snugfit.data.tables.part import BATCH_BYTES, BATCH_CELLS, Part, Piece, RawBatch
 from snugfit.data.tables.row_scanner import Syntax, last_row_end, row_table
-from snugfit.data.tables.spelling import spelling_of
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
@@ -126,11 +125,11 @@ class _Chunk:
 
     def _without_blank_rows(self, table: pa.Table, wanted: int) -> RawBatch:
         """Drop rows of nothing but separators, as spreadsheets leave them."""
-        kept = None
+        kept, blank = None, []
         if all(column.null_count for column in table.columns):
             nulls = (column.is_null().to_numpy() for column in table.columns)
             suspects = np.flatnonzero(functools.reduce(np.logical_and, nulls)).tolist()
-            if blank := [row for row in suspects if self._is_blank(self._parsed_rows[row])]:
+            if blank := [row for row in suspects if self._is_all_null(self._parsed_rows[row])]:
                 kept = np.delete(np.arange(table.num_rows), blank)
                 table = table.take(kept)
 
@@ -140,7 +139,7 @@ class _Chunk:
             )
 
         cells = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
-        return RawBatch(cells[:wanted], table.num_rows, place)
+        return RawBatch(cells[:wanted], table.num_rows, place, len(blank))
 
     @functools.cached_property
     def _rows(self) -> tuple[Array, Array]:
@@ -155,6 +154,11 @@ class _Chunk:
 
     def _is_blank(self, row: int) -> bool:
         return not self._text[slice(*self._rows[0][row : row + 2])].strip(self._blank)
+
+    def _is_all_null(self, row: int) -> bool:
+        """Whether PyArrow nulls every cell, so that the columns asked for make no difference."""
+        line = self._text[slice(*self._rows[0][row : row + 2])].rstrip(b"\r\n")
+        return set(line.split(bytes([self._syntax.separator]))) <= {b"", b" ", b'""', b'" "'}
 
     def _ragged_row(self) -> InputError | None:
         starts, widths = self._rows

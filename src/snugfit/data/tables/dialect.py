@@ -5,14 +5,16 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from snugfit.data.chunks import NOT_TEXT
 from snugfit.data.dataset import Dataset
 from snugfit.data.names import folded
-from snugfit.data.tables.spelling import quantity
+from snugfit.data.tables.dates import day_comes_first
+from snugfit.data.tables.numbers import quantity
+from snugfit.data.tables.spelling import Spelling
 from snugfit.errors import InputError
 
 SEPARATORS = "\t;|,"  # a tie goes to the earlier, since commas also turn up inside cells
@@ -151,3 +153,21 @@ def _is_header(cells: list[str], data: list[list[str]], expected: Expected) -> b
     if {folded(name) for name in expected.names}.intersection(map(folded, cells)):
         return True
     return 2 * sum(bool(quantity(cell)) for cell in cells) < sum(map(bool, cells))
+
+
+def spelling_of(cells: Iterable[str], separator: str) -> Spelling:
+    """What the cells that can be read in only one way say about the rest."""
+    marks = {".": 0, ",": 0}
+    orders = set()
+    for cell in set(cells):
+        if ("." in cell or "," in cell) and (found := quantity(cell)) and len(found.by_mark) == 1:
+            (mark,) = found.by_mark
+            marks[mark] += mark in cell  # 192.168.100.200 is no evidence of decimal commas
+        elif (order := day_comes_first(cell)) is not None:
+            orders.add(order)
+    if separator == "," and marks[","]:  # "1,2" may well be a list, so it speaks for itself only
+        decimal = "." if marks["."] else None
+    else:
+        decimal = "," if marks[","] > marks["."] else "." if marks["."] else None
+    day_first = orders.pop() if len(orders) == 1 else None
+    return Spelling(decimal, day_first, doubt_points=separator == ";" or marks[","] > 0)

@@ -10,7 +10,7 @@ from snugfit.data.tables.part import Cells, Part, Piece, batch_rows, numbered
 from snugfit.errors import InputError
 from snugfit.memory.budget import Budget
 
-_PROBE_ROWS = 256
+_FIRST_ROWS = 256
 
 
 class FramePart(Part):
@@ -28,23 +28,30 @@ class FramePart(Part):
         self.columns = [str(name).strip() for name in names]
 
     def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
-        total = len(self._frame)
-        probe = sum(self._slice(column, 0, _PROBE_ROWS).nbytes for column in columns)
-        rows = batch_rows(len(columns), probe / max(1, min(total, _PROBE_ROWS)))
-        for start in range(0, total, rows):
-            cells, size = (
-                [self._slice(column, start, rows) for column in columns],
-                min(rows, total - start),
-            )
+        total, start, rows = len(self._frame), 0, _FIRST_ROWS
+        while start < total:
+            cells = [self._slice(column, start, rows) for column in columns]
+            size = min(rows, total - start)
             yield Piece(
                 functools.partial(numbered, self.name, start, cells, size), (start + size) / total
+            )
+            # Slices grow by steps, each sized by the last, since rows may get longer.
+            start += size
+            rows = min(
+                4 * rows, batch_rows(len(columns), sum(each.nbytes for each in cells) / size)
             )
 
     def _slice(self, column: int, start: int, rows: int) -> Cells:
         if hasattr(self._frame, "iloc"):
             series = self._frame.iloc[start : start + rows, column]
+            if hasattr(series, "sparse"):
+                series = series.sparse.to_dense()
             # An object column may mix numbers and words, as a text file's may.
-            cells = pa.array(series.astype("string") if series.dtype == object else series)
+            mixed = (
+                getattr(series.dtype, "categories", series).dtype == object
+                or series.dtype.kind == "c"
+            )
+            cells = pa.array(series.astype("string") if mixed else series)
         elif hasattr(self._frame, "to_series"):
             cells = self._frame.to_series(column).slice(start, rows).to_arrow()
         else:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from snugfit.data.tables.spelling import Spelling
 from snugfit.memory.budget import Budget
 from snugfit.memory.limits import MB
 
@@ -15,18 +16,11 @@ BATCH_BYTES = 4 * 2**20
 BATCH_WORK_BYTES = 44 * MB  # a batch, and all that is made from it on its way to a store
 
 
-class Spelling(NamedTuple):
-    """How one file writes numbers and dates. None is unknown."""
-
-    decimal: str | None = None
-    day_first: bool | None = None
-    doubt_points: bool = False  # whether 1.234 might be a thousand, failing other evidence
-
-
 class RawBatch(NamedTuple):
     columns: list[Cells]
     size: int
     place: Callable[[int], str]  # of a row, for a message
+    blank_rows: int = 0  # of bare separators, which were left out
 
 
 class Piece(NamedTuple):

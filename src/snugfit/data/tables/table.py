@@ -20,7 +20,8 @@ from snugfit.data.tables.columnar import ArrowPart, ParquetPart
 from snugfit.data.tables.delimited import DelimitedPart
 from snugfit.data.tables.dialect import Expected
 from snugfit.data.tables.frames import FramePart
-from snugfit.data.tables.part import BATCH_WORK_BYTES, Cells, Part, Piece, Spelling
+from snugfit.data.tables.part import BATCH_WORK_BYTES, Cells, Part, Piece
+from snugfit.data.tables.spelling import Spelling
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
@@ -37,6 +38,7 @@ class Batch:
     size: int
     place: Callable[[int], str]
     spelling: Spelling
+    blank_rows: int = 0
 
     def only(self, keep: Array) -> "Batch":
         rows = np.flatnonzero(keep)
@@ -58,12 +60,14 @@ class _Member(NamedTuple):
         for at, value in enumerate(self.partitions, len(self.part.columns)):
             by_position[at] = pa.repeat(pa.scalar(value, pa.string()), raw.size)
         cells = {name: by_position[at] for name, at in positions.items()}
-        return Batch(cells, raw.size, raw.place, self.part.spelling)
+        return Batch(cells, raw.size, raw.place, self.part.spelling, raw.blank_rows)
 
 
 class Table:
-    def __init__(self, data: Dataset, expected: Expected, day_first: bool | None = None) -> None:
-        """`day_first` is the order of dates to assume where nothing else tells."""
+    def __init__(self, data: Dataset, expected: Expected, trained: Spelling | None = None) -> None:
+        """`trained` is how a model's own data was spelled, for files that do not show theirs."""
+        trained = trained or Spelling()
+        self.blank_rows = 0  # met so far by `map`
         files = files_of(data)
         with plain_allocator():
             parts = (
@@ -81,15 +85,18 @@ class Table:
             if all(p.get(key) == value for p in partitions)
         }
         self._idle_partitions = same - set(parts[0].columns)
-        orders = (data.day_first, *(part.spelling.day_first for part in parts), day_first)
+        orders = (data.day_first, *(part.spelling.day_first for part in parts), trained.day_first)
         self.day_first = next((order for order in orders if order is not None), None)
         for part in parts:
             own = part.spelling
             settled = own.day_first is not None and data.day_first is None
             part.spelling = own._replace(
                 decimal=data.decimal or own.decimal,
+                doubt_points=own.doubt_points or trained.decimal == ",",
                 day_first=own.day_first if settled else self.day_first,
             )
+
+        self.decimal = "," if any(part.spelling.decimal == "," for part in parts) else None
 
     @property
     def has_header(self) -> bool:
@@ -134,9 +141,12 @@ class Table:
 
     def require(self, names: list[str], why_needed: str) -> None:
         for _, header, _ in self._members:
+            taken = {header.find(name) for name in names if header.has_exactly(name)}
             for name in names:
-                if header.find(name) is None:
+                position = header.find(name)
+                if position is None or (position in taken and not header.has_exactly(name)):
                     raise header.absent(name, why_needed)
+                taken.add(position)
 
     def refuse_others(self, known: list[str]) -> None:
         """A column that only a later file has would otherwise be lost without a word."""
@@ -183,9 +193,9 @@ class Table:
             # A finished batch that waits its turn holds about half of what it took.
             return self.least_bytes + BATCH_WORK_BYTES * (threads + in_flight(threads) - 2) // 2
 
-        def run(item: tuple[Callable[[], Batch], float]) -> tuple[Result | None, float]:
+        def run(item: tuple[Callable[[], Batch], float]) -> tuple[Result | None, int, float]:
             batch = item[0]()
-            return work(batch) if batch.size else None, item[1]
+            return work(batch) if batch.size else None, batch.blank_rows, item[1]
 
         with (
             plain_allocator(),
@@ -195,7 +205,8 @@ class Table:
         ):
             threads = threads_within(room, cost, most_threads)
             with closing(ordered_map(run, self._batches(names, job.budget), threads)) as done:
-                for result, share in done:
+                for result, blank_rows, share in done:
+                    self.blank_rows += blank_rows
                     if result is not None:
                         yield result
                     job.budget.confirm(f"reading {self.name}", later=BATCH_WORK_BYTES)
