@@ -20,6 +20,8 @@ from benchmarks.contenders import C
 from benchmarks.table import print_table
 
 TOLERANCE = 1e-4
+CLOSE_RATIO = 5  # a tool that takes longer than this times snugfit's time is timed only once
+ALL_PEERS = "BENCHMARK_QUICK" not in os.environ  # else none that takes minutes and never gets there
 LIMIT = "512MB"
 
 
@@ -115,8 +117,7 @@ class Race:
         ladders = {
             "snapml": range(1, 25),
             "sklearn-liblinear": range(1, 16),
-            "sklearn-lbfgs": (25, 50, 100),
-        }
+        } | ({"sklearn-lbfgs": (25, 50, 100)} if ALL_PEERS else {})
         entries = {}
         for name, ladder in ladders.items():
             effort = self.least_effort(
@@ -132,8 +133,11 @@ class Race:
         outcomes: dict[str, list[Outcome]] = {name: [] for name in entries}
         for _ in range(repeats):
             for name, fit in entries.items():
-                # A tool that never gets within the tolerance need not be timed precisely.
-                if not outcomes[name] or self.distance(outcomes[name][0]) <= 10 * TOLERANCE:
+                yardstick = next(iter(outcomes.values()))
+                if (
+                    not outcomes[name]
+                    or outcomes[name][0].seconds < CLOSE_RATIO * yardstick[0].seconds
+                ):
                     outcomes[name].append(fit())
         seconds = {
             name: statistics.median(o.seconds for o in runs) for name, runs in outcomes.items()
@@ -163,11 +167,12 @@ def from_text(folder: Path, rows: int, repeats: int) -> None:
     if shutil.which("liblinear-train"):
         rung = race.least_effort("liblinear", race.liblinear, range(32))
         entries["liblinear-train -s 7"] = lambda: race.liblinear(rung)
+        entries["liblinear-train -s 7, one rung looser"] = lambda: race.liblinear(rung - 1)
     else:
         print("liblinear-train is not installed, so it is left out.", file=sys.stderr)
     entries |= race.libraries(race.text)
-    passes = race.least_effort("vw", race.vowpal_wabbit, (40,))
-    entries[f"Vowpal Wabbit --bfgs, {passes} passes"] = lambda: race.vowpal_wabbit(passes)
+    if ALL_PEERS:
+        entries["Vowpal Wabbit --bfgs, 40 passes"] = lambda: race.vowpal_wabbit(40)
     race.report(f"{rows:,} clicks from text, process start to exit", entries, repeats)
 
 

@@ -28,7 +28,7 @@ from snugfit.runtime.threads import in_flight
 
 PROBLEM = Problem(LOSSES["hinge"], C=1.0, fit_intercept=False)
 TOLERANCE = 1e-4
-PATIENCE = 15  # a rule is stopped once it has taken this many times the time of the first
+PATIENCE = 12  # a rule is stopped once it has taken this many times the time of the first
 RESIDENT_SHARE = 1 / 8
 
 

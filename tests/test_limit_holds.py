@@ -4,8 +4,10 @@ import gzip
 import json
 import re
 import sys
+from functools import partial
 
 import numpy as np
+import pandas as pd
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
@@ -125,3 +127,20 @@ def test_a_table_in_one_huge_group_keeps_to_the_limit(tmp_path, form):
         _under_the_least_limit("predict", tmp_path / "m", path, *outputs)
     for file in tmp_path.iterdir():
         file.unlink()
+
+
+@pytest.mark.parametrize("name", ["wide.csv", "wide.parquet", "long.parquet", "long.arrow"])
+def test_very_wide_tables_and_rows_that_turn_long(tmp_path, name):
+    if name.startswith("wide"):
+        frame = pd.DataFrame(np.random.default_rng(0).integers(9, size=(400, 3000))).add_prefix("v")
+    else:
+        frame = pd.DataFrame(
+            {"text": [f"{k} " + "a few words " * (1 if k < 20_000 else 500) for k in range(30_000)]}
+        )
+    frame = pd.concat([frame, pd.Series(np.arange(len(frame)) % 2, name="y")], axis=1)
+    write = {"csv": frame.to_csv, "parquet": frame.to_parquet}.get(name.split(".")[1])
+    (write or partial(frame.to_feather, compression="uncompressed"))(tmp_path / name)
+    _, limit = _under_the_least_limit(
+        "convert", tmp_path / name, "--target", "y", "--out", tmp_path / "s"
+    )
+    assert limit <= 600 * MB

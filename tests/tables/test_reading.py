@@ -12,9 +12,9 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from snugfit import Dataset, InputError, LogisticRegression
+from snugfit import Dataset, InputError, LogisticRegression, inspect
 from snugfit.data.opening import open_source
-from snugfit.data.tables import delimited, part
+from snugfit.data.tables import part
 from snugfit.runtime.job import start_job
 from tests.helpers import read_all
 
@@ -35,10 +35,8 @@ def assert_same(left, right):
 
 @pytest.fixture(params=[None, 300], ids=["whole", "in small batches"])
 def batch_bytes(request, monkeypatch):
-    for module in (delimited, part) if request.param else ():
-        monkeypatch.setattr(
-            module, "BATCH_BYTES", request.param * (1 if module is delimited else 30)
-        )
+    if request.param:
+        monkeypatch.setattr(part.Part, "batch_bytes", request.param * 3)
 
 
 def _csv(frame, **options):
@@ -343,3 +341,25 @@ def test_sparse_and_mixed_pandas_columns():
     plain = pd.DataFrame({"a": [0, 0, 3], "b": ["1", "x", "x"], "y": [0, 1, 0]})
     odd = plain.assign(a=pd.arrays.SparseArray([0, 0, 3]), b=pd.Categorical([1, "x", "x"]))
     assert_same(features(odd, "y"), features(plain, "y"))
+
+
+def test_quotes_that_swallow_rows_are_refused_unless_they_are_meant(tmp_path):
+    path = _file(tmp_path, 'y,d,x\n0,a,1\n1,"big,2\n0,a,3\n1,a,4\n0,tv 5",5\n1,a,6\n')
+    with pytest.raises(InputError, match=r"line 3: a quote is left open.*--no-quotes.*--quotes"):
+        features(path, "y")
+    assert [len(features(path, "y", quotes=quotes)[1]) for quotes in (False, True)] == [6, 3]
+
+
+def test_periods_intervals_and_phone_numbers_are_categories(few):
+    frame = few[["returned"]].assign(
+        month=few["placed"].dt.to_period("M"), band=pd.cut(few["price"], 3), phone="+447700900012"
+    )
+    columns = inspect(Dataset(frame, target="returned"))["columns"]
+    assert [column["read_as"] for column in columns] == [*["categorical"] * 3, "target"]
+
+
+def test_the_same_instants_in_another_zone_score_the_same(few):
+    frame = few.assign(placed=few["placed"].dt.tz_localize("Asia/Tokyo"))
+    model = LogisticRegression().fit(Dataset(frame, target="returned"))
+    moved = frame.assign(placed=frame["placed"].dt.tz_convert("UTC"))
+    np.testing.assert_array_equal(model.predict_proba(moved), model.predict_proba(frame))

@@ -100,3 +100,13 @@ def test_standard_input_with_a_validation_file(tmp_path, orders, cache_folder):
     expected = metrics.roc_auc_score(orders["returned"][300:], scores)
     assert json.loads(ran.stdout)["validation"]["auc"] == pytest.approx(expected)
     assert sum(path.is_file() for path in cache_folder.rglob("*")) == 1  # the validation file's
+
+
+def test_a_validation_file_that_lacks_a_column_is_refused_before_the_fit(tmp_path, orders):
+    orders.to_csv(tmp_path / "t.csv")
+    orders.drop(columns="zip").to_csv(tmp_path / "v.csv")
+    options = ["--target", "returned", "--validation", tmp_path / "v.csv", "--out", tmp_path / "m"]
+    assert (
+        'v.csv has no column "zip"' in process.snugfit("train", tmp_path / "t.csv", *options).stderr
+    )
+    assert not (tmp_path / "m").exists()

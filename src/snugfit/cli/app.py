@@ -1,5 +1,6 @@
 """The entry point: one message and an exit status for every way that a command can end."""
 
+import gc
 import signal
 import sys
 from typing import Annotated
@@ -57,3 +58,5 @@ def main() -> None:
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(f"error: {place}{error.strerror or error}.")
+    finally:
+        gc.freeze()  # spares the exit a slow search through Numba's many objects

@@ -63,7 +63,9 @@ READING: Group = {
         bool | None, None, "--day-first/--month-first", help="What 01/02/2024 means."
     ),
     "encoding": _file(str, "utf-8", metavar="NAME", help="Of the text, if it is not UTF-8."),
-    "quotes": _file(bool, True, " /--no-quotes", help="Double quotes are ordinary characters."),
+    "quotes": _file(
+        bool | None, None, "--quotes/--no-quotes", help="Whether quotes enclose cells."
+    ),
     "zero_based": _file(
         bool | None, None, "--zero-based/--one-based", help="LIBSVM's first index."
     ),

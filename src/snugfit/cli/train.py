@@ -72,6 +72,7 @@ def train(
     for path in filter(None, (out, report)):
         check_writable(path, inputs)
     with running(training, memory_limit, threads) as job:
+        from snugfit.data.converting import check_validation
         from snugfit.linear import fitting
         from snugfit.linear.curves import Curves
         from snugfit.linear.evaluation import evaluate
@@ -81,6 +82,8 @@ def train(
         from snugfit.report.summaries import aligned, fit_lines, metrics_lines
 
         fitting.check_device(device)
+        if held_out and held_out.source != training.source:
+            check_validation(training, held_out, job)
         settings = Settings(loss_name, C, not no_intercept, tol, max_passes)
         fitted = fitting.fit(
             fitting.Training(training, seed=seed, checkpoint=checkpoint), settings, job

@@ -13,7 +13,7 @@ from snugfit.memory.limits import MB, format_size
 CHUNK_BYTES = 2**20  # fixed, so that the store does not depend on the limit
 MAX_LINE_BYTES = 16 * 2**20
 CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-NOT_TEXT = f"If it is compressed, end its name in one of {', '.join(CODECS)}."
+NOT_TEXT = f"If it is compressed, unpack it: only files named {', '.join(CODECS)} are read packed."
 _PYARROW_BYTES = 40 * MB
 _BYTES_PER_LONG_LINE_BYTE = 8
 _LONG_LINE_ALLOWANCE = 24 * MB  # within what readers reserve for any chunk

@@ -5,7 +5,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from snugfit.data import cache
-from snugfit.data.dataset import Dataset, files_of, share_of, stated_options
+from snugfit.data.dataset import Dataset, as_list, files_of, share_of, stated_options
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.formats import arrow_import_bytes, is_store, is_table, reader_bytes
 from snugfit.data.inputs import describe
@@ -77,12 +77,28 @@ def parse_into(
     cache.require_unchanged(files, stamp)
 
 
+def check_validation(training: Dataset, validation: Dataset, job: Job) -> None:
+    """Find a column that is missing from a table of validation rows before the fit, not after."""
+    if training.target is not None and is_table(training) and is_table(validation):
+        load_table_reader(job)
+        from snugfit.data.encoding.learning import open_table
+
+        ours, theirs = open_table(training), open_table(validation)
+        given = filter(lambda name: not ours.only_later(name), as_list(training.ignore))
+        ignored = [name for each in given for name in ours.resolve(each, "--ignore")]
+        if training.weight is not None:
+            ignored += ours.resolve(str(training.weight), "--weight")
+        theirs.require([name for name in ours.columns if name not in ignored], "which training has")
+
+
 def load_table_reader(job: Job) -> None:
     """PyArrow is large, so it is imported only for a table, and only if there is room."""
     job.budget.require(arrow_import_bytes(), "PyArrow", later=job.later_bytes)
     from snugfit.data.encoding.convert import load_kernels
+    from snugfit.data.tables.part import BATCH_WORK_BYTES
 
     load_kernels(job)
+    job.budget.require(BATCH_WORK_BYTES, "a table's first rows", later=job.later_bytes)
 
 
 def _write_arrays(source: Source, out: BinaryIO, job: Job) -> None:

@@ -53,8 +53,9 @@ class Dataset:
     separator, header, decimal, day_first : default=None
         How a text table is written. None works it out for each file, or refuses if it cannot.
     encoding : str, default="utf-8"
-    quotes : bool, default=True
-        Whether a double quote at the start of a cell opens a quoted cell.
+    quotes : bool, default=None
+        Whether a double quote at the start of a cell opens a quoted cell. By default it does,
+        but a cell that swallows lines which all look like rows is refused.
     zero_based : bool, default=None
         Whether LIBSVM index 0 or 1 is the first column. By default a fit takes 0 if any file has
         that index, as scikit-learn does, and a fitted model keeps to what it was trained with.
@@ -81,7 +82,7 @@ class Dataset:
     decimal: str | None = None
     day_first: bool | None = None
     encoding: str = "utf-8"
-    quotes: bool = True
+    quotes: bool | None = None
     zero_based: bool | None = None
     float16: bool = False
     _share: Share | None = field(default=None, init=False)
@@ -100,7 +101,7 @@ class Dataset:
             raise InputError(f'The separator is {self.separator!r}. Give one character, or "tab".')
         if self.decimal not in (None, ".", ","):
             raise InputError(f'The decimal mark is {self.decimal!r}, and must be "." or ",".')
-        for name in ("header", "day_first", "zero_based"):
+        for name in ("header", "day_first", "quotes", "zero_based"):
             if getattr(self, name) not in (None, True, False):
                 raise InputError(f"{name} is {getattr(self, name)!r}, not True, False or None.")
         try:

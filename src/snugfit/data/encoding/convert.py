@@ -121,7 +121,7 @@ def _write(
 
     job.progress.stage(f"Encoding {table.name}")
     writer, census, count = StoreWriter(out), LabelCensus(), 0
-    with closing(reader.map(encode, table, encoding.columns, job)) as batches:
+    with closing(reader.map(encode, table, encoding.fields, job)) as batches:
         for blocks, labels, rows in batches:
             count += rows.batch.size
             if labels is None:

@@ -36,11 +36,6 @@ class Fields:
     guessed: set[str]  # the columns whose kind the user did not give
     ignored: list[str]
 
-    @property
-    def columns(self) -> list[str]:
-        fields = [*self.features, *filter(None, [self.target, self.weight])]
-        return list(dict.fromkeys(name for each in fields for name in each.columns))
-
 
 def choose_fields(table: Table, data: Dataset, rules: CellRules, job: Job) -> Fields:
     target, weight = (_one(table, getattr(data, role), role) for role in ("target", "weight"))
@@ -116,6 +111,7 @@ class _Sample:
     typed: str | None = None  # the kind that the file's own type for the column implies
     distinct: dict[str, None] = field(default_factory=dict)  # the first few, in order
     distinct_share: float = 0.0
+    zone: str = ""
 
 
 def _sample(table: Table, names: list[str], rules: CellRules, job: Job) -> dict[str, _Sample]:
@@ -156,7 +152,7 @@ def _extend(
         if pa.types.is_dictionary(cells.type) and is_number_type(cells.type.value_type):
             sample.typed = "categorical"
         elif is_time_type(cells.type):
-            sample.typed = "date"
+            sample.typed, sample.zone = "date", getattr(cells.type, "tz", None) or ""
         elif pa.types.is_floating(cells.type):
             sample.typed = "numeric"
     shortened = pc.utf8_slice_codeunits(distinct[:most], 0, 100)
@@ -170,7 +166,7 @@ def _guess(name: str, sample: _Sample, stated: str | None) -> Field:
     # Beside bare numbers, a sign is still a unit, but letters may be a factor, as in 5k.
     unit = min(named) if len(named) == 1 and ("" not in units or named <= _SIGNS) else ""
     kind = stated or sample.typed or _kind_of(values, units, sample.distinct_share)
-    return Field(name, kind, unit if kind in ("numeric", "bin") else "")
+    return Field(name, kind, {"numeric": unit, "bin": unit, "date": sample.zone}.get(kind, ""))
 
 
 def _kind_of(values: list[str], units: Counter[str], distinct_share: float) -> str:

@@ -124,7 +124,7 @@ def survey(table: Table, data: Dataset, job: Job) -> Survey:
         return rows, values
 
     reader = RowReader(rules, fields.target, fields.weight, data.skip_unlabelled, learning=True)
-    with closing(reader.map(read, table, fields.columns, job)) as batches:
+    with closing(reader.map(read, table, fields.features, job)) as batches:
         for rows, values in batches:
             classes = result.labels.add(rows, fields.target.name) if fields.target else None
             for profile, read_values in zip(result.profiles, values, strict=True):

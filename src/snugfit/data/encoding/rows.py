@@ -29,7 +29,7 @@ class RowReader(NamedTuple):
     learning: bool
 
     def map(
-        self, work: Callable[[ReadRows], Result], table: Table, columns: list[str], job: Job
+        self, work: Callable[[ReadRows], Result], table: Table, fields: list[Field], job: Job
     ) -> Generator[Result]:
         """Yield `work` of each batch that has rows, in order."""
         reader = FieldReader(self.rules, learning=self.learning)
@@ -44,8 +44,11 @@ class RowReader(NamedTuple):
             weights = self._weights(batch, reader)
             return work(ReadRows(batch, labels, weights, lambda field: reader.read(field, batch)))
 
-        roles = [field.name for field in (self.target, self.weight) if field]
-        return table.map(run, list(dict.fromkeys([*columns, *roles])), job)
+        if any(field.kind == "text" for field in fields):
+            table.expect_words()
+        used = [*fields, *filter(None, [self.target, self.weight])]
+        columns = dict.fromkeys(name for field in used for name in field.columns)
+        return table.map(run, list(columns), job)
 
     def _labelled(self, batch: Batch, reader: FieldReader) -> tuple[Batch, Array | Tokens | None]:
         if not self.target:

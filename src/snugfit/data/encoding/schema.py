@@ -21,7 +21,7 @@ class Field:
 
     name: str
     kind: str  # numeric, bin, date, categorical, text or cross
-    unit: str = ""  # that follows or precedes every number
+    unit: str = ""  # that follows or precedes every number; for times, the zone of their clock
     parts: list["Field"] = dataclasses.field(default_factory=list)
 
     @property

@@ -26,7 +26,7 @@ from snugfit.data.tables.table import Batch
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 
-CODE = re.compile(r"0[0-9]+|[0-9]{16,}")  # digits that float64 would not keep apart
+CODE = re.compile(r"0[0-9]+|[0-9]{16,}|\+[0-9]{10,}")  # digits that stand for no quantity
 LARGEST_NUMBER = 1e150  # its square must stay finite
 _HOURS = np.dtype("M8[h]")
 
@@ -110,11 +110,14 @@ class FieldReader:
     def _times(self, field: Field, batch: Batch) -> Array:
         cells = batch.cells[field.name]
         if is_time_type(cells.type):
-            local = pc.local_timestamp(cells) if getattr(cells.type, "tz", None) else cells
-            return local.to_numpy(zero_copy_only=False).astype(_HOURS)
+            if zone := getattr(cells.type, "tz", None):
+                cells = pc.local_timestamp(
+                    cells.cast(pa.timestamp(cells.type.unit, field.unit or zone))
+                )
+            return cells.to_numpy(zero_copy_only=False).astype(_HOURS)
         written = texts.with_nulls(cells, self.rules)
-        for zone in (None, r"(:[0-9.]+)(Z|[-+][0-9:]+)$"):
-            local = pc.replace_substring_regex(written, zone, r"\1") if zone else written
+        for offset in (None, r"(:[0-9.]+)(Z|[-+][0-9:]+)$"):
+            local = pc.replace_substring_regex(written, offset, r"\1") if offset else written
             with suppress(pa.ArrowInvalid):
                 return local.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False).astype(_HOURS)
         return self._each_distinct(

@@ -11,12 +11,12 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from snugfit.data.inputs import InputFile
-from snugfit.data.tables.part import Part, Piece, batch_rows, numbered
+from snugfit.data.tables.part import Part, Piece, Slice, bytes_of, numbered
 from snugfit.errors import InputError
 from snugfit.memory.budget import Budget
 from snugfit.memory.mapped import TOUCH_BYTES
 
-_PROBE_ROWS = 256
+_ROWS_PER_READ = 512
 _READ_BUFFER_BYTES = 2**16
 # An open Parquet column holds a dictionary and a page, both packed and unpacked. Writers keep
 # each near 1MB, except those that leave a whole column chunk in one page.
@@ -52,7 +52,7 @@ class ParquetPart(Part):
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
             chunks = map(group.column, range(group.num_columns))
-            sizes = (2 * (c.total_uncompressed_size + _READ_BUFFER_BYTES) for c in chunks)
+            sizes = (3 * c.total_uncompressed_size + _READ_BUFFER_BYTES // 2 for c in chunks)
             held = sum(size if large_pages else min(size, _OPEN_COLUMN_BYTES) for size in sizes)
             self.reader_bytes = max(self.reader_bytes, held)
 
@@ -69,21 +69,30 @@ class ParquetPart(Part):
     def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
         names = [self._names[column] for column in columns]
         with self._open() as parquet:
-            read = functools.partial(parquet.iter_batches, columns=names, use_threads=False)
-            probe = next(read(_PROBE_ROWS), None)
-            if probe is None:
-                return
             done = 0
-            for group in range(parquet.num_row_groups):
-                # The first rows show what a dictionary hides, and the metadata what they may lack.
-                about = parquet.metadata.row_group(group)
-                stored = about.total_byte_size / max(1, about.num_rows)
-                rows = batch_rows(len(names), max(probe.nbytes / probe.num_rows, stored))
-                for batch in read(rows, row_groups=[group]):
-                    cells = [batch.column(name) for name in names]
-                    ready = functools.partial(numbered, self.name, done, cells, batch.num_rows)
-                    done += batch.num_rows
+            for batch in self._gathered(parquet, names):
+                take = functools.partial(_views, batch, names, None)
+                for size, cells in self.slices(take, len(batch), len(batch)):
+                    ready = functools.partial(numbered, self.name, done, cells, size)
+                    done += size
                     yield Piece(ready, done / parquet.metadata.num_rows)
+
+    def _gathered(self, parquet: Any, names: list[str]) -> Iterator[Any]:
+        """Nothing tells how long rows are before they are read, so few are read at a time."""
+        gathered, rows, size = [], 0, 0
+        for group in range(parquet.num_row_groups):
+            about = parquet.metadata.row_group(group)
+            step = self.batch_rows(len(names), about.total_byte_size / max(1, about.num_rows))
+            for batch in parquet.iter_batches(
+                min(step, _ROWS_PER_READ), [group], names, use_threads=False
+            ):
+                gathered.append(batch)
+                rows, size = rows + len(batch), size + batch.get_total_buffer_size()
+                if rows + len(batch) > self.batch_rows(len(names), size / max(1, rows)):
+                    whole, gathered, rows, size = pa.concat_batches(gathered), [], 0, 0
+                    yield whole
+        if gathered:
+            yield pa.concat_batches(gathered)
 
 
 class ArrowPart(Part):
@@ -124,21 +133,29 @@ class ArrowPart(Part):
             reader = self._open(mapping)  # asked for some columns only, it would copy them whole
             for batch in self._batches(reader):
                 number += 1
-                rows = batch_rows(
-                    len(columns), batch.get_total_buffer_size() / max(1, batch.num_rows)
-                )
-                for start in range(0, batch.num_rows, rows):
+                share = number / getattr(reader, "num_record_batches", float("inf"))
+                for size, views in self.slices(
+                    functools.partial(_views, batch, columns, mapping), len(batch)
+                ):
                     copies = []
-                    for column in columns:
-                        cells = batch.column(column).slice(start, rows)
+                    for cells in views:
                         cells.validate(full=True)  # kernels will follow its offsets
                         copies.append(_copied(cells))
                         mapping.madvise(mmap.MADV_DONTNEED)
-                    size = min(rows, batch.num_rows - start)
-                    share = number / getattr(reader, "num_record_batches", float("inf"))
                     yield Piece(functools.partial(numbered, self.name, done, copies, size), share)
                     done += size
-                batch = cells = None  # before the next is unpacked
+                batch, cells, views = None, None, []  # before the next is unpacked
+
+
+def _views(
+    batch: Any, columns: list[Any], mapping: mmap.mmap | None, start: int, rows: int
+) -> Slice:
+    views, size = [batch.column(column).slice(start, rows) for column in columns], 0
+    for view in views:
+        size += bytes_of(view)
+        if mapping:
+            mapping.madvise(mmap.MADV_DONTNEED)
+    return views, size
 
 
 def _copied(cells: Any) -> Any:

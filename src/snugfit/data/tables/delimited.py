@@ -17,7 +17,7 @@ from snugfit.data import chunks
 from snugfit.data.dataset import Dataset
 from snugfit.data.inputs import InputFile
 from snugfit.data.tables.dialect import Expected, find_dialect, spelling_of
-from snugfit.data.tables.part import BATCH_BYTES, BATCH_CELLS, Part, Piece, RawBatch
+from snugfit.data.tables.part import BATCH_CELLS, Part, Piece, RawBatch
 from snugfit.data.tables.row_scanner import Syntax, last_row_end, row_table
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
@@ -25,7 +25,10 @@ from snugfit.memory.budget import Budget
 
 _HEAD_BYTES = 2**20
 _LINE_BREAK = re.compile(rb"\r\n|\r|\n")
-_OPEN_QUOTE = "Close it, or pass --no-quotes if quotes in this file are ordinary characters."
+_OPEN_QUOTE = (
+    "Close it, or pass --no-quotes if quotes in this file are ordinary characters, "
+    "or --quotes if a cell really holds lines that look like rows."
+)
 
 
 class DelimitedPart(Part):
@@ -36,7 +39,12 @@ class DelimitedPart(Part):
             head, *more = [piece for piece, _ in itertools.islice(pieces, 2)] or [b""]
         dialect = find_dialect(head, not more, file.name, options, expected)
         self._lines_before_data = dialect.lines_before_data
-        self._syntax = Syntax(ord(dialect.separator), bool(options.quotes), dialect.padded_quotes)
+        self._syntax = Syntax(
+            ord(dialect.separator),
+            options.quotes is not False,
+            dialect.padded_quotes,
+            0 if options.quotes or dialect.width == 1 else dialect.width,
+        )
         self.has_header = dialect.names is not None
         self.columns = dialect.names or list(map(str, range(dialect.width)))
         if any("\N{REPLACEMENT CHARACTER}" in name for name in self.columns):
@@ -45,12 +53,12 @@ class DelimitedPart(Part):
         self.spelling = spelling_of(cells, dialect.separator)
         self.reader_bytes = chunks.decompression_bytes(file)
         cell_bytes = 1 + sum(map(len, cells)) // max(1, len(cells))
-        self._chunk_bytes = min(BATCH_BYTES, BATCH_CELLS * cell_bytes)
+        self.batch_bytes = min(self.batch_bytes, BATCH_CELLS * cell_bytes)
 
     def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
         size = max(1, self._file.path.stat().st_size)
         line, to_skip = 1, self._lines_before_data
-        pieces = chunks.read_pieces(self._file, self._chunk_bytes, self._encoding)
+        pieces = chunks.read_pieces(self._file, self.batch_bytes, self._encoding)
         for text, position in chunks.whole_rows(self._file, pieces, budget, self._find_cut):
             if text is None:
                 raise InputError(

@@ -54,11 +54,12 @@ def find_dialect(
     if "\0" in text[:200]:
         raise InputError(
             f"{name} is not UTF-8 text. If it is UTF-16, pass --encoding utf-16. {NOT_TEXT} "
-            "Save a workbook as CSV, and unpack a zip file."
+            "Save a workbook as CSV."
         )
     stated = re.match(r'"?sep=(.)"?\r?\n', text)  # Excel's own note
     separators = options.separator or (stated[1] if stated else SEPARATORS)
-    readings = {each: _sample(text, whole, each, options.quotes) for each in separators}
+    quotes = options.quotes is not False
+    readings = {each: _sample(text, whole, each, quotes) for each in separators}
     wanted = {folded(each) for each in expected.names}
     separator = max(readings, key=lambda each: _merit(readings[each], wanted))
     rows = readings[separator][bool(stated) :]
@@ -74,7 +75,7 @@ def find_dialect(
             f"{name} has {len(first.cells):,} columns, past the limit of {MAX_COLUMNS:,}. "
             "Write so wide a table as LIBSVM, or pass it as an array."
         )
-    padded = options.quotes and f'{separator} "' in text and _pads_quotes(text, separator, rows)
+    padded = quotes and f'{separator} "' in text and _pads_quotes(text, separator, rows)
     has_header = (
         _is_header(first.cells, data, expected) if options.header is None else options.header
     )

@@ -6,11 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from snugfit.data.tables.part import Cells, Part, Piece, batch_rows, numbered
+from snugfit.data.tables.part import Cells, Part, Piece, Slice, bytes_of, numbered
 from snugfit.errors import InputError
 from snugfit.memory.budget import Budget
-
-_FIRST_ROWS = 256
 
 
 class FramePart(Part):
@@ -28,30 +26,26 @@ class FramePart(Part):
         self.columns = [str(name).strip() for name in names]
 
     def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
-        total, start, rows = len(self._frame), 0, _FIRST_ROWS
-        while start < total:
+        def take(start: int, rows: int) -> Slice:
             cells = [self._slice(column, start, rows) for column in columns]
-            size = min(rows, total - start)
-            yield Piece(
-                functools.partial(numbered, self.name, start, cells, size), (start + size) / total
-            )
-            # Slices grow by steps, each sized by the last, since rows may get longer.
-            start += size
-            rows = min(
-                4 * rows, batch_rows(len(columns), sum(each.nbytes for each in cells) / size)
-            )
+            return cells, sum(map(bytes_of, cells))
+
+        done, total = 0, len(self._frame)
+        for size, cells in self.slices(take, total):
+            ready = functools.partial(numbered, self.name, done, cells, size)
+            done += size
+            yield Piece(ready, done / total)
 
     def _slice(self, column: int, start: int, rows: int) -> Cells:
         if hasattr(self._frame, "iloc"):
             series = self._frame.iloc[start : start + rows, column]
             if hasattr(series, "sparse"):
                 series = series.sparse.to_dense()
-            # An object column may mix numbers and words, as a text file's may.
-            mixed = (
-                getattr(series.dtype, "categories", series).dtype == object
-                or series.dtype.kind == "c"
-            )
-            cells = pa.array(series.astype("string") if mixed else series)
+            # An object column may mix numbers and words, as a text file's may. Periods and
+            # intervals are of that kind too, and Arrow would take them for their storage.
+            kind = getattr(series.dtype, "categories", series).dtype
+            as_text = kind.kind in "Oc" and not kind.name.startswith(("str", "large_str"))
+            cells = pa.array(series.astype("string") if as_text else series)
         elif hasattr(self._frame, "to_series"):
             cells = self._frame.to_series(column).slice(start, rows).to_arrow()
         else:

@@ -14,6 +14,7 @@ class Syntax(NamedTuple):
     separator: int
     quotes: bool
     padded_quotes: bool
+    suspect_width: int = 0  # quoted lines of this many cells are taken for swallowed rows
 
 
 @kernel
@@ -21,7 +22,8 @@ def scan_rows(text: Array, syntax: Any, ends: Array, widths: Array) -> tuple[int
     """Note the end and the number of cells of as many rows as `ends` has room for.
 
     Returns the whole rows, where the last of them ends, and whether the next has a stray quote:
-    one that runs over a line break and then closes in the middle of a cell.
+    one that runs over a line break and then closes in the middle of a cell, or that
+    swallows several lines which all look like rows.
     """
     rows = last_end = at = 0
     width, cell_start = 1, True
@@ -29,20 +31,20 @@ def scan_rows(text: Array, syntax: Any, ends: Array, widths: Array) -> tuple[int
         byte = text[at]
         at += 1
         if byte == _QUOTE and cell_start and syntax.quotes:
-            spans_lines = False
+            breaks = row_like = separators = 0
             while at < text.size:
                 at += 1
                 if text[at - 1] != _QUOTE:
-                    spans_lines |= text[at - 1] == _LF
+                    separators += text[at - 1] == syntax.separator
+                    if text[at - 1] == _LF:
+                        row_like += breaks > 0 and separators + 1 == syntax.suspect_width
+                        breaks, separators = breaks + 1, 0
                 elif at < text.size and text[at] == _QUOTE:
                     at += 1
                 else:
                     break
-            if (
-                spans_lines
-                and at < text.size
-                and text[at] not in (syntax.separator, _LF, _CR, _SPACE)
-            ):
+            closes_cell = at == text.size or text[at] in (syntax.separator, _LF, _CR, _SPACE)
+            if (breaks and not closes_cell) or (row_like >= 2 and row_like == breaks - 1):
                 return rows, last_end, True
             cell_start = False
         elif byte == syntax.separator:

@@ -20,7 +20,14 @@ from snugfit.data.tables.columnar import ArrowPart, ParquetPart
 from snugfit.data.tables.delimited import DelimitedPart
 from snugfit.data.tables.dialect import Expected
 from snugfit.data.tables.frames import FramePart
-from snugfit.data.tables.part import BATCH_WORK_BYTES, Cells, Part, Piece
+from snugfit.data.tables.part import (
+    BATCH_BYTES,
+    BATCH_WORK_BYTES,
+    COLUMN_WORK_BYTES,
+    Cells,
+    Part,
+    Piece,
+)
 from snugfit.data.tables.spelling import Spelling
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
@@ -28,7 +35,6 @@ from snugfit.memory.budget import Budget
 from snugfit.runtime.job import Job
 from snugfit.runtime.threads import Result, in_flight, ordered_map, threads_within
 
-_LEARNED_BYTES = BATCH_WORK_BYTES // 2  # levels and code that stay, for the advice in a refusal
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -76,6 +82,7 @@ class Table:
                 else [_open(file, data, expected) for file in files]
             )
         self.name = describe(files) if files else parts[0].name
+        self._batch_bytes = BATCH_WORK_BYTES + COLUMN_WORK_BYTES * len(parts[0].columns)
         partitions = [_partitions(file) for file in files] or [{}]
         self._members = [_member(*pair) for pair in zip(parts, partitions, strict=True)]
         # A folder such as run=3 above all the files tells none of them apart.
@@ -115,7 +122,9 @@ class Table:
     @property
     def least_bytes(self) -> int:
         """The memory that reading takes on one thread: a batch, and what is left of the last."""
-        return BATCH_WORK_BYTES * 3 // 2 + max(member.part.reader_bytes for member in self._members)
+        return self._batch_bytes * 3 // 2 + max(
+            member.part.reader_bytes for member in self._members
+        )
 
     def resolve(self, given: str, option: str) -> list[str]:
         """The columns meant by a name, a position, a range such as 1-13, or a list of those."""
@@ -126,8 +135,12 @@ class Table:
             return [name for each in given.split(",") for name in self.resolve(each, option)]
         if span := re.fullmatch(r"\s*([0-9]+)(?:-([0-9]+))?\s*", given):
             first, last = int(span[1]), int(span[2] or span[1])
-            if first <= last < len(header.names):
+            if first <= last < len(header.names) and self.has_header:
                 return header.names[first : last + 1]
+            if first < last and not self.has_header:  # numbered as in training, target and all
+                return [
+                    name for at in range(first, last + 1) for name in self.resolve(str(at), option)
+                ]
         hint = "" if self.has_header else " (it has no header, so they go by position)"
         raise header.absent(given, f"which {option} names{hint}")
 
@@ -175,6 +188,11 @@ class Table:
                 part, Header(part.columns + partition_names, part.name), partitions
             )
 
+    def expect_words(self) -> None:
+        """Cut smaller batches: text grows far more than other cells when it is encoded."""
+        for member in self._members:
+            member.part.batch_bytes = min(member.part.batch_bytes, BATCH_BYTES // 4)
+
     def read(self, names: list[str], budget: Budget) -> Iterator[Batch]:
         """The named columns on this thread alone. The caller has reserved `least_bytes`."""
         return (finish() for finish, _ in self._batches(names, budget))
@@ -191,7 +209,7 @@ class Table:
 
         def cost(threads: int) -> int:
             # A finished batch that waits its turn holds about half of what it took.
-            return self.least_bytes + BATCH_WORK_BYTES * (threads + in_flight(threads) - 2) // 2
+            return self.least_bytes + self._batch_bytes * (threads + in_flight(threads) - 2) // 2
 
         def run(item: tuple[Callable[[], Batch], float]) -> tuple[Result | None, int, float]:
             batch = item[0]()
@@ -200,7 +218,7 @@ class Table:
         with (
             plain_allocator(),
             job.budget.reserve(
-                cost(1), f"reading {self.name}", most=cost(most_threads), later=_LEARNED_BYTES
+                cost(1), f"reading {self.name}", most=cost(most_threads), later=self._batch_bytes
             ) as room,
         ):
             threads = threads_within(room, cost, most_threads)

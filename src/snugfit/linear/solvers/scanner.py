@@ -75,7 +75,10 @@ class Scanner:
             window.fill(hands[number])
             for block, rows in window.spans:
                 self._duals.read(self._first_rows[block], window.duals[rows])
-            score_rows(window.rows, frozen.coef, frozen.intercept, window.scores)
+            if frozen.updates:
+                score_rows(window.rows, frozen.coef, frozen.intercept, window.scores)
+            else:
+                window.scores[:] = frozen.intercept
             return window, prepare(number, window)
 
         loading = closing(ordered_map(load, range(len(hands)), self._threads))
