@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from snugfit.data.dataset import Dataset, files_of
+from snugfit.data.dataset import Dataset, files_of, share_of
 from snugfit.data.encoding.convert import table_for_model
 from snugfit.data.encoding.texts import as_strings
 from snugfit.data.formats import is_store
@@ -55,6 +55,8 @@ def _kept_columns(
         return None, []
     if not model.encoding or is_store(files_of(data)):
         raise InputError("--keep copies columns from a table, and this data is none. Drop it.")
+    if share_of(data) or data.skip_unlabelled:
+        raise InputError("keep needs every row, so the Dataset can be neither split nor thinned.")
     table = table_for_model(data, model.encoding)
     kept = list(dict.fromkeys(name for given in keep for name in table.resolve(given, "--keep")))
     table.require(kept, "which --keep names")

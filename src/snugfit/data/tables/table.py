@@ -102,7 +102,6 @@ class Table:
                 doubt_points=own.doubt_points or trained.decimal == ",",
                 day_first=own.day_first if settled else self.day_first,
             )
-
         self.decimal = "," if any(part.spelling.decimal == "," for part in parts) else None
 
     @property
@@ -195,7 +194,9 @@ class Table:
 
     def read(self, names: list[str], budget: Budget) -> Iterator[Batch]:
         """The named columns on this thread alone. The caller has reserved `least_bytes`."""
-        return (finish() for finish, _ in self._batches(names, budget))
+        for finish, _ in self._batches(names, budget):
+            yield finish()
+            budget.confirm(f"reading {self.name}", later=BATCH_WORK_BYTES)
 
     def map(
         self,
