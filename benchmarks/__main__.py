@@ -1,10 +1,10 @@
-"""python -m benchmarks [text] [memory] [scale] [selection] [flights] [csv] [parquet]"""
+"""python -m benchmarks [NAME...]. docs/benchmarks.md says what each one measures."""
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import parquet, race, scale, selection, tables
+from benchmarks import columns, family, nist, parquet, race, scale, selection, tables
 
 BENCHMARKS = {
     "text": race.from_text,
@@ -14,6 +14,11 @@ BENCHMARKS = {
     "flights": tables.late_flights,
     "csv": tables.click_table,
     "parquet": parquet.huge_row_group,
+    "family-clicks": family.on_clicks,
+    "family-fashion": family.on_fashion,
+    "lasso": columns.lasso,
+    "classes": columns.ten_classes,
+    "nist": nist.digits,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -7,43 +7,51 @@ give all their memory to windows, and get the number of epochs per window that s
 import math
 import statistics
 import time
-from contextlib import closing, suppress
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 import snugfit
 from benchmarks import fashion
 from benchmarks.table import print_table
+from snugfit.data.columns import glance
 from snugfit.data.opening import open_source
 from snugfit.data.windows import WindowShape, in_order
-from snugfit.linear.model import signs
-from snugfit.linear.objective.problem import LOSSES, Problem
-from snugfit.linear.solvers.driver import Stopping, drive
-from snugfit.linear.solvers.dual_ascent import DualAscent, load_kernels
-from snugfit.linear.solvers.plan import LEAST_WINDOW_BYTES, ROW_BYTES, Plan
+from snugfit.linear.objective.hinge import Hinge
+from snugfit.linear.objective.problem import Problem
+from snugfit.linear.solvers.driver import Driver
+from snugfit.linear.solvers.dual.learner import Approach
+from snugfit.linear.solvers.dual.solver import DualAscent, load_kernels
+from snugfit.linear.solvers.dual.working_set import ROW_BYTES
+from snugfit.linear.solvers.plan import LEAST_WINDOW_BYTES, Plan, Shape
+from snugfit.linear.solvers.task import Setting, Stopping, Task, View
 from snugfit.runtime.job import start_job
 from snugfit.runtime.progress import Progress
 from snugfit.runtime.threads import in_flight
 
-PROBLEM = Problem(LOSSES["hinge"], C=1.0, fit_intercept=False)
+PROBLEM = Problem(Hinge(), C=1.0, fit_intercept=False)
 TOLERANCE = 1e-4
 PATIENCE = 12  # a rule is stopped once it has taken this many times the time of the first
 RESIDENT_SHARE = 1 / 8
 
 
 class Regrouped(DualAscent):
-    epochs = 1
+    def repeat(self, epochs: int) -> None:
+        (learner,) = self.learners
+        visit = learner.visit
 
-    def _visit(self, window, prepared):
-        for _ in range(self.epochs - 1):
-            self._ascend(window.batch, self._rng.permutation(window.count))
-        super()._visit(window, prepared)
+        def again(window, prepared):
+            orders = [self._rng.permutation(window.count) for _ in range(epochs - 1)]
+            visit(window, prepared._replace(order=np.concatenate([*orders, prepared.order])))
+
+        learner.visit = again
 
 
 class Sequential(Regrouped):
     def _deal(self):
-        return in_order(self._source.block_rows.size, self._plan.window.blocks)
+        return in_order(self._setting.source.block_rows.size, self._shape.blocks)
 
 
 class _OutOfTimeError(Exception):
@@ -75,19 +83,25 @@ class Rule(NamedTuple):
 def _fit(store: snugfit.Dataset, rule: Rule, seconds: float, seed: int = 0) -> Result:
     threads = 1 if rule.one_window else None
     with start_job(n_jobs=threads) as job, open_source(store, None, job) as data:
-        load_kernels(PROBLEM, data)
+        view = View(*np.array(list(data.labels.counts.items()), float).T)
+        task = Task(
+            PROBLEM, view, Stopping(TOLERANCE, 10**6), np.zeros((1, data.features)), np.zeros(1)
+        )
+        load_kernels(task, data, anchored=False)
         resident, windows = int(RESIDENT_SHARE * data.disk_bytes), in_flight(job.threads)
         selecting = rule.solver is DualAscent
         window_bytes = LEAST_WINDOW_BYTES if selecting else resident // windows
         window = WindowShape.within(data, window_bytes, ROW_BYTES)
         working_set = resident - windows * window.size if selecting else 0
-        plan = Plan(window, working_set, job.threads, spill_duals=False, resident_bytes=0)
+        plan = Plan(Shape(1, window, working_set, 0), job.threads, spill=False, resident_bytes=0)
         job.progress = watch = _Watch(seconds)
         start = time.perf_counter()
-        solver = rule.solver(PROBLEM, data, partial(signs, classes=[-1, 1]), plan, job, seed)
-        solver.epochs = rule.epochs
-        with closing(solver), suppress(_OutOfTimeError):
-            drive(solver, data.features, Stopping(TOLERANCE, max_passes=10**6), job)
+        setting = Setting(data, np.sign, job, seed)
+        solver = rule.solver([task], [Approach(glance(data), 0, math.inf)], setting, plan)
+        if not selecting:
+            solver.repeat(rule.epochs)
+        with suppress(_OutOfTimeError):
+            Driver([task], setting).run(solver)
         return Result(time.perf_counter() - start, watch.passes, watch.gap)
 
 
@@ -101,8 +115,8 @@ def working_sets(folder: Path, _rows: int, repeats: int) -> None:
     gaps = median(Rule(DualAscent), math.inf)
     results, patience = {"Largest gaps": gaps}, PATIENCE * gaps.seconds
     for name, solver in {"Regrouped windows": Regrouped, "Sequential batches": Sequential}.items():
-        rules = [Rule(solver, epochs, one) for epochs in (1, 3, 8, 24) for one in (False, True)]
-        trials = {rule: _fit(store, rule, patience) for rule in rules}
+        rules = [Rule(solver, epochs, one) for epochs in (1, 3, 8) for one in (False, True)]
+        trials = {rule: _fit(store, rule, patience / 3) for rule in rules}
         best = min(rules, key=lambda rule: (max(trials[rule].gap, TOLERANCE), trials[rule].seconds))
         name += f", epochs: {best.epochs}, windows: {'one' if best.one_window else 'several'}"
         results[name] = median(best, patience)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import scipy.sparse
+import scipy.special
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC, LinearSVC
 
@@ -9,11 +10,17 @@ from snugfit.data.opening import open_source
 from snugfit.data.windows import Window, WindowShape
 from snugfit.runtime.job import start_job
 
+EPSILON = 0.3
 LOSS_FORMULAS = {
-    "logistic": lambda margins: np.logaddexp(0, -margins),
-    "hinge": lambda margins: np.maximum(1 - margins, 0),
-    "squared_hinge": lambda margins: np.maximum(1 - margins, 0) ** 2,
+    "logistic": lambda y, s: np.logaddexp(0, -y * s),
+    "hinge": lambda y, s: np.maximum(1 - y * s, 0),
+    "squared_hinge": lambda y, s: np.maximum(1 - y * s, 0) ** 2,
+    "squared": lambda y, s: (y - s) ** 2 / 2,
+    "epsilon_insensitive": lambda y, s: np.maximum(np.abs(y - s) - EPSILON, 0),
+    "squared_epsilon_insensitive": lambda y, s: np.maximum(np.abs(y - s) - EPSILON, 0) ** 2,
+    "poisson": lambda y, s: np.exp(s) - y * s - y + scipy.special.xlogy(y, y),
 }
+MARGIN_LOSSES = ("logistic", "hinge", "squared_hinge")
 
 
 def problem(seed=0, rows=300, features=12, sparse=False):
@@ -27,9 +34,22 @@ def problem(seed=0, rows=300, features=12, sparse=False):
     return (scipy.sparse.csr_matrix(X) if sparse else X), y
 
 
+def labelled(kind, seed=0, rows=300, features=12, sparse=False):
+    """`problem`'s features, half of them useless, with labels of this kind."""
+    X, signs = problem(seed, rows, features, sparse)
+    rng = np.random.default_rng(seed + 1000)
+    scores = X @ (rng.normal(size=features) * (np.arange(features) % 2)) + rng.normal(size=rows)
+    return X, {
+        "signs": signs,
+        "classes": np.digitize(scores, np.quantile(scores, [0.2, 0.5])),
+        "numbers": 5 + scores,
+        "counts": rng.poisson(np.exp(scores / scores.std())),
+    }[kind]
+
+
 def objective(loss, C, X, y, coef, intercept):
     coef = np.ravel(coef)
-    return C * LOSS_FORMULAS[loss](y * (X @ coef + intercept)).sum() + coef @ coef / 2
+    return C * LOSS_FORMULAS[loss](y, X @ coef + intercept).sum() + coef @ coef / 2
 
 
 def reference_optimum(loss, C, X, y, fit_intercept):
@@ -64,7 +84,7 @@ def _squared_hinge_by_newton(C, X, y, fit_intercept):
 def read_all(X, y=None, n_jobs=None, encode=lambda labels: labels):
     """The matrix and labels that the kernels would see."""
     with start_job(n_jobs=n_jobs) as job, open_source(X, y, job, labelled=False) as source:
-        window = Window(source, WindowShape.within(source, 2**40, 0), encode, weighted=True)
+        window = Window(source, WindowShape.within(source, 2**40, 0), encode)
         window.fill(np.arange(source.block_rows.size))
         offsets, indices, values = window.rows
         shape, entries = (source.rows, source.features), int(offsets[-1])

@@ -82,6 +82,49 @@ def test_memory_does_not_grow_with_rows(tmp_path):
     assert json.loads(ran.stdout)["auc"] == 0.75
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--model lasso --alpha 1e-3",
+        "--model ridge --cv 2 --strengths 10,100",
+        "--model poisson --alpha 0 --max-passes 6",
+    ],
+)
+def test_regressions_on_a_million_features(tmp_path, options):
+    data = clicks.libsvm_file(tmp_path, 60_000)
+    _, limit = _under_the_least_limit(
+        "train", data, *options.split(), "--tol", 0.05, "--out", tmp_path / "m"
+    )
+    assert limit < 512 * MB
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        "LogisticRegression(C=0.01, tol=0.01, memory_limit='+100MB').fit(data)",
+        "LassoCV(alphas=8, eps=0.1, cv=3, memory_limit='+120MB').fit(data)",
+        "RidgeCV(memory_limit='+120MB').fit(data)",
+    ],
+)
+def test_gram_matrices_on_a_store_larger_than_the_limit(tmp_path, fit):
+    X = np.random.default_rng(0).standard_normal((70_000, 500), np.float32)
+    y = np.digitize(X[:, :40].sum(axis=1), [-3, 3])
+    snugfit.convert(X, y, out=(path := tmp_path / "store"))
+    script = f"""
+import numpy as np
+from snugfit import *
+data = Dataset({str(path)!r})
+Ridge().fit([[0.0], [1.0]], [0, 1])
+model = {fit}
+print(model.report_.memory_limit, abs(np.atleast_2d(model.coef_)[0]).argsort()[-40:].max())
+"""
+    ran = process.run(sys.executable, "-c", script).checked()
+    path.unlink()
+    limit, last_of_the_strongest = map(int, ran.stdout.split())
+    assert ran.peak <= limit
+    assert last_of_the_strongest == 39
+
+
 def test_a_wide_model_is_fitted_saved_and_loaded_under_the_limit(tmp_path):
     (path := tmp_path / "wide.svm").write_text("1 1:1\n0 20000000:1\n")
     _under_the_least_limit("train", path, "--out", tmp_path / "m")

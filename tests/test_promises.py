@@ -23,17 +23,23 @@ def test_an_old_model_scores_raw_rows_and_an_old_store_as_it_did(folder):
 
 
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
-def test_an_old_checkpoint_goes_on_to_the_old_optimum(folder, tmp_path):
-    shutil.copy(folder / "fit.checkpoint", tmp_path)
-    model = snugfit.LogisticRegression(checkpoint=tmp_path, tol=1e-9)
-    model.fit(snugfit.Dataset(folder / "orders.store"))
-    old = snugfit.load(folder / "orders.model").report_
+@pytest.mark.parametrize("name", ["orders", "hinge"])  # by Newton's method, and by dual ascent
+def test_an_old_checkpoint_goes_on_to_the_old_optimum(folder, name, tmp_path):
+    shutil.copy(folder / f"{name}.checkpoint", tmp_path / "fit.checkpoint")
+    model = snugfit.load(folder / f"{name}.model")
+    old = model.report_
+    model.set_params(checkpoint=tmp_path, random_state=1).fit(
+        snugfit.Dataset(folder / "orders.store")
+    )
     assert model.report_.gap_by_pass[:3] == old.gap_by_pass[:3]
-    assert model.report_.objective == pytest.approx(old.objective, rel=2e-9)
+    assert model.report_.objective == pytest.approx(old.objective, rel=2 * model.tol)
 
 
 def test_the_public_names():
-    names = "Dataset InputError LinearSVC LogisticRegression MemoryLimitError"
-    names += " clear_cache convert inspect load write_predictions write_report"
+    names = "Dataset ElasticNet ElasticNetCV InputError Lasso LassoCV LinearSVC LinearSVR"
+    names += (
+        " LogisticRegression LogisticRegressionCV MemoryLimitError PoissonRegressor Ridge RidgeCV"
+    )
+    names += " clear_cache convert fit_path inspect load write_predictions write_report"
     assert snugfit.__all__ == names.split()
     assert all(callable(getattr(snugfit, name)) for name in snugfit.__all__)

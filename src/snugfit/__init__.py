@@ -9,9 +9,22 @@ if TYPE_CHECKING:
     from snugfit.data.cache import clear_cache
     from snugfit.data.converting import convert
     from snugfit.data.dataset import Dataset
+    from snugfit.linear.estimators.classifiers import LinearSVC, LogisticRegression
     from snugfit.linear.estimators.loading import load
-    from snugfit.linear.estimators.logistic import LogisticRegression
-    from snugfit.linear.estimators.svm import LinearSVC
+    from snugfit.linear.estimators.path import fit_path
+    from snugfit.linear.estimators.regressors import (
+        ElasticNet,
+        Lasso,
+        LinearSVR,
+        PoissonRegressor,
+        Ridge,
+    )
+    from snugfit.linear.estimators.validated import (
+        ElasticNetCV,
+        LassoCV,
+        LogisticRegressionCV,
+        RidgeCV,
+    )
     from snugfit.report.html import write_report
     from snugfit.report.inspection import inspect
     from snugfit.report.predictions import write_predictions
@@ -19,12 +32,22 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Dataset",
+    "ElasticNet",
+    "ElasticNetCV",
     "InputError",
+    "Lasso",
+    "LassoCV",
     "LinearSVC",
+    "LinearSVR",
     "LogisticRegression",
+    "LogisticRegressionCV",
     "MemoryLimitError",
+    "PoissonRegressor",
+    "Ridge",
+    "RidgeCV",
     "clear_cache",
     "convert",
+    "fit_path",
     "inspect",
     "load",
     "write_predictions",
@@ -34,10 +57,20 @@ __all__ = [
 # Imported on first use: the command starts at once, and never pays for scikit-learn.
 _HOMES = {
     "Dataset": "data.dataset",
-    "LinearSVC": "linear.estimators.svm",
-    "LogisticRegression": "linear.estimators.logistic",
+    "ElasticNet": "linear.estimators.regressors",
+    "ElasticNetCV": "linear.estimators.validated",
+    "Lasso": "linear.estimators.regressors",
+    "LassoCV": "linear.estimators.validated",
+    "LinearSVC": "linear.estimators.classifiers",
+    "LinearSVR": "linear.estimators.regressors",
+    "LogisticRegression": "linear.estimators.classifiers",
+    "LogisticRegressionCV": "linear.estimators.validated",
+    "PoissonRegressor": "linear.estimators.regressors",
+    "Ridge": "linear.estimators.regressors",
+    "RidgeCV": "linear.estimators.validated",
     "clear_cache": "data.cache",
     "convert": "data.converting",
+    "fit_path": "linear.estimators.path",
     "inspect": "report.inspection",
     "load": "linear.estimators.loading",
     "write_predictions": "report.predictions",

@@ -12,7 +12,7 @@ from sklearn import metrics
 
 import snugfit
 from benchmarks import process
-from tests.helpers import objective, problem, reference_optimum, write_libsvm
+from tests.helpers import labelled, objective, problem, reference_optimum, write_libsvm
 
 X, y = problem(sparse=True)
 
@@ -54,6 +54,57 @@ def test_the_svm(tmp_path, data, options, loss):
     assert reached == pytest.approx(reference_optimum(loss, 1, X, y, False), rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("options", "kind", "estimator"),
+    [
+        ("--model ridge --alpha 3", "numbers", snugfit.Ridge(3)),
+        ("--model lasso --alpha 0.1", "numbers", snugfit.Lasso(0.1)),
+        (
+            "--model elasticnet --alpha 0.1 --l1-ratio 0.2",
+            "numbers",
+            snugfit.ElasticNet(0.1, l1_ratio=0.2),
+        ),
+        (
+            "--model svr --epsilon 0.3 --tol 1e-9",
+            "numbers",
+            snugfit.LinearSVR(epsilon=0.3, tol=1e-9),
+        ),
+        ("--model poisson --alpha 0.1", "counts", snugfit.PoissonRegressor(alpha=0.1)),
+        (
+            "--l1-ratio 1 --class-weight 2=3",
+            "classes",
+            snugfit.LogisticRegression(l1_ratio=1, class_weight={2: 3}),
+        ),
+    ],
+)
+def test_each_model_is_the_estimators(tmp_path, options, kind, estimator):
+    X, y = labelled(kind, sparse=True)
+    data, model = write_libsvm(tmp_path / "data.svm", X, y), tmp_path / "m"
+    outputs = ["--out", model, "--report", tmp_path / "r.html", "--validation", data, "--json"]
+    ran = process.snugfit("train", data, *options.split(), *outputs).checked()
+    expected = estimator.fit(X, y).evaluate(X, y)
+    assert json.loads(ran.stdout)["validation"] == pytest.approx(expected, rel=1e-4)
+    np.testing.assert_allclose(snugfit.load(model).coef_, estimator.coef_, atol=1e-3)
+    if kind in ("counts", "classes"):
+        header, *rows = csv.reader(
+            process.snugfit("predict", model, data).checked().stdout.splitlines()
+        )
+        numbers = np.array(rows, float)
+        np.testing.assert_allclose(numbers[:, 0], estimator.predict(X), 1e-6)
+        assert header[1:] == [f"probability_{k}" for k in getattr(estimator, "classes_", [])]
+        assert "index " in process.snugfit("inspect", model).checked().stdout
+
+
+def test_cross_validation_shows_its_scores_and_takes_the_best(tmp_path):
+    data = write_libsvm(tmp_path / "data.svm", *labelled("numbers", sparse=True))
+    options = ["--model", "ridge", "--cv", 4, "--strengths", "1e5,1,1e3", "--out", tmp_path / "m"]
+    lines = process.snugfit("train", data, *options).checked().stdout.splitlines()
+    errors = [float(line.split()[1]) for line in lines[1:4]]
+    assert errors[1] < errors[2] < errors[0]
+    assert lines[2].endswith("chosen")
+    assert snugfit.load(tmp_path / "m").alpha == 1
+
+
 def test_a_fit_that_stops_short_warns(tmp_path, data):
     ran = process.snugfit("train", data, "--out", tmp_path / "m", "--max-passes", 3, "--json")
     report = json.loads(ran.checked().stdout)
@@ -70,9 +121,11 @@ def test_a_fit_that_stops_short_warns(tmp_path, data):
         ("1 1:1\n0 1:NaN\n", [], 'bad.svm, line 2: the value in "1:NaN"'),
         ("1 1:1\n1 2:1\n", [], "bad.svm has only one class"),
         ("1 1:1\n0 1:1\n\n2:1\n", [], "bad.svm, line 4: the row has no label"),
+        ("1 1:1\n-2 2:1\n", ["--model", "poisson"], "bad.svm, line 2: the label -2"),
+        ("1 1:1\n0 2:1\n", ["--alpha", "2"], "--alpha does not apply to --model logistic"),
         ("", [], "bad.svm holds no rows"),
         ("1 1:1\n0 99999999999:1\n", [], "bad.svm, line 2: the index"),
-        ("1 1:1\n0 2000000000:1\n", ["--memory-limit", "1GB"], "2,000,000,000 features"),
+        ("1 1:1\n0 2000000000:1\n", ["--memory-limit", "1GB"], "2,000,000,000"),
         ("1 1:1\n0 2:1\n", ["--memory-limit", "100MB"], "Raise the limit to"),
         ("1 1:1\n0 2:1\n", ["--memory-limit", "plenty"], "not a size"),
         ("1 1:1\n0 2:1\n", ["missing.svm"], "missing.svm does not exist"),

@@ -1,21 +1,17 @@
-"""The objective, recomputed here, is never further from a peer's optimum than `gap_` says."""
+"""Under dual ascent, the objective is never further from a peer's optimum than `gap_` says."""
 
-import dataclasses
 import itertools
 import warnings
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from sklearn.exceptions import ConvergenceWarning
 
 import snugfit
-from snugfit.data import arrays, source
-from snugfit.data.windows import WindowShape
-from snugfit.linear import fitting
-from snugfit.linear.objective.certificate import Certificate, Iterate
+from snugfit.linear.objective.dual_certificate import DualCertificate, Tally
+from snugfit.linear.objective.loss import step
 from snugfit.linear.objective.problem import LOSSES, Problem
-from tests.helpers import objective, problem, reference_optimum
+from tests.helpers import MARGIN_LOSSES, objective, problem, reference_optimum
 
 
 def estimator(loss, **parameters):
@@ -24,26 +20,14 @@ def estimator(loss, **parameters):
     return snugfit.LinearSVC(loss=loss, **parameters)
 
 
-@pytest.fixture
-def cramp(monkeypatch):
-    """Blocks of 8 rows, and a way to override the plan, so that small data has to stream."""
-    monkeypatch.setattr(source, "BLOCK_ROWS", 8)
-    monkeypatch.setattr(arrays, "BLOCK_ROWS", 8)
-    reserve_plan = fitting.reserve_plan
-
-    def override(window_bytes, **fields):
-        @contextmanager
-        def cramped(data, job):
-            with reserve_plan(data, job) as plan:
-                window = WindowShape.within(data, window_bytes, 0)
-                yield dataclasses.replace(plan, window=window, **fields)
-
-        monkeypatch.setattr(fitting, "reserve_plan", cramped)
-
-    return override
+@pytest.fixture(autouse=True)
+def on_duals(force):
+    force("dual")
 
 
-CASES = list(itertools.product(LOSSES, [False, True], [False, True], [False, True], range(2)))
+CASES = list(
+    itertools.product(MARGIN_LOSSES, [False, True], [False, True], [False, True], range(2))
+)
 
 
 @pytest.mark.parametrize(("loss", "sparse", "intercept", "sorted_by_label", "draw"), CASES)
@@ -58,10 +42,9 @@ def test_the_gap_bounds_the_distance_wherever_a_fit_stops(
         X, y = X[np.argsort(y)], np.sort(y)
     C = 10 ** rng.uniform(-3, -0.5)
     cramp(
-        window_bytes=[0, 5000][draw],  # one block, or a few
-        working_set_bytes=int(rng.choice([0, 8000, 100_000])),
-        spill_duals=rng.random() < 0.5,
-        resident_bytes=3000,
+        window_bytes=[0, 9000][draw],  # one block, or a few
+        fast=int(rng.choice([0, 8000, 100_000])),
+        spill=rng.random() < 0.5,
     )
     data = (snugfit.convert(X, y, out=tmp_path / "store"),) if rng.random() < 0.5 else (X, y)
     optimum = reference_optimum(loss, C, X, y, intercept)
@@ -78,7 +61,7 @@ def test_the_gap_bounds_the_distance_wherever_a_fit_stops(
     assert optimum <= reached * (1 + 1e-5), "the reference is too loose to test anything"
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", MARGIN_LOSSES)
 @pytest.mark.parametrize("seed", range(5))
 def test_the_dual_bound_holds_for_duals_that_ignore_the_intercept(loss, seed):
     """They maximise a dual that lies above this problem's optimum, unless it is corrected."""
@@ -86,20 +69,20 @@ def test_the_dual_bound_holds_for_duals_that_ignore_the_intercept(loss, seed):
     C, y, duals = 0.1, y.astype(float), np.zeros(y.size)
     coef = np.zeros(4)
     for row in np.random.default_rng(seed).integers(y.size, size=20_000):
-        new = LOSSES[loss].step(y[row], X[row] @ coef, duals[row], C * X[row] @ X[row])
+        new = step(LOSSES[loss](), y[row], X[row] @ coef, duals[row], C * X[row] @ X[row])
         coef += C * (new - duals[row]) * X[row]
         duals[row] = new
     masses = duals[duals > 0].sum(), -duals[duals < 0].sum()
-    frozen = Iterate(coef, 0.0, *masses, (X**2).sum(axis=1).max())
+    tally = Tally(*masses, (X**2).sum(axis=1).max())
     bounds = {}
     for intercept in (False, True):
-        certificate = Certificate(Problem(LOSSES[loss], C, intercept), frozen)
-        certificate.add(certificate.terms(y, 1, X @ coef, duals))
+        certificate = DualCertificate(Problem(LOSSES[loss](), C, intercept), coef, None, tally)
+        certificate.add(certificate.terms(y, np.ones(y.size), X @ coef, duals))
         bounds[intercept] = certificate.bounds().dual
     assert bounds[True] <= reference_optimum(loss, C, X, y, True) < bounds[False]
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", MARGIN_LOSSES)
 @pytest.mark.parametrize("intercept", [False, True])
 def test_a_tight_tolerance_is_met(loss, intercept):
     X, y = problem()
@@ -108,7 +91,7 @@ def test_a_tight_tolerance_is_met(loss, intercept):
     assert reached <= reference_optimum(loss, 0.1, X, y, intercept) * (1 + 1e-11)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", MARGIN_LOSSES)
 def test_a_tolerance_of_zero_stops_at_rounding(loss):
     with pytest.warns(ConvergenceWarning):
         model = estimator(loss, C=0.01, tol=0, max_iter=500, random_state=0).fit(*problem())
@@ -116,12 +99,12 @@ def test_a_tolerance_of_zero_stops_at_rounding(loss):
     assert model.report_.passes < 500
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", MARGIN_LOSSES)
 def test_threads_and_spilling_change_no_bit_and_seeds_agree_within_the_gap(cramp, loss):
     X, y = problem(rows=1000, sparse=True)
     models = []
     for n_jobs, spill, seed in [(1, False, 0), (1, False, 0), (4, True, 0), (2, False, 1)]:
-        cramp(5000, working_set_bytes=30_000, spill_duals=spill)
+        cramp(5000, fast=30_000, spill=spill)
         models.append(estimator(loss, C=0.3, n_jobs=n_jobs, random_state=seed).fit(X, y))
     first, *same, other = models
     for model in same:
@@ -136,7 +119,7 @@ def test_a_small_working_set_saves_most_passes(cramp):
     X, y = problem(rows=2000, features=20)
     passes = []
     for size in (0, X.nbytes // 4):
-        cramp(10_000, working_set_bytes=size)
+        cramp(20_000, fast=size)
         model = snugfit.LinearSVC(loss="hinge", C=0.3, random_state=0).fit(X, y)
         passes.append(model.report_.passes)
     assert passes[1] < passes[0] / 4

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,11 +14,14 @@ import snugfit
 from benchmarks import clicks, process
 from snugfit import InputError, LinearSVC, LogisticRegression
 from snugfit.linear.solvers import checkpoint
-from tests.helpers import objective, problem, reference_optimum
+from snugfit.runtime.progress import Progress
+from tests.helpers import labelled, objective, problem, reference_optimum
 
 
 @pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
-def test_a_fit_goes_on_from_its_last_pass(tmp_path, loss):
+@pytest.mark.parametrize("route", ["dual", "sampled"])
+def test_a_fit_goes_on_from_its_last_pass(tmp_path, force, loss, route):
+    force(route)
     X, y = problem(rows=1000)
     with pytest.warns(ConvergenceWarning):
         first = LinearSVC(loss=loss, checkpoint=tmp_path, max_iter=4, tol=1e-8).fit(X, y)
@@ -30,6 +34,21 @@ def test_a_fit_goes_on_from_its_last_pass(tmp_path, loss):
     np.testing.assert_array_equal(finished.coef_, second.coef_)
 
 
+def test_anchored_weights_and_several_classes_go_on_to_the_same_bits(tmp_path, force):
+    force("dual")
+    X, y = labelled("classes", sparse=True)
+    model = LinearSVC("l1", C=0.1, tol=1e-7, random_state=0)
+    unbroken = model.fit(X, y).coef_
+
+    def stop(_, number, gap):
+        if number == 5:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(Progress, "passed", stop), pytest.raises(KeyboardInterrupt):
+        model.set_params(checkpoint=tmp_path).fit(X, y)
+    np.testing.assert_array_equal(model.fit(X, y).coef_, unbroken)
+
+
 def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch):
     X, y = problem()
     model = LogisticRegression(checkpoint=tmp_path).fit(X, y)
@@ -39,7 +58,7 @@ def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch)
             model.fit(*data)
     with pytest.raises(InputError, match=re.escape("C=1.0, not 2.0")):
         LogisticRegression(C=2, checkpoint=tmp_path).fit(X, y)
-    with pytest.raises(InputError, match="loss=logistic"):
+    with pytest.raises(InputError, match="model=logistic"):
         LinearSVC(checkpoint=tmp_path).fit(X, y)
     assert path.read_bytes() == whole
     with monkeypatch.context() as patch, pytest.raises(InputError, match="Upgrade snugfit"):

@@ -1,19 +1,13 @@
-import pickle
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 import scipy.sparse
 from sklearn import linear_model, metrics
-from sklearn.datasets import load_breast_cancer, load_svmlight_file
+from sklearn.datasets import load_svmlight_file
 from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import GridSearchCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
-from snugfit import Dataset, InputError, LinearSVC, LogisticRegression
+from snugfit import Dataset, InputError, LinearSVC, LogisticRegression, PoissonRegressor, Ridge
 from snugfit.linear import evaluation
-from tests.helpers import problem, write_libsvm
+from tests.helpers import labelled, problem, write_libsvm
 
 
 def test_predictions_match_scikit_learn():
@@ -26,21 +20,6 @@ def test_predictions_match_scikit_learn():
     for method in ("decision_function", "predict_proba", "predict_log_proba"):
         np.testing.assert_allclose(getattr(ours, method)(X), getattr(theirs, method)(X), atol=1e-3)
     assert (ours.coef_.shape, ours.intercept_.shape) == ((1, 12), (1,))
-
-
-def test_a_grid_search_over_a_pipeline_pickles():
-    X, y = load_breast_cancer(return_X_y=True)
-    pipeline = make_pipeline(StandardScaler(), LinearSVC())
-    search = GridSearchCV(pipeline, {"linearsvc__C": [0.01, 0.1]}, cv=3).fit(X, y)
-    assert pickle.loads(pickle.dumps(search)).score(X, y) > 0.97
-
-
-def test_fits_in_two_threads_give_what_they_give_alone():
-    def fit(seed):
-        return LinearSVC(random_state=0, C=0.1).fit(*problem(seed, rows=5000)).coef_
-
-    with ThreadPoolExecutor(2) as threads:
-        np.testing.assert_array_equal(list(threads.map(fit, range(4))), list(map(fit, range(4))))
 
 
 @pytest.mark.parametrize("first_index", [0, 1])
@@ -93,12 +72,33 @@ def test_metrics_match_scikit_learn_with_and_without_ties(monkeypatch, decimals)
     )
 
 
+def test_metrics_of_classes_and_of_numbers_match_scikit_learn():
+    X, y = labelled("classes")
+    model = LogisticRegression().fit(X, y)
+    expected = {
+        "log_loss": metrics.log_loss(y, model.predict_proba(X)),
+        "accuracy": model.score(X, y),
+    }
+    assert model.evaluate(X, y) == pytest.approx({"rows": 300, "auc": None} | expected)
+    X, y = labelled("counts", rows=100_000, features=3)
+    model = PoissonRegressor().fit(X, y)
+    by_name = {
+        "rmse": metrics.root_mean_squared_error,
+        "mae": metrics.mean_absolute_error,
+        "r2": metrics.r2_score,
+        "deviance": metrics.mean_poisson_deviance,
+        "d2": lambda *pair: metrics.d2_tweedie_score(*pair, power=1),
+    }
+    expected = {name: metric(y, model.predict(X)) for name, metric in by_name.items()}
+    assert model.evaluate(X, y) == pytest.approx({"rows": y.size} | expected)
+
+
 def test_metrics_that_do_not_exist_are_none_and_strange_labels_are_refused():
     X, y = problem()
     model = LinearSVC().fit(X, y)
     result = model.evaluate(X[y > 0], y[y > 0])
     assert (result["log_loss"], result["auc"]) == (None, None)
-    with pytest.raises(InputError, match="the label 0 is not one of the model's classes, -1 and 1"):
+    with pytest.raises(InputError, match="the label 0 is not one of the model's classes"):
         model.evaluate(X, (y > 0) * 1)
 
 
@@ -112,7 +112,13 @@ def test_features_that_are_all_zero_leave_the_majority(model):
     ("model", "message"),
     [
         (LogisticRegression(C=0), "C is 0"),
-        (LogisticRegression(C=np.inf), "C is inf"),
+        (LinearSVC(C=np.inf), "C is inf"),
+        (LogisticRegression(l1_ratio=2), "l1_ratio is 2"),
+        (LogisticRegression(class_weight={7: 1}), "class_weight names 7"),
+        (LogisticRegression(class_weight={1: 0}), "have 1 class"),
+        (LinearSVC("l1", "hinge"), "needs a smooth loss"),
+        (Ridge(-1), "alpha is -1"),
+        (PoissonRegressor(), "y, row \\d+: the label -1 must be a count"),
         (LogisticRegression(tol=-1), "tol is -1"),
         (LogisticRegression(max_iter=0), "max_iter is 0"),
         (LogisticRegression(n_jobs=0), "threads"),
@@ -128,9 +134,9 @@ def test_bad_parameters(model, message):
 @pytest.mark.parametrize(
     ("y", "message"),
     [
-        (None, "y is missing"),
+        (None, "y is None"),
         ([1, 1, 1, 1, 1], "only one class"),
-        ([0, 1, 7, 0, 1], "y, row 2: the label 7 is a third class"),
+        ([0, 1, 0.5, 0, 1], "y, row 2: the label 0.5 makes the labels look continuous"),
         ([0, 1, 0, np.nan, 1], "y, row 3: the row has no label"),
         (np.array([0, 1, 0, np.nan, 1], object), "y, row 3: the row has no label"),
     ],

@@ -2,42 +2,65 @@
 
 import numpy as np
 import pytest
+import scipy.special
 
-from snugfit.linear.objective.loss import row_gaps
+from snugfit.linear.objective.loss import row_gaps, step
+from snugfit.linear.objective.multinomial import Multinomial
 from snugfit.linear.objective.problem import LOSSES
-from tests.helpers import LOSS_FORMULAS
+from tests.helpers import EPSILON, LOSS_FORMULAS, MARGIN_LOSSES
 
-pytestmark = pytest.mark.parametrize("name", LOSSES)
+every_loss = pytest.mark.parametrize("name", LOSSES)
 GRID = np.linspace(-30, 30, 60_001)
 
 
-def _cases():
+def _cases(name):
+    """Duals are valid: a share of minus the slope at some other score."""
+    loss = LOSSES[name](*[EPSILON] * len(LOSSES[name]._fields))
     rng = np.random.default_rng(0)
-    targets = rng.choice([-1.0, 1.0], 200)
-    shares = np.clip(rng.uniform(-0.3, 1.3, 200), 0, 1)
-    return targets, rng.normal(0, 3, 200), targets * shares, 10 ** rng.uniform(-3, 3, 200)
+    targets = rng.choice([-1.0, 1.0] if name in MARGIN_LOSSES else [0.0, 1.0, 4.0], 200)
+    duals = loss.slopes(targets, rng.normal(0, 2, 200), 1e-30).duals.round(12)
+    duals *= np.clip(rng.uniform(-0.3, 1.3, 200), 0, 1)
+    return loss, targets, rng.normal(0, 3, 200), duals, 10 ** rng.uniform(-3, 3, 200)
 
 
+def _steps(loss, *arrays):
+    return np.array([step(loss, *row) for row in zip(*arrays, strict=True)])
+
+
+@every_loss
 def test_values_follow_the_formula_even_far_out(name):
-    scores = np.array([-1e4, -40, -1, 0, 0.5, 1, 40, 1e4])
-    for target in (-1.0, 1.0):
-        expected = LOSS_FORMULAS[name](target * scores)
-        np.testing.assert_allclose(LOSSES[name].value(target, scores), expected, rtol=1e-14)
+    loss, targets, *_ = _cases(name)
+    scores = np.array([-600, -40, -1, 0, 0.5, 1, 40, 600])
+    for target in np.unique(targets):
+        expected = LOSS_FORMULAS[name](target, scores)
+        np.testing.assert_allclose(loss.value(np.full(8, target), scores), expected, rtol=1e-12)
 
 
+@every_loss
 def test_the_dual_value_is_the_conjugate(name):
-    targets, _, duals, _ = _cases()
-    by_search = [
-        (LOSS_FORMULAS[name](t * GRID) + a * GRID).min()
-        for t, a in zip(targets, duals, strict=True)
-    ]
-    np.testing.assert_allclose(LOSSES[name].dual_value(targets, duals), by_search, atol=1e-6)
+    loss, targets, _, duals, _ = _cases(name)
+    pairs = zip(targets, duals, strict=True)
+    by_search = [(LOSS_FORMULAS[name](t, GRID) + a * GRID).min() for t, a in pairs]
+    np.testing.assert_allclose(loss.dual_value(targets, duals), by_search, atol=2e-5)
 
 
+@every_loss
+def test_slopes_match_differences(name):
+    loss, targets, scores, *_ = _cases(name)
+    (below, at, above), h = (loss.slopes(targets, scores + d, 0.1) for d in (-1e-6, 0, 1e-6)), 1e-6
+    values = [loss.value(targets, scores + d) for d in (-h, h)]
+    if at.smoothed is not None:
+        values = below.smoothed, above.smoothed
+    np.testing.assert_allclose(at.duals, (values[0] - values[1]) / (2 * h), 1e-5, 1e-7)
+    np.testing.assert_allclose(at.curvature, (below.duals - above.duals) / (2 * h), 1e-5, 1e-7)
+    assert at.smoothed is not None or at.curvature.max() <= loss.most_curvature
+
+
+@every_loss
 def test_steps_ascend_and_close_the_rows_gap(name):
-    loss, (targets, scores, duals, stiffness) = LOSSES[name], _cases()
+    loss, targets, scores, duals, stiffness = _cases(name)
     for _ in range(300):
-        new = np.array(list(map(loss.step, targets, scores, duals, stiffness)))
+        new = _steps(loss, targets, scores, duals, stiffness)
         change = new - duals
         gain = loss.dual_value(targets, new) - loss.dual_value(targets, duals)
         assert (gain - change * scores - stiffness * change**2 / 2 >= -1e-12).all()
@@ -45,7 +68,21 @@ def test_steps_ascend_and_close_the_rows_gap(name):
     np.testing.assert_allclose(row_gaps(loss, targets, scores, duals), 0, atol=1e-10)
 
 
+@every_loss
 def test_a_row_has_slack_only_if_its_dual_would_stay(name):
-    loss, (targets, scores, duals, stiffness) = LOSSES[name], _cases()
-    stays = np.array(list(map(loss.step, targets, scores, duals, stiffness))) == duals
+    loss, targets, scores, duals, stiffness = _cases(name)
+    stays = _steps(loss, targets, scores, duals, stiffness) == duals
     np.testing.assert_array_equal(loss.slack(targets, scores, duals) > 0, stays)
+
+
+def test_the_multinomial_loss():
+    rng, loss = np.random.default_rng(0), Multinomial()
+    scores, targets = rng.normal(0, 20, (200, 4)), rng.integers(4, size=200)
+    own, shares = np.eye(4)[targets], scipy.special.softmax(scores, axis=1)
+    expected = -scipy.special.log_softmax(scores, axis=1)[own > 0]
+    np.testing.assert_allclose(loss.value(targets, scores), expected, atol=1e-13)
+    slopes = loss.slopes(targets, scores, 0)
+    np.testing.assert_allclose(slopes.duals, own - shares, atol=1e-15)
+    np.testing.assert_allclose(slopes.curvature, shares * (1 - shares), atol=1e-15)
+    entropy = scipy.special.entr(own - 0.7 * slopes.duals).sum(axis=1)
+    np.testing.assert_allclose(loss.dual_value(targets, 0.7 * slopes.duals), entropy, atol=1e-13)

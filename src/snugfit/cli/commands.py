@@ -44,7 +44,7 @@ def predict(
     threads: Threads = None,
     **options: Any,
 ) -> None:
-    """Write each row's predicted class, with its probability or score."""
+    """Write each row's prediction, and a classifier's probabilities or scores."""
     dataset = Dataset(data, **options)
     if out:
         check_writable(out, inputs=[model])
@@ -64,7 +64,7 @@ def evaluate(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Measure log loss, AUC and accuracy on labelled data."""
+    """Measure log loss, AUC and accuracy, or RMSE, MAE and R², on labelled data."""
     dataset = Dataset(data, **options)
     with running(dataset, memory_limit, threads) as job:
         from snugfit.linear import evaluation

@@ -26,14 +26,14 @@ Threads = Annotated[int | None, Option(metavar="N", help="Threads.", show_defaul
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
 
-def _option(panel: str, kind: Any, default: Any, *flags: str, **details: Any) -> tuple[Any, Any]:
+def option(panel: str, kind: Any, default: Any, *flags: str, **details: Any) -> tuple[Any, Any]:
     return Annotated[
         kind, Option(*flags, rich_help_panel=panel, show_default=False, **details)
     ], default
 
 
 def _column(kind: Any, default: Any, *flags: str, **details: Any) -> tuple[Any, Any]:
-    return _option(
+    return option(
         "Columns (names, positions from 0, ranges such as 1-13, or lists)",
         kind,
         default,
@@ -47,7 +47,7 @@ def _columns(help: str) -> tuple[Any, Any]:
 
 
 def _file(kind: Any, default: Any, *flags: str, **details: Any) -> tuple[Any, Any]:
-    return _option(
+    return option(
         "How the files are written (worked out where it is clear)", kind, default, *flags, **details
     )
 

@@ -3,12 +3,12 @@
 import dataclasses
 import json
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from snugfit.cli.model_options import MODEL, check_model_options, search_of, settings_of
 from snugfit.cli.options import (
     ENCODING,
     LABELS,
@@ -26,24 +26,10 @@ from snugfit.errors import InputError
 from snugfit.runtime.files import check_writable
 
 
-class Model(StrEnum):
-    logistic = "logistic"
-    svm = "svm"
-
-
-class SvmLoss(StrEnum):
-    hinge = "hinge"
-    squared_hinge = "squared_hinge"
-
-
-@with_options(LABELS, ENCODING, READING)
+@with_options(MODEL, LABELS, ENCODING, READING)
 def train(
     data: Data,
     out: Annotated[Path, Option(metavar="MODEL", help="Where to write the model.")],
-    model: Annotated[Model, Option(help="What to fit.")] = Model.logistic,
-    loss: Annotated[SvmLoss | None, Option(help="The SVM's loss.", show_default="hinge")] = None,
-    C: Annotated[float, Option("-C", metavar="X", help="Inverse strength of the penalty.")] = 1.0,
-    no_intercept: Annotated[bool, Option("--no-intercept", help="Fit no intercept.")] = False,
     tol: Annotated[float, Option(metavar="X", help="Stop at this relative duality gap.")] = 1e-4,
     max_passes: Annotated[int, Option(metavar="N", min=1, help="Stop after this many.")] = 1000,
     seed: Annotated[int, Option(metavar="N", min=0, help="Seeds the order of the rows.")] = 0,
@@ -61,12 +47,11 @@ def train(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Fit a classifier, certify it and save it."""
-    if loss and model != Model.svm:
-        raise InputError("--loss is for the SVM. Add --model svm, or drop it.")
+    """Fit a linear model, certify it and save it."""
+    chosen = {name: options.pop(name) for name in MODEL}
+    check_model_options(chosen)
     if report and report.resolve() == out.resolve():
         raise InputError(f"--out and --report are both {out}. Give each its own file.")
-    loss_name = "logistic" if model == Model.logistic else (loss or SvmLoss.hinge).value
     training, held_out = _split(Dataset(data, **options), validation)
     inputs = [file.path for each in (training, held_out) if each for file in files_of(each)]
     for path in filter(None, (out, report)):
@@ -74,22 +59,27 @@ def train(
     with running(training, memory_limit, threads) as job:
         from snugfit.data.converting import check_validation
         from snugfit.linear import fitting
+        from snugfit.linear.cross_validation import cross_validate
         from snugfit.linear.curves import Curves
         from snugfit.linear.evaluation import evaluate
-        from snugfit.linear.model import Settings
         from snugfit.linear.model_file import save_model
         from snugfit.report.html import Quality, write_page
-        from snugfit.report.summaries import aligned, fit_lines, metrics_lines
+        from snugfit.report.summaries import aligned, fit_lines, metrics_lines, search_text
 
         fitting.check_device(device)
         if held_out and held_out.source != training.source:
             check_validation(training, held_out, job)
-        settings = Settings(loss_name, C, not no_intercept, tol, max_passes)
-        fitted = fitting.fit(
-            fitting.Training(training, seed=seed, checkpoint=checkpoint), settings, job
-        )
+        settings = settings_of(chosen, tol, max_passes)
+        rows = fitting.Training(training, seed=seed, checkpoint=checkpoint)
+        if chosen["cv"]:
+            fitted = cross_validate(rows, settings, search_of(chosen, settings.l1_ratio), job)
+        else:
+            fitted = fitting.fit(rows, settings, job)
         save_model(fitted, out)
-        result, lines = dataclasses.asdict(fitted.report), fit_lines(fitted.report)
+        result = dataclasses.asdict(fitted.report) | {
+            "settings": dataclasses.asdict(fitted.settings)
+        }
+        lines = {"model": fitted.settings.describe()} | fit_lines(fitted.report)
         if held_out or report:
             curves = Curves()
             try:
@@ -103,8 +93,10 @@ def train(
                 write_page(
                     fitted, Quality("held-out" if held_out else "training", metrics, curves), report
                 )
-    if not fitted.report.converged:
-        print(f"warning: {fitted.shortfall('--max-passes')}", file=sys.stderr)
+    for warning in fitted.shortfalls("--max-passes"):
+        print(f"warning: {warning}", file=sys.stderr)
+    if fitted.report.cross_validation and not as_json:
+        print(search_text(fitted.report.cross_validation, fitted.settings), end="\n\n")
     print(json.dumps(result) if as_json else aligned(list(lines.items())))
 
 

@@ -18,13 +18,22 @@ from snugfit.runtime.threads import ordered_map
 
 _ROWS_AT_ONCE = 64 * BLOCK_ROWS  # when only offsets or labels are read
 _BLOCKS_PER_CHECK = 32
+_DENSE_BLOCK_BYTES = 8 * BLOCK_ENTRIES
+
+
+class _NotNumbersError(InputError, TypeError):
+    """scikit-learn's tools expect a TypeError here."""
 
 
 def open_arrays(X: Any, y: Any, weights: Any, job: Job) -> Source:
     """Check `X` and `y` in one scan, and return them as a source. `y` and `weights` may be None."""
     source = _SparseSource(_as_csr(X, job)) if scipy.sparse.issparse(X) else _DenseSource(X, job)
     if source.rows == 0 or source.features == 0:
-        raise InputError(f"X has {source.rows} rows and {source.features} columns. It is empty.")
+        shape = (source.rows, source.features)
+        lacking = "feature(s)" if source.rows else "sample(s)"
+        raise InputError(
+            f"X is empty: it has 0 {lacking} (shape={shape}) while a minimum of 1 is required."
+        )
     source.attach_labels(y)
     source.attach_weights(weights)
     source.check(job)
@@ -36,7 +45,8 @@ class _ArraySource(Source):
 
     def __init__(self, parts: list[Array], starts: Array, entries: Array) -> None:
         if parts[0].dtype.kind not in "biuf":
-            raise InputError(f"X holds {parts[0].dtype}, and only real numbers can be used.")
+            kind = "Complex data not supported. " * (parts[0].dtype.kind == "c")
+            raise InputError(f"{kind}X holds {parts[0].dtype}, and only real numbers can be used.")
         self._parts = parts
         self._starts: list[int] = starts.tolist()
         self._y: Array | None = None
@@ -74,6 +84,7 @@ class _ArraySource(Source):
             raise InputError(f"sample_weight must hold one number for each of {self.rows} rows.")
         self._weights = np.broadcast_to(weights, self.rows)
         self._parts.append(weights)
+        self.weighted = True
         for start in range(0, self.rows, _ROWS_AT_ONCE):
             some = mapped.read(self._weights[start : start + _ROWS_AT_ONCE])
             if not (sound := (some >= 0) & np.isfinite(some)).all():
@@ -104,12 +115,16 @@ class _ArraySource(Source):
             self.layout = Layout(dense=False, value_type=None)
 
     def read(self, block: int) -> Block:
-        start, end = self._starts[block : block + 2]
-        labels, weights = (
-            None if each is None else mapped.read(each[start:end])
-            for each in (self._y, self._weights)
+        return Block(self._read_rows(*self._starts[block : block + 2]), *self.read_labels(block))
+
+    def read_labels(self, block: int) -> tuple[Array | None, Array | None]:
+        return self._read_labels(slice(*self._starts[block : block + 2]))
+
+    def _read_labels(self, rows: slice) -> tuple[Array | None, Array | None]:
+        return (
+            None if self._y is None else mapped.read(self._y[rows]),
+            None if self._weights is None else mapped.read(self._weights[rows]),
         )
-        return Block(self._read_rows(start, end), labels, weights)
 
     def _read_rows(self, start: int, end: int) -> Rows:
         raise NotImplementedError
@@ -142,10 +157,19 @@ class _DenseSource(_ArraySource):
     def __init__(self, X: Any, job: Job) -> None:
         self._X = X = _as_array(X, job)
         rows, self.features = X.shape
-        step = min(BLOCK_ROWS, max(1, BLOCK_ENTRIES // max(1, self.features)))
+        step = min(
+            BLOCK_ROWS, max(1, _DENSE_BLOCK_BYTES // max(1, self.features * max(4, X.itemsize)))
+        )
         starts = np.append(np.arange(0, rows, step), rows)
         super().__init__([X], starts, np.diff(starts) * self.features)
         self.layout = Layout(dense=True, value_type=kernel_type(X.dtype))
+
+    def view(self, first: int, last: int) -> Block | None:
+        X = self._X
+        if X.dtype != self.layout.value_type or not X.flags.carray or mapped.is_releasable(X):
+            return None
+        start, end = self._starts[first], self._starts[last + 1]
+        return Block(self._read_rows(start, end), *self._read_labels(slice(start, end)))
 
     def _read_rows(self, start: int, end: int) -> Rows:
         values = mapped.read(self._X[start:end]).reshape(-1)
@@ -207,7 +231,13 @@ class _SparseSource(_ArraySource):
 def _as_array(X: Any, job: Job) -> Array:
     if not isinstance(X, np.ndarray) or X.dtype == object:
         try:
-            cells = int(np.prod(X.shape)) if hasattr(X, "shape") else len(X) * np.size(X[:1])
+            cells = (
+                int(np.prod(X.shape))
+                if hasattr(X, "shape")
+                else np.size(X[:1]) * len(X)
+                if isinstance(X, list | tuple)
+                else 0
+            )
             # Left to itself, a frame of mixed types would turn into boxed Python numbers.
             uniform = len(set(map(str, getattr(X, "dtypes", [""])))) == 1
             with job.budget.reserve(8 * cells, "a copy of X as an array", later=TYPICAL_WORK_BYTES):
@@ -215,11 +245,15 @@ def _as_array(X: Any, job: Job) -> Array:
                 X = X.astype(np.float64) if X.dtype == object else X
         except (TypeError, ValueError) as error:
             hint = " To encode a frame's columns, pass Dataset(frame, target=...)." * is_frame(X)
-            raise InputError(f"X is not a table of numbers: {error}.{hint}") from None
+            raise _NotNumbersError(f"X is not a table of numbers: {error}.{hint}") from None
     if np.ma.is_masked(X):
         raise InputError("X has masked values. Fill them in with X.filled(...), or drop the rows.")
     if X.ndim != 2:
-        hint = " For a file, pass snugfit.Dataset(path)." if X.dtype.kind in "US" else ""
+        hint = (
+            " For a file, pass snugfit.Dataset(path)."
+            if X.dtype.kind in "US"
+            else " Reshape your data."
+        )
         raise InputError(f"X has {X.ndim} dimensions, and needs two: rows and columns.{hint}")
     return np.asarray(X)
 

@@ -46,7 +46,9 @@ class LabelCensus:
 
     def require_all(self) -> None:
         if self.first_missing:
-            raise InputError(f"{self.first_missing}: the row has no label. Add one, or drop it.")
+            raise InputError(
+                f"{self.first_missing}: the row has no label, or NaN. Add one, or drop it."
+            )
 
 
 def show_label(label: Label) -> str:

@@ -23,6 +23,7 @@ class Trained(NamedTuple):
     encoding: Encoding | None
     first_index: int | None
     features: int
+    name: str = "the model"
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def open_source(
     with closing(source):
         if trained and source.first_index is None and source.features != trained.features:
             raise InputError(
-                f"{source.name} has {source.features} features, but the model is expecting "
+                f"{source.name} has {source.features} features, but {trained.name} is expecting "
                 f"{trained.features} features as input."
             )
         yield source
@@ -65,7 +66,8 @@ def _open_arrays(
         )
     if labelled and y is None:
         raise InputError(
-            "y is missing. Pass arrays as X and y, and files as snugfit.Dataset(path)."
+            "This requires y to be passed, but the target y is None. Pass arrays as X and y, "
+            "and files as snugfit.Dataset(path)."
         )
     return open_arrays(X, y, weights, job)
 

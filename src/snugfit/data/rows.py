@@ -51,14 +51,14 @@ def kernel_type(stored: np.dtype[Any]) -> np.dtype[Any]:
 
 
 @inlined
-def _column(indices: Array | None, entry: Any, row_start: Any) -> Any:
+def column_of(indices: Array | None, entry: Any, row_start: Any) -> Any:
     if indices is None:
         return entry - row_start
     return np.uint64(indices[entry])
 
 
 @inlined
-def _value(values: Array | None, entry: Any) -> Any:
+def value_of(values: Array | None, entry: Any) -> Any:
     if values is None:
         return 1.0
     return np.float64(values[entry])
@@ -103,8 +103,8 @@ def dot_and_square(rows: Rows, row: Any, weights: Array) -> tuple[float, float]:
     start = rows.offsets[row]
     dot = square = 0.0
     for entry in range(start, rows.offsets[row + ONE]):
-        value = _value(rows.values, entry)
-        dot += value * weights[_column(rows.indices, entry, start)]
+        value = value_of(rows.values, entry)
+        dot += value * weights[column_of(rows.indices, entry, start)]
         square += value * value
     return dot, square
 
@@ -114,7 +114,7 @@ def add_row(rows: Rows, row: Any, scale: float, weights: Array) -> None:
     """w += scale·x."""
     start = rows.offsets[row]
     for entry in range(start, rows.offsets[row + ONE]):
-        weights[_column(rows.indices, entry, start)] += scale * _value(rows.values, entry)
+        weights[column_of(rows.indices, entry, start)] += scale * value_of(rows.values, entry)
 
 
 @kernel
@@ -127,13 +127,13 @@ def score_rows(rows: Rows, weights: Array, intercept: float, out: Array) -> None
 
 
 @kernel
-def sum_rows(rows: Rows, count: int, out: Array) -> float:
-    """out += Σ xᵢ over the first `count` rows. Returns Σ xᵢ·xᵢ."""
-    squares = 0.0
-    for row in range(count):
-        squares += dot_and_square(rows, np.uint64(row), out)[1]
-        add_row(rows, np.uint64(row), 1.0, out)
-    return squares
+def sum_rows(rows: Rows, scales: Array, out: Array) -> None:
+    """out += Σ scaleᵢ xᵢ, for as many rows as there are `scales`."""
+    for row in range(scales.size):
+        if row + _SCORING_ROWS_AHEAD < scales.size:
+            prefetch_weights(rows, np.uint64(row + _SCORING_ROWS_AHEAD), out)
+        if scales[row] != 0:
+            add_row(rows, np.uint64(row), scales[row], out)
 
 
 @kernel

@@ -41,6 +41,8 @@ class Source(ABC):
     block_rows: Array
     block_entries: Array  # an upper bound for each block
     labels: LabelCensus
+    label_names: Array | None = None  # if blocks hold their labels as places in this list
+    weighted = False  # whether blocks have weights
     first_index: int | None = None  # LIBSVM only: the index that stands for column 0
     encoding: Encoding | None = None  # if the rows came from a table
     float16 = False  # whether the values were rounded so
@@ -67,17 +69,16 @@ class Source(ABC):
         if not self.share:
             return self.rows
         starts = range(0, self.rows, BLOCK_ENTRIES)
-        count = sum(
-            int(self.is_used(at, min(BLOCK_ENTRIES, self.rows - at)).sum()) for at in starts
-        )
+        numbers = (np.arange(at, min(at + BLOCK_ENTRIES, self.rows)) for at in starts)
+        count = sum(int(self.is_used(each).sum()) for each in numbers)
         if not count:
             raise InputError(f"{self.name} has too few rows to split. Hold out another share.")
         return count
 
-    def is_used(self, first_row: int, count: int) -> Array:
+    def is_used(self, row_numbers: Array) -> Array:
         """Which of these rows are on the side of the split that is in use."""
         assert self.share is not None
-        draws = scrambled(np.arange(first_row + 1, first_row + 1 + count, dtype=np.uint64))
+        draws = scrambled((row_numbers + 1).astype(np.uint64))
         return (draws < int(self.share.held_out * 2**64)) == self.share.is_held_out
 
     def content_digest(self) -> str:
@@ -93,6 +94,14 @@ class Source(ABC):
     @abstractmethod
     def read(self, block: int) -> Block:
         """The block, valid until this thread reads another."""
+
+    def view(self, first: int, last: int) -> Block | None:
+        """These blocks and those between as one, if kernels can read its entries where they are."""
+        return None
+
+    def read_labels(self, block: int) -> tuple[Array | None, Array | None]:
+        """The block's labels and weights."""
+        return self.read(block)[1:]
 
     def prefetch(self, blocks: Iterable[int]) -> None:  # noqa: B027
         """These blocks will be read soon."""

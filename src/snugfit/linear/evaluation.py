@@ -1,19 +1,23 @@
-"""Log loss, AUC and accuracy of a model on labelled data of any size."""
+"""A model's metrics on labelled data of any size. Rows count equally."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from snugfit.data.labels import show_label
+from snugfit.data.names import listed
 from snugfit.data.opening import open_source
 from snugfit.data.source import Source
 from snugfit.errors import InputError
+from snugfit.linear import measures
 from snugfit.linear.curves import Curves
-from snugfit.linear.model import LinearModel
-from snugfit.linear.objective.logistic import Logistic
-from snugfit.linear.prediction import score_windows
+from snugfit.linear.model import LinearModel, encoded_labels
+from snugfit.linear.prediction import Scored, score_windows
+from snugfit.linear.ranking import auc, rank_keys
+from snugfit.linear.targets import require_numbers, require_range
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.memory.sorting import sorted_pieces
@@ -22,74 +26,91 @@ from snugfit.runtime.job import Job
 _KEYS_AT_ONCE = 2**15
 _COUNTING_BYTES = 100 * _KEYS_AT_ONCE
 _LEAST_SORTING_BYTES = 4 * MB
-_SIGN_BIT = np.uint64(2**63)
 
 Metrics = dict[str, int | float | None]
 
 
 def evaluate(model: LinearModel, X: Any, y: Any, job: Job, curves: Curves | None = None) -> Metrics:
-    """Rows, log loss (None without probabilities), AUC (None with one class) and accuracy."""
-    correct, losses = 0, 0.0
+    """A metric that does not exist for this model or these rows is None."""
+    if not model.classes and len(model.coef) > 1:
+        raise InputError("The model has several targets. Use its `score` or `predict` in Python.")
     with open_source(X, y, job, trained=model.trained) as source:
-        _check_labels(model, source)
-        rows = source.used_rows
-        spare = (_COUNTING_BYTES + _LEAST_SORTING_BYTES, _COUNTING_BYTES + 8 * rows)
-        with score_windows(model, source, job, labelled=True, spare=spare) as (windows, room):
+        source.labels.require_all()
+        if model.classes:
+            _check_classes(model, source)
+            return _of_classifier(model, source, job, curves)
+        require_numbers(source)
+        return _of_regression(model, source, job)
 
-            def keys() -> Iterator[Array]:
-                nonlocal correct, losses
-                for scores, targets in windows:
-                    correct += int(((scores > 0) == (targets > 0)).sum())
-                    losses += float(Logistic().value(targets, scores).sum())
-                    if curves:
-                        curves.add_scores(scores, targets > 0)
-                    yield rank_keys(scores, targets > 0)
 
-            capacity = (room - _COUNTING_BYTES) // 8
-            ranked = (
+def _of_classifier(model: LinearModel, source: Source, job: Job, curves: Curves | None) -> Metrics:
+    rows, sums, area = source.used_rows, np.zeros(2), math.nan
+    ranks = len(model.classes) == 2
+    spare = (_COUNTING_BYTES + _LEAST_SORTING_BYTES, _COUNTING_BYTES + 8 * rows * ranks)
+    encode = partial(encoded_labels, classes=model.classes)
+
+    def counted(window: Scored) -> Array:
+        scores, places = window[:2]
+        sums[:] += [
+            each(model.predictor, scores, places).sum()
+            for each in (measures.hits, measures.log_losses)
+        ]
+        if curves and ranks:
+            curves.add_scores(scores[:, 0], places > 0)
+        return rank_keys(scores[:, 0], places > 0)
+
+    with score_windows([model], source, job, encode=encode, spare=spare) as (windows, room):
+        keys = map(counted, windows)
+        if ranks:
+            ranked: Iterator[Array] = (
                 piece[start : start + _KEYS_AT_ONCE]
-                for piece in sorted_pieces(keys(), rows, capacity, job.spill_dir)
+                for piece in sorted_pieces(keys, rows, (room - _COUNTING_BYTES) // 8, job.spill_dir)
                 for start in range(0, piece.size, _KEYS_AT_ONCE)
             )
             area = auc(curves.watch(ranked, rows) if curves else ranked)
+        for _ in keys:
+            pass
+    accuracy, log_loss = (sums / rows).tolist()
     return {
         "rows": rows,
-        "log_loss": losses / rows if model.has_probabilities else None,
+        "log_loss": log_loss if model.has_probabilities else None,
         "auc": None if math.isnan(area) else area,
-        "accuracy": correct / rows,
+        "accuracy": accuracy,
     }
 
 
-def rank_keys(scores: Array, positive: Array) -> Array:
-    """Integers that sort as the scores do. The class takes the place of a score's last bit."""
-    bits = (scores + 0.0).view(np.uint64)  # adding 0 turns -0 into 0
-    ordered = np.where(bits & _SIGN_BIT, ~bits, bits | _SIGN_BIT)
-    return ordered >> 1 << 1 | positive
+def _of_regression(model: LinearModel, source: Source, job: Job) -> Metrics:
+    counts, spread, sums = model.settings.loss == "poisson", measures.Spread(), np.zeros(4)
+    with score_windows([model], source, job, encode=lambda labels: labels) as (windows, _):
+        for scores, targets, _, numbers in windows:
+            require_range(source, numbers, targets[:, np.newaxis], counts=counts)
+            spread.add(targets)
+            errors = (measures.squared_errors, measures.absolute_errors)
+            sums[:2] += [each(model.predictor, scores, targets).sum() for each in errors]
+            if counts:
+                sums[2:] += [
+                    measures.deviances(model.predictor, s, targets).sum()
+                    for s in (scores, 0 * scores)
+                ]
+    squared, absolute, deviance, deviance_of_ones = (sums / spread.count).tolist()
+    variance, mean = spread.squares / spread.count, spread.mean
+    metrics: Metrics = {
+        "rows": source.used_rows,
+        "rmse": math.sqrt(squared),
+        "mae": absolute,
+        "r2": 1 - squared / variance if variance else None,
+    }
+    if counts:
+        of_mean = deviance_of_ones - 2 * (1 - mean + mean * math.log(mean or 1))
+        metrics |= {"deviance": deviance, "d2": 1 - deviance / of_mean if variance else None}
+    return metrics
 
 
-def auc(ascending_keys: Iterable[Array]) -> float:
-    """The chance that a positive row outscores a negative one, a tie counting half."""
-    wins = 0.0
-    negatives = positives = 0
-    last_score, negatives_below_last = None, 0  # a run of ties may cross into the next piece
-    for keys in ascending_keys:
-        scores, positive = keys >> 1, (keys & 1).astype(bool)
-        before = negatives + np.cumsum(~positive) - ~positive
-        below = before[np.searchsorted(scores, scores)]
-        below[scores == last_score] = negatives_below_last
-        # Among ties the negatives sort first, so `before` counts them and `below` does not.
-        wins += float((before + below)[positive].sum()) / 2
-        last_score, negatives_below_last = scores[-1], below[-1]
-        positives += int(positive.sum())
-        negatives += int((~positive).sum())
-    return wins / (positives * negatives) if positives and negatives else math.nan
-
-
-def _check_labels(model: LinearModel, source: Source) -> None:
-    source.labels.require_all()
+def _check_classes(model: LinearModel, source: Source) -> None:
+    known = set(model.classes)
     for label, place in source.labels.first_places.items():
-        if label not in model.classes:
+        if label not in known:
             raise InputError(
                 f"{place}: the label {show_label(label)} is not one of the model's classes, "
-                f"{' and '.join(map(show_label, model.classes))}. Label the rows as in training."
+                f"{listed(list(map(show_label, model.classes)))}. Label the rows as in training."
             )

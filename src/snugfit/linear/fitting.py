@@ -1,94 +1,170 @@
-"""From data and settings to a fitted model."""
+"""From data and settings to fitted models."""
 
-import math
-import numbers
-from contextlib import closing
-from functools import partial
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.labels import MAX_DISTINCT, Label, show_label
 from snugfit.data.opening import open_source
-from snugfit.data.source import Source
 from snugfit.errors import InputError
-from snugfit.linear.model import FitReport, LinearModel, Settings, signs
-from snugfit.linear.objective.problem import LOSSES, Problem
+from snugfit.linear.model import FitReport, LinearModel
+from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.checkpoint import Checkpoint, checkpoint_file
-from snugfit.linear.solvers.driver import Stopping, drive
-from snugfit.linear.solvers.dual_ascent import DualAscent, load_kernels
-from snugfit.linear.solvers.plan import reserve_plan
+from snugfit.linear.solvers.driver import Driver
+from snugfit.linear.solvers.task import Setting, Stopping, Task
+from snugfit.linear.targets import Output, Targets
 from snugfit.memory import meter
+from snugfit.memory.arrays import Array
 from snugfit.runtime.files import PathLike
 from snugfit.runtime.job import Job
 
-_CLASSES_SHOWN = 4
+_ABSENT_CLASS_SCORE = -1e30  # for one that has no weight. Files hold finite numbers only
 
 
 class Training(NamedTuple):
     """What to learn from: a `Dataset`, or arrays."""
 
     X: Any
-    y: Any = None
+    y: Any = None  # a regression's may have a column for each of several targets
     weights: Any = None
     seed: int = 0
     checkpoint: PathLike | None = None
+    start: LinearModel | None = None
+
+
+class Order(NamedTuple):
+    """One model to fit."""
+
+    settings: Settings
+    outputs: list[Output]
+    start: LinearModel | None = None
 
 
 def fit(training: Training, settings: Settings, job: Job) -> LinearModel:
     """A fit that stops short says so in its report only."""
-    settings = _checked(settings)
-    problem = Problem(LOSSES[settings.loss], settings.C, settings.fit_intercept)
-    saved = None if training.checkpoint is None else checkpoint_file(training.checkpoint)
-    with open_source(training.X, training.y, job, weights=training.weights) as source:
-        classes, rows = _two_classes(source), source.used_rows
+    settings = checked(settings)
+    with open_fitter(training, settings, job) as fitter:
+        return fitter.fit_all_rows(settings, training.start)
+
+
+@contextmanager
+def open_fitter(training: Training, settings: Settings, job: Job) -> Iterator["Fitter"]:
+    """For models that differ from `settings` in their penalty alone."""
+    if training.checkpoint is not None:
+        checkpoint_file(training.checkpoint)
+    y, columns = training.y, None
+    if not settings.family.classifies and np.ndim(y) == 2 and np.shape(y)[1] > 1:
+        columns = np.asarray(y)
+        y = columns[:, 0]
+    with open_source(training.X, y, job, weights=training.weights) as source:
+        targets = Targets(source, settings, job, columns)
         if source.features == 0:
             raise InputError(f"{source.name} has labels but no features. Check its format.")
-        with job.loading_kernels():
-            load_kernels(problem, source)
-        encode, stopping = (
-            partial(signs, classes=classes),
-            Stopping(settings.tol, settings.max_iter),
-        )
-        with (
-            reserve_plan(source, job) as plan,
-            closing(DualAscent(problem, source, encode, plan, job, training.seed)) as solver,
+        yield Fitter(Setting(source, targets.encode, job, training.seed), targets, training)
+
+
+class Fitter(NamedTuple):
+    setting: Setting
+    targets: Targets
+    training: Training
+
+    @property
+    def model_bytes(self) -> int:
+        return 8 * self.targets.scores * (self.setting.source.features + 1)
+
+    def fit_all_rows(self, settings: Settings, start: LinearModel | None = None) -> LinearModel:
+        checkpoint = None
+        if self.training.checkpoint is not None:
+            checkpoint = Checkpoint(
+                checkpoint_file(self.training.checkpoint), self._identity(settings)
+            )
+        return self.fit([Order(settings, self.targets.outputs([None])[0], start)], checkpoint)[0]
+
+    def fit(self, orders: list[Order], checkpoint: Checkpoint | None = None) -> list[LinearModel]:
+        """The models share passes, as far as the limit allows."""
+        source, job, scores = self.setting.source, self.setting.job, self.targets.scores
+        purpose = f"{len(orders) * scores:,} × {source.features:,} weights"
+        # `full` touches the pages, so that the next stage finds them counted.
+        with job.budget.reserve(
+            len(orders) * self.model_bytes, purpose, later=2 * self.model_bytes
         ):
-            checkpoint = Checkpoint(saved, _identity(source, classes, settings)) if saved else None
-            solution = drive(solver, source.features, stopping, job, checkpoint)
-    report = FitReport(
-        rows=rows,
-        features=source.features,
-        objective=solution.bounds.primal,
-        gap=solution.bounds.gap,
-        converged=solution.bounds.gap <= settings.tol,
-        passes=len(solution.gap_by_pass),
-        seconds=job.timeline.elapsed,
-        peak_memory=meter.peak(),
-        memory_limit=job.budget.limit.ceiling,
-        bytes_moved={
-            "disk_to_memory": source.bytes_from_disk,
-            "memory_to_working_set": solver.working_set_bytes,
-        },
-        gap_by_pass=solution.gap_by_pass,
-        seconds_by_phase=job.timeline.seconds_by_phase(),
-        memory_by_second=list(map(list, job.timeline.memory)),
-        float16=source.float16,
-    )
-    coef, intercept = solution.best.coef[np.newaxis], np.array([solution.best.intercept])
-    return LinearModel(
-        coef, intercept, classes, source.first_index, settings, report, encoding=source.encoding
-    )
+            coefs = [np.full((scores, source.features), 0.0) for _ in orders]
+        groups = [self._tasks(order, coef) for order, coef in zip(orders, coefs, strict=True)]
+        driver = Driver([task for tasks in groups for task in tasks], self.setting, checkpoint)
+        driver.solve()
+        alone = driver.gap_by_pass if len(orders) == 1 else None
+        return [
+            self._model(order, coef, tasks, alone or _worst_gaps(tasks))
+            for order, coef, tasks in zip(orders, coefs, groups, strict=True)
+        ]
 
+    def _tasks(self, order: Order, coef: Array) -> list[Task]:
+        settings, tasks = order.settings, []
+        start = order.start if order.start and order.start.coef.shape == coef.shape else None
+        for view, scores in order.outputs:
+            problem, _ = settings.problem(view.total_weight, len(scores))
+            # With a class absent, the rows are spread out afterwards.
+            own = coef[scores[0] : scores[0] + 1] if len(scores) == 1 else coef[: len(scores)]
+            task = Task(
+                problem, view, Stopping(settings.tol, settings.max_iter), own, np.zeros(len(scores))
+            )
+            if start and (start.intercept[scores] > _ABSENT_CLASS_SCORE).all():
+                own[:], task.warm = start.coef[scores], True
+                task.intercept[:] = start.intercept[scores] * settings.fit_intercept
+            tasks.append(task)
+        return tasks
 
-def _identity(source: Source, classes: list[Label], settings: Settings) -> dict[str, Any]:
-    """What fixes the optimum. The tolerance, the passes, the seed and the limit may all change."""
-    return {
-        "loss": settings.loss,
-        "C": settings.C,
-        "fit_intercept": settings.fit_intercept,
-        "data": [source.content_digest(), source.rows, source.features, classes],
-    }
+    def _model(
+        self, order: Order, coef: Array, tasks: list[Task], gap_by_pass: list[float]
+    ) -> LinearModel:
+        settings, source, job = order.settings, self.setting.source, self.setting.job
+        intercept, objective = np.full(len(coef), _ABSENT_CLASS_SCORE), 0.0
+        for task, (view, scores) in zip(tasks, order.outputs, strict=True):
+            for place, score in reversed(list(enumerate(scores))):
+                coef[score], intercept[score] = task.coef[place], task.intercept[place]
+            objective += task.bounds.primal * settings.problem(view.total_weight, len(scores))[1]
+        coef[intercept == _ABSENT_CLASS_SCORE] = 0
+        gap = max(task.gap for task in tasks)
+        report = FitReport(
+            rows=source.used_rows,
+            features=source.features,
+            objective=objective,
+            gap=gap,
+            converged=gap <= settings.tol,
+            passes=len(gap_by_pass),
+            bytes_moved={
+                "disk_to_memory": source.bytes_from_disk,
+                "memory_to_working_set": job.bytes_to_working_set,
+            },
+            gap_by_pass=gap_by_pass,
+            seconds=job.timeline.elapsed,
+            peak_memory=meter.peak(),
+            memory_limit=job.budget.limit.ceiling,
+            seconds_by_phase=job.timeline.seconds_by_phase(),
+            memory_by_second=list(map(list, job.timeline.memory)),
+            float16=source.float16,
+            gap_is_estimate=not settings.is_penalised,
+        )
+        return LinearModel(
+            coef,
+            intercept,
+            self.targets.classes,
+            source.first_index,
+            settings,
+            report,
+            None,
+            source.encoding,
+        )
+
+    def _identity(self, settings: Settings) -> dict[str, Any]:
+        """What fixes the optimum. The tolerance, the passes, the seed and the limit may change."""
+        source, fixed = self.setting.source, dataclasses.asdict(settings)
+        del fixed["tol"], fixed["max_iter"]
+        fixed[settings.family.strength] = fixed.pop("strength")
+        data = [source.content_digest(), source.rows, source.features, self.targets.digest()]
+        return fixed | {"data": data}
 
 
 def check_device(device: str) -> None:
@@ -96,38 +172,6 @@ def check_device(device: str) -> None:
         raise InputError(f'The device is "{device}", but fits run only on the CPU. Use "auto".')
 
 
-def _checked(settings: Settings) -> Settings:
-    C, tol, passes = settings.C, settings.tol, settings.max_iter
-    if not (isinstance(C, numbers.Real) and 0 < C < math.inf):
-        raise InputError(f"C is {C!r}, and must be a finite number above 0.")
-    if not (isinstance(tol, numbers.Real) and 0 <= tol < 1):
-        raise InputError(f"tol is {tol!r}, and must be a relative gap: at least 0 and below 1.")
-    if not (isinstance(passes, numbers.Integral) and passes >= 1):
-        raise InputError(f"max_iter is {passes!r}, and must be a whole number of 1 or more.")
-    if settings.fit_intercept not in (True, False):
-        raise InputError(f"fit_intercept is {settings.fit_intercept!r}, and must be True or False.")
-    return Settings(settings.loss, float(C), bool(settings.fit_intercept), float(tol), int(passes))
-
-
-def _two_classes(source: Source) -> list[Label]:
-    census = source.labels
-    census.require_all()
-    if len(census.counts) == 2:
-        classes = sorted(
-            census.counts, key=lambda x: x.lower() if source.encoding and isinstance(x, str) else x
-        )
-        whole = all(isinstance(label, float) and label.is_integer() for label in classes)
-        return list(map(int, classes)) if source.encoding and whole else classes
-    if len(census.counts) == 1:
-        raise InputError(
-            f"{source.name} has only one class: every row has the label "
-            f"{show_label(*census.counts)}. A classifier needs rows of two classes."
-        )
-    by_count = sorted(census.counts, key=census.counts.__getitem__, reverse=True)
-    shown = ", ".join(map(show_label, by_count[:_CLASSES_SHOWN]))
-    count = f"over {MAX_DISTINCT}" if census.overflowed else len(by_count)
-    raise InputError(
-        f"{census.first_places[by_count[2]]}: the label {show_label(by_count[2])} is a third "
-        f"class. There are {count} ({shown}{', ...' if by_count[_CLASSES_SHOWN:] else ''}), "
-        "and snugfit fits two. Relabel the rows as one class against the rest."
-    )
+def _worst_gaps(tasks: list[Task]) -> list[float]:
+    passes = max(len(task.gap_by_pass) for task in tasks)
+    return [max(task.gap_by_pass[: k + 1][-1] for task in tasks) for k in range(passes)]

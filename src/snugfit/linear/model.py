@@ -1,7 +1,7 @@
 """A fitted linear model and the account of its fit. Needs no scikit-learn."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,18 +9,9 @@ from snugfit.data.encoding.schema import Encoding
 from snugfit.data.labels import Label
 from snugfit.data.opening import Trained
 from snugfit.errors import InputError
+from snugfit.linear.objective import logistic, multinomial
+from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What the user asked for."""
-
-    loss: str
-    C: float
-    fit_intercept: bool
-    tol: float
-    max_iter: int
 
 
 @dataclass(frozen=True)
@@ -41,13 +32,37 @@ class FitReport:
     seconds_by_phase: dict[str, float]
     memory_by_second: list[list[float]] = field(repr=False)  # pairs of seconds and bytes
     float16: bool  # the objective and the gap are then for the rounded data
+    gap_is_estimate: bool = False  # without a penalty there is no finite bound
+    cross_validation: dict[str, Any] | None = field(default=None, repr=False)
+
+
+class Predictor(NamedTuple):
+    """What a model makes of its scores, which have a column for each row of its `coef`."""
+
+    classes: list[Label]
+    settings: Settings
+
+    def class_places(self, scores: Array) -> Array:
+        return (
+            (scores[:, 0] > 0).view(np.uint8) if len(self.classes) == 2 else scores.argmax(axis=1)
+        )
+
+    def predictions(self, scores: Array) -> Array:
+        if self.classes:
+            return np.array(self.classes)[self.class_places(scores)]
+        return np.exp(scores) if self.settings.loss == "poisson" else scores
+
+    def probabilities(self, scores: Array) -> Array:
+        if len(self.classes) == 2:
+            return logistic.probabilities(scores * [-1, 1])
+        return multinomial.probabilities(scores)
 
 
 @dataclass(frozen=True)
 class LinearModel:
-    coef: Array  # one row for each score; two classes share one
+    coef: Array  # a row for each score: each target or class, but two classes share one
     intercept: Array
-    classes: list[Label]
+    classes: list[Label]  # none for a regression
     first_index: int | None  # if trained on LIBSVM, the index that stood for column 0
     settings: Settings
     report: FitReport
@@ -57,6 +72,10 @@ class LinearModel:
     @property
     def has_probabilities(self) -> bool:
         return self.settings.loss == "logistic"
+
+    @property
+    def predictor(self) -> Predictor:
+        return Predictor(self.classes, self.settings)
 
     @property
     def trained(self) -> Trained:
@@ -75,23 +94,24 @@ class LinearModel:
             return f"index {feature + self.first_index}"
         return self.column_names[feature] if self.column_names else f"x{feature}"
 
-    def class_places(self, scores: Array) -> Array:
-        return (scores > 0).view(np.uint8)
-
-    def targets(self, labels: Array) -> Array:
-        return signs(labels, self.classes)
-
-    def predictions(self, scores: Array) -> Array:
-        return np.array(self.classes)[self.class_places(scores)]
-
-    def shortfall(self, more_passes: str) -> str:
-        """The warning for a fit that stopped short. `more_passes` names the option."""
-        return (
-            f"The fit stopped after {self.report.passes} passes with a gap of "
-            f"{self.report.gap:.2g}, above the tolerance of {self.settings.tol:g}. "
-            f"{'Lower C' if self.encoding else 'Scale the features, lower C'}, "
-            f"or raise {more_passes}."
-        )
+    def shortfalls(self, more_passes: str) -> list[str]:
+        """The warnings for fits that stopped short. `more_passes` names the option."""
+        report, tol, found = self.report, self.settings.tol, []
+        stronger = "Lower C" if self.settings.family.strength == "C" else "Raise alpha"
+        if not report.converged:
+            advice = f"Rounding allows no more. {stronger}, raise tol, or scale the features."
+            if report.passes >= self.settings.max_iter:
+                advice = f"{stronger}, or raise {more_passes}."
+            found.append(
+                f"The fit stopped after {report.passes} passes with a gap of {report.gap:.2g}, "
+                f"above the tolerance of {tol:g}. {advice}"
+            )
+        if report.cross_validation and (gap := report.cross_validation["gap"]) > tol:
+            found.append(
+                f"A fold's fit stopped with a gap of {gap:.2g}, above the tolerance of {tol:g}. "
+                f"Leave out the weakest penalties, or raise {more_passes}."
+            )
+        return found
 
 
 def model_of(estimator: Any) -> LinearModel:
@@ -100,6 +120,12 @@ def model_of(estimator: Any) -> LinearModel:
     return estimator._current_model()
 
 
-def signs(labels: Array, classes: list[Label]) -> Array:
-    """1 for the second class, -1 for the first."""
-    return np.where(labels == classes[1], 1.0, -1.0)
+def encoded_labels(labels: Array, classes: list[Label]) -> Array:
+    """Each label's place in `classes`. Without classes, the labels themselves."""
+    if len(classes) == 2:
+        return labels == classes[1]
+    if not classes:
+        return labels
+    known = np.array(classes, object if labels.dtype == object else None)
+    order = known.argsort()
+    return order.take(np.searchsorted(known, labels, sorter=order), mode="clip")

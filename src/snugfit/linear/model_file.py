@@ -10,8 +10,8 @@ import xxhash
 
 from snugfit.data.encoding.schema import JSON_GROWTH, Encoding
 from snugfit.errors import InputError
-from snugfit.linear.model import FitReport, LinearModel, Settings
-from snugfit.linear.objective.problem import LOSSES
+from snugfit.linear.model import FitReport, LinearModel
+from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
 from snugfit.runtime.files import PathLike, write_atomically
@@ -89,12 +89,16 @@ def _assemble(description: str, coef: Array, intercept: Array) -> LinearModel:
     fields = json.loads(description)
     settings, report = Settings(**fields["settings"]), FitReport(**fields["report"])
     encoding = fields["encoding"] and Encoding.from_json(fields["encoding"])
+    classes = len(fields["classes"])
+    scores = {0: intercept.size, 2: 1}.get(classes, classes)
     sound = (
-        (coef.shape, intercept.shape) == ((1, report.features), (1,))
+        (coef.shape, intercept.shape) == ((scores, report.features), (scores,))
         and coef.dtype == intercept.dtype == np.float64
-        and len(fields["classes"]) == 2
+        and scores > 0
+        and classes != 1
+        and bool(classes) == settings.family.classifies
         and fields["first_index"] in (None, 0, 1)
-        and settings.loss in LOSSES
+        and settings.loss in settings.family.losses
         and (not encoding or encoding.starts[-1] == report.features)
     )
     if not sound:

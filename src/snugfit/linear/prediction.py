@@ -1,4 +1,4 @@
-"""Scoring data with a fitted model, window after window, in the order of its rows."""
+"""Scoring data with fitted weights, window after window, in the order of its rows."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
@@ -6,23 +6,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.rows import score_rows
+from snugfit.data.products import load_products, times, widening_bytes
+from snugfit.data.scanning import Scanner
 from snugfit.data.source import Source
-from snugfit.data.windows import Window, WindowShape, in_order
+from snugfit.data.windows import LabelEncoder, Window, WindowShape, in_order
 from snugfit.linear.model import LinearModel
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
-from snugfit.memory.pool import Pool
+from snugfit.runtime.blas import BUFFER_BYTES, serial_blas
 from snugfit.runtime.job import Job
-from snugfit.runtime.threads import in_flight, ordered_map, threads_within
+from snugfit.runtime.threads import in_flight, threads_within
 
 _WINDOW_BYTES = 4 * MB
-_ROW_BYTES = 200  # for the scores, and for what the caller makes of them
+_ROW_BYTES, _SCORE_BYTES = 150, 64  # for the scores, and for what the caller makes of them
 
 
 class Scored(NamedTuple):
-    scores: Array
+    scores: Array  # a column for each row of the models' `coef`
     targets: Array  # meaningless unless labels were asked for
+    weights: Array
+    row_numbers: Array
 
 
 class Scores(NamedTuple):
@@ -30,58 +33,54 @@ class Scores(NamedTuple):
     spare_bytes: int  # reserved for the caller
 
 
-def load_scoring_kernel(source: Source) -> None:
-    score_rows(source.layout.allocate(0, 0), np.empty(0), 0.0, np.empty(0))
-
-
 @contextmanager
 def score_windows(
-    model: LinearModel,
+    models: list[LinearModel],
     source: Source,
     job: Job,
     *,
-    labelled: bool = False,
+    encode: LabelEncoder | None = None,
     spare: tuple[int, int] = (0, 0),
 ) -> Iterator[Scores]:
     """Score `source`. `spare` is the least and the most memory that the caller needs meanwhile."""
+    width, features = sum(len(model.coef) for model in models), models[0].coef.shape[1]
     with job.loading_kernels():
-        load_scoring_kernel(source)
-    shape = WindowShape.within(source, _WINDOW_BYTES, _ROW_BYTES)
+        load_products(source.layout, {min(2, width)})
+    shape = WindowShape.within(source, _WINDOW_BYTES, _ROW_BYTES + _SCORE_BYTES * width)
+    blas = (BUFFER_BYTES + widening_bytes(source.layout, features)) * (width > 1)
 
     def cost(threads: int) -> int:
-        return model.coef.nbytes + in_flight(threads) * (shape.size + source.read_bytes)
+        windows = in_flight(threads) * (shape.size + source.read_bytes)
+        return 8 * width * features + windows + threads * blas
 
     least, most = cost(1) + spare[0], cost(job.threads) + spare[1]
     with job.budget.reserve(least, f"scoring {source.rows:,} rows", most=most) as granted:
         threads = threads_within(granted - spare[0], cost, job.threads)
-        pool = Pool(
-            lambda: Window(source, shape, model.targets if labelled else None, weighted=False),
-            threads,
-        )
+        scanner = Scanner(source, lambda: Window(source, shape, encode), threads, job)
         hands = in_order(source.block_rows.size, shape.blocks)
-        with closing(_scored(model, hands, pool, threads, job)) as windows:
+        job.progress.stage("Scoring")
+        with serial_blas(), closing(_scored(models, source, scanner, hands)) as windows:
             yield Scores(windows, granted - cost(threads))
 
 
 def _scored(
-    model: LinearModel, hands: list[Array], pool: Pool[Window], threads: int, job: Job
+    models: list[LinearModel], source: Source, scanner: Scanner[Window], hands: list[Array]
 ) -> Generator[Scored]:
-    unseen = model.coef.shape[1]  # the column of every index that the model has no weight for
-    weights = np.append(model.coef[0].astype(np.float64, copy=False), 0.0)
+    unseen = models[0].coef.shape[1]  # the row of every index that the models have no weight for
+    intercepts = np.concatenate([model.intercept for model in models])
+    weights = np.zeros((unseen + (not source.layout.dense), intercepts.size))
+    np.concatenate([model.coef.T for model in models], axis=1, out=weights[:unseen])
 
-    def score(blocks: Array) -> Scored:
-        with pool.borrow() as window:
-            window.fill(blocks)
-            if window.rows.indices is not None:
-                indices = window.rows.indices[: window.rows.offsets[window.count]]
-                np.minimum(indices, unseen, out=indices)
-            scores = np.empty(window.count)
-            score_rows(window.rows, weights, float(model.intercept[0]), scores)
-            used = window.weights > 0
-            return Scored(scores[used], window.targets[used])
+    def score(_: int, window: Window) -> Scored:
+        if window.rows.indices is not None:
+            indices = window.rows.indices[: window.rows.offsets[window.count]]
+            np.minimum(indices, unseen, out=indices)
+        scores, numbers = (
+            times(window.rows, window.count, weights) + intercepts,
+            window.row_numbers(),
+        )
+        used = source.is_used(numbers) if source.share else np.ones(window.count, bool)
+        return Scored(scores[used], window.targets[used], window.weights[used], numbers[used])
 
-    job.progress.stage("Scoring")
-    with closing(ordered_map(score, hands, threads)) as scored:
-        for done, window in enumerate(scored, 1):
-            yield window
-            job.advance(done / len(hands))
+    with closing(scanner.scan(hands, score)) as scored:
+        yield from (each for _, each in scored if each.row_numbers.size)

@@ -13,7 +13,7 @@ from snugfit.linear.model import FitReport, LinearModel, model_of
 from snugfit.memory.limits import MB, format_size
 from snugfit.report.charts import Axis, Guide, line_chart
 from snugfit.report.features import strongest_features
-from snugfit.report.summaries import fit_lines, metrics_lines
+from snugfit.report.summaries import fit_lines, metrics_lines, subject
 from snugfit.runtime.files import PathLike, check_writable, write_atomically
 from snugfit.runtime.job import start_job
 
@@ -25,6 +25,7 @@ _PHASES = {
     "kernels": "loading kernels",
     "other": "other",
 }
+_LEAST_GAP = 1e-15  # on a scale of logarithms
 _DIAGONAL = Guide("", (0, 0), (1, 1))
 
 
@@ -43,21 +44,19 @@ def write_report(model: Any, X: Any, y: Any = None, *, out: PathLike) -> None:
 
 
 def write_page(model: LinearModel, quality: Quality, out: PathLike) -> None:
-    negative, positive = (printable(show_label(label)) for label in model.classes)
-    subject = f"{printable(model.encoding.target.field.name)}: " if model.encoding else ""
-    title = escape(f"{subject}{positive} against {negative}")
-    lines = {"model": f"{model.settings.loss} loss, C={model.settings.C:g}"} | fit_lines(
-        model.report
-    )
+    target = f"{model.encoding.target.field.name}: " if model.encoding else ""
+    title = escape(printable(target + subject(model.classes), 200))
+    lines = {"model": model.settings.describe()} | fit_lines(model.report)
+    two_classes = len(model.classes) == 2
     lines |= metrics_lines(quality.metrics, f"{quality.rows_are} ")
     sections = [
         _section("The fit", "", _table([], (map(escape, line) for line in lines.items()))),
         _time(model.report),
         _gap(model),
         _memory(model.report),
-        _roc(quality),
-        _calibration(quality) if model.has_probabilities else "",
-        _features(model, positive),
+        _roc(quality) if two_classes else "",
+        _calibration(quality) if two_classes and model.has_probabilities else "",
+        _features(model),
     ]
     page = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -102,14 +101,20 @@ def _time(report: FitReport) -> str:
 
 def _gap(model: LinearModel) -> str:
     gaps, tol = model.report.gap_by_pass, model.settings.tol
-    x, y = Axis.up_to("pass", len(gaps), 1), Axis.decades("gap", min(*gaps, tol or 1))
+    x, y = (
+        Axis.up_to("pass", len(gaps), 1),
+        Axis.decades("gap", max(min(*gaps, tol or 1), _LEAST_GAP)),
+    )
     guide = Guide("tolerance", (0, tol), (x.ticks[-1], tol)) if tol else None
     chart = line_chart(
-        x, y, [(k, min(gap, 1)) for k, gap in enumerate(gaps, 1)], guide, dots=len(gaps) < 60
+        x,
+        y,
+        [(k, min(max(gap, _LEAST_GAP), 1)) for k, gap in enumerate(gaps, 1)],
+        guide,
+        dots=len(gaps) < 60,
     )
-    return _section(
-        "Gap by pass", "A proven bound on the relative distance from the optimum.", chart
-    )
+    kind = "An estimate of" if model.report.gap_is_estimate else "A proven bound on"
+    return _section("Gap by pass", f"{kind} the relative distance from the optimum.", chart)
 
 
 def _memory(report: FitReport) -> str:
@@ -142,7 +147,7 @@ def _calibration(quality: Quality) -> str:
     return _section("Calibration", caption, line_chart(x, y, points, _DIAGONAL, dots=True))
 
 
-def _features(model: LinearModel, positive: str) -> str:
+def _features(model: LinearModel) -> str:
     features = strongest_features(model)
     rows = (
         [
@@ -153,7 +158,9 @@ def _features(model: LinearModel, positive: str) -> str:
         ]
         for name, effect, coefficient in features
     )
-    caption = f"A positive effect points to {positive}."
+    caption = "A positive effect raises the score."
+    if len(model.classes) == 2:
+        caption = f"A positive effect points to {printable(show_label(model.classes[1]))}."
     if model.encoding:
         caption += " A number's effect is for one standard deviation, its coefficient for one unit."
     return _section(

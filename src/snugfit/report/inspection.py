@@ -3,13 +3,16 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from snugfit.data.converting import load_table_reader
 from snugfit.data.dataset import Dataset
 from snugfit.data.formats import is_table, reader_bytes
 from snugfit.data.opening import open_source
+from snugfit.data.products import load_products
 from snugfit.linear.model import LinearModel, model_of
-from snugfit.linear.prediction import load_scoring_kernel
-from snugfit.linear.solvers.plan import FEATURE_BYTES, LEAST_WINDOW_BYTES, LEAST_WORKING_SET_BYTES
+from snugfit.linear.solvers.dual.solver import FEATURE_BYTES, LEAST_WORKING_SET_BYTES
+from snugfit.linear.solvers.plan import LEAST_WINDOW_BYTES
 from snugfit.memory import meter
 from snugfit.memory.budget import MARGIN
 from snugfit.memory.limits import LimitSetting
@@ -34,7 +37,8 @@ def model_facts(model: LinearModel) -> Facts:
         "settings": dataclasses.asdict(model.settings),
         "classes": model.classes,
         "report": dataclasses.asdict(model.report),
-        "intercept": float(model.in_original_units()[1][0]),
+        "intercepts": model.in_original_units()[1].tolist(),
+        "nonzero_weights": int(np.count_nonzero(model.coef)),
         "strongest_features": [feature._asdict() for feature in strongest_features(model)],
     }
 
@@ -42,7 +46,7 @@ def model_facts(model: LinearModel) -> Facts:
 def data_facts(data: Dataset, job: Job) -> Facts:
     facts = _table_facts(data, job) if is_table(data) else _stored_facts(data, job)
     held = meter.resident() + MARGIN
-    fitting = FEATURE_BYTES * facts["features"] + LEAST_WINDOW_BYTES + LEAST_WORKING_SET_BYTES
+    fitting = (FEATURE_BYTES + 8) * facts["features"] + LEAST_WINDOW_BYTES + LEAST_WORKING_SET_BYTES
     # The fit has kernels of its own to load, and on a first run to compile.
     least = held + COMPILE_BYTES + max(fitting, job.budget.largest_least)
     return facts | {
@@ -54,7 +58,7 @@ def data_facts(data: Dataset, job: Job) -> Facts:
 def _stored_facts(data: Dataset, job: Job) -> Facts:
     with open_source(data, None, job) as source:
         with job.loading_kernels():
-            load_scoring_kernel(source)  # so that what the process holds includes their runtime
+            load_products(source.layout, {1})  # so that the process holds the kernels' runtime
         encoding = source.encoding
         columns = [
             _column(field.name, field.kind, features=encoder.width)

@@ -11,6 +11,7 @@ from snugfit.data.dataset import Dataset, files_of, share_of
 from snugfit.data.encoding.convert import table_for_model
 from snugfit.data.encoding.texts import as_strings
 from snugfit.data.formats import is_store
+from snugfit.data.labels import show_label
 from snugfit.data.names import quoted
 from snugfit.data.opening import open_source
 from snugfit.data.tables.arrow_runtime import plain_allocator
@@ -18,8 +19,7 @@ from snugfit.data.tables.table import Table
 from snugfit.data.tables.writing import write_csv, write_parquet
 from snugfit.errors import InputError
 from snugfit.linear.model import LinearModel
-from snugfit.linear.objective.logistic import probabilities
-from snugfit.linear.prediction import Scored, score_windows
+from snugfit.linear.prediction import score_windows
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.runtime.job import Job
@@ -31,16 +31,20 @@ def write_rows(
     model: LinearModel, data: Dataset, keep: list[str], out: BinaryIO, parquet: bool, job: Job
 ) -> None:
     """`keep` names columns of `data` to copy in front of the predictions."""
-    names = ["prediction", "probability" if model.has_probabilities else "score"]
+    names = _result_names(model)
     table, kept = _kept_columns(model, data, keep, names)
-    spare = _WRITING_BYTES + (table.least_bytes if table else 0)
+    spare = _WRITING_BYTES + (table.least_bytes if table else 0) * (1 + len(names) // 8)
     with ExitStack() as stack:
         source = stack.enter_context(
             open_source(data, None, job, labelled=False, trained=model.trained)
         )
         stack.enter_context(plain_allocator())
-        windows, _ = stack.enter_context(score_windows(model, source, job, spare=(spare, spare)))
-        rows = _beside(table, kept, windows, job) if table else (([], w.scores) for w in windows)
+        windows, _ = stack.enter_context(score_windows([model], source, job, spare=(spare, spare)))
+        rows = (
+            _beside(table, kept, (w.scores for w in windows), job)
+            if table
+            else (([], w.scores) for w in windows)
+        )
         batches = (
             _batch(model, columns, scores, [*kept, *names])
             for columns, scores in stack.enter_context(closing(rows))
@@ -68,30 +72,44 @@ def _kept_columns(
 
 
 def _beside(
-    table: Table, kept: list[str], windows: Iterator[Scored], job: Job
+    table: Table, kept: list[str], windows: Iterator[Array], job: Job
 ) -> Generator[tuple[list[Any], Array]]:
     """Read the table again, and give each of its batches the scores of its rows."""
-    waiting = np.empty(0)
+    waiting: list[Array] = []
     for batch in table.read(kept, job.budget):
-        pieces = [waiting]
-        while sum(map(len, pieces)) < batch.size and (window := next(windows, None)):
-            pieces.append(window.scores)
-        scores, waiting = np.split(np.concatenate(pieces), [batch.size])
-        if scores.size < batch.size:
+        while sum(map(len, waiting)) < batch.size and (more := next(windows, None)) is not None:
+            waiting.append(more)
+        if not waiting or sum(map(len, waiting)) < batch.size:
             break
+        scores, *waiting = np.split(np.concatenate(waiting), [batch.size])
         yield [batch.cells[name] for name in kept], scores
     else:
-        if not waiting.size and next(windows, None) is None:
+        if not any(map(len, waiting)) and next(windows, None) is None:
             return
     raise InputError(f"{table.name} changed while it was read. Try again when it is complete.")
 
 
+def _result_names(model: LinearModel) -> list[str]:
+    if not model.classes:
+        several = len(model.coef) > 1
+        return [f"prediction_{k}" for k in range(len(model.coef))] if several else ["prediction"]
+    name = "probability" if model.has_probabilities else "score"
+    by_class = [f"{name}_{show_label(label)}" for label in model.classes]
+    return ["prediction", *(by_class if len(by_class) > 2 else [name])]
+
+
 def _batch(model: LinearModel, kept: list[Any], scores: Array, names: list[str]) -> Any:
+    kept = [as_strings(each) if pa.types.is_dictionary(each.type) else each for each in kept]
+    if not model.classes:
+        return pa.table([*kept, *model.predictor.predictions(scores).T], names)
     whole = all(
         isinstance(label, float) and label.is_integer() and abs(label) < 2**53
         for label in model.classes
     )
     classes = pa.array(list(map(int, model.classes)) if whole else model.classes)
-    numbers = probabilities(scores) if model.has_probabilities else scores
-    kept = [as_strings(each) if pa.types.is_dictionary(each.type) else each for each in kept]
-    return pa.table([*kept, classes.take(model.class_places(scores)), numbers], names)
+    numbers = (
+        model.predictor.probabilities(scores)[:, -len(model.coef) :]
+        if model.has_probabilities
+        else scores
+    )
+    return pa.table([*kept, classes.take(model.predictor.class_places(scores)), *numbers.T], names)

@@ -3,13 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-from snugfit.data.labels import show_label
+from snugfit.data.labels import Label, show_label
 from snugfit.data.names import printable
 from snugfit.linear.evaluation import Metrics
 from snugfit.linear.model import FitReport
+from snugfit.linear.settings import Settings
 from snugfit.memory.limits import format_size
 
-_METRIC_NAMES = {"log_loss": "log loss", "auc": "AUC", "accuracy": "accuracy"}
+_METRIC_NAMES = {
+    "log_loss": "log loss",
+    "auc": "AUC",
+    "accuracy": "accuracy",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+    "deviance": "deviance",
+    "d2": "D²",
+}
 _LABELS_SHOWN = 6
 
 Lines = dict[str, str]
@@ -17,6 +27,8 @@ Lines = dict[str, str]
 
 def fit_lines(report: FitReport) -> Lines:
     verdict = "certified" if report.converged else "stopped short of the tolerance"
+    if report.gap_is_estimate and report.converged:
+        verdict = "an estimate, as there is no penalty"
     rounded = ", for the data rounded to float16" if report.float16 else ""
     return {
         "data": f"{report.rows:,} rows, {report.features:,} features",
@@ -28,20 +40,43 @@ def fit_lines(report: FitReport) -> Lines:
 
 
 def metrics_lines(metrics: Metrics, prefix: str = "") -> Lines:
-    known = {name: metrics[key] for key, name in _METRIC_NAMES.items() if metrics[key] is not None}
+    known = {
+        name: metrics[key] for key, name in _METRIC_NAMES.items() if metrics.get(key) is not None
+    }
     lines = {"rows": f"{metrics['rows']:,}"} | {
-        name: f"{value:.6f}" for name, value in known.items()
+        name: f"{value:#.6g}" for name, value in known.items()
     }
     return {prefix + name: value for name, value in lines.items()}
 
 
+def subject(classes: list[Label]) -> str:
+    if len(classes) == 2:
+        return " against ".join(map(show_label, classes[::-1]))
+    return f"one of {len(classes)} classes" if classes else "a number"
+
+
+def search_text(account: dict[str, Any], settings: Settings) -> str:
+    """The mean score of each penalty that cross-validation tried."""
+    scoring, rows = account["scoring"].removeprefix("neg_"), []
+    sign = 1 if scoring == account["scoring"] else -1
+    for ratio, *path in zip(
+        *(account[key] for key in ("l1_ratios", "strengths", "scores")), strict=True
+    ):
+        for strength, scores in zip(*path, strict=True):
+            chosen = (ratio, strength) == (settings.l1_ratio, settings.strength)
+            rows.append(
+                (f"{strength:.4g}", f"{sign * sum(scores) / len(scores):#.6g}", "chosen" * chosen)
+            )
+    return aligned([(settings.family.strength, scoring.replace("_", " "), ""), *rows])
+
+
 def model_text(facts: dict[str, Any]) -> str:
-    settings, (negative, positive) = facts["settings"], map(show_label, facts["classes"])
     lines = {
-        "model": f"{settings['loss']} loss, C={settings['C']:g}",
-        "predicts": f"{positive} against {negative}",
+        "model": Settings(**facts["settings"]).describe(),
+        "predicts": subject(facts["classes"]),
         **fit_lines(FitReport(**facts["report"])),
-        "intercept": f"{facts['intercept']:.6g}",
+        "intercept": ", ".join(f"{each:.6g}" for each in facts["intercepts"]),
+        "nonzero weights": f"{facts['nonzero_weights']:,}",
     }
     features = [
         (name, f"{effect:+.4f}", f"{coefficient:+.6g}")

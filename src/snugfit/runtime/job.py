@@ -35,6 +35,7 @@ class Job:
     spill_dir: Path
     timeline: Timeline
     later_bytes: int  # a guess at what the work will take, for the advice in an early refusal
+    bytes_to_working_set: int = 0  # so far
     _said_compiling: bool = False
     _numba_ready: ClassVar[bool] = False
 

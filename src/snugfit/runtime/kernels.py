@@ -43,6 +43,12 @@ def inlined(function: Function) -> Function:
     return cast(Function, numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function))
 
 
+@inlined
+def shrink(value: float, low: float, high: float) -> float:
+    """How far `value` lies beyond the range from `low` to `high`."""
+    return value - min(max(value, low), high)
+
+
 @intrinsic
 def prefetch(_context: Any, array: Any, _index: Any) -> Any:
     """Ask the CPU to load `array[index]` into its cache. An index out of range is harmless."""

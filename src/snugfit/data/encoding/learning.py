@@ -1,5 +1,6 @@
 """Learning an encoding in one pass over a table."""
 
+import math
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -38,9 +39,18 @@ class Survey:
     rows: int = 0
 
     def encoders(self) -> list[Any]:
-        levels = sum(profile.hashed_levels for profile in self.profiles)
-        per_level = min(BUCKETS_PER_LEVEL, MOST_BUCKETS / max(1, levels))
-        return [profile.encoder(per_level) for profile in self.profiles]
+        """Short of buckets, columns get them by the root of their levels, for the fewest clashes.
+
+        Those with the fewest levels come first, and what they cannot use goes to the others.
+        """
+        levels = [profile.hashed_levels for profile in self.profiles]
+        per_level, left = [float(BUCKETS_PER_LEVEL)] * len(levels), float(MOST_BUCKETS)
+        roots = sum(map(math.sqrt, levels))
+        for place in sorted(np.flatnonzero(levels).tolist(), key=levels.__getitem__):
+            root = math.sqrt(levels[place])
+            per_level[place] = min(BUCKETS_PER_LEVEL, left / roots / root)
+            left, roots = left - per_level[place] * levels[place], roots - root
+        return [each.encoder(share) for each, share in zip(self.profiles, per_level, strict=True)]
 
     def encoding(self) -> Encoding:
         assert self.fields.target is not None
@@ -62,7 +72,7 @@ class Survey:
             name, remedy = quoted(field.name), option("--ignore", field.name)
             if profile.looks_like_id:
                 found.append(f"Column {name} looks like a row id. If it is one, pass {remedy}.")
-            elif profile.gives_away_target:
+            elif profile.gives_away_target and len(self.labels.census.counts) == 2:
                 found.append(
                     f"Column {name} alone tells every row's class, like a copy of the target. "
                     f"Unless it is known before the outcome, pass {remedy}."

@@ -88,10 +88,11 @@ class Store(Source):
         value_type = kernel_type(np.result_type(*value_types)) if value_types else None
         self.layout = Layout(bool(description["dense"]), value_type)
         self.libsvm_has_index_0: bool | None = description["libsvm_has_index_0"]
+        self.weighted = bool(index["types"][:, 4].any())
         self.float16 = description["float16"]
         self.encoding = description["encoding"] and Encoding.from_json(description["encoding"])
         names = description["label_names"]
-        self._label_names = None if names is None else np.array(names, object)
+        self.label_names = None if names is None else np.array(names, object)
         self.labels = LabelCensus(
             {label: count for label, count, _ in description["labels"]},
             {label: place for label, _, place in description["labels"]},
@@ -140,8 +141,6 @@ class Store(Source):
             if not self._inspected[block]:
                 self._inspect(decoded, entries)
                 self._inspected[block] = True
-            if self._label_names is not None:
-                return decoded._replace(labels=self._label_names[decoded.labels])
         except (IndexError, ValueError) as error:
             raise self._damaged(f"block {block} makes no sense") from error
         return decoded
@@ -166,6 +165,8 @@ class Store(Source):
             sound = sound and (entries == 0 or indices.max() < self.columns)  # type: ignore[union-attr]
             if sound and self.libsvm_has_index_0 is False and entries:
                 sound = indices.min() > 0  # type: ignore[union-attr]
+        if self.label_names is not None:
+            self.label_names[block.labels]  # raises unless each is a place in the list
         ordered = offsets.dtype.kind in "iu" and (offsets[1:] >= offsets[:-1]).all()
         if not (sound and ordered and offsets[0] == 0 and offsets[-1] == entries):
             raise ValueError

@@ -1,1 +1,1 @@
-"""The ways to run the arithmetic of a pass. There is one: Numba on the CPU."""
+"""The arithmetic of a pass, on the CPU: coordinate ascent, Gram matrices, quadratic models."""

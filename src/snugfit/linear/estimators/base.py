@@ -1,69 +1,116 @@
-"""What every estimator does: fit, score, save."""
+"""What every estimator does: fit, predict, evaluate, save."""
 
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+from sklearn.utils.validation import (
+    check_is_fitted,
+    check_random_state,
+    column_or_1d,
+    validate_data,
+)
 
 from snugfit.data.formats import reader_bytes
 from snugfit.data.opening import open_source
+from snugfit.errors import InputError
 from snugfit.linear import evaluation, fitting
-from snugfit.linear.model import LinearModel, Settings
+from snugfit.linear.estimators.plain import fitted_attributes, plain_estimator
+from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.model_file import save_model
 from snugfit.linear.prediction import score_windows
+from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
+from snugfit.memory.limits import LimitSetting
 from snugfit.runtime.files import PathLike
 from snugfit.runtime.job import Job, start_job
 from snugfit.runtime.progress import PlainLines
 
+Class = TypeVar("Class", bound=type)
 
-class LinearClassifier(ClassifierMixin, BaseEstimator):
-    def _loss_name(self) -> str:
-        raise NotImplementedError
+_SHARED = """
+tol : float, default=1e-4
+    Stop once `gap_` is at most this.
+fit_intercept : bool, default=True
+    The intercept is never penalised.
+max_iter : int
+    The most passes over the data. The last one only certifies.
+memory_limit : int or str, default="auto"
+    A ceiling on the whole process's resident memory: bytes, "2GB", "512MiB", "+500MB"
+    (above what it holds now) or "auto".
+n_jobs : int or None, default=None
+    Threads. None uses all cores.
+random_state : int, RandomState or None, default=None
+    Seeds the order and the samples of the rows.
+verbose : int, default=0
+    Print a line for each pass.
+checkpoint : path or None, default=None
+    A folder in which each pass is saved. The same fit, run again, goes on from there.
+spill_dir : path or None, default=None
+    Where per-row state goes when memory is short. None is the cache folder.
+device, device_memory_limit
+    Fits run on the CPU, so `device` is "auto" or "cpu".
+
+Attributes
+----------
+coef_, intercept_, n_features_in_, n_iter_
+    As in scikit-learn. For a table, `coef_` is in the columns' own units.
+gap_ : float
+    A proven upper bound on (objective - optimum) / objective. Without a penalty, an estimate.
+report_ : FitReport
+    Passes, seconds, peak memory, bytes moved and the gap after each pass.
+"""
+
+
+@dataclass_transform(eq_default=False)
+def parameters(estimator: Class) -> Class:
+    """Write the `__init__` that scikit-learn asks for from the fields, and finish the doc."""
+    if estimator.__doc__:
+        estimator.__doc__ = inspect.cleandoc(estimator.__doc__) + _SHARED
+    dataclasses.dataclass(eq=False, repr=False)(estimator)
+    return estimator
+
+
+@parameters
+class LinearEstimator(BaseEstimator):
+    _: dataclasses.KW_ONLY
+    tol: float = 1e-4
+    fit_intercept: bool = True
+    max_iter: int | None = 1000
+    memory_limit: LimitSetting = "auto"
+    n_jobs: int | None = None
+    random_state: Any = None
+    verbose: int = 0
+    checkpoint: PathLike | None = None
+    spill_dir: PathLike | None = None
+    device: str = "auto"
+    device_memory_limit: LimitSetting = "auto"
+
+    _several_targets: ClassVar[bool] = False
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit a `Dataset`, or an array, memory map or sparse matrix `X` with labels `y`."""
-        fitting.check_device(self.device)
-        settings = Settings(self._loss_name(), self.C, self.fit_intercept, self.tol, self.max_iter)
-        seed = check_random_state(self.random_state).randint(2**31)
+        settings, training = self._settings(), self._training(X, y, sample_weight)
         with self._job(X) as job:
-            model = fitting.fit(
-                fitting.Training(X, y, sample_weight, seed, self.checkpoint), settings, job
-            )
-        self._note_feature_names(X, reset=True)
-        if hasattr(self, "feature_names_in_"):
-            model = dataclasses.replace(model, column_names=self.feature_names_in_.tolist())
-        self._adopt(model)
-        if not model.report.converged:
-            warnings.warn(model.shortfall("max_iter"), ConvergenceWarning, stacklevel=2)
-        return self
-
-    def decision_function(self, X: Any) -> Array:
-        """x·w + b for each row. Above 0 means the second of `classes_`."""
-        return self._collect(X, lambda scores: scores)
+            model = self._fit(training, settings, job)
+        return self._finish(model, X)
 
     def predict(self, X: Any) -> Array:
-        """The class of each row."""
-        return self._collect(X, self._current_model().predictions)
+        """The class or the number of each row."""
+        return self._collect(X, Predictor.predictions)
 
     def evaluate(self, X: Any, y: Any = None) -> evaluation.Metrics:
-        """`rows`, `log_loss`, `auc` and `accuracy`, holding nothing per row beyond the limit."""
+        """What `snugfit evaluate` prints, holding nothing per row beyond the limit."""
         model = self._current_model()
         self._note_feature_names(X, reset=False)
         with self._job(X) as job:
             return evaluation.evaluate(model, X, y, job)
-
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Accuracy. A `Dataset` or a table's frame brings its own labels."""
-        if y is None and sample_weight is None:
-            return self.evaluate(X, y)["accuracy"]
-        return super().score(X, y, sample_weight)
 
     def get_feature_names_out(self) -> Array:
         """What each of `coef_` stands for, such as "carrier=UA" or "date on Monday"."""
@@ -74,11 +121,54 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         """Write the model for `snugfit.load` and the `snugfit` command."""
         save_model(self._current_model(), path)
 
+    def to_sklearn(self) -> Any:
+        """scikit-learn's own estimator with these weights, which needs no snugfit to predict."""
+        return plain_estimator(self._current_model())
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
-        tags.classifier_tags.multi_class = False
+        tags.target_tags.multi_output = self._several_targets
         return tags
+
+    def _settings(self) -> Settings:
+        raise NotImplementedError
+
+    def _settings_of(self, model: str, loss: str, strength: float, **others: Any) -> Settings:
+        passes = Settings.max_iter if self.max_iter is None else self.max_iter
+        return Settings(
+            model,
+            loss,
+            strength,
+            fit_intercept=self.fit_intercept,
+            tol=self.tol,
+            max_iter=passes,
+            **others,
+        )
+
+    def _training(self, X: Any, y: Any, weights: Any) -> fitting.Training:
+        fitting.check_device(self.device)
+        if y is not None and not np.ma.is_masked(y):
+            y = _checked_labels(np.asarray(y), self._several_targets)
+        start = (
+            self._current_model()
+            if getattr(self, "warm_start", False) and hasattr(self, "coef_")
+            else None
+        )
+        seed = check_random_state(self.random_state).randint(2**31)
+        return fitting.Training(X, y, weights, seed, self.checkpoint, start)
+
+    def _fit(self, training: fitting.Training, settings: Settings, job: Job) -> LinearModel:
+        return fitting.fit(training, settings, job)
+
+    def _finish(self, model: LinearModel, X: Any) -> Self:
+        self._note_feature_names(X, reset=True)
+        if hasattr(self, "feature_names_in_"):
+            model = dataclasses.replace(model, column_names=self.feature_names_in_.tolist())
+        self._adopt(model)
+        for warning in model.shortfalls("max_iter"):
+            warnings.warn(warning, ConvergenceWarning, stacklevel=3)
+        return self
 
     def _job(self, X: Any) -> AbstractContextManager[Job]:
         progress = PlainLines() if self.verbose else None
@@ -86,18 +176,15 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def _adopt(self, model: LinearModel) -> None:
         self._model = model
-        self.coef_, self.intercept_ = model.in_original_units()
-        self.classes_ = np.array(model.classes)
-        self.n_features_in_ = model.report.features
-        if model.column_names:
-            self.feature_names_in_ = np.array(model.column_names, object)
-        self.n_iter_ = np.array([model.report.passes])
+        for name, value in fitted_attributes(model).items():
+            setattr(self, name, value)
         self.gap_, self.report_ = model.report.gap, model.report
 
     def _current_model(self) -> LinearModel:
         """As in scikit-learn, changes that the user makes to `coef_` and `intercept_` count."""
         check_is_fitted(self)
-        coef, intercept = self.coef_, self.intercept_
+        coef = np.atleast_2d(np.asarray(self.coef_, float))
+        intercept = np.broadcast_to(np.asarray(self.intercept_, float), len(coef))
         if self._model.encoding:
             coef, intercept = self._model.encoding.from_original_units(coef, intercept)
         return dataclasses.replace(self._model, coef=coef, intercept=intercept)
@@ -106,19 +193,50 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         if reset or not self._model.encoding:  # an encoding matches columns by name itself
             validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
 
-    def _collect(self, X: Any, result_of: Callable[[Array], Array]) -> Array:
+    def _collect(self, X: Any, result_of: Callable[[Predictor, Array], Array]) -> Array:
         model = self._current_model()
         self._note_feature_names(X, reset=False)
-        one_row = result_of(np.zeros(1))
+        one_row = result_of(model.predictor, np.zeros((1, len(model.coef))))
+        trained = model.trained._replace(name=type(self).__name__)
         with (
             self._job(X) as job,
-            open_source(X, None, job, labelled=False, trained=model.trained) as source,
+            open_source(X, None, job, labelled=False, trained=trained) as source,
         ):
             size = one_row.nbytes * source.used_rows
-            with score_windows(model, source, job, spare=(size, size)) as (windows, _):
+            with score_windows([model], source, job, spare=(size, size)) as (windows, _):
                 results = np.empty((source.used_rows, *one_row.shape[1:]), one_row.dtype)
                 done = 0
-                for scores, _ in windows:
-                    results[done : done + scores.size] = result_of(scores)
-                    done += scores.size
-        return results
+                for scores, *_ in windows:
+                    results[done : done + len(scores)] = result_of(model.predictor, scores)
+                    done += len(scores)
+        return results[:, 0] if results.shape[1:] == (1,) else results
+
+
+class LinearClassifier(ClassifierMixin, LinearEstimator):
+    def decision_function(self, X: Any) -> Array:
+        """x·w + b for each row and class. With two, above 0 means the second of `classes_`."""
+        return self._collect(X, lambda _, scores: scores)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Accuracy. A `Dataset` or a table's frame brings its own labels."""
+        if y is None and sample_weight is None:
+            return self.evaluate(X, y)["accuracy"]
+        return super().score(X, y, sample_weight)
+
+
+class LinearRegressor(RegressorMixin, LinearEstimator):
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """R². A `Dataset` or a table's frame brings its own labels."""
+        if y is None and sample_weight is None:
+            return self.evaluate(X, y)["r2"]
+        return super().score(X, y, sample_weight)
+
+
+def _checked_labels(y: Array, several: bool) -> Array:
+    if y.dtype.kind == "c":
+        raise InputError("Complex data not supported: y must hold classes or real numbers.")
+    if y.shape[1:] == (1,):
+        y = column_or_1d(y, warn=not several)
+    if y.ndim == 2 and not several:
+        raise InputError(f"y should be a 1d array, and has shape {y.shape}. Fit each column apart.")
+    return y

@@ -1,19 +1,16 @@
 """From a model file to the estimator that could have made it."""
 
-import dataclasses
-
-from snugfit.linear.estimators.base import LinearClassifier
-from snugfit.linear.estimators.logistic import LogisticRegression
-from snugfit.linear.estimators.svm import LinearSVC
+from snugfit.linear.estimators import classifiers, regressors
+from snugfit.linear.estimators.base import LinearEstimator
+from snugfit.linear.estimators.plain import ESTIMATOR_NAMES, construct
 from snugfit.linear.model_file import load_model
 from snugfit.runtime.files import PathLike
 
 
-def load(path: PathLike) -> LinearClassifier:
+def load(path: PathLike) -> LinearEstimator:
     """Read a fitted estimator from a file that `save` or `snugfit train` wrote. Runs no code."""
     model = load_model(path)
-    parameters = dataclasses.asdict(model.settings)
-    loss = parameters.pop("loss")
-    estimator = LogisticRegression() if loss == "logistic" else LinearSVC(loss=loss)
-    estimator.set_params(**parameters)._adopt(model)
+    home = classifiers if model.classes else regressors
+    estimator = construct(getattr(home, ESTIMATOR_NAMES[model.settings.model]), model.settings)
+    estimator._adopt(model)
     return estimator

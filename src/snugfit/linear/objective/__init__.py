@@ -1,1 +1,1 @@
-"""Losses and the certificate. Nothing here sees the features."""
+"""Losses, the penalty and the certificates. Nothing here sees the features."""

@@ -1,19 +1,31 @@
 """The hinge loss, max(0, 1 - ys). Its dual is a = yp, with p from 0 to 1."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from snugfit.linear.objective.loss import Slopes
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined
 
 
 class Hinge(NamedTuple):
+    @property
+    def most_curvature(self) -> float:
+        return np.inf
+
     def value(self, targets: Array, scores: Array) -> Array:
         return np.maximum(1 - targets * scores, 0)
 
     def dual_value(self, targets: Array, duals: Array) -> Array:
         return targets * duals
+
+    def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
+        value, slope, curvature = rounded_ramp(1 - targets * scores, width)
+        return Slopes(targets * slope, curvature, value)
+
+    def best_constant(self, mean_target: Array) -> Array:
+        return mean_target
 
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
         beyond_margin = targets * scores - 1
@@ -21,6 +33,19 @@ class Hinge(NamedTuple):
 
     @staticmethod
     @inlined
-    def step(target: float, score: float, dual: float, stiffness: float) -> float:
+    def step(_: Any, target: float, score: float, dual: float, stiffness: float) -> float:
         p = target * dual + (1 - target * score) / max(stiffness, 1e-300)  # a row may be empty
         return target * min(max(p, 0.0), 1.0)
+
+
+def rounded_ramp(z: Array, width: float) -> tuple[Array, Array, Array]:
+    """max(0, z) as max over p of pz + width·log(4p(1 - p)), with its two derivatives.
+
+    These are an interior-point method's barriers, on which Newton's method is safe at any width.
+    """
+    size = np.abs(z)
+    root = np.sqrt(z * z + 4 * width * width)
+    minor = 2 * width / (root + size + 2 * width)  # the smaller of p and 1 - p
+    spread = minor * (1 - minor)
+    slope = np.where(z > 0, 1 - minor, minor)
+    return slope * z + width * np.log(4 * spread), slope, spread / root

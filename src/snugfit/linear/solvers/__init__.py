@@ -1,1 +1,1 @@
-"""The driver loop, and dual coordinate ascent over windows and a working set."""
+"""The driver loop, over two routes: dual coordinate ascent and Newton's method."""

@@ -34,7 +34,7 @@ class Checkpoint:
     def __init__(self, path: Path, identity: State) -> None:
         """`identity` is all that must be the same for a fit to go on from here."""
         self.path = path
-        self._identity = identity
+        self._identity = json.loads(json.dumps(identity))  # as it will be read back
 
     def save(self, state: State, vectors: Iterable[Array]) -> None:
         description = json.dumps({"identity": self._identity, "state": state}).encode()

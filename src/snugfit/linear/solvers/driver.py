@@ -1,107 +1,148 @@
-"""The loop over passes: when to stop, which weights to return, and how to go on after a stop."""
+"""The loop over passes: which tasks take part, when to stop, and how to go on after a stop."""
 
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from contextlib import AbstractContextManager, ExitStack
+from typing import Protocol
 
-import numpy as np
-
-from snugfit.errors import InputError
-from snugfit.linear.objective.certificate import Bounds, Iterate
+from snugfit.data.columns import SAMPLE_BYTES, glance, load_glance_kernels
+from snugfit.errors import InputError, MemoryLimitError
+from snugfit.linear.objective.bounds import Bounds
+from snugfit.linear.solvers import routes
 from snugfit.linear.solvers.checkpoint import Checkpoint, Fill, State
+from snugfit.linear.solvers.dual.learner import Approach
+from snugfit.linear.solvers.dual.solver import open_dual_ascent
+from snugfit.linear.solvers.newton.solver import open_newton
+from snugfit.linear.solvers.plan import nominal_room
+from snugfit.linear.solvers.task import OVERFLOW, Setting, Task
 from snugfit.memory.arrays import Array
-from snugfit.runtime.job import Job
 
 
 class Solver(Protocol):
-    def freeze(self, buffer: Array) -> Iterate:
-        """A copy of the current weights, with its coefficients in `buffer`."""
+    tasks: list[Task]  # those of the offered ones that it has room for
 
-    def run_pass(self, frozen: Iterate, *, update: bool) -> Bounds: ...
-
-    def between_passes(self, bounds: Bounds) -> None: ...
+    def run_pass(self, tasks: list[Task]) -> None:
+        """Offer each a point and its bounds. Mark it `finished` or `stalled` when it is."""
 
     def snapshot(self) -> tuple[State, Iterator[Array]]: ...
 
     def restore(self, state: State, fill: Fill) -> None: ...
 
 
-class Stopping(NamedTuple):
-    tol: float
-    max_passes: int
+class Driver:
+    """Solves tasks, as many at a time as the limit allows."""
 
+    def __init__(
+        self, tasks: list[Task], setting: Setting, checkpoint: Checkpoint | None = None
+    ) -> None:
+        self._tasks = tasks
+        self._setting = setting
+        self._checkpoint = checkpoint
+        self._saved_solver: tuple[State, Fill] | None = None
+        self._room = nominal_room(setting, tasks)
+        self.gap_by_pass: list[float] = []  # of the task that is furthest from its optimum
 
-@dataclass
-class Solution:
-    best: Iterate
-    bounds: Bounds
-    gap_by_pass: list[float]
+    def solve(self) -> None:
+        source, job = self._setting.source, self._setting.job
+        with job.loading_kernels():
+            load_glance_kernels(source.layout)
+        with job.budget.reserve(8 * source.features + 2 * SAMPLE_BYTES, "a look at the features"):
+            self._glance = glance(source)
+        if not math.isfinite(self._glance.mean_square):
+            raise InputError(OVERFLOW)
+        with ExitStack() as stack:
+            if self._checkpoint and self._checkpoint.path.exists():
+                self._resume(*stack.enter_context(self._checkpoint.load()))
+            while waiting := [task for task in self._tasks if not task.finished]:
+                with ExitStack() as turn:
+                    self.run(self._open_solver(waiting, turn))
 
-    def is_final(self, stopping: Stopping) -> bool:
-        close_enough = self.bounds.gap <= max(stopping.tol, 2 * self.bounds.rounding)
-        return close_enough or len(self.gap_by_pass) >= stopping.max_passes
+    def run(self, solver: Solver) -> None:
+        job = self._setting.job
+        if self._saved_solver and self._saved_solver[0]["tasks"] == self._numbers(solver):
+            solver.restore(*self._saved_solver)
+        self._saved_solver = None
+        stalled = [task.stalled for task in solver.tasks]
+        while live := [
+            task
+            for task, before in zip(solver.tasks, stalled, strict=True)
+            if not task.finished and task.stalled <= before
+        ]:
+            job.progress.stage(f"Pass {len(self.gap_by_pass) + 1}")
+            solver.run_pass(live)
+            for task in live:
+                task.gap_by_pass.append(task.gap)
+                task.finished |= task.passes_left <= 0
+            self.gap_by_pass.append(max(task.gap for task in self._tasks))
+            if self._checkpoint:
+                with job.timeline.phase("checkpoints"):
+                    self._save(self._checkpoint, solver)
+            job.progress.passed(len(self.gap_by_pass), self.gap_by_pass[-1])
 
+    def _open_solver(self, waiting: list[Task], stack: ExitStack) -> Solver:
+        setting, room = self._setting, self._room
+        for task in waiting:
+            self._start_from_a_neighbour(task)
+        by_duals = [
+            task
+            for task in waiting
+            if not task.stalled and routes.starts_on_duals(task, setting, self._glance, room)
+        ]
+        if by_duals:
+            return stack.enter_context(self._dual_ascent(by_duals, may_stall=True))
+        try:
+            return stack.enter_context(open_newton(waiting, setting, room))
+        except MemoryLimitError:
+            if not (stalled := [task for task in waiting if task.stalled]):
+                raise
+        setting.job.progress.note("This fit is slow, and a higher memory limit would speed it up.")
+        return stack.enter_context(self._dual_ascent(stalled, may_stall=False))
 
-def drive(
-    solver: Solver,
-    features: int,
-    stopping: Stopping,
-    job: Job,
-    checkpoint: Checkpoint | None = None,
-) -> Solution:
-    """Run passes until the best weights so far are certified by the best dual bound so far."""
-    spare = np.empty(features)
-    solution = Solution(Iterate(np.empty(features)), Bounds(math.inf, 0.0), [])
-    if checkpoint and checkpoint.path.exists():
-        _resume(checkpoint, solver, solution)
-        job.progress.note(f"Going on from pass {len(solution.gap_by_pass)} of {checkpoint.path}.")
-    while not solution.is_final(stopping):
-        number = len(solution.gap_by_pass) + 1
-        job.progress.stage(f"Pass {number}")
-        frozen = solver.freeze(spare)
-        # Updates made in the last pass would never be certified.
-        bounds = solver.run_pass(frozen, update=number < stopping.max_passes)
-        _check(bounds)
-        if bounds.primal < solution.bounds.primal:
-            solution.best, spare = frozen, solution.best.coef
-        solution.bounds = bounds._replace(
-            primal=min(bounds.primal, solution.bounds.primal),
-            dual=max(bounds.dual, solution.bounds.dual),
+    def _dual_ascent(self, tasks: list[Task], *, may_stall: bool) -> AbstractContextManager[Solver]:
+        setting, room = self._setting, self._room
+        approaches = [
+            Approach(
+                self._glance,
+                routes.stiffness(task, setting, self._glance),
+                routes.patience(task, setting, room) if may_stall else math.inf,
+            )
+            for task in tasks
+        ]
+        return open_dual_ascent(tasks, approaches, setting, room)
+
+    def _start_from_a_neighbour(self, task: Task) -> None:
+        """The last solved task of the same view has the nearest strength on a path."""
+        if not task.warm:
+            for other in reversed(self._tasks):
+                if other.finished and other.view is task.view:
+                    task.coef[:], task.intercept[:], task.warm = other.coef, other.intercept, True
+                    return
+
+    def _numbers(self, solver: Solver) -> list[object]:
+        return [type(solver).__name__, *map(self._tasks.index, solver.tasks)]
+
+    def _save(self, checkpoint: Checkpoint, solver: Solver) -> None:
+        solver_state, vectors = solver.snapshot()
+        tasks = [
+            [task.intercept.tolist(), task.bounds, task.gap_by_pass, task.warm, task.stalled]
+            for task in self._tasks
+        ]
+        state = {
+            "tasks": tasks,
+            "gap_by_pass": self.gap_by_pass,
+            "solver": solver_state | {"tasks": self._numbers(solver)},
+        }
+        checkpoint.save(state, itertools.chain((task.coef for task in self._tasks), vectors))
+
+    def _resume(self, state: State, fill: Fill) -> None:
+        for task, saved in zip(self._tasks, state["tasks"], strict=True):
+            fill(task.coef)
+            task.intercept[:], bounds, task.gap_by_pass, task.warm, task.stalled = saved
+            task.bounds = Bounds(*bounds)
+            task.finished = task.is_close or task.passes_left <= 0
+        self.gap_by_pass, self._saved_solver = state["gap_by_pass"], (state["solver"], fill)
+        assert self._checkpoint is not None
+        self._setting.job.progress.note(
+            f"Going on from pass {len(self.gap_by_pass)} of {self._checkpoint.path}."
         )
-        solution.gap_by_pass.append(solution.bounds.gap)
-        if not solution.is_final(stopping):
-            with job.timeline.phase("solving"):
-                solver.between_passes(bounds)
-        if checkpoint:
-            with job.timeline.phase("checkpoints"):
-                _save(checkpoint, solver, solution)
-        job.progress.passed(number, solution.bounds.gap)
-    return solution
-
-
-def _check(bounds: Bounds) -> None:
-    if not math.isfinite(bounds.primal) or math.isnan(bounds.dual):
-        raise InputError("The objective overflows. Scale the features down, or lower C.")
-    if bounds.primal == 0:
-        raise InputError("The weights leave no rows of one class, or of both. Check them.")
-
-
-def _save(checkpoint: Checkpoint, solver: Solver, solution: Solution) -> None:
-    solver_state, vectors = solver.snapshot()
-    state = {
-        "intercept": solution.best.intercept,
-        "bounds": solution.bounds,
-        "gap_by_pass": solution.gap_by_pass,
-        "solver": solver_state,
-    }
-    checkpoint.save(state, itertools.chain([solution.best.coef], vectors))
-
-
-def _resume(checkpoint: Checkpoint, solver: Solver, solution: Solution) -> None:
-    with checkpoint.load() as (state, fill):
-        fill(solution.best.coef)
-        solution.best.intercept = state["intercept"]
-        solution.bounds, solution.gap_by_pass = Bounds(*state["bounds"]), state["gap_by_pass"]
-        solver.restore(state["solver"], fill)

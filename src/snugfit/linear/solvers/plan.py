@@ -1,62 +1,79 @@
 """How a fit divides its memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 from snugfit.data.source import Source
 from snugfit.data.windows import WindowShape
+from snugfit.linear.solvers.task import Setting, Task
 from snugfit.memory.limits import MB
-from snugfit.runtime.job import Job
 from snugfit.runtime.threads import in_flight, threads_within
 
-FEATURE_BYTES = 3 * 8  # the live, the frozen and the best weights
-ROW_BYTES = 144  # a row's state and NumPy's temporaries, in a window or in the working set
 BLOCK_BYTES = 160  # what dealing and planning take for each block
 # Larger windows mix no better, and push the weights out of the CPU's cache.
 WINDOW_BYTES = 8 * MB
 LEAST_WINDOW_BYTES = 2 * MB
-LEAST_WORKING_SET_BYTES = 2 * MB
+
+
+class Shape(NamedTuple):
+    """The sizes that shape the result, within its gap. They follow from the stated limit."""
+
+    tasks: int  # that share the passes. The others wait their turn
+    window: WindowShape
+    fast: int  # a working set's bytes, or a Gram matrix's side
+    size: int  # in bytes, of all but the windows
+    thread_size: int = 0
+    history: int = 0  # steps that L-BFGS remembers
 
 
 @dataclass(frozen=True)
 class Plan:
-    # These two shape the result, within its gap.
-    window: WindowShape
-    working_set_bytes: int
+    shape: Shape
     # These change only the time.
     threads: int
-    spill_duals: bool
+    spill: bool  # the state of each row
     resident_bytes: int  # of a store, kept in memory from pass to pass
 
 
+def window_within(source: Source, room: int, row_bytes: int) -> WindowShape:
+    size = min(max(room // 12, LEAST_WINDOW_BYTES), WINDOW_BYTES)
+    return WindowShape.within(source, size, row_bytes)
+
+
+def nominal_room(setting: Setting, tasks: list[Task]) -> int:
+    results = sum(task.coef.nbytes for task in tasks)
+    return setting.job.budget.nominal_room(setting.source.held_bytes + results)
+
+
 @contextmanager
-def reserve_plan(source: Source, job: Job) -> Iterator[Plan]:
-    fixed = FEATURE_BYTES * source.features + BLOCK_BYTES * source.block_rows.size
-    all_rows = ROW_BYTES * source.rows + source.layout.entry_bytes * source.entries
+def reserve_plan(
+    setting: Setting, room: int, shape_for: Callable[[int], Shape], row_state_bytes: int = 0
+) -> Iterator[Plan]:
+    """`shape_for(0)` is the least that will do. `row_state_bytes` are for each row and task."""
+    source, job = setting.source, setting.job
 
-    def shaping_sizes(room: int) -> tuple[WindowShape, int]:
-        window_bytes = min(max(room // 12, LEAST_WINDOW_BYTES), WINDOW_BYTES)
-        working_set = min(max(room // 2, LEAST_WORKING_SET_BYTES), 2 * all_rows)
-        return WindowShape.within(source, window_bytes, ROW_BYTES), working_set
+    def cost(shape: Shape, threads: int) -> int:
+        windows = in_flight(threads) * shape.window.size
+        reading = BLOCK_BYTES * source.block_rows.size + threads * source.read_bytes
+        return shape.size + threads * shape.thread_size + windows + reading
 
-    def cost(room: int, threads: int) -> int:
-        window, working_set = shaping_sizes(room)
-        return fixed + working_set + in_flight(threads) * window.size + threads * source.read_bytes
-
-    room = job.budget.nominal_room(source.held_bytes + fixed)
-    dual_bytes = 8 * source.rows
+    shape = shape_for(room)
     with job.budget.reserve(
-        cost(0, 1),
-        f"fitting {source.features:,} features ({FEATURE_BYTES} bytes each)",
-        most=cost(room, job.threads) + dual_bytes + source.disk_bytes,
+        cost(shape_for(0), 1),
+        f"fitting {source.features:,} features",
+        most=cost(shape, job.threads)
+        + row_state_bytes * source.rows * shape.tasks
+        + source.disk_bytes,
     ) as granted:
-        while cost(room, 1) > granted:  # the process holds more than an ordinary one
-            room //= 2
-        threads = threads_within(granted, partial(cost, room), job.threads)
-        spare = granted - cost(room, threads)
-        spill_duals = spare < dual_bytes
-        yield Plan(
-            *shaping_sizes(room), threads, spill_duals, spare - (0 if spill_duals else dual_bytes)
-        )
+        while cost(shape, 1) > granted:  # the process holds more than an ordinary one
+            shape = shape_for(room := room // 2)
+        threads = threads_within(granted, lambda count: cost(shape, count), job.threads)
+        spare, state = granted - cost(shape, threads), row_state_bytes * source.rows * shape.tasks
+        plan = Plan(shape, threads, spare < state, spare - (0 if spare < state else state))
+        source.keep_resident(plan.resident_bytes)
+        try:
+            yield plan
+        finally:
+            source.keep_resident(0)

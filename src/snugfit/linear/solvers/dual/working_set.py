@@ -4,16 +4,16 @@ import numpy as np
 
 from snugfit.data.rows import copy_rows
 from snugfit.data.source import Source
-from snugfit.linear.backends.cpu import Batch
-from snugfit.linear.objective.loss import Loss, row_gaps
-from snugfit.linear.solvers.plan import ROW_BYTES
+from snugfit.linear.backends.ascent import Batch
+from snugfit.linear.objective.loss import RowLoss, row_gaps
 from snugfit.memory.arrays import Array
 
+ROW_BYTES = 144  # a row's state and NumPy's temporaries, in a window or in the working set
 MEMBER_SHARE = 0.75  # of the room; the rest takes the next pass's arrivals
 LEAST_RESTING_ROWS = 1000
 
 
-def priorities(loss: Loss, batch: Batch, scores: Array) -> Array:
+def priorities(loss: RowLoss, batch: Batch, scores: Array) -> Array:
     """Largest gaps first. Rows at rest come last, below 0, the nearest to moving first."""
     _, targets, weights, duals = batch
     slack = np.where(weights > 0, loss.slack(targets, scores, duals), np.inf)

@@ -1,0 +1,114 @@
+"""The options of `train` that say which model to fit."""
+
+import dataclasses
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+from snugfit.cli.options import Group, option
+from snugfit.errors import InputError
+
+if TYPE_CHECKING:
+    from snugfit.linear.cross_validation import Search
+    from snugfit.linear.settings import Settings
+
+
+class Model(StrEnum):
+    logistic = "logistic"
+    svm = "svm"
+    svr = "svr"
+    ridge = "ridge"
+    lasso = "lasso"
+    elasticnet = "elasticnet"
+    poisson = "poisson"
+
+
+_L1_RATIOS = {Model.lasso: 1.0, Model.elasticnet: 0.5}
+_STRENGTHS_WITH_L1, _STRENGTHS_WITHOUT = 20, 6
+_ONLY_FOR = {
+    "C": "logistic svm svr",
+    "alpha": "ridge lasso elasticnet poisson",
+    "l1_ratio": "logistic elasticnet",
+    "loss": "svm svr",
+    "epsilon": "svr",
+    "class_weight": "logistic svm",
+}
+
+
+def _of_model(kind: Any, *flags: str, default: Any = None, **details: Any) -> tuple[Any, Any]:
+    return option("The model", kind, default, *flags, **details)
+
+
+MODEL: Group = {
+    "model": _of_model(Model, default=Model.logistic, help="What to fit. The default is logistic."),
+    "C": _of_model(float | None, "-C", metavar="X", help="Inverse strength of the penalty: 1."),
+    "alpha": _of_model(float | None, metavar="X", help="Strength of a regression's penalty: 1."),
+    "l1_ratio": _of_model(float | None, metavar="X", help="The penalty's share that is L1."),
+    "loss": _of_model(
+        str | None, metavar="NAME", help="squared_hinge, squared_epsilon_insensitive."
+    ),
+    "epsilon": _of_model(float | None, metavar="X", help="Errors that svr ignores: 0."),
+    "class_weight": _of_model(str | None, metavar="balanced|A=X,...", help="Weights of classes."),
+    "no_intercept": _of_model(bool, "--no-intercept", default=False, help="Fit no intercept."),
+    "cv": _of_model(int | None, metavar="FOLDS", min=2, help="Choose C or alpha on these folds."),
+    "strengths": _of_model(str | None, metavar="X,Y,...", help="The values that --cv tries."),
+}
+
+
+def check_model_options(given: dict[str, Any]) -> None:
+    for name, models in _ONLY_FOR.items():
+        if given[name] is not None and given["model"] not in models.split():
+            flag = "-C" if name == "C" else "--" + name.replace("_", "-")
+            raise InputError(
+                f"{flag} does not apply to --model {given['model']}. "
+                f"Drop it, or choose {' or '.join(models.split())}."
+            )
+    if given["cv"] and (given["C"], given["alpha"]) != (None, None):
+        raise InputError("--cv chooses the strength. List the values to try with --strengths.")
+    if given["strengths"] and not given["cv"]:
+        raise InputError("--strengths lists what --cv tries. Add --cv 5, or drop it.")
+
+
+def settings_of(given: dict[str, Any], tol: float, max_passes: int) -> "Settings":
+    from snugfit.linear.settings import FAMILIES, Settings
+
+    model = given["model"]
+    family, chosen = (
+        FAMILIES[model],
+        {name: given[name] for name in ("loss", "l1_ratio", "epsilon")},
+    )
+    usual = Settings(
+        model.value,
+        family.losses[0],
+        1.0 if given[family.strength] is None else given[family.strength],
+        _L1_RATIOS.get(model, 0.0),
+        class_weight=_class_weight(given["class_weight"]),
+        fit_intercept=not given["no_intercept"],
+        tol=tol,
+        max_iter=max_passes,
+    )
+    return dataclasses.replace(usual, **{k: v for k, v in chosen.items() if v is not None})
+
+
+def search_of(given: dict[str, Any], l1_ratio: float) -> "Search":
+    from snugfit.linear.cross_validation import Search
+
+    strengths: Any = _STRENGTHS_WITH_L1 if l1_ratio else _STRENGTHS_WITHOUT
+    if given["strengths"]:
+        strengths = [
+            _number(each, "--strengths 0.01,0.1,1") for each in given["strengths"].split(",")
+        ]
+    return Search(strengths, [l1_ratio], given["cv"])
+
+
+def _class_weight(text: str | None) -> Any:
+    if text is None or text.strip().lower() == "balanced":
+        return text and "balanced"
+    pairs = (each.rpartition("=") for each in text.split(","))
+    return [(label, _number(weight, "--class-weight yes=5,no=1")) for label, _, weight in pairs]
+
+
+def _number(text: str, example: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"{text!r} is not a number. Write it as in {example}.") from None

@@ -1,0 +1,87 @@
+"""What a solver wants to know of the features before it starts. Rows count equally."""
+
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snugfit.data.products import SquareSums
+from snugfit.data.rows import Layout, sum_rows
+from snugfit.data.scanning import Scanner
+from snugfit.data.source import Source
+from snugfit.data.windows import Window, WindowShape, in_order
+from snugfit.memory.arrays import Array
+
+SAMPLE_BYTES = 2 * 10**6
+_ROW_BYTES = 16
+
+
+class Glance(NamedTuple):
+    """Of a few blocks from all over the data."""
+
+    mean_square: float  # of ‖x‖
+    square_of_mean: float
+
+
+def load_glance_kernels(layout: Layout) -> None:
+    sum_rows(layout.allocate(0, 0), np.empty(0), np.empty(0))
+
+
+def load_column_kernels(layout: Layout) -> None:
+    SquareSums(layout, np.empty(0)).add(layout.allocate(0, 0), np.empty(0))
+
+
+def sample_means(source: Source) -> Array:
+    return _means(_sample(source), source.features)
+
+
+def glance(source: Source) -> Glance:
+    sample = _sample(source)
+    means, entries = _means(sample, source.features), int(sample.rows.offsets[sample.count])
+    values = sample.rows.values
+    with np.errstate(over="ignore"):
+        used = None if values is None else values[:entries]
+        squares = entries if used is None else np.einsum("i,i", used, used, dtype=np.float64)
+        return Glance(float(squares) / sample.count, float(np.einsum("i,i", means, means)))
+
+
+def square_sums(
+    source: Source, scanner: Scanner[Any], shape: WindowShape, shifts: Array
+) -> SquareSums:
+    """Σ (x - shift)² over all rows, in one pass."""
+    total = SquareSums(source.layout, shifts)
+    apart = sums_apart(source.features, shape)
+
+    def prepare(_: int, window: Window) -> SquareSums | None:
+        if not apart:
+            return None
+        sums = SquareSums(source.layout, shifts)
+        sums.add(window.rows, np.ones(window.count))
+        return sums
+
+    with closing(scanner.scan(in_order(source.block_rows.size, shape.blocks), prepare)) as windows:
+        for window, sums in windows:
+            if sums:
+                total.merge(sums)
+            else:
+                total.add(window.rows, np.ones(window.count))
+    return total
+
+
+def sums_apart(size: int, shape: WindowShape) -> bool:
+    """Whether each window should get `size` sums of its own, so that any thread can add them."""
+    return size <= shape.entries // 4
+
+
+def _sample(source: Source) -> Window:
+    shape = WindowShape.within(source, SAMPLE_BYTES, _ROW_BYTES)
+    window = Window(source, shape, None)
+    window.fill(np.linspace(0, source.block_rows.size - 1, shape.blocks).round().astype(int))
+    return window
+
+
+def _means(sample: Window, features: int) -> Array:
+    means = np.zeros(features)
+    sum_rows(sample.rows, np.ones(sample.count), means)
+    means /= sample.count
+    return means

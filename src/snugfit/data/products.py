@@ -1,0 +1,168 @@
+"""Products of rows with a matrix, in float64, whatever the rows' layout.
+
+Matrices are C-contiguous, with one row for each feature or for each row of the data.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from snugfit.data.rows import ONE, Layout, Rows, column_of, score_rows, sum_rows, value_of
+from snugfit.memory.arrays import Array
+from snugfit.runtime.kernels import kernel
+
+_WIDENED_ENTRIES = 2**17  # dense rows go to BLAS in pieces that stay in the CPU's cache
+_LEAST_WIDENED_ROWS = 32
+
+
+def load_products(layout: Layout, widths: set[int]) -> None:
+    """Load the kernels for matrices with these numbers of columns."""
+    rows = layout.allocate(0, 0)
+    for width in widths:
+        add_transposed(rows, times(rows, 0, np.empty((1, width))), np.empty((1, width)))
+
+
+def widening_bytes(layout: Layout, features: int) -> int:
+    """What a product with several columns takes beside its result."""
+    return 8 * max(_WIDENED_ENTRIES, _LEAST_WIDENED_ROWS * features) * layout.dense
+
+
+def times(rows: Rows, count: int, matrix: Array) -> Array:
+    """X M, for the first `count` rows."""
+    out = np.zeros((count, matrix.shape[1]))
+    if matrix.shape[1] == 1 and rows.indices is None:
+        _dense_times(as_matrix(rows, count, len(matrix)), matrix.reshape(-1), out.reshape(-1))
+    elif matrix.shape[1] == 1:
+        score_rows(rows, matrix.reshape(-1), 0.0, out.reshape(-1))
+    elif rows.indices is None:
+        for part, dense in _widened(rows, count, len(matrix)):
+            np.matmul(dense, matrix, out=out[part])
+    else:
+        _sparse_times(rows, matrix, out)
+    return out
+
+
+def add_transposed(rows: Rows, matrix: Array, out: Array) -> None:
+    """out += Xᵀ M."""
+    if matrix.shape[1] == 1 and rows.indices is None:
+        _add_dense(as_matrix(rows, len(matrix), len(out)), matrix.reshape(-1), out.reshape(-1))
+    elif matrix.shape[1] == 1:
+        sum_rows(rows, matrix.reshape(-1), out.reshape(-1))
+    elif rows.indices is None:
+        for part, dense in _widened(rows, len(matrix), len(out)):
+            out += dense.T @ matrix[part]
+    else:
+        _add_sparse_transposed(rows, matrix, out)
+
+
+class SquareSums:
+    """Σ weight (x - shift)² for each feature, and the weight of its entries that are stored."""
+
+    def __init__(self, layout: Layout, shifts: Array) -> None:
+        self._shifts = shifts
+        self._total = 0.0
+        self._squares = None if layout.value_type is None else np.zeros(shifts.size)
+        self._stored = None if layout.dense else np.zeros(shifts.size)
+
+    def add(self, rows: Rows, weights: Array) -> None:
+        self._total += float(weights.sum())
+        if self._squares is not None and self._stored is None:
+            dense = as_matrix(rows, weights.size, self._shifts.size)
+            _add_dense_squares(dense, weights, self._shifts, self._squares)
+        elif self._squares is not None:
+            _add_squares(rows, weights, self._shifts, self._squares)
+        if self._stored is not None:
+            sum_rows(Rows(rows.offsets, rows.indices, None), weights, self._stored)
+
+    def merge(self, other: "SquareSums") -> None:
+        self._total += other._total
+        for ours, theirs in ((self._squares, other._squares), (self._stored, other._stored)):
+            if ours is not None and theirs is not None:
+                ours += theirs
+
+    @property
+    def stored(self) -> Array | float:
+        return self._total if self._stored is None else self._stored
+
+    def result(self) -> Array:
+        squares = self.stored * (1 - self._shifts) ** 2 if self._squares is None else self._squares
+        return squares + np.maximum(self._total - self.stored, 0) * self._shifts**2
+
+
+def as_matrix(rows: Rows, count: int, features: int) -> Array:
+    assert rows.values is not None
+    return rows.values[: count * features].reshape(count, features)
+
+
+def _widened(rows: Rows, count: int, features: int) -> Iterator[tuple[slice, Array]]:
+    dense = as_matrix(rows, count, features)
+    step = max(_LEAST_WIDENED_ROWS, _WIDENED_ENTRIES // features)
+    for start in range(0, count, step):
+        yield slice(start, start + step), dense[start : start + step].astype(np.float64, copy=False)
+
+
+@kernel
+def _dense_times(X: Array, weights: Array, out: Array) -> None:
+    """Four rows at a time, which share each load of a weight."""
+    last = len(X) - 1
+    for i in range(0, len(X), 4):
+        k, m, n = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        a = b = c = d = 0.0
+        for j in range(weights.size):
+            a += weights[j] * X[i, j]
+            b += weights[j] * X[k, j]
+            c += weights[j] * X[m, j]
+            d += weights[j] * X[n, j]
+        out[n], out[m], out[k], out[i] = d, c, b, a
+
+
+@kernel
+def _add_dense(X: Array, scales: Array, out: Array) -> None:
+    whole = len(X) // 4 * 4
+    for i in range(0, whole, 4):
+        a, b, c, d = scales[i], scales[i + 1], scales[i + 2], scales[i + 3]
+        if a != 0 or b != 0 or c != 0 or d != 0:
+            for j in range(out.size):
+                out[j] += a * X[i, j] + b * X[i + 1, j] + c * X[i + 2, j] + d * X[i + 3, j]
+    for i in range(whole, len(X)):
+        for j in range(out.size):
+            out[j] += scales[i] * X[i, j]
+
+
+@kernel
+def _add_dense_squares(X: Array, weights: Array, shifts: Array, out: Array) -> None:
+    for i in range(0, len(X), 2):
+        k = min(i + 1, len(X) - 1)
+        a, b = weights[i], weights[k] * (k > i)
+        for j in range(out.size):
+            out[j] += a * (X[i, j] - shifts[j]) ** 2 + b * (X[k, j] - shifts[j]) ** 2
+
+
+@kernel
+def _sparse_times(rows: Rows, matrix: Array, out: Array) -> None:
+    for row in range(len(out)):
+        start = rows.offsets[row]
+        for entry in range(start, rows.offsets[np.uint64(row) + ONE]):
+            column, value = column_of(rows.indices, entry, start), value_of(rows.values, entry)
+            for k in range(out.shape[1]):
+                out[row, k] += value * matrix[column, k]
+
+
+@kernel
+def _add_sparse_transposed(rows: Rows, matrix: Array, out: Array) -> None:
+    for row in range(len(matrix)):
+        start = rows.offsets[row]
+        for entry in range(start, rows.offsets[np.uint64(row) + ONE]):
+            column, value = column_of(rows.indices, entry, start), value_of(rows.values, entry)
+            for k in range(out.shape[1]):
+                out[column, k] += value * matrix[row, k]
+
+
+@kernel
+def _add_squares(rows: Rows, weights: Array, shifts: Array, out: Array) -> None:
+    for row in range(weights.size):
+        start, weight = rows.offsets[row], weights[row]
+        if weight != 0:
+            for entry in range(start, rows.offsets[np.uint64(row) + ONE]):
+                column = column_of(rows.indices, entry, start)
+                out[column] += weight * (value_of(rows.values, entry) - shifts[column]) ** 2

@@ -1,0 +1,45 @@
+"""A pass over a source: windows are filled and prepared on any thread, and arrive in order."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import Generic, TypeVar
+
+from snugfit.data.source import Source
+from snugfit.data.windows import LabelWindow
+from snugfit.memory.arrays import Array
+from snugfit.memory.pool import Pool
+from snugfit.runtime.job import Job
+from snugfit.runtime.threads import Result, in_flight, ordered_map
+
+AnyWindow = TypeVar("AnyWindow", bound=LabelWindow)
+
+
+class Scanner(Generic[AnyWindow]):
+    def __init__(
+        self, source: Source, make_window: Callable[[], AnyWindow], threads: int, job: Job
+    ) -> None:
+        self._source = source
+        self._threads = threads
+        self._job = job
+        self._windows = Pool(make_window, in_flight(threads))
+
+    def scan(
+        self, hands: list[Array], prepare: Callable[[int, AnyWindow], Result]
+    ) -> Generator[tuple[AnyWindow, Result]]:
+        """Yield a window for each hand of blocks, with what `prepare` made of it."""
+
+        def load(number: int) -> tuple[AnyWindow, Result]:
+            for upcoming in hands[number + self._threads :][:1]:
+                self._source.prefetch(upcoming.tolist())
+            window = self._windows.take()
+            window.fill(hands[number])
+            return window, prepare(number, window)
+
+        timeline = self._job.timeline
+        loading = closing(ordered_map(load, range(len(hands)), self._threads))
+        with timeline.phase("waiting"), loading as loaded:
+            for done, (window, prepared) in enumerate(loaded, 1):
+                with timeline.phase("solving"):
+                    yield window, prepared
+                self._windows.give_back(window)
+                self._job.advance(done / len(hands))

@@ -1,0 +1,222 @@
+"""Weighted Gram matrices of chosen features, summed window by window.
+
+A Gram's variables are pairs of a feature and a score. With factors F, one for each row and score,
+
+    G[u, v] = Σ (x[feature u] - shift) F[score u] · (x[feature v] - shift) F[score v].
+
+The last of the chosen features is the constant 1.
+"""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snugfit.data.rows import ONE, Layout, Rows, column_of, value_of
+from snugfit.memory.arrays import Array
+from snugfit.runtime.kernels import kernel
+from snugfit.runtime.threads import ordered_map
+
+PANEL = 256  # rows of a Gram matrix that one thread takes at a time
+STAGED_ROWS = 1024
+
+
+class Chosen(NamedTuple):
+    """Features, ascending and without the constant, and how to standardise them."""
+
+    features: Array
+    shifts: Array
+    scales: Array
+
+
+class Variables(NamedTuple):
+    places: Array  # among the chosen features
+    scores: Array
+    factors: int  # which of the arrays of factors they take
+
+
+class Grams(ABC):
+    def __init__(self, chosen: Chosen, lists: list[Variables], features: int) -> None:
+        self._chosen = chosen
+        self._lists = lists
+        self._sums = [np.zeros((each.places.size, each.places.size)) for each in lists]
+        self._places = np.full(features, -1, np.int32)
+        self._places[chosen.features] = np.arange(chosen.features.size)
+
+    @abstractmethod
+    def add(self, rows: Rows, picks: Array, factors: list[Array]) -> None:
+        """`factors` are for the picked rows."""
+
+    @abstractmethod
+    def finish(self) -> list[Array]: ...
+
+
+class DenseGrams(Grams):
+    """By BLAS, on rows gathered into a dense buffer."""
+
+    def __init__(
+        self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any, threads: int
+    ) -> None:
+        super().__init__(chosen, lists, features)
+        width = chosen.features.size + 1
+        rows = STAGED_ROWS * max(1, PANEL // max(width, *(each.places.size for each in lists)))
+        self._staged = np.empty((rows, width), dtype)
+        self._factors: list[list[Array]] = []
+        self._count = 0
+        self._threads = threads
+
+    def add(self, rows: Rows, picks: Array, factors: list[Array]) -> None:
+        while picks.size:
+            out = self._staged[self._count : self._count + picks.size]
+            _gather(rows, picks[: len(out)], self._chosen, self._places, out)
+            self._factors.append([each[: len(out)].astype(out.dtype) for each in factors])
+            picks, factors = picks[len(out) :], [each[len(out) :] for each in factors]
+            self._count += len(out)
+            if self._count == len(self._staged):
+                self._flush()
+
+    def finish(self) -> list[Array]:
+        self._flush()
+        units = 1 / np.append(self._chosen.scales, 1)
+        for variables, matrix in zip(self._lists, self._sums, strict=True):
+            for start in range(0, len(matrix), PANEL):
+                matrix[:start, start : start + PANEL] = matrix[start : start + PANEL, :start].T
+            matrix *= units[variables.places]
+            matrix *= units[variables.places, np.newaxis]
+        return self._sums
+
+    def _flush(self) -> None:
+        if not self._count:
+            return
+        staged = self._staged[: self._count]
+        factors = [np.concatenate(each) for each in zip(*self._factors, strict=True)]
+        for variables, matrix in zip(self._lists, self._sums, strict=True):
+            scores, scales = variables.scores, factors[variables.factors]
+            scales = scales[:, scores[:1]] if scores[0] == scores[-1] else scales[:, scores]
+            used = np.flatnonzero(scales.any(axis=1))
+            weighted = staged if len(self._lists) == 1 else staged.take(used, axis=0)
+            if not np.array_equal(variables.places, np.arange(staged.shape[1])):
+                weighted = weighted.take(variables.places, axis=1)
+            weighted *= scales if len(self._lists) == 1 else scales[used]
+            starts = range(0, len(matrix), PANEL)[::-1]  # the longest first
+            threads = min(self._threads, len(starts))
+            for _ in ordered_map(partial(_add_panel, weighted, matrix), starts, threads):
+                pass
+        self._count, self._factors = 0, []
+
+
+class SparseGrams(Grams):
+    """Pair by pair, for rows that have few of the chosen features."""
+
+    def __init__(self, chosen: Chosen, lists: list[Variables], features: int, scores: int) -> None:
+        super().__init__(chosen, lists, features)
+        self._slots = [np.full((chosen.features.size + 1, scores), -1, np.int32) for _ in lists]
+        for variables, slots in zip(lists, self._slots, strict=True):
+            slots[variables.places, variables.scores] = np.arange(variables.places.size)
+
+    def add(self, rows: Rows, picks: Array, factors: list[Array]) -> None:
+        for variables, slots, matrix in zip(self._lists, self._slots, self._sums, strict=True):
+            scores = range(variables.scores[0], variables.scores[-1] + 1)
+            spread = (slots, scores.start, scores.stop)
+            _add_pairs(rows, picks, self._places, spread, factors[variables.factors], matrix)
+
+    def finish(self) -> list[Array]:
+        shifts = np.append(self._chosen.shifts, 0)
+        for variables, slots, matrix in zip(self._lists, self._slots, self._sums, strict=True):
+            _mirror(matrix)
+            constants, moved = slots[-1, variables.scores], shifts[variables.places]
+            for view in (matrix, matrix.T) if moved.any() else ():
+                for start in range(0, len(matrix), PANEL):
+                    part = slice(start, start + PANEL)
+                    view[part] -= moved[part, np.newaxis] * view[constants[part]]
+        return self._sums
+
+
+def load_gram_kernels(layout: Layout, *, pairs: bool, rough: bool) -> None:
+    rows, picks, places = layout.allocate(0, 0), np.empty(0, np.int64), np.empty(0, np.int32)
+    for dtype in (np.float64, np.float32)[: 1 + rough]:
+        _gather(
+            rows, picks, Chosen(picks, np.empty(0), np.empty(0)), places, np.empty((0, 1), dtype)
+        )
+    if pairs:
+        empty = np.empty((0, 0))
+        _add_pairs(rows, picks, places, (np.empty((0, 0), np.int32), 0, 0), empty, empty)
+        _mirror(empty)
+
+
+def _gather(rows: Rows, picks: Array, chosen: Chosen, places: Array, out: Array) -> None:
+    (_gather_dense if rows.indices is None else _gather_sparse)(rows, picks, chosen, places, out)
+
+
+def _add_panel(weighted: Array, matrix: Array, start: int) -> None:
+    panel, rows = weighted[:, start : start + PANEL], matrix[start : start + PANEL]
+    rows[:, :start] += panel.T @ weighted[:, :start]
+    rows[:, start : start + PANEL] += panel.T @ panel
+
+
+@kernel
+def _gather_dense(rows: Rows, picks: Array, chosen: Chosen, _: Array, out: Array) -> None:
+    """out[i] = the chosen features of row picks[i], centred and scaled, and then 1."""
+    features, shifts, scales = chosen
+    count = np.uint64(features.size)
+    for k in range(picks.size):
+        start, row = rows.offsets[picks[k]], out[k]
+        row[count] = 1
+        if rows.offsets[picks[k] + 1] - start == count:  # this loop vectorises
+            for j in range(count):
+                row[j] = (value_of(rows.values, start + j) - shifts[j]) * scales[j]
+        else:
+            for j in range(count):
+                value = value_of(rows.values, start + np.uint64(features[j]))
+                row[j] = (value - shifts[j]) * scales[j]
+
+
+@kernel
+def _gather_sparse(rows: Rows, picks: Array, chosen: Chosen, places: Array, out: Array) -> None:
+    """The same, where `places` has each feature's place among the chosen, or -1."""
+    _, shifts, scales = chosen
+    for k in range(picks.size):
+        start, row = rows.offsets[picks[k]], out[k]
+        row[shifts.size] = 1
+        for j in range(shifts.size):
+            row[j] = -shifts[j] * scales[j]
+        for entry in range(start, rows.offsets[picks[k] + 1]):
+            place = places[column_of(rows.indices, entry, start)]
+            if place >= 0:
+                row[place] = (value_of(rows.values, entry) - shifts[place]) * scales[place]
+
+
+@kernel
+def _add_pairs(
+    rows: Rows,
+    picks: Array,
+    places: Array,
+    spread: tuple[Array, int, int],
+    factors: Array,
+    out: Array,
+) -> None:
+    """Add each pair of a row's variables, uncentred, on one side of the diagonal or the other."""
+    slots, first_score, end_score = spread
+    found, values = np.empty(len(out), np.uint64), np.empty(len(out))
+    for k in range(picks.size):
+        start, end, count = rows.offsets[picks[k]], rows.offsets[picks[k] + 1], 0
+        for entry in range(start, end + ONE):
+            place, value = len(slots) - 1, 1.0
+            if entry < end:
+                place = places[column_of(rows.indices, entry, start)]
+                value = value_of(rows.values, entry)
+            for score in range(first_score, end_score if place >= 0 else first_score):
+                if slots[place, score] >= 0 and count < found.size:
+                    found[count], values[count] = slots[place, score], value * factors[k, score]
+                    count += 1
+        for u in range(count):
+            for v in range(u + 1):
+                out[found[u], found[v]] += values[u] * values[v]
+
+
+@kernel
+def _mirror(matrix: Array) -> None:
+    for u in range(len(matrix)):
+        for v in range(u):
+            matrix[u, v] = matrix[v, u] = matrix[u, v] + matrix[v, u]

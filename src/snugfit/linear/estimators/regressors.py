@@ -1,0 +1,164 @@
+"""`Ridge`, `Lasso`, `ElasticNet`, `LinearSVR` and `PoissonRegressor`."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+from sklearn.metrics import d2_tweedie_score
+
+from snugfit.linear.estimators.base import LinearRegressor, parameters
+from snugfit.linear.settings import Settings
+
+
+@parameters
+class Ridge(LinearRegressor):
+    """Least squares with an L2 penalty. It streams, and is certified.
+
+    Minimises Σ (y - x·w - b)² + alpha ‖w‖², for each column of y.
+
+    Parameters
+    ----------
+    alpha : float, default=1.0
+        0 gives ordinary least squares.
+    positive : bool, default=False
+        Allow no negative weight.
+    warm_start : bool, default=False
+    solver, copy_X
+        Accepted for scikit-learn's sake. They have no effect, and X is never changed.
+    """
+
+    alpha: float = 1.0
+    _: KW_ONLY
+    positive: bool = False
+    warm_start: bool = False
+    max_iter: int | None = None
+    solver: str = "auto"
+    copy_X: bool = True
+
+    _several_targets = True
+
+    def _settings(self) -> Settings:
+        return self._settings_of("ridge", "squared", self.alpha, positive=self.positive)
+
+
+@parameters
+class SparseRegressor(LinearRegressor):
+    _: KW_ONLY
+    positive: bool = False
+    precompute: Any = False
+    selection: str = "cyclic"
+    copy_X: bool = True
+
+
+@parameters
+class Lasso(SparseRegressor):
+    """Least squares with an L1 penalty. It streams, and is certified.
+
+    Minimises ½ mean (y - x·w - b)² + alpha ‖w‖₁, for each column of y.
+
+    Parameters
+    ----------
+    alpha : float, default=1.0
+    positive : bool, default=False
+        Allow no negative weight.
+    warm_start : bool, default=False
+    precompute, selection, copy_X
+        Accepted for scikit-learn's sake. They have no effect, and X is never changed.
+    """
+
+    alpha: float = 1.0
+    _: KW_ONLY
+    warm_start: bool = False
+
+    _several_targets = True
+
+    def _settings(self) -> Settings:
+        return self._settings_of("lasso", "squared", self.alpha, l1_ratio=1, positive=self.positive)
+
+
+@parameters
+class ElasticNet(SparseRegressor):
+    """Least squares with both penalties. It streams, and is certified.
+
+    Minimises ½ mean (y - x·w - b)² + alpha (l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²).
+
+    Parameters
+    ----------
+    l1_ratio : float, default=0.5
+    alpha, positive, warm_start, precompute, selection, copy_X
+        As in `Lasso`.
+    """
+
+    alpha: float = 1.0
+    _: KW_ONLY
+    l1_ratio: float = 0.5
+    warm_start: bool = False
+
+    _several_targets = True
+
+    def _settings(self) -> Settings:
+        return self._settings_of(
+            "elasticnet", "squared", self.alpha, l1_ratio=self.l1_ratio, positive=self.positive
+        )
+
+
+@parameters
+class LinearSVR(LinearRegressor):
+    """Linear support vector regression. It streams, and is certified.
+
+    Minimises C Σ max(0, |y - x·w - b| - epsilon) + ½‖w‖². Unlike scikit-learn's, it leaves b free.
+
+    Parameters
+    ----------
+    epsilon : float, default=0.0
+    C : float, default=1.0
+    loss : {"epsilon_insensitive", "squared_epsilon_insensitive"}, default="epsilon_insensitive"
+    warm_start : bool, default=False
+    dual, intercept_scaling
+        Accepted for scikit-learn's sake. They have no effect.
+    """
+
+    _: KW_ONLY
+    epsilon: float = 0.0
+    C: float = 1.0
+    loss: str = "epsilon_insensitive"
+    warm_start: bool = False
+    dual: bool | str = "auto"
+    intercept_scaling: float = 1.0
+
+    def _settings(self) -> Settings:
+        return self._settings_of("svr", self.loss, self.C, epsilon=self.epsilon)
+
+
+@parameters
+class PoissonRegressor(LinearRegressor):
+    """Counts whose mean is exp(x·w + b). It streams, and is certified.
+
+    Minimises half the mean Poisson deviance + ½ alpha ‖w‖².
+
+    Parameters
+    ----------
+    alpha : float, default=1.0
+    warm_start : bool, default=False
+    solver
+        Accepted for scikit-learn's sake. It has no effect.
+    """
+
+    _: KW_ONLY
+    alpha: float = 1.0
+    warm_start: bool = False
+    max_iter: int | None = 100
+    solver: str = "lbfgs"
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """D², the share of the deviance that is explained. A `Dataset` brings its own labels."""
+        if y is None and sample_weight is None:
+            return self.evaluate(X, y)["d2"]
+        return d2_tweedie_score(y, self.predict(X), sample_weight=sample_weight, power=1)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = True
+        return tags
+
+    def _settings(self) -> Settings:
+        return self._settings_of("poisson", "poisson", self.alpha)

@@ -1,0 +1,49 @@
+"""How well a model does on each row. Targets are class places or numbers."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from snugfit.linear.model import Predictor
+from snugfit.linear.objective.logistic import Logistic
+from snugfit.linear.objective.multinomial import Multinomial
+from snugfit.linear.objective.poisson import Poisson
+from snugfit.memory.arrays import Array
+
+Measure = Callable[[Predictor, Array, Array], Array]
+
+
+def hits(model: Predictor, scores: Array, targets: Array) -> Array:
+    return model.class_places(scores) == targets
+
+
+def log_losses(model: Predictor, scores: Array, targets: Array) -> Array:
+    if len(model.classes) == 2:
+        return Logistic().value(2 * targets - 1, scores[:, 0])
+    return Multinomial().value(targets, scores)
+
+
+def squared_errors(model: Predictor, scores: Array, targets: Array) -> Array:
+    return ((model.predictions(scores) - targets.reshape(scores.shape)) ** 2).mean(axis=1)
+
+
+def absolute_errors(model: Predictor, scores: Array, targets: Array) -> Array:
+    return np.abs(model.predictions(scores) - targets.reshape(scores.shape)).mean(axis=1)
+
+
+def deviances(model: Predictor, scores: Array, targets: Array) -> Array:
+    return 2 * Poisson().value(targets, scores[:, 0])
+
+
+class Spread:
+    """The mean of numbers and their sum of squares about it, as they stream by."""
+
+    def __init__(self) -> None:
+        self.count, self.mean, self.squares = 0, 0.0, 0.0
+
+    def add(self, values: Array) -> None:
+        mean, share = float(values.mean()), values.size / (self.count + values.size)
+        self.squares += float(values.var()) * values.size
+        self.squares += (mean - self.mean) ** 2 * self.count * share
+        self.mean += (mean - self.mean) * share
+        self.count += values.size

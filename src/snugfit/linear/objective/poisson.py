@@ -1,0 +1,53 @@
+"""Half the Poisson deviance, exp(s) - y - y (s - log y). Its dual is y less a mean of 0 or more.
+
+The formulas are in s - log y and a / y, which keeps their digits when counts are large.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snugfit.linear.objective.loss import Slopes
+from snugfit.memory.arrays import Array
+from snugfit.runtime.kernels import inlined
+
+_TINY = np.finfo(np.float64).tiny
+_LARGEST_SCORE = 300.0  # where a step's exponential is cut off
+
+
+class Poisson(NamedTuple):
+    @property
+    def most_curvature(self) -> float:
+        return np.inf
+
+    def value(self, targets: Array, scores: Array) -> Array:
+        units = targets + (targets == 0)
+        excess = scores - np.log(units)
+        return np.where(targets > 0, targets * (np.expm1(excess) - excess), np.exp(scores))
+
+    def dual_value(self, targets: Array, duals: Array) -> Array:
+        units, means = targets + (targets == 0), targets - duals
+        log_ratios = np.where(
+            2 * means > units,
+            np.log1p(np.maximum((targets - units - duals) / units, -0.5)),
+            np.log(np.maximum(means / units, _TINY)),
+        )
+        return duals * (np.log(units) - 1) - means * log_ratios
+
+    def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
+        means = np.exp(scores)
+        return Slopes(targets - means, means)
+
+    def best_constant(self, mean_target: Array) -> Array:
+        return np.log(np.maximum(mean_target, _TINY))
+
+    def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
+        return np.zeros(scores.size)
+
+    @staticmethod
+    @inlined
+    def step(_: Any, target: float, score: float, dual: float, stiffness: float) -> float:
+        # As for the logistic loss: Newton, with the least curvature on the way to the wanted mean.
+        mean, wanted = target - dual, math.exp(min(score, _LARGEST_SCORE))
+        return min(dual + (mean - wanted) / (1 + stiffness * max(mean, wanted)), target)

@@ -1,0 +1,164 @@
+"""What the user asked for, and the problem that this stands for."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from snugfit.data.labels import Label
+from snugfit.errors import InputError
+from snugfit.linear.objective.multinomial import Multinomial
+from snugfit.linear.objective.penalty import Penalty
+from snugfit.linear.objective.problem import LOSSES, Problem
+
+
+class Family(NamedTuple):
+    """The objective is C Σ loss + penalty, or scale · Σ loss + alpha · penalty."""
+
+    losses: tuple[str, ...]
+    strength: str  # its name
+    classifies: bool = False
+    averages: bool = False  # the scale is 1 over the total weight
+    factor: float = 1.0  # on the whole objective
+
+
+# Each is the objective of scikit-learn's estimator of that name.
+FAMILIES = {
+    "logistic": Family(("logistic",), "C", classifies=True),
+    "svm": Family(("hinge", "squared_hinge"), "C", classifies=True),
+    "svr": Family(("epsilon_insensitive", "squared_epsilon_insensitive"), "C"),
+    "ridge": Family(("squared",), "alpha", factor=2.0),
+    "lasso": Family(("squared",), "alpha", averages=True),
+    "elasticnet": Family(("squared",), "alpha", averages=True),
+    "poisson": Family(("poisson",), "alpha", averages=True),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str  # of FAMILIES
+    loss: str
+    strength: float  # C or alpha
+    l1_ratio: float = 0.0
+    epsilon: float = 0.0
+    positive: bool = False
+    class_weight: str | list[tuple[Label, float]] | None = None
+    fit_intercept: bool = True
+    tol: float = 1e-4
+    max_iter: int = 1000
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model]
+
+    @property
+    def is_penalised(self) -> bool:
+        return 0 < self.strength < math.inf
+
+    @property
+    def weakness(self) -> float:
+        """Sorts a path from its strongest penalty."""
+        return self.strength if self.family.strength == "C" else -self.strength
+
+    def strength_at(self, C: float, total_weight: float) -> float:
+        """The strength whose problem has this C."""
+        if self.family.strength == "C":
+            return C
+        return 1 / (C * total_weight) if self.family.averages else 1 / C
+
+    def problem(self, total_weight: float, scores: int) -> tuple[Problem, float]:
+        """The problem, and what to multiply its objective by to get the stated one."""
+        family, loss_type = self.family, LOSSES[self.loss]
+        loss = Multinomial() if scores > 1 else loss_type(**self._loss_parameters())
+        scale = 1 / total_weight if family.averages else 1.0
+        if not self.is_penalised:
+            absent = Penalty(0.0, 0.0, self.positive)
+            return Problem(loss, 1.0, self.fit_intercept, absent, scores), scale * family.factor
+        C, unit = (
+            (self.strength, 1.0)
+            if family.strength == "C"
+            else (scale / self.strength, self.strength)
+        )
+        penalty = Penalty(self.l1_ratio, 1 - self.l1_ratio, self.positive)
+        return Problem(loss, C, self.fit_intercept, penalty, scores), unit * family.factor
+
+    def describe(self) -> str:
+        named = f" ({self.loss} loss)" if self.family.losses[1:] else ""
+        parts = [self.model + named, f"{self.family.strength}={self.strength:g}"]
+        parts += [f"l1_ratio={self.l1_ratio:g}"] * (self.l1_ratio > 0 and self.model != "lasso")
+        return ", ".join(parts + [f"epsilon={self.epsilon:g}"] * (self.epsilon > 0))
+
+    def _loss_parameters(self) -> dict[str, float]:
+        return {"epsilon": self.epsilon} if self.model == "svr" else {}
+
+
+def checked(settings: Settings) -> Settings:
+    """The same in plain Python types, or an error that names the parameter."""
+    family, name = settings.family, settings.family.strength
+    if settings.loss not in family.losses:
+        choices = " or ".join(f'"{loss}"' for loss in family.losses)
+        raise InputError(f"loss is {settings.loss!r}, and must be {choices}.")
+    if name == "alpha":
+        strength = _number(
+            name, settings.strength, "a finite number of 0 or more", lambda x: 0 <= x < math.inf
+        )
+    elif settings.model == "logistic":
+        strength = _number(name, settings.strength, "a number above 0", lambda x: x > 0)
+    else:
+        strength = _number(
+            name, settings.strength, "a finite number above 0", lambda x: 0 < x < math.inf
+        )
+    if settings.l1_ratio and settings.loss in ("hinge", "epsilon_insensitive"):
+        raise InputError(f'An L1 penalty needs a smooth loss. Choose "squared_{settings.loss}".')
+    if not (isinstance(settings.max_iter, numbers.Integral) and settings.max_iter >= 1):
+        raise InputError(
+            f"max_iter is {settings.max_iter!r}, and must be a whole number of 1 or more."
+        )
+    return dataclasses.replace(
+        settings,
+        strength=strength,
+        l1_ratio=_number("l1_ratio", settings.l1_ratio, "from 0 to 1", lambda x: 0 <= x <= 1),
+        epsilon=_number(
+            "epsilon", settings.epsilon, "a finite number of 0 or more", lambda x: 0 <= x < math.inf
+        ),
+        tol=_number(
+            "tol", settings.tol, "a relative gap: at least 0 and below 1", lambda x: 0 <= x < 1
+        ),
+        positive=_flag("positive", settings.positive),
+        fit_intercept=_flag("fit_intercept", settings.fit_intercept),
+        class_weight=_class_weight(settings.class_weight),
+        max_iter=int(settings.max_iter),
+    )
+
+
+def _number(name: str, value: Any, wanted: str, is_valid: Callable[[Any], bool]) -> float:
+    if not (isinstance(value, numbers.Real) and is_valid(value)):
+        raise InputError(f"{name} is {value!r}, and must be {wanted}.")
+    return float(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise InputError(f"{name} is {value!r}, and must be True or False.")
+    return bool(value)
+
+
+def _class_weight(given: Any) -> str | list[tuple[Label, float]] | None:
+    if given is None or given == "balanced":
+        return given
+    if not isinstance(given, dict | list):
+        raise InputError(f'class_weight is {given!r}, and must be "balanced", a dict or None.')
+    return [
+        (
+            label.item() if hasattr(label, "item") else label,
+            _number(
+                f"class_weight[{label!r}]",
+                weight,
+                "a finite number of 0 or more",
+                lambda x: 0 <= x < math.inf,
+            ),
+        )
+        for label, weight in dict(given).items()
+    ]

@@ -1,0 +1,1 @@
+"""Dual coordinate ascent over regrouped windows and a working set of rows."""

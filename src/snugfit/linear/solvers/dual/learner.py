@@ -1,0 +1,204 @@
+"""One task's side of dual coordinate ascent: its duals, its weights and its working set."""
+
+import dataclasses
+import itertools
+import math
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from snugfit.data.columns import Glance
+from snugfit.data.products import SquareSums, times
+from snugfit.data.windows import Window
+from snugfit.linear.backends.ascent import Batch, Live, ascend, live_scores
+from snugfit.linear.objective.dual_certificate import DualCertificate, Tally
+from snugfit.linear.solvers.checkpoint import Fill, State
+from snugfit.linear.solvers.dual.anchors import Anchors
+from snugfit.linear.solvers.dual.duals import Duals
+from snugfit.linear.solvers.dual.intercept import InterceptRule
+from snugfit.linear.solvers.dual.working_set import WorkingSet, priorities
+from snugfit.linear.solvers.plan import Plan
+from snugfit.linear.solvers.task import Setting, Task
+from snugfit.memory.arrays import Array
+
+SLOW_PASS = 0.5  # a pass that leaves more than this share of the gap calls in the working set
+SETTLING_PASSES = 3  # but a smooth loss's first passes say little
+INNER_GAP_SHARE = 0.05  # the working set is solved to this share of the last certified gap
+INNER_PASSES = 4  # but for at most as many updates as this many passes make,
+LEAST_INNER_ENTRIES = 20_000_000  # or as touch this many entries
+ROW_COST_IN_ENTRIES = 30
+LEAST_UPDATES_PER_CHECK = 2000
+PASSES_TO_JUDGE = 6  # the pace is that of up to this many passes, after as many again
+
+
+class Approach(NamedTuple):
+    glance: Glance
+    stiffness: float
+    patience: float  # the task is given up if it looks like needing more passes than this
+
+
+class Prepared(NamedTuple):
+    batch: Batch
+    terms: Array
+    order: Array
+    offer: tuple[Array, Array] | None  # row numbers and priorities
+
+
+class Learner:
+    def __init__(
+        self, task: Task, approach: Approach, setting: Setting, plan: Plan, sums: SquareSums | None
+    ) -> None:
+        """With the features' `sums`, the weights are anchored."""
+        self.task, self._problem = task, task.problem
+        self._setting = setting
+        self._patience = approach.patience
+        self._rng = np.random.default_rng(setting.seed)
+        self._duals = Duals(setting.source, setting.job.spill_dir if plan.spill else None)
+        self._frozen = task.coef[0].copy()
+        self._anchors = Anchors(task, sums, setting.source.used_rows) if sums else None
+        self._live = self._anchors.live if self._anchors else Live(np.zeros(self._frozen.size))
+        response = self._anchors.response if self._anchors else 1.0
+        self._live.intercept = float(
+            (task.intercept if task.warm else task.null_model.intercept)[0]
+        )
+        self._intercept = InterceptRule(task, approach.glance, response)
+        # With anchors, a smooth loss converges as fast without one.
+        self._working_set_bytes = plan.shape.fast * (not self._anchors or task.has_kinks)
+        self._working_set: WorkingSet | None = None
+        self._moving = np.empty(0, np.int64)  # the members that are not at rest
+        self._last_gap = sys.float_info.max
+
+    def close(self) -> None:
+        self._duals.close()
+        self._setting.job.bytes_to_working_set += (
+            self._working_set.bytes_admitted if self._working_set else 0
+        )
+
+    def begin_pass(self) -> None:
+        """Freeze a copy of the weights, for the pass to certify."""
+        live, pulls = self._live, None
+        if not self._anchors:
+            self._frozen[:] = live.table
+        elif live.tally.updates:
+            pulls = self._anchors.move(self._frozen)
+        else:
+            pulls = np.zeros(self._frozen.size)
+        binary = self._setting.source.layout.value_type is None
+        self._certificate = DualCertificate(self._problem, self._frozen, pulls, live.tally, binary)
+        self._frozen_intercept = live.intercept
+        self._all_zero = not live.tally.updates and not self._frozen.any()
+        self._updating = self.task.passes_left > 1  # the last pass's would never be certified
+        self._intercept.recentre(live)
+
+    def prepare(self, window: Window, seed: int) -> Prepared:
+        """Score the window at the frozen weights, and order its rows. Any thread may."""
+        batch = Batch(window.rows, *self.task.view.of(window), self._duals.of(window))
+        scores = np.full(window.count, self._frozen_intercept)
+        if not self._all_zero:
+            scores += times(window.rows, window.count, self._frozen[:, np.newaxis])[:, 0]
+        terms = self._certificate.terms(batch.targets, batch.weights, scores, batch.duals)
+        rng = np.random.default_rng(seed)
+        if not self._working_set:
+            return Prepared(batch, terms, rng.permutation(window.count), None)
+        numbers, priority = window.row_numbers(), priorities(self._problem.loss, batch, scores)
+        priority[self._working_set.has(numbers)] = -np.inf  # their duals here are out of date
+        order = rng.permutation(np.flatnonzero(priority > -np.inf))
+        return Prepared(batch, terms, order, (numbers, priority))
+
+    def visit(self, window: Window, prepared: Prepared) -> None:
+        self._certificate.add(prepared.terms)
+        if not self._updating:
+            return
+        self._ascend(prepared.batch, prepared.order)
+        self._duals.save_window(window, prepared.batch.duals)
+        if self._working_set and prepared.offer:
+            self._working_set.offer(prepared.batch, *prepared.offer)
+            # Mend what the window did to the members, while helpers score the next windows.
+            count = min(self._moving.size, window.count)
+            self._ascend(self._working_set.members, self._rng.choice(self._moving, count, False))
+
+    def end_pass(self) -> None:
+        task, bounds = self.task, self._certificate.bounds()
+        task.offer(self._frozen, self._frozen_intercept, bounds)
+        task.finished = task.is_close
+        task.stalled |= not task.finished and self._passes_to_go() > self._patience
+        self._intercept.learn_curvature(self._live)
+        self._save_members()
+        if self._updating and not task.finished:
+            self._between_passes(bounds.primal - bounds.dual)
+
+    def snapshot(self) -> tuple[State, Iterator[Array]]:
+        """All but the working set, which the next pass gathers anew."""
+        state = {
+            "intercept": self._live.intercept,
+            "tally": dataclasses.asdict(self._live.tally),
+            "intercept_curvature": self._intercept.curvature,
+            "generator": self._rng.bit_generator.state,
+            "last_gap": self._last_gap,
+            "working_set": self._working_set is not None,
+        }
+        return state, itertools.chain(self._vectors(), self._duals.snapshot())
+
+    def restore(self, state: State, fill: Fill) -> None:
+        for vector in self._vectors():
+            fill(vector)
+        self._duals.restore(fill)
+        self._live.intercept, self._live.tally = state["intercept"], Tally(**state["tally"])
+        self._intercept.curvature = state["intercept_curvature"]
+        self._rng.bit_generator.state = state["generator"]
+        self._last_gap = state["last_gap"]
+        if state["working_set"]:
+            self._working_set = WorkingSet(self._setting.source, self._working_set_bytes)
+
+    def _vectors(self) -> list[Array]:
+        return [self._live.table] + ([self._frozen, self._anchors.history] if self._anchors else [])
+
+    def _passes_to_go(self) -> float:
+        gaps = [*self.task.gap_by_pass, self.task.gap]
+        span = int(min(PASSES_TO_JUDGE, self._patience / PASSES_TO_JUDGE))
+        if len(gaps) < 2 * span:
+            return 0.0
+        pace = math.log(gaps[-1 - span] / gaps[-1]) / span
+        goal = max(self.task.stopping.tol, 2 * self.task.bounds.rounding)
+        return math.log(gaps[-1] / goal) / pace if pace > 0 else sys.float_info.max
+
+    def _between_passes(self, gap: float) -> None:
+        """Renew and solve the working set, once passes alone have proved slow."""
+        settled = self.task.has_kinks or len(self.task.gap_by_pass) >= SETTLING_PASSES
+        if self._working_set:
+            self._working_set.reselect(self._priorities(self._working_set.with_arrivals))
+            self._solve(self._working_set, INNER_GAP_SHARE * gap / self._problem.C)
+            self._save_members()
+        elif gap > SLOW_PASS * self._last_gap and self._working_set_bytes and settled:
+            self._working_set = WorkingSet(self._setting.source, self._working_set_bytes)
+        self._last_gap = gap
+
+    def _save_members(self) -> None:
+        if self._working_set:
+            self._duals.save_rows(*self._working_set.member_duals())
+
+    def _solve(self, working_set: WorkingSet, target: float) -> None:
+        members, source = working_set.members, self._setting.source
+        row_cost = ROW_COST_IN_ENTRIES + source.entries / source.rows
+        allowed = max(INNER_PASSES * source.rows, LEAST_INNER_ENTRIES / row_cost)
+        while True:
+            priority = self._priorities(members)
+            self._moving = np.flatnonzero(priority >= 0)
+            if allowed <= 0 or priority[self._moving].sum() <= max(target, 0):
+                return
+            # Enough updates that checking on all the members stays a small part of the work.
+            epochs = -(-max(2 * working_set.size, LEAST_UPDATES_PER_CHECK) // self._moving.size)
+            order = self._rng.permuted(np.tile(self._moving, (epochs, 1)), axis=1).ravel()
+            self._intercept.recentre(self._live)
+            self._ascend(members, order)
+            allowed -= order.size + working_set.size
+
+    def _ascend(self, batch: Batch, order: Array) -> None:
+        ascend(self._problem, batch, order, self._live, self._intercept.stride)
+
+    def _priorities(self, batch: Batch) -> Array:
+        live, scores = self._live, np.empty(batch.targets.size)
+        live_scores(batch.rows, live.table, live.zone, live.intercept, scores)
+        return priorities(self._problem.loss, batch, scores)

@@ -1,0 +1,133 @@
+"""Passes of dual coordinate ascent, shared by several tasks.
+
+One thread makes every update, in an order fixed by the seed. The others read windows and score
+them against a frozen copy of the weights, which yields the certificate and each row's priority.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+import numpy as np
+
+from snugfit.data.columns import load_column_kernels, square_sums
+from snugfit.data.products import times
+from snugfit.data.rows import copy_rows
+from snugfit.data.scanning import Scanner
+from snugfit.data.source import Source
+from snugfit.data.windows import Window, deal
+from snugfit.linear.backends.ascent import Batch, Live, ascend, live_scores
+from snugfit.linear.solvers.checkpoint import Fill, State
+from snugfit.linear.solvers.dual.learner import Approach, Learner, Prepared
+from snugfit.linear.solvers.dual.working_set import ROW_BYTES
+from snugfit.linear.solvers.plan import Plan, Shape, reserve_plan, window_within
+from snugfit.linear.solvers.task import Setting, Task
+from snugfit.memory.arrays import Array
+from snugfit.memory.limits import MB
+
+STIFFNESS_TO_ANCHOR = 2.0
+FEATURE_BYTES = 2 * 8  # for each task: the live and the frozen weights
+ANCHORED_FEATURE_BYTES = 3 * 8 + 2
+SURVEY_FEATURE_BYTES = 5 * 8
+TASK_ROW_BYTES = 48  # in a window, for each task after the first
+LEAST_WORKING_SET_BYTES = 2 * MB
+
+
+class DualAscent:
+    def __init__(
+        self, tasks: list[Task], approaches: list[Approach], setting: Setting, plan: Plan
+    ) -> None:
+        source, self._shape = setting.source, plan.shape.window
+        self.tasks = tasks[: plan.shape.tasks]
+        self._setting = setting
+        self._rng = np.random.default_rng(setting.seed)
+        self._scanner = Scanner(
+            source,
+            lambda: Window(source, self._shape, setting.encode),
+            plan.threads,
+            setting.job,
+        )
+        pairs = list(zip(self.tasks, approaches, strict=False))
+        sums = None
+        if any(_is_anchored(*pair, source) for pair in pairs):
+            sums = square_sums(source, self._scanner, self._shape, np.zeros(source.features))
+        self.learners = [
+            Learner(*pair, setting, plan, sums if _is_anchored(*pair, source) else None)
+            for pair in pairs
+        ]
+
+    def run_pass(self, tasks: list[Task]) -> None:
+        learners = [learner for learner in self.learners if learner.task in tasks]
+        hands = self._deal()
+        seeds = self._rng.integers(2**63, size=len(hands))
+
+        def prepare(number: int, window: Window) -> list[Prepared]:
+            with np.errstate(over="ignore", invalid="ignore"):  # the bounds will show it
+                return [learner.prepare(window, seeds[number]) for learner in learners]
+
+        for learner in learners:
+            learner.begin_pass()
+        with closing(self._scanner.scan(hands, prepare)) as windows:
+            for window, prepared in windows:
+                for learner, its_own in zip(learners, prepared, strict=True):
+                    learner.visit(window, its_own)
+        with self._setting.job.timeline.phase("solving"):
+            for learner in learners:
+                learner.end_pass()
+
+    def snapshot(self) -> tuple[State, Iterator[Array]]:
+        states, vectors = zip(*(learner.snapshot() for learner in self.learners), strict=True)
+        state = {"generator": self._rng.bit_generator.state, "learners": states}
+        return state, itertools.chain(*vectors)
+
+    def restore(self, state: State, fill: Fill) -> None:
+        self._rng.bit_generator.state = state["generator"]
+        for learner, saved in zip(self.learners, state["learners"], strict=True):
+            learner.restore(saved, fill)
+
+    def _deal(self) -> list[Array]:
+        return deal(self._setting.source.block_rows.size, self._shape.blocks, self._rng)
+
+
+@contextmanager
+def open_dual_ascent(
+    tasks: list[Task], approaches: list[Approach], setting: Setting, room: int
+) -> Iterator[DualAscent]:
+    source = setting.source
+    anchored = [_is_anchored(*pair, source) for pair in zip(tasks, approaches, strict=True)]
+    with setting.job.loading_kernels():
+        for task, is_anchored in zip(tasks, anchored, strict=True):
+            load_kernels(task, source, is_anchored)
+    each = source.features * (ANCHORED_FEATURE_BYTES if any(anchored) else FEATURE_BYTES)
+    survey = source.features * SURVEY_FEATURE_BYTES * any(anchored)
+    all_rows = ROW_BYTES * source.rows + source.layout.entry_bytes * source.entries
+
+    def shape_for(room: int) -> Shape:
+        count = min(len(tasks), max(1, room // 2 // (each + LEAST_WORKING_SET_BYTES)))
+        room = max(0, room - count * each - survey)
+        window = window_within(source, room, ROW_BYTES + TASK_ROW_BYTES * (count - 1))
+        working_set = min(max(room // 2 // count, LEAST_WORKING_SET_BYTES), 2 * all_rows)
+        return Shape(count, window, working_set, survey + count * (each + working_set))
+
+    with reserve_plan(setting, room, shape_for, row_state_bytes=8) as plan, ExitStack() as stack:
+        solver = DualAscent(tasks, approaches, setting, plan)
+        for learner in solver.learners:
+            stack.callback(learner.close)
+        stack.callback(solver.learners.clear)  # their memory is the next solver's
+        yield solver
+
+
+def load_kernels(task: Task, source: Source, anchored: bool) -> None:
+    rows, nothing, no_rows = source.layout.allocate(0, 0), np.empty(0), np.empty(0, np.int64)
+    live = Live(nothing, task.problem.penalty.dead_zone if anchored else None)
+    times(rows, 0, np.empty((1, 1)))
+    copy_rows(rows, no_rows, rows, 0)
+    ascend(task.problem, Batch(rows, nothing, nothing, nothing), no_rows, live, 0.0)
+    live_scores(rows, live.table, live.zone, 0.0, nothing)
+    if anchored:
+        load_column_kernels(source.layout)
+
+
+def _is_anchored(task: Task, approach: Approach, source: Source) -> bool:
+    stiff = approach.stiffness > STIFFNESS_TO_ANCHOR and not source.layout.dense
+    return stiff or task.problem.penalty.has_corner

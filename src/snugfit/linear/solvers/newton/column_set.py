@@ -1,0 +1,161 @@
+"""Proximal Newton steps for an L1 penalty, on a working set of columns.
+
+The set is the support, and then the columns whose pull is nearest to moving them, but none that
+the gap proves to be 0. Fast memory holds their Gram matrix, whose size does not depend on the rows.
+"""
+
+import numpy as np
+import scipy.linalg
+
+from snugfit.linear.backends.quadratic import Lasso, minimise
+from snugfit.linear.objective.primal_certificate import safely_zero
+from snugfit.linear.solvers.newton.costs import Schedule
+from snugfit.linear.solvers.newton.curvature import Columns, Curvature, Wish
+from snugfit.linear.solvers.newton.points import Point
+from snugfit.linear.solvers.task import Task
+from snugfit.memory.arrays import Array
+
+MOST_COLUMNS = 4096
+_FIRST_COLUMNS = 300
+_GROWTH = 2.5  # the set's size over the support's
+_CROWDED = 0.9  # a support above this share of the most columns leaves no room to work
+_ROUGH, _FINE = 0.02, 1e-8  # how far a step solves its model
+
+
+class CrowdedError(Exception):
+    """The support has outgrown fast memory."""
+
+
+class ColumnSet:
+    keeps_signs = False
+
+    def __init__(
+        self,
+        task: Task,
+        columns: Columns,
+        schedule: Schedule,
+        most: int,
+        leads: dict[object, Array],
+    ) -> None:
+        """`leads` has the last solution on each view: a good start for the next strength."""
+        self._task, self._problem = task, task.problem
+        self._norms = columns.norms
+        self._schedule = schedule
+        self._most = most
+        self._leads = leads
+        self._curvature: Curvature | None = None
+        self._chosen_here = False
+        self._complete = False
+        self._movable = np.tile(
+            np.append(columns.norms > 0, task.problem.fit_intercept), (task.problem.scores, 1)
+        )
+
+    def needs(self, here: Point | None) -> Wish | None:
+        task = self._task
+        if here is None:
+            if np.count_nonzero(self._movable) > min(self._most, 4 * _FIRST_COLUMNS):
+                return None
+            total = task.view.total_weight * task.null_model.curvature
+            return self._schedule.wish([np.flatnonzero(self._movable)], total, renewal=False)
+        if self._curvature and self._covers(here):
+            return None
+        self._chosen_here, self._curvature = True, None
+        return self._schedule.wish([self._choose(here)], here.total_curvature, renewal=False)
+
+    def renewal(self, here: Point) -> Wish | None:
+        assert self._curvature is not None
+        if not (self._schedule.is_due and self._complete):
+            return None
+        (block,) = self._curvature.blocks
+        kept = block[~self._screened(here).ravel()[block]]
+        return self._schedule.wish(
+            [kept if kept.size else block], here.total_curvature, renewal=True
+        )
+
+    def learn(self, here: Point, before: Point | None) -> None:
+        fresh = here.curvature is not None and here.curvature is not self._curvature
+        self._curvature = here.curvature or self._curvature
+        if before:
+            self._chosen_here = False
+            if self._curvature and not fresh and (self._curvature.sampled or not here.curvature):
+                self._correct(self._curvature, here, before)
+
+    def step(self, here: Point) -> Array:
+        assert self._curvature is not None
+        (block,), (matrix,), penalty = (
+            self._curvature.blocks,
+            self._curvature.matrices,
+            self._problem.penalty,
+        )
+        C, penalised = self._problem.C, block % here.variables.shape[1] < self._norms.size
+        lasso = Lasso(
+            matrix,
+            penalty.l2 / C * penalised,
+            here.gradient.ravel()[block] / C,
+            here.variables.ravel()[block],
+            *(np.where(penalised, edge / C, 0) for edge in penalty.dead_zone),
+        )
+        lead = self._leads.get(self._task.view, here.variables).ravel()[block]
+        start = min(lasso.centre, lead, key=lasso.value)
+        accuracy = _FINE if self._complete and not self._curvature.sampled else _ROUGH
+        solved = np.zeros(here.variables.shape)
+        solved.ravel()[block] = minimise(lasso, start, accuracy, self._curvature.damping)
+        if self._problem.scores > 1:
+            solved[:, -1] -= solved[:, -1].mean()
+        self._leads[self._task.view] = solved
+        return solved - here.variables
+
+    def _nearness(self, here: Point) -> Array:
+        """How far each weight is from being at rest, for a feature of norm 1. Below 0 if it is."""
+        penalty, out = self._problem.penalty, np.full(here.variables.shape, -np.inf)
+        signs, gradient = np.sign(here.variables[:, :-1]), here.gradient[:, :-1]
+        unrest = np.abs(gradient + penalty.l1 * signs)
+        np.copyto(unrest, penalty.reach(-gradient) - penalty.l1, where=signs == 0)
+        np.divide(unrest, self._norms, out=out[:, :-1], where=self._norms > 0)
+        return out
+
+    def _screened(self, here: Point) -> Array:
+        """Which variables are 0, and proven to stay so."""
+        problem, weights = self._problem, here.variables[:, :-1]
+        pulls, out = -here.gradient[:, :-1].T, np.zeros(here.variables.shape, bool)
+        if np.isfinite(problem.loss.most_curvature):
+            zero = safely_zero(problem, here.certified, here.heaviest, pulls, self._norms)
+            out[:, :-1] = zero.T & (weights == 0)
+        return out
+
+    def _covers(self, here: Point) -> bool:
+        """Whether the set has the support, and no less to gain than the other columns have."""
+        assert self._curvature is not None
+        (block,), support = self._curvature.blocks, here.variables.ravel() != 0
+        if np.count_nonzero(support[block]) < np.count_nonzero(support):
+            return False
+        nearness = np.maximum(self._nearness(here), 0).ravel()
+        inside = float(nearness[block] @ nearness[block])
+        nearness[block] = 0
+        outside = float(nearness @ nearness)
+        self._complete = outside == 0
+        return self._chosen_here or outside <= inside
+
+    def _choose(self, here: Point) -> Array:
+        ranks = self._nearness(here)
+        ranks[self._screened(here)] = -np.inf
+        ranks[here.variables != 0] = np.inf
+        ranks[:, -1] = np.inf if self._problem.fit_intercept else -np.inf
+        support, candidates = int((ranks == np.inf).sum()), int((ranks > -np.inf).sum())
+        if support > _CROWDED * self._most and candidates > self._most:
+            raise CrowdedError
+        size = min(max(_FIRST_COLUMNS, int(_GROWTH * support)), self._most, max(1, candidates))
+        return np.sort(np.argpartition(-ranks.ravel(), size - 1)[:size])
+
+    def _correct(self, curvature: Curvature, here: Point, before: Point) -> None:
+        """The BFGS update, of a matrix that is stale or sampled."""
+        (block,), (matrix,) = curvature.blocks, curvature.matrices
+        step = (here.variables - before.variables).ravel()[block]
+        change = self._problem.penalty.l2 * (before.variables - here.variables)
+        change[:, -1] = 0
+        change = (change + here.gradient - before.gradient).ravel()[block] / self._problem.C
+        modelled = matrix @ step
+        found, expected = float(step @ change), float(step @ modelled)
+        if 0 < expected / 100 < found < 100 * expected:
+            for vector, scale in ((change, 1 / found), (modelled, -1 / expected)):
+                scipy.linalg.blas.dger(scale, vector, vector, a=matrix.T, overwrite_a=True)

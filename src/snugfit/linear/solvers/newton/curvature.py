@@ -1,0 +1,124 @@
+"""The Hessian of the losses among some variables, in units of C, summed during a pass.
+
+A task's variables are a matrix with a row for each score: the weights, and then the intercept of
+the centred features. A block is an ascending array of flat places in that matrix.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from snugfit.data.products import SquareSums
+from snugfit.data.rows import Rows
+from snugfit.data.source import Source
+from snugfit.linear.backends.gram import Chosen, DenseGrams, Grams, SparseGrams, Variables
+from snugfit.linear.objective.loss import Slopes
+from snugfit.memory.arrays import Array
+
+_DAMPING, _ROUGH_DAMPING = 1e-13, 1e-6  # shares of the diagonal that rounding may have taken
+_LEAST_SHARE_SAMPLED = 0.6  # of a diagonal entry. A sample can miss a rare feature's rows
+
+
+class Columns(NamedTuple):
+    """What the features are centred on, and their norms then. A norm of 0 marks a constant."""
+
+    shifts: Array
+    norms: Array
+
+
+class Wish(NamedTuple):
+    blocks: list[Array]
+    keep: float  # a row is sampled with this times its curvature as its chance
+    precise: bool  # float64, and not float32
+    diagonal: bool = False  # of all the variables, beside the blocks
+
+
+class Curvature(NamedTuple):
+    blocks: list[Array]
+    matrices: list[Array]
+    diagonal: Array | None
+    damping: float
+    sampled: bool
+
+
+class Picked(NamedTuple):
+    rows: Array
+    factors: list[Array]
+    curvatures: Array  # of all the window's rows, for each score
+
+
+class CurvatureSum:
+    def __init__(
+        self, wish: Wish, source: Source, columns: Columns, scores: int, pairs: bool, threads: int
+    ) -> None:
+        self._wish, self._width = wish, source.features + 1
+        features = np.unique(np.concatenate([block % self._width for block in wish.blocks]))
+        features = features[features < source.features]
+        units = columns.norms[features] / math.sqrt(source.rows)
+        chosen = Chosen(features, columns.shifts[features], 1 / np.where(units > 0, units, 1))
+        lists: list[Variables] = []
+        self._parts: list[list[slice]] = []  # of each block, by score
+        for block in wish.blocks:
+            of_score, places = block // self._width, np.searchsorted(features, block % self._width)
+            starts = [*np.unique(of_score, return_index=True)[1].tolist(), block.size]
+            self._parts.append(parts := list(map(slice, starts, starts[1:])))
+            lists += [Variables(places[part], of_score[part], 0) for part in parts]
+            lists += [Variables(places, of_score, 1)] * (len(parts) > 1)
+        self._grams: Grams = (
+            SparseGrams(chosen, lists, source.features, scores)
+            if pairs
+            else DenseGrams(
+                chosen, lists, source.features, np.float64 if wish.precise else np.float32, threads
+            )
+        )
+        wanted = wish.diagonal or wish.keep < math.inf
+        self._squares = [SquareSums(source.layout, columns.shifts) for _ in range(scores * wanted)]
+        self._totals = np.zeros(scores)
+
+    def pick(self, weights: Array, slopes: Slopes, seed: int) -> Picked:
+        """Choose the rows of a window. Any thread may."""
+        curvatures = weights[:, np.newaxis] * slopes.curvature.reshape(weights.size, -1)
+        curvatures[~np.isfinite(curvatures)] = 0  # such a point is turned down for its value
+        boosts = np.ones((weights.size, 1))
+        if self._wish.keep < math.inf:
+            # Where each score has a block of its own, it has its own sample too.
+            apart = len(self._wish.blocks) > 1
+            sizes = (
+                curvatures * len(self._totals) if apart else curvatures.sum(axis=1, keepdims=True)
+            )
+            chances = np.minimum(self._wish.keep * sizes, 1)
+            drawn = np.random.default_rng(seed).random((weights.size, 1)) < chances
+            boosts = np.divide(1, chances, out=np.zeros(chances.shape), where=drawn)
+        rows = np.flatnonzero((curvatures * boosts).any(axis=1))
+        factors = [np.sqrt(curvatures[rows] * boosts[rows])]
+        if slopes.coupling is not None:
+            factors.append(
+                slopes.coupling[rows] * np.sqrt(weights[rows, np.newaxis] * boosts[rows])
+            )
+        return Picked(rows, factors, np.ascontiguousarray(curvatures.T))
+
+    def add(self, rows: Rows, picked: Picked) -> None:
+        self._grams.add(rows, picked.rows, picked.factors)
+        self._totals += picked.curvatures.sum(axis=1)
+        for squares, curvatures in zip(self._squares, picked.curvatures, strict=False):
+            squares.add(rows, curvatures)
+
+    def finish(self) -> Curvature:
+        wish, grams, matrices, diagonal = self._wish, iter(self._grams.finish()), [], None
+        for parts in self._parts:
+            own = [next(grams) for _ in parts]
+            matrices.append(matrix := next(grams) if parts[1:] else own[0])
+            if parts[1:]:
+                np.negative(matrix, matrix)
+                for part, of_one_score in zip(parts, own, strict=True):
+                    matrix[part, part] = of_one_score
+        if self._squares:
+            diagonal = np.column_stack([[each.result() for each in self._squares], self._totals])
+        if sampled := wish.keep < math.inf:
+            assert diagonal is not None
+            for block, matrix in zip(wish.blocks, matrices, strict=True):
+                least = _LEAST_SHARE_SAMPLED * diagonal.ravel()[block]
+                np.fill_diagonal(matrix, np.maximum(matrix.diagonal(), least))
+        damping = _DAMPING if wish.precise else _ROUGH_DAMPING
+        return Curvature(wish.blocks, matrices, diagonal, damping, sampled)

@@ -1,0 +1,142 @@
+"""One problem on one view of the rows, and the best that is known of its optimum.
+
+The tasks of a fit share its passes. They are its classes, its targets, its folds or its strengths.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from snugfit.data.source import Source
+from snugfit.data.windows import LabelEncoder, LabelWindow
+from snugfit.errors import InputError
+from snugfit.linear.objective.bounds import Bounds
+from snugfit.linear.objective.problem import Problem
+from snugfit.memory.arrays import Array
+from snugfit.runtime.job import Job
+
+OVERFLOW = "The objective overflows. Scale the features and the labels down, or penalise more."
+
+
+class Setting(NamedTuple):
+    """What the tasks of a fit have in common."""
+
+    source: Source
+    encode: LabelEncoder  # to a class's place, or to a number
+    job: Job
+    seed: int
+
+
+@dataclass(eq=False)
+class View:
+    """The rows' targets and weights, for tasks that differ only in their penalty."""
+
+    typical_targets: Array  # a few rows that stand for all: the classes, or mean ± deviation
+    typical_weights: Array  # they sum to the total weight
+    class_targets: Array | None = None
+    class_weights: Array | None = None
+    targets_of: Callable[[Array], Array] | None = None  # row numbers, in place of the labels
+    counts_of: Callable[[Array], Array] | None = None  # row numbers: how often a fold takes each
+
+    @property
+    def total_weight(self) -> float:
+        return float(self.typical_weights.sum())
+
+    def of(self, window: LabelWindow) -> tuple[Array, Array]:
+        targets, weights = window.targets, window.weights
+        if self.class_targets is not None:
+            places = targets.astype(np.intp)
+            targets = self.class_targets.take(places)
+            if self.class_weights is not None:
+                weights = weights * self.class_weights.take(places)
+        if self.targets_of:
+            targets = self.targets_of(window.row_numbers())
+        if self.counts_of:
+            weights = weights * self.counts_of(window.row_numbers())
+        return targets, weights
+
+
+class Stopping(NamedTuple):
+    tol: float
+    max_passes: int
+
+
+class NullModel(NamedTuple):
+    """The model without features. Its figures are for a row of weight 1."""
+
+    intercept: Array
+    loss: float
+    slope: float  # the mean size of a dual
+    curvature: float
+
+
+@dataclass(eq=False)
+class Task:
+    problem: Problem
+    view: View
+    stopping: Stopping
+    coef: Array  # the best so far, with a row for each score
+    intercept: Array
+    warm: bool = False  # whether those are worth starting from
+    bounds: Bounds = Bounds(math.inf, 0.0)  # noqa: RUF009  # immutable
+    gap_by_pass: list[float] = field(default_factory=list)
+    stalled: bool = False  # dual ascent has given it up
+    finished: bool = False
+
+    @property
+    def gap(self) -> float:
+        return self.bounds.gap if self.bounds.primal < math.inf else 1.0
+
+    @property
+    def is_close(self) -> bool:
+        return self.gap <= max(self.stopping.tol, 2 * self.bounds.rounding)
+
+    @property
+    def passes_left(self) -> int:
+        return self.stopping.max_passes - len(self.gap_by_pass)
+
+    @property
+    def has_kinks(self) -> bool:
+        targets = self.view.typical_targets
+        return (
+            self.problem.scores == 1
+            and self.problem.loss.slopes(targets, 0 * targets, 1.0).smoothed is not None
+        )
+
+    @functools.cached_property
+    def null_model(self) -> NullModel:
+        return null_model(self.problem, self.view)
+
+    def offer(self, coef: Array, intercept: Array | float, bounds: Bounds) -> None:
+        """Keep the lower primal and the higher dual. A later point wins a tie within rounding."""
+        if not math.isfinite(bounds.primal + bounds.dual):
+            if self.bounds.primal == math.inf:
+                raise InputError(OVERFLOW)
+            return
+        if bounds.primal <= self.bounds.primal * (1 + bounds.rounding / 2):
+            self.coef[:], self.intercept[:], self.warm = coef, intercept, True
+            self.bounds = self.bounds._replace(primal=bounds.primal)
+        # Without a penalty the dual is an estimate, and the latest is the best.
+        known = 0.0 if self.problem.penalty.is_absent else self.bounds.dual
+        # A dual is a primal less a gap, so that of a far worse point has lost more digits.
+        dual = bounds.dual - bounds.rounding * max(bounds.primal - self.bounds.primal, 0)
+        self.bounds = Bounds(self.bounds.primal, max(dual, known), bounds.rounding)
+
+
+def null_model(problem: Problem, view: View) -> NullModel:
+    targets = view.typical_targets
+    shares = view.typical_weights / view.total_weight
+    mean = shares @ (
+        targets[:, None] if problem.scores == 1 else np.eye(problem.scores)[targets.astype(int)]
+    )
+    intercept = problem.loss.best_constant(mean) if problem.fit_intercept else 0 * mean
+    scores = np.tile(intercept, targets.size if problem.scores == 1 else (targets.size, 1))
+    loss = float(shares @ problem.loss.value(targets, scores))
+    duals = problem.loss.slopes(targets, scores, loss / 10 or 1.0).duals
+    slope = float((shares @ np.abs(duals)).mean())
+    # That of a parabola with this value and slope, since a kink has none of its own.
+    return NullModel(intercept, loss, slope, slope * slope / (2 * loss) if loss and slope else 1.0)

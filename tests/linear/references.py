@@ -1,0 +1,125 @@
+"""Every loss and penalty: its estimator, a peer that solves it tightly, and its objective."""
+
+import warnings
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.optimize
+import scipy.sparse
+import scipy.special
+from sklearn import linear_model, svm
+from sklearn.base import is_classifier
+
+import snugfit
+from tests.helpers import EPSILON, LOSS_FORMULAS
+
+TIGHT = {"tol": 1e-12, "max_iter": 100_000}
+_logistic = partial(linear_model.LogisticRegression, solver="newton-cholesky", **TIGHT)
+_saga = partial(linear_model.LogisticRegression, solver="saga", random_state=0, **TIGHT)
+
+
+class Case(NamedTuple):
+    labels: str
+    estimator: Any
+    parameters: dict
+    peer: Any = None  # None: SciPy's L-BFGS-B, since LIBLINEAR would penalise the intercept
+
+
+CASES = {
+    "logistic": Case("signs", snugfit.LogisticRegression, {"C": 0.2}, _logistic),
+    "logistic-l1": Case("signs", snugfit.LogisticRegression, {"C": 0.1, "l1_ratio": 1}, _saga),
+    "logistic-net": Case("signs", snugfit.LogisticRegression, {"C": 0.1, "l1_ratio": 0.6}, _saga),
+    "multinomial": Case("classes", snugfit.LogisticRegression, {"C": 0.2}, _logistic),
+    "multinomial-l1": Case("classes", snugfit.LogisticRegression, {"C": 0.2, "l1_ratio": 1}, _saga),
+    "multinomial-net": Case(
+        "classes", snugfit.LogisticRegression, {"C": 0.2, "l1_ratio": 0.5}, _saga
+    ),
+    "hinge": Case(
+        "signs",
+        partial(snugfit.LinearSVC, loss="hinge"),
+        {"C": 0.1},
+        partial(svm.SVC, kernel="linear", tol=1e-8),
+    ),
+    "squared-hinge": Case("signs", snugfit.LinearSVC, {"C": 0.1}),
+    "squared-hinge-l1": Case("signs", snugfit.LinearSVC, {"C": 0.03, "penalty": "l1"}),
+    "svr": Case(
+        "numbers",
+        snugfit.LinearSVR,
+        {"C": 0.1, "epsilon": EPSILON},
+        partial(svm.SVR, kernel="linear", tol=1e-8),
+    ),
+    "squared-svr": Case(
+        "numbers",
+        partial(snugfit.LinearSVR, loss="squared_epsilon_insensitive"),
+        {"C": 0.05, "epsilon": EPSILON},
+    ),
+    "ridge": Case("numbers", snugfit.Ridge, {"alpha": 20}, linear_model.Ridge),
+    "ridge-positive": Case(
+        "numbers",
+        snugfit.Ridge,
+        {"alpha": 20, "positive": True},
+        partial(linear_model.Ridge, **TIGHT),
+    ),
+    "lasso": Case("numbers", snugfit.Lasso, {"alpha": 0.05}, partial(linear_model.Lasso, **TIGHT)),
+    "lasso-positive": Case(
+        "numbers",
+        snugfit.Lasso,
+        {"alpha": 0.05, "positive": True},
+        partial(linear_model.Lasso, **TIGHT),
+    ),
+    "elasticnet": Case(
+        "numbers", snugfit.ElasticNet, {"alpha": 0.1}, partial(linear_model.ElasticNet, **TIGHT)
+    ),
+    "poisson": Case(
+        "counts",
+        snugfit.PoissonRegressor,
+        {"alpha": 0.1},
+        partial(linear_model.PoissonRegressor, solver="newton-cholesky", **TIGHT),
+    ),
+}
+
+
+def stated_objective(model, X, y, weights=None, coef=None, intercept=None):
+    """That of scikit-learn's documentation, at the model's own weights or at those given."""
+    coef = np.atleast_2d(model.coef_ if coef is None else coef)
+    scores = X @ coef.T + (model.intercept_ if intercept is None else intercept)
+    weights = np.ones(len(y)) if weights is None else weights
+    name, given = type(model).__name__, model.get_params()
+    ratio = given.get("l1_ratio", name == "Lasso" or given.get("penalty") == "l1")
+    penalty = ratio * np.abs(coef).sum() + (1 - ratio) * (coef**2).sum() / 2
+    usual = {"LogisticRegression": "logistic", "PoissonRegressor": "poisson"}.get(name, "squared")
+    targets = y[:, np.newaxis]
+    if is_classifier(model):
+        targets = np.where(targets == np.unique(y)[-len(coef) :], 1, -1)
+    if usual == "logistic" and len(coef) > 1:
+        losses = -scipy.special.log_softmax(scores, axis=1)[targets > 0]
+    else:
+        losses = LOSS_FORMULAS[given.get("loss", usual)](targets, scores).sum(axis=1)
+    if "C" in given:
+        return model.C * weights @ losses + penalty
+    if name == "Ridge":
+        return 2 * (weights @ losses + model.alpha * penalty)
+    return np.average(losses, weights=weights) + model.alpha * penalty
+
+
+def optimum(case, X, y, weights=None):
+    X, model = X.toarray() if scipy.sparse.issparse(X) else X, case.estimator(**case.parameters)
+    at = partial(stated_objective, model, X, y, weights)
+    if case.peer:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # at such a tolerance it may stop on rounding
+            peer = case.peer(**case.parameters).fit(X, y, sample_weight=weights)
+        return at(peer.coef_, peer.intercept_)
+    count = X.shape[1]
+
+    def of_parts(parts):  # the weights' positive and negative parts, which makes L1 smooth
+        coef = parts[:count] - parts[count:-1]
+        return at(coef, parts[-1]) + parts[:-1].sum() - np.abs(coef).sum()
+
+    bounds, options = [(0, None)] * 2 * count + [(None, None)], {"ftol": 1e-15, "gtol": 1e-9}
+    if case.parameters.get("penalty") != "l1":
+        return scipy.optimize.minimize(lambda z: at(z[:-1], z[-1]), np.zeros(count + 1)).fun
+    return scipy.optimize.minimize(
+        of_parts, np.zeros(2 * count + 1), bounds=bounds, options=options
+    ).fun
