@@ -13,7 +13,7 @@ demo: .venv/demo $(DEMO)/clicks.svm $(DEMO)/held-out.svm $(DEMO)/flights.csv
 	$(BIN)/snugfit inspect $(DEMO)/flights.model
 
 test: .venv/dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .

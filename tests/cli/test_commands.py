@@ -82,8 +82,8 @@ def test_each_model_is_the_estimators(tmp_path, options, kind, estimator):
     data, model = write_libsvm(tmp_path / "data.svm", X, y), tmp_path / "m"
     outputs = ["--out", model, "--report", tmp_path / "r.html", "--validation", data, "--json"]
     ran = process.snugfit("train", data, *options.split(), *outputs).checked()
-    expected = estimator.fit(X, y).evaluate(X, y)
-    assert json.loads(ran.stdout)["validation"] == pytest.approx(expected, rel=1e-4)
+    for name, value in estimator.fit(X, y).evaluate(X, y).items():
+        assert json.loads(ran.stdout)["validation"][name] == (value and pytest.approx(value, 1e-4))
     np.testing.assert_allclose(snugfit.load(model).coef_, estimator.coef_, atol=1e-3)
     if kind in ("counts", "classes"):
         header, *rows = csv.reader(

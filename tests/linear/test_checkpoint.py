@@ -72,7 +72,7 @@ def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch)
 
 def test_killed_at_20_random_moments_a_fit_ends_at_the_same_optimum(tmp_path, cache_folder):
     data, folder = clicks.csv_file(tmp_path, 20_000), tmp_path / "saved"
-    options = ["train", data, "--target", "click", "--tol", "1e-9", "-C", "0.5", "--json"]
+    options = ["train", data, "--target", "click", "--tol", "1e-11", "-C", "0.3", "--json"]
     unbroken = json.loads(process.snugfit(*options, "--out", tmp_path / "a").checked().stdout)
     snugfit.clear_cache()
     options += ["--out", tmp_path / "b", "--checkpoint", folder]

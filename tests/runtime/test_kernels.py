@@ -8,14 +8,13 @@ from benchmarks import process
 SCRIPT = """
 import numpy as np
 from snugfit.data.rows import Rows
-from snugfit.linear.backends import cpu
-from snugfit.linear.objective.certificate import Iterate
-from snugfit.linear.objective.problem import LOSSES, Problem
+from snugfit.linear.backends import ascent
+from snugfit.linear.objective.problem import Hinge, Problem
 
-batch = cpu.Batch(Rows(np.array([0, 1], np.uint64), None, np.ones(1)), *np.array([[1.0], [1], [0]]))
-problem = Problem(LOSSES["hinge"], 0.01, False)
-cpu.ascend(problem, batch, np.zeros(1, int), Iterate(np.zeros(1)), 0.0)
-print(batch.duals[0], len(cpu._ascend.stats.cache_hits))
+rows = Rows(np.array([0, 1], np.uint64), None, np.ones(1))
+batch = ascent.Batch(rows, *np.array([[1.0], [1], [0]]))
+ascent.ascend(Problem(Hinge(), 0.01, False), batch, np.zeros(1, int), ascent.Live(np.zeros(1)), 0.0)
+print(batch.duals[0], len(ascent._ascend.stats.cache_hits))
 """
 
 

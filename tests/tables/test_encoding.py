@@ -197,7 +197,7 @@ def test_float16_is_certified_for_the_rounded_data(orders):
     [
         ({"target": None}, "name its column of labels with --target"),
         ({"target": "retuned"}, 'Did you mean "returned"'),
-        ({"target": "city", "skip_unlabelled": True}, "is a third class"),
+        ({"target": "price", "skip_unlabelled": True}, "look continuous"),
         ({"target": "city"}, "row .*has no label. Pass --skip-unlabelled"),
         ({"weight": "price"}, "row .* which is no weight"),
         ({"numeric": "city"}, 'row 1: column "city" holds'),

@@ -23,7 +23,10 @@ def features(source, target="returned", **options):
     """The encoded rows, each with its label."""
     data = Dataset(source, target=target, **options)
     with start_job() as job, open_source(data, None, job) as opened:
-        labels = np.concatenate([opened.read(k).labels for k in range(opened.block_rows.size)])
+        labels = np.concatenate(
+            [opened.read(k).labels.copy() for k in range(opened.block_rows.size)]
+        )
+        labels = labels if opened.label_names is None else opened.label_names[labels]
     return read_all(data, encode=np.zeros_like)[0], [str(label).lower() for label in labels]
 
 

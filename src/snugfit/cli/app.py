@@ -1,6 +1,7 @@
 """The entry point: one message and an exit status for every way that a command can end."""
 
 import gc
+import os
 import signal
 import sys
 from typing import Annotated
@@ -50,6 +51,8 @@ class _WithoutPandas:
 def main() -> None:
     # Unwinding, unlike the default, removes files that are half written.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Parquet's pages come from this pool whatever is set later, and mimalloc never returns them.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     sys.meta_path.insert(0, _WithoutPandas())
     try:
         app(prog_name="snugfit")

@@ -21,6 +21,7 @@ from snugfit.runtime.files import PathLike
 from snugfit.runtime.job import Job
 
 _ABSENT_CLASS_SCORE = -1e30  # for one that has no weight. Files hold finite numbers only
+_COPIES_TO_SAVE = 2  # of a model. A fit that could not be saved is refused before it starts
 
 
 class Training(NamedTuple):
@@ -87,13 +88,12 @@ class Fitter(NamedTuple):
         source, job, scores = self.setting.source, self.setting.job, self.targets.scores
         purpose = f"{len(orders) * scores:,} × {source.features:,} weights"
         # `full` touches the pages, so that the next stage finds them counted.
-        with job.budget.reserve(
-            len(orders) * self.model_bytes, purpose, later=2 * self.model_bytes
-        ):
+        with job.budget.reserve((len(orders) + _COPIES_TO_SAVE) * self.model_bytes, purpose):
             coefs = [np.full((scores, source.features), 0.0) for _ in orders]
         groups = [self._tasks(order, coef) for order, coef in zip(orders, coefs, strict=True)]
         driver = Driver([task for tasks in groups for task in tasks], self.setting, checkpoint)
         driver.solve()
+        meter.return_freed_memory()
         alone = driver.gap_by_pass if len(orders) == 1 else None
         return [
             self._model(order, coef, tasks, alone or _worst_gaps(tasks))

@@ -41,6 +41,17 @@ def _without_saved_index(schema: pa.Schema) -> list[str]:
     return ["" if name.startswith("__index_level_") else name.strip() for name in schema.names]
 
 
+def _open_bytes(chunk: Any, large_pages: bool) -> int:
+    whole = 3 * chunk.total_uncompressed_size + _READ_BUFFER_BYTES // 2
+    if large_pages:
+        return whole
+    if chunk.has_dictionary_page and chunk.total_uncompressed_size < 2 * chunk.num_values:
+        # Codes of under two bytes: a small dictionary, and pages that are packed already.
+        packed = chunk.data_page_offset - chunk.dictionary_page_offset
+        return min(whole, _OPEN_COLUMN_BYTES, _OPEN_COLUMN_BYTES // 2 + 12 * packed)
+    return min(whole, _OPEN_COLUMN_BYTES)
+
+
 class ParquetPart(Part):
     def __init__(self, file: InputFile) -> None:
         self.name, self._file = file.name, file
@@ -52,8 +63,7 @@ class ParquetPart(Part):
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
             chunks = map(group.column, range(group.num_columns))
-            sizes = (3 * c.total_uncompressed_size + _READ_BUFFER_BYTES // 2 for c in chunks)
-            held = sum(size if large_pages else min(size, _OPEN_COLUMN_BYTES) for size in sizes)
+            held = sum(_open_bytes(chunk, large_pages) for chunk in chunks)
             self.reader_bytes = max(self.reader_bytes, held)
 
     @contextmanager
