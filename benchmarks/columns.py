@@ -14,7 +14,7 @@ from benchmarks import fashion
 from benchmarks.family import HEADER, RESIDENT_SHARE, Data, an_eighth_resident, compare, timed
 from benchmarks.pursuit import soonest
 from benchmarks.table import print_table
-from snugfit.linear.solvers.newton import solver
+from snugfit.linear.solvers.newton import sizes
 
 ROWS, FEATURES = 3000, 16_000
 WEAKEST = 0.01  # of the largest useful strength
@@ -65,7 +65,7 @@ def lasso(folder: Path, _rows: int, repeats: int) -> None:
     print_table(f"Lasso, {ROWS} × {FEATURES:,}", HEADER, [compare(data, "Lasso", 1 / l1, repeats)])
     with (
         an_eighth_resident(data),
-        mock.patch.object(solver, "MOST_COLUMNS", int(RESIDENT_SHARE * FEATURES)),
+        mock.patch.object(sizes, "MOST_COLUMNS", int(RESIDENT_SHARE * FEATURES)),
     ):
         seconds, fitted = timed(lambda: estimator.fit(data.store), repeats)
     results = {"Working set of columns": (seconds, fitted.report_.passes, fitted.gap_)}

@@ -26,7 +26,7 @@ from snugfit.linear.solvers.dual.learner import Approach
 from snugfit.linear.solvers.dual.solver import DualAscent, load_kernels
 from snugfit.linear.solvers.dual.working_set import ROW_BYTES
 from snugfit.linear.solvers.plan import LEAST_WINDOW_BYTES, Plan, Shape
-from snugfit.linear.solvers.task import Setting, Stopping, Task, View
+from snugfit.linear.solvers.task import Stopping, Task, View, Workspace
 from snugfit.runtime.job import start_job
 from snugfit.runtime.progress import Progress
 from snugfit.runtime.threads import in_flight
@@ -51,7 +51,7 @@ class Regrouped(DualAscent):
 
 class Sequential(Regrouped):
     def _deal(self):
-        return in_order(self._setting.source.block_rows.size, self._shape.blocks)
+        return in_order(self._workspace.source.block_rows.size, self._shape.blocks)
 
 
 class _OutOfTimeError(Exception):
@@ -96,12 +96,12 @@ def _fit(store: snugfit.Dataset, rule: Rule, seconds: float, seed: int = 0) -> R
         plan = Plan(Shape(1, window, working_set, 0), job.threads, spill=False, resident_bytes=0)
         job.progress = watch = _Watch(seconds)
         start = time.perf_counter()
-        setting = Setting(data, np.sign, job, seed)
-        solver = rule.solver([task], [Approach(glance(data), 0, math.inf)], setting, plan)
+        workspace = Workspace(data, np.sign, job, seed)
+        solver = rule.solver([task], [Approach(glance(data), 0, math.inf)], workspace, plan)
         if not selecting:
             solver.repeat(rule.epochs)
         with suppress(_OutOfTimeError):
-            Driver([task], setting).run(solver)
+            Driver([task], workspace).run(solver)
         return Result(time.perf_counter() - start, watch.passes, watch.gap)
 
 

@@ -4,8 +4,7 @@ import pytest
 
 from snugfit.data import arrays, source
 from snugfit.linear.solvers import plan, routes
-from snugfit.linear.solvers.newton import column_set, costs
-from snugfit.linear.solvers.newton import solver as newton
+from snugfit.linear.solvers.newton import column_set, costs, sizes
 
 PLAN = plan.Plan
 
@@ -41,6 +40,6 @@ def force(monkeypatch):
         if (
             route == "wide"
         ):  # most features have only their diagonal, and a support outgrows its set
-            monkeypatch.setattr(newton, "side_within", lambda *_: 5)
+            monkeypatch.setattr(sizes, "side_within", lambda *_: 5)
 
     return choose

@@ -3,7 +3,7 @@ import warnings
 import numpy as np
 import pytest
 from sklearn import linear_model
-from sklearn.model_selection import ShuffleSplit
+from sklearn.model_selection import KFold, ShuffleSplit
 
 import snugfit
 from snugfit.linear import paths
@@ -69,6 +69,12 @@ def test_logistic_matches_scikit_learn(kind, scoring, legacy):
     for key in theirs.scores_ if legacy else [...]:
         np.testing.assert_allclose(ours.scores_[key], theirs.scores_[key], atol=1e-7, strict=True)
     assert ours.score(X, y) == pytest.approx(theirs.score(X, y))
+
+
+def test_one_row_of_a_class_that_its_fold_lacks_does_not_decide():
+    X, y = labelled("classes")
+    model = snugfit.LogisticRegressionCV(Cs=[1e-4, 1], cv=KFold(3), scoring="neg_log_loss")
+    assert model.fit(X, np.append(y[:-1], 9)).C_[0] == 1
 
 
 def test_folds_of_a_store_share_passes_or_take_turns(tmp_path, monkeypatch):

@@ -169,6 +169,15 @@ def test_a_warm_refit_ends_at_once(force, name):
     assert model.fit(X, y).report_.passes <= 2
 
 
+@pytest.mark.parametrize("route", ["chosen", "dual"])
+def test_a_warm_start_that_breaks_a_new_constraint(force, route):
+    X, y, _, best = _data("lasso-positive", True, False)
+    force(route)
+    model = snugfit.Lasso(0.05, warm_start=True).fit(X, y).set_params(positive=True).fit(X, y)
+    assert model.coef_.min() == 0
+    assert model.report_.objective == pytest.approx(best, 1e-4)
+
+
 @pytest.mark.parametrize("name", ["LogisticRegression", "PoissonRegressor", "Ridge"])
 def test_without_a_penalty_the_gap_is_an_estimate(name):
     X, y = labelled("classes" if name == "LogisticRegression" else "counts")

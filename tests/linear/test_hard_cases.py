@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from datetime import datetime
 from fractions import Fraction
 
@@ -10,6 +11,7 @@ import pytest
 import scipy.sparse
 from sklearn import linear_model
 from sklearn.base import is_classifier
+from sklearn.exceptions import ConvergenceWarning
 
 import snugfit
 from benchmarks import clicks, flights, nist
@@ -169,3 +171,18 @@ def test_least_squares_keeps_seven_digits_of_the_exact_rational_solution():
         system -= np.outer(system[:, k] * (np.arange(4) != k), system[k])
     model = snugfit.Ridge(alpha=0).fit(X, y)
     np.testing.assert_allclose([model.intercept_, *model.coef_], system[:, -1].astype(float), 1e-7)
+
+
+def test_a_column_that_varies_only_in_its_last_digits_is_not_taken_for_a_constant():
+    steps = np.random.default_rng(0).integers(100, size=300)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        model = snugfit.Ridge().fit(1.7e15 + steps[:, np.newaxis], steps)
+    assert model.coef_ == pytest.approx([1], 0.01)
+
+
+@pytest.mark.parametrize("alpha", [0, 1])
+def test_a_row_without_weight_may_hold_anything(alpha):
+    X, y = labelled("numbers")
+    X[0, 1] = 1e20
+    model = snugfit.Ridge(alpha).fit(X, y, np.arange(y.size) > 0)
+    np.testing.assert_allclose(model.coef_, linear_model.Ridge(alpha).fit(X[1:], y[1:]).coef_)

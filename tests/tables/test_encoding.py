@@ -6,7 +6,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import OneHotEncoder
 
 import snugfit
-from snugfit import Dataset, InputError, LogisticRegression
+from snugfit import Dataset, InputError, LogisticRegression, Ridge
 from snugfit.data.encoding import profiles
 from tests.helpers import read_all
 
@@ -239,3 +239,17 @@ def test_predictions_and_the_page_from_python(orders, tmp_path, capsys):
     assert f"AUC {model.evaluate(orders)['auc']:.4f}" in (tmp_path / "r.html").read_text()
     model.set_params(verbose=1).predict(orders.assign(city="Atlantis"))
     assert 'In 100% of the rows, column "city"' in capsys.readouterr().err
+
+
+def test_a_target_of_amounts_may_have_a_unit_and_is_no_set_of_classes():
+    sizes = np.arange(300) + 20
+    prices = [f"${1000 * size:,}" for size in sizes]
+
+    def data(prices):
+        return Dataset(pd.DataFrame({"size": sizes, "price": prices}), target="price")
+
+    assert Ridge(alpha=0).fit(data(prices)).coef_[0] == pytest.approx(1000)
+    with pytest.raises(InputError, match=r"row 300.*12O000"):
+        Ridge().fit(data([*prices[:-1], "12O000"]))
+    with pytest.raises(InputError, match="look like amounts"):
+        LogisticRegression().fit(data(prices))

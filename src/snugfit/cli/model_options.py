@@ -60,7 +60,7 @@ def check_model_options(given: dict[str, Any]) -> None:
             flag = "-C" if name == "C" else "--" + name.replace("_", "-")
             raise InputError(
                 f"{flag} does not apply to --model {given['model']}. "
-                f"Drop it, or choose {' or '.join(models.split())}."
+                f"It is for {', '.join(models.split())}. Drop it, or choose another model."
             )
     if given["cv"] and (given["C"], given["alpha"]) != (None, None):
         raise InputError("--cv chooses the strength. List the values to try with --strengths.")

@@ -21,7 +21,7 @@ _BLOCKS_PER_CHECK = 32
 _DENSE_BLOCK_BYTES = 8 * BLOCK_ENTRIES
 
 
-class _NotNumbersError(InputError, TypeError):
+class NotNumbersError(InputError, TypeError):
     """scikit-learn's tools expect a TypeError here."""
 
 
@@ -245,7 +245,7 @@ def _as_array(X: Any, job: Job) -> Array:
                 X = X.astype(np.float64) if X.dtype == object else X
         except (TypeError, ValueError) as error:
             hint = " To encode a frame's columns, pass Dataset(frame, target=...)." * is_frame(X)
-            raise _NotNumbersError(f"X is not a table of numbers: {error}.{hint}") from None
+            raise NotNumbersError(f"X is not a table of numbers: {error}.{hint}") from None
     if np.ma.is_masked(X):
         raise InputError("X has masked values. Fill them in with X.filled(...), or drop the rows.")
     if X.ndim != 2:

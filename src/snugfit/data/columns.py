@@ -1,4 +1,7 @@
-"""What a solver wants to know of the features before it starts. Rows count equally."""
+"""What a solver wants to know of the features before it starts.
+
+Rows of any weight but 0 count equally.
+"""
 
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -32,7 +35,13 @@ def load_column_kernels(layout: Layout) -> None:
 
 
 def sample_means(source: Source) -> Array:
-    return _means(_sample(source), source.features)
+    """Exact for a feature that is constant in the sample."""
+    sample = _sample(source)
+    used, first = _used(sample), np.zeros(source.features)
+    sum_rows(sample.rows, used[: used.argmax() + 1], first)
+    spread = SquareSums(source.layout, first)
+    spread.add(sample.rows, used)
+    return np.where(spread.result() == 0, first, _means(sample, source.features))
 
 
 def glance(source: Source) -> Glance:
@@ -48,7 +57,7 @@ def glance(source: Source) -> Glance:
 def square_sums(
     source: Source, scanner: Scanner[Any], shape: WindowShape, shifts: Array
 ) -> SquareSums:
-    """Σ (x - shift)² over all rows, in one pass."""
+    """Σ (x - shift)² over the rows, in one pass."""
     total = SquareSums(source.layout, shifts)
     apart = sums_apart(source.features, shape)
 
@@ -56,7 +65,7 @@ def square_sums(
         if not apart:
             return None
         sums = SquareSums(source.layout, shifts)
-        sums.add(window.rows, np.ones(window.count))
+        sums.add(window.rows, _used(window))
         return sums
 
     with closing(scanner.scan(in_order(source.block_rows.size, shape.blocks), prepare)) as windows:
@@ -64,7 +73,7 @@ def square_sums(
             if sums:
                 total.merge(sums)
             else:
-                total.add(window.rows, np.ones(window.count))
+                total.add(window.rows, _used(window))
     return total
 
 
@@ -82,6 +91,10 @@ def _sample(source: Source) -> Window:
 
 def _means(sample: Window, features: int) -> Array:
     means = np.zeros(features)
-    sum_rows(sample.rows, np.ones(sample.count), means)
-    means /= sample.count
+    sum_rows(sample.rows, used := _used(sample), means)
+    means /= max(1, used.sum())
     return means
+
+
+def _used(window: Window) -> Array:
+    return (window.weights > 0).astype(float)

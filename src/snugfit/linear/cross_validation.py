@@ -63,7 +63,7 @@ def cross_validate(training: Training, settings: Settings, search: Search, job: 
     with open_fitter(training, settings, job) as fitter:
         paths = grid(fitter, settings, search.strengths, search.l1_ratios, search.eps)
         candidates = [each for path in paths for each in path]
-        if search.folds is None and fitter.setting.source.features < NARROW:
+        if search.folds is None and fitter.workspace.source.features < NARROW:
             scores, gap = _leaving_one_out(fitter, candidates, scoring), 0.0
         else:
             given = DEFAULT_FOLDS if search.folds is None else search.folds
@@ -71,7 +71,9 @@ def cross_validate(training: Training, settings: Settings, search: Search, job: 
             scores, gap = _by_folds(fitter, candidates, folds, scoring)
         if np.isnan(means := scores.mean(axis=1)).all():
             raise InputError("No strength has a score on every fold. Use fewer folds.")
-        model = fitter.fit_all_rows(candidates[int(np.nanargmax(means))])
+        best = candidates[int(np.nanargmax(means))]
+        job.progress.note(f"Fitting all the rows: {best.describe()}.")
+        model = fitter.fit_all_rows(best)
     account = {
         "scoring": scoring if isinstance(scoring, str) else "custom",
         "l1_ratios": [path[0].l1_ratio for path in paths],
@@ -100,7 +102,7 @@ def _by_folds(
     fitter: Fitter, candidates: list[Settings], folds: list[Fold], scoring: str | Scorer
 ) -> tuple[Array, float]:
     """Each candidate's score on each fold, and the largest gap of those fits."""
-    (source, encode, job, _), gap = fitter.setting, 0.0
+    (source, encode, job, _), gap = fitter.workspace, 0.0
     outputs = fitter.targets.outputs([fold.train for fold in folds])
     orders = [Order(settings, each) for settings in candidates for each in outputs]
     scores = np.empty(len(orders))
@@ -127,7 +129,7 @@ def _leaving_one_out(fitter: Fitter, candidates: list[Settings], scoring: str | 
     for part, held in _turns(fitter, len(models), scoring):
         alphas = [each.strength for each in candidates[part]]
         with (
-            fitter.setting.job.budget.reserve(held, "the held-out scores"),
+            fitter.workspace.job.budget.reserve(held, "the held-out scores"),
             closing(left_out(fitter, alphas, candidates[0].fit_intercept)) as windows,
         ):
             scores[part, 0] = _judge(
@@ -138,9 +140,9 @@ def _leaving_one_out(fitter: Fitter, candidates: list[Settings], scoring: str | 
 
 def _turns(fitter: Fitter, count: int, scoring: str | Scorer) -> Iterator[tuple[slice, int]]:
     """Which models to judge in one pass, and the bytes that their held-out scores then take."""
-    source = fitter.setting.source
+    source = fitter.workspace.source
     each = 0 if isinstance(scoring, str) else 8 * source.rows * (2 + 2 * fitter.targets.scores)
-    room = fitter.setting.job.budget.nominal_room(source.held_bytes)
+    room = fitter.workspace.job.budget.nominal_room(source.held_bytes)
     step = min(count, max(1, room // 4 // max(1, each)))
     for start in range(0, count, step):
         yield slice(start, start + step), each * (step + _SCORER_COPIES)

@@ -13,7 +13,7 @@ from snugfit.linear.model import FitReport, LinearModel
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.checkpoint import Checkpoint, checkpoint_file
 from snugfit.linear.solvers.driver import Driver
-from snugfit.linear.solvers.task import Setting, Stopping, Task
+from snugfit.linear.solvers.task import Stopping, Task, Workspace
 from snugfit.linear.targets import Output, Targets
 from snugfit.memory import meter
 from snugfit.memory.arrays import Array
@@ -63,17 +63,17 @@ def open_fitter(training: Training, settings: Settings, job: Job) -> Iterator["F
         targets = Targets(source, settings, job, columns)
         if source.features == 0:
             raise InputError(f"{source.name} has labels but no features. Check its format.")
-        yield Fitter(Setting(source, targets.encode, job, training.seed), targets, training)
+        yield Fitter(Workspace(source, targets.encode, job, training.seed), targets, training)
 
 
 class Fitter(NamedTuple):
-    setting: Setting
+    workspace: Workspace
     targets: Targets
     training: Training
 
     @property
     def model_bytes(self) -> int:
-        return 8 * self.targets.scores * (self.setting.source.features + 1)
+        return 8 * self.targets.scores * (self.workspace.source.features + 1)
 
     def fit_all_rows(self, settings: Settings, start: LinearModel | None = None) -> LinearModel:
         checkpoint = None
@@ -85,13 +85,13 @@ class Fitter(NamedTuple):
 
     def fit(self, orders: list[Order], checkpoint: Checkpoint | None = None) -> list[LinearModel]:
         """The models share passes, as far as the limit allows."""
-        source, job, scores = self.setting.source, self.setting.job, self.targets.scores
+        source, job, scores = self.workspace.source, self.workspace.job, self.targets.scores
         purpose = f"{len(orders) * scores:,} × {source.features:,} weights"
         # `full` touches the pages, so that the next stage finds them counted.
         with job.budget.reserve((len(orders) + _COPIES_TO_SAVE) * self.model_bytes, purpose):
             coefs = [np.full((scores, source.features), 0.0) for _ in orders]
         groups = [self._tasks(order, coef) for order, coef in zip(orders, coefs, strict=True)]
-        driver = Driver([task for tasks in groups for task in tasks], self.setting, checkpoint)
+        driver = Driver([task for tasks in groups for task in tasks], self.workspace, checkpoint)
         driver.solve()
         meter.return_freed_memory()
         alone = driver.gap_by_pass if len(orders) == 1 else None
@@ -111,7 +111,10 @@ class Fitter(NamedTuple):
                 problem, view, Stopping(settings.tol, settings.max_iter), own, np.zeros(len(scores))
             )
             if start and (start.intercept[scores] > _ABSENT_CLASS_SCORE).all():
-                own[:], task.warm = start.coef[scores], True
+                own[:], task.warm = (
+                    start.coef[scores].clip(0 if settings.positive else -np.inf),
+                    True,
+                )
                 task.intercept[:] = start.intercept[scores] * settings.fit_intercept
             tasks.append(task)
         return tasks
@@ -119,7 +122,7 @@ class Fitter(NamedTuple):
     def _model(
         self, order: Order, coef: Array, tasks: list[Task], gap_by_pass: list[float]
     ) -> LinearModel:
-        settings, source, job = order.settings, self.setting.source, self.setting.job
+        settings, source, job = order.settings, self.workspace.source, self.workspace.job
         intercept, objective = np.full(len(coef), _ABSENT_CLASS_SCORE), 0.0
         for task, (view, scores) in zip(tasks, order.outputs, strict=True):
             for place, score in reversed(list(enumerate(scores))):
@@ -160,7 +163,7 @@ class Fitter(NamedTuple):
 
     def _identity(self, settings: Settings) -> dict[str, Any]:
         """What fixes the optimum. The tolerance, the passes, the seed and the limit may change."""
-        source, fixed = self.setting.source, dataclasses.asdict(settings)
+        source, fixed = self.workspace.source, dataclasses.asdict(settings)
         del fixed["tol"], fixed["max_iter"]
         fixed[settings.family.strength] = fixed.pop("strength")
         data = [source.content_digest(), source.rows, source.features, self.targets.digest()]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from snugfit.data.columns import load_glance_kernels, sample_means
+from snugfit.data.columns import load_column_kernels, load_glance_kernels, sample_means
 from snugfit.data.products import as_matrix, load_products, times
 from snugfit.data.scanning import Scanner
 from snugfit.data.windows import Window, WindowShape, in_order
@@ -25,13 +25,14 @@ _MATRICES, _ROW_COPIES = 7, 4
 
 def left_out(fitter: Fitter, alphas: list[float], fit_intercept: bool) -> Generator[Scored]:
     """Windows with the targets' scores for each of `alphas`, side by side."""
-    (source, encode, job, _), targets = fitter.setting, fitter.targets
+    (source, encode, job, _), targets = fitter.workspace, fitter.targets
     side = source.features + fit_intercept
     shape = WindowShape.within(
         source, WINDOW_BYTES, 8 * _ROW_COPIES * (side + len(alphas) * targets.scores)
     )
     with job.loading_kernels():
         load_glance_kernels(source.layout)
+        load_column_kernels(source.layout)
         load_products(source.layout, {min(2, side)})
     size = 8 * _MATRICES * side * side + shape.size + source.read_bytes + 2 * BUFFER_BYTES
     with job.budget.reserve(size, "leaving rows out"), serial_blas():

@@ -10,6 +10,9 @@ from snugfit.linear.objective.multinomial import Multinomial
 from snugfit.linear.objective.poisson import Poisson
 from snugfit.memory.arrays import Array
 
+# As in scikit-learn. Else one row of a class that a fold lacks would outweigh all the others.
+_MOST_LOG_LOSS = -np.log(np.finfo(float).eps)
+
 Measure = Callable[[Predictor, Array, Array], Array]
 
 
@@ -19,8 +22,8 @@ def hits(model: Predictor, scores: Array, targets: Array) -> Array:
 
 def log_losses(model: Predictor, scores: Array, targets: Array) -> Array:
     if len(model.classes) == 2:
-        return Logistic().value(2 * targets - 1, scores[:, 0])
-    return Multinomial().value(targets, scores)
+        return np.minimum(Logistic().value(2 * targets - 1, scores[:, 0]), _MOST_LOG_LOSS)
+    return np.minimum(Multinomial().value(targets, scores), _MOST_LOG_LOSS)
 
 
 def squared_errors(model: Predictor, scores: Array, targets: Array) -> Array:

@@ -63,7 +63,7 @@ def fit_in_groups(
     fitter: Fitter, orders: list[Order]
 ) -> Iterator[tuple[list[int], list[LinearModel]]]:
     """Yield places in `orders` and their models, from the strongest penalty to the weakest."""
-    source, budget = fitter.setting.source, fitter.setting.job.budget
+    source, budget = fitter.workspace.source, fitter.workspace.job.budget
     size = max(
         1, int(_RESULTS_SHARE * budget.nominal_room(source.held_bytes)) // fitter.model_bytes
     )
@@ -81,7 +81,7 @@ def fit_in_groups(
 
 def _strongest_pull(fitter: Fitter, settings: Settings, outputs: list[Output]) -> float:
     """The largest |Σ a x| at the model without features."""
-    source, encode, job, _ = fitter.setting
+    source, encode, job, _ = fitter.workspace
     problems = [settings.problem(view.total_weight, len(scores))[0] for view, scores in outputs]
     width = sum(problem.scores for problem in problems)
     shape = WindowShape.within(source, LEAST_WINDOW_BYTES, 100 * width)

@@ -22,6 +22,7 @@ Counts = Callable[[Array], Array]  # from row numbers to how often each row is t
 
 _LABELS_AT_ONCE = 2**15
 _ROW_BYTES = 64
+_FEW_CLASSES = 100
 
 
 class Output(NamedTuple):
@@ -174,17 +175,16 @@ class Targets:
 
 
 def require_numbers(source: Source) -> None:
-    for label, place in source.labels.first_places.items():
-        if isinstance(label, str):
-            words = [each for each in source.labels.counts if not _is_number(each)]
-            label = words[0] if words else label
-            remedy = (
-                "Mend it, pass --numeric with the target's name" if source.encoding else "Mend it"
-            )
-            raise InputError(
-                f"{source.labels.first_places.get(label, place)}: the label {label!r} is text, "
-                f"and a regression needs numbers. {remedy}, or choose a classifier."
-            )
+    if words := [label for label in source.labels.counts if isinstance(label, str)]:
+        places = source.labels.first_places
+        label = next((word for word in words if not _is_number(word)), words[0])
+        remedy = (
+            "If all are amounts, name the target in --numeric" if source.encoding else "Convert y"
+        )
+        raise InputError(
+            f"{places[label]}: the label {label!r} is text, and a regression needs numbers. "
+            f"Mend it, or choose a classifier. {remedy}."
+        )
 
 
 def require_range(source: Source, row_numbers: Array, targets: Array, *, counts: bool) -> None:
@@ -228,6 +228,11 @@ def _classes(source: Source) -> list[Label]:
         raise InputError(
             f"{source.name} has over {MAX_DISTINCT} distinct labels, which is the most classes "
             "that a classifier takes. Check the target, or choose a regression."
+        )
+    if len(census.counts) > max(_FEW_CLASSES, source.rows / 2):
+        raise InputError(
+            f"{source.name} has {len(census.counts)} distinct labels in {source.rows} rows, so they "
+            "look like amounts and not classes. Choose a regression, such as --model ridge."
         )
     classes = sorted(
         census.counts, key=lambda x: x.lower() if source.encoding and isinstance(x, str) else x

@@ -44,7 +44,7 @@ def metrics_lines(metrics: Metrics, prefix: str = "") -> Lines:
         name: metrics[key] for key, name in _METRIC_NAMES.items() if metrics.get(key) is not None
     }
     lines = {"rows": f"{metrics['rows']:,}"} | {
-        name: f"{value:#.6g}" for name, value in known.items()
+        name: f"{value:#.6g}".rstrip(".") for name, value in known.items()
     }
     return {prefix + name: value for name, value in lines.items()}
 
@@ -65,7 +65,11 @@ def search_text(account: dict[str, Any], settings: Settings) -> str:
         for strength, scores in zip(*path, strict=True):
             chosen = (ratio, strength) == (settings.l1_ratio, settings.strength)
             rows.append(
-                (f"{strength:.4g}", f"{sign * sum(scores) / len(scores):#.6g}", "chosen" * chosen)
+                (
+                    f"{strength:.4g}",
+                    f"{sign * sum(scores) / len(scores):#.6g}".rstrip("."),
+                    "chosen" * chosen,
+                )
             )
     return aligned([(settings.family.strength, scoring.replace("_", " "), ""), *rows])
 

@@ -22,6 +22,7 @@ SAMPLE_ROWS = 10_000
 SAMPLE_VALUES = 500  # distinct ones, for each column
 SAMPLE_CELLS = 200_000  # over all columns, which shrinks both of the above for a wide table
 # With this many distinct numbers or dates for each other value, the others are faults to report.
+MOST_NAMED_AMOUNTS = 20  # labels such as "$10" that are still taken for classes
 STRAY_RATIO = 4
 TEXT_WORDS, TEXT_DISTINCT_SHARE = 3, 0.2
 _SIGNS = set("$€£¥₹%")
@@ -62,9 +63,7 @@ def choose_fields(table: Table, data: Dataset, rules: CellRules, job: Job) -> Fi
         features.append(Field(":".join(names), "cross", parts=parts))
     return Fields(
         features,
-        None
-        if target is None
-        else Field(target, stated.get(target) or _label_kind(samples[target])),
+        None if target is None else _target(target, samples[target], stated.get(target)),
         None if weight is None else Field(weight, "numeric", fields[weight].unit),
         set(used) - set(stated),
         ignored,
@@ -184,7 +183,12 @@ def _kind_of(values: list[str], units: Counter[str], distinct_share: float) -> s
     return "text" if is_text else "categorical"
 
 
-def _label_kind(sample: _Sample) -> str:
+def _target(name: str, sample: _Sample, stated: str | None) -> Field:
+    """A few values are classes unless all are plain numbers. Many are read as any column's are."""
+    guessed = _guess(name, sample, stated)
+    if stated or (guessed.kind == "numeric" and len(sample.distinct) > MOST_NAMED_AMOUNTS):
+        return guessed
     found = list(map(quantity, sample.distinct))
     numeric = all(each and not each.unit for each in found)
-    return "numeric" if numeric and not any(map(CODE.fullmatch, sample.distinct)) else "categorical"
+    plain = numeric and not any(map(CODE.fullmatch, sample.distinct))
+    return Field(name, "numeric" if plain else "categorical")

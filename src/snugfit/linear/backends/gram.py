@@ -60,7 +60,8 @@ class DenseGrams(Grams):
     ) -> None:
         super().__init__(chosen, lists, features)
         width = chosen.features.size + 1
-        rows = STAGED_ROWS * max(1, PANEL // max(width, *(each.places.size for each in lists)))
+        widest = max(width, 4 * (1 + lists[-1].scores[-1]), *(each.places.size for each in lists))
+        rows = STAGED_ROWS * max(1, PANEL // widest)
         self._staged = np.empty((rows, width), dtype)
         self._factors: list[list[Array]] = []
         self._count = 0

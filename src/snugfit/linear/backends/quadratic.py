@@ -40,7 +40,7 @@ class Factor:
         return scipy.linalg.blas.dtrsv(self._lower.T, half, lower=True, trans=True)
 
 
-class Lasso(NamedTuple):
+class Quadratic(NamedTuple):
     """½ Δᵀ (matrix + diag(ridge)) Δ + gradient·Δ + Σ max(low·z, high·z), where z = centre + Δ."""
 
     matrix: Array
@@ -71,44 +71,44 @@ def load_quadratic_kernels(*, corner: bool) -> None:
     matrix, vector = np.empty((0, 0)), np.empty(0)
     _copy_upper(matrix, np.empty(0, np.int64), matrix)
     if corner:
-        _sweep(Lasso(matrix, *[vector] * 5), vector, vector, vector, 0)
+        _sweep(Quadratic(matrix, *[vector] * 5), vector, vector, vector, 0)
 
 
-def minimise(lasso: Lasso, start: Array, accuracy: float, damping: float) -> Array:
+def minimise(model: Quadratic, start: Array, accuracy: float, damping: float) -> Array:
     """Until the subgradient is `accuracy` times that at the centre.
 
     Coordinate descent finds which variables leave 0. Newton steps on those do the rest, since
     their number does not depend on how strongly the features are correlated.
     """
-    diagonal = lasso.matrix.diagonal() * (1 + damping) + lasso.ridge
+    diagonal = model.matrix.diagonal() * (1 + damping) + model.ridge
     inverses = np.divide(1, diagonal, out=np.zeros(diagonal.size), where=diagonal > 0)
 
     def size(point: Array, gradient: Array) -> float:
-        return float(lasso.residuals(point, gradient) ** 2 @ inverses)
+        return float(model.residuals(point, gradient) ** 2 @ inverses)
 
-    point, target = start.copy(), accuracy**2 * size(lasso.centre, lasso.gradient)
-    gradient, signs = lasso.gradient_at(point), np.full(point.size, np.nan)
+    point, target = start.copy(), accuracy**2 * size(model.centre, model.gradient)
+    gradient, signs = model.gradient_at(point), np.full(point.size, np.nan)
     for _ in range(_MOST_ROUNDS):
         # About as much time as a factorisation takes.
-        _sweep(lasso, inverses, point, gradient, 2 + int(np.count_nonzero(point)) // 200)
+        _sweep(model, inverses, point, gradient, 2 + int(np.count_nonzero(point)) // 200)
         if size(point, gradient) <= target or np.array_equal(signs, np.sign(point)):
             break
-        point, exact = _newton_on_support(lasso, point, gradient, damping)
-        gradient, signs = lasso.gradient_at(point), np.sign(point) if exact else signs * np.nan
+        point, exact = _newton_on_support(model, point, gradient, damping)
+        gradient, signs = model.gradient_at(point), np.sign(point) if exact else signs * np.nan
         if size(point, gradient) <= target:
             break
     return point
 
 
 def _newton_on_support(
-    lasso: Lasso, point: Array, gradient: Array, damping: float
+    model: Quadratic, point: Array, gradient: Array, damping: float
 ) -> tuple[Array, bool]:
     """A lower point with the same signs or fewer, and whether it is the lowest on its support."""
-    cornered = lasso.lows < lasso.highs
+    cornered = model.lows < model.highs
     free = np.flatnonzero((point != 0) | ~cornered)
-    factor = Factor(lasso.matrix, lasso.ridge, damping, free)
+    factor = Factor(model.matrix, model.ridge, damping, free)
     here = point[free]
-    newton = here - factor.solve((gradient + lasso.corner_slopes(point))[free])
+    newton = here - factor.solve((gradient + model.corner_slopes(point))[free])
 
     def placed(values: Array) -> Array:
         out = np.zeros(point.size)
@@ -134,7 +134,7 @@ def _newton_on_support(
         return placed(newton), True
     exact, trial = not crossing(trial).size, trial.copy()
     trial[crossing(trial)] = 0
-    if lasso.value(placed(trial)) < lasso.value(point):
+    if model.value(placed(trial)) < model.value(point):
         return placed(trial), exact
     # Else along the Newton step, which descends at least as far as the first crossing.
     crossed = crossing(newton)
@@ -144,21 +144,21 @@ def _newton_on_support(
         values = here + reach * (newton - here)
         values[crossed[reaches <= reach]] = 0
         candidates.append(placed(values))
-    return min(candidates, key=lasso.value), False
+    return min(candidates, key=model.value), False
 
 
 @kernel
-def _sweep(lasso: Lasso, inverses: Array, point: Array, gradient: Array, sweeps: int) -> None:
+def _sweep(model: Quadratic, inverses: Array, point: Array, gradient: Array, sweeps: int) -> None:
     """Minimise over each variable in turn, and keep `gradient` up to date."""
     for _ in range(sweeps):
         for u in range(point.size):
             if inverses[u] > 0:
                 pull = point[u] / inverses[u] - gradient[u]
-                new = shrink(pull, lasso.lows[u], lasso.highs[u]) * inverses[u]
+                new = shrink(pull, model.lows[u], model.highs[u]) * inverses[u]
                 change = new - point[u]
                 if change != 0:
-                    point[u], row = new, lasso.matrix[u]
-                    gradient[u] += change * lasso.ridge[u]
+                    point[u], row = new, model.matrix[u]
+                    gradient[u] += change * model.ridge[u]
                     for v in range(point.size):
                         gradient[v] += change * row[v]
 

@@ -28,7 +28,8 @@ def fit_path(
     them starts where the first weight leaves 0, and ends at a penalty `eps` times as strong.
     """
     if not isinstance(estimator, LinearEstimator) or hasattr(estimator, "cv"):
-        raise InputError(f"This needs a snugfit estimator of one strength, not {estimator!r}.")
+        given = f"{type(estimator).__module__.split('.')[0]}'s {type(estimator).__name__}"
+        raise InputError(f"This needs a snugfit estimator of one strength, not {given}.")
     settings, training = checked(estimator._settings()), estimator._training(X, y, sample_weight)
     with estimator._job(X) as job, open_fitter(training, settings, job) as fitter:
         (path,) = grid(fitter, settings, strengths, [settings.l1_ratio], eps)

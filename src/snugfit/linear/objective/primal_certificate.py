@@ -55,6 +55,11 @@ def group_sums(
     return sums
 
 
+def total_duals(sums: Array) -> Array:
+    """C Σ a for each score, from `group_sums`."""
+    return np.split(sums[:, 3:], 2, axis=1)[0].sum(axis=0)
+
+
 def certify(
     problem: Problem, sums: Array, probe: float, coef: Array, pulls: Array, norms: Array
 ) -> Certified:

@@ -15,7 +15,7 @@ from snugfit.linear.solvers.dual.learner import Approach
 from snugfit.linear.solvers.dual.solver import open_dual_ascent
 from snugfit.linear.solvers.newton.solver import open_newton
 from snugfit.linear.solvers.plan import nominal_room
-from snugfit.linear.solvers.task import OVERFLOW, Setting, Task
+from snugfit.linear.solvers.task import OVERFLOW, Task, Workspace
 from snugfit.memory.arrays import Array
 
 
@@ -34,17 +34,17 @@ class Driver:
     """Solves tasks, as many at a time as the limit allows."""
 
     def __init__(
-        self, tasks: list[Task], setting: Setting, checkpoint: Checkpoint | None = None
+        self, tasks: list[Task], workspace: Workspace, checkpoint: Checkpoint | None = None
     ) -> None:
         self._tasks = tasks
-        self._setting = setting
+        self._workspace = workspace
         self._checkpoint = checkpoint
         self._saved_solver: tuple[State, Fill] | None = None
-        self._room = nominal_room(setting, tasks)
+        self._room = nominal_room(workspace, tasks)
         self.gap_by_pass: list[float] = []  # of the task that is furthest from its optimum
 
     def solve(self) -> None:
-        source, job = self._setting.source, self._setting.job
+        source, job = self._workspace.source, self._workspace.job
         with job.loading_kernels():
             load_glance_kernels(source.layout)
         with job.budget.reserve(8 * source.features + 2 * SAMPLE_BYTES, "a look at the features"):
@@ -59,7 +59,7 @@ class Driver:
                     self.run(self._open_solver(waiting, turn))
 
     def run(self, solver: Solver) -> None:
-        job = self._setting.job
+        job = self._workspace.job
         if self._saved_solver and self._saved_solver[0]["tasks"] == self._numbers(solver):
             solver.restore(*self._saved_solver)
         self._saved_solver = None
@@ -81,35 +81,37 @@ class Driver:
             job.progress.passed(len(self.gap_by_pass), self.gap_by_pass[-1])
 
     def _open_solver(self, waiting: list[Task], stack: ExitStack) -> Solver:
-        setting, room = self._setting, self._room
+        workspace, room = self._workspace, self._room
         for task in waiting:
             self._start_from_a_neighbour(task)
         by_duals = [
             task
             for task in waiting
-            if not task.stalled and routes.starts_on_duals(task, setting, self._glance, room)
+            if not task.stalled and routes.starts_on_duals(task, workspace, self._glance, room)
         ]
         if by_duals:
             return stack.enter_context(self._dual_ascent(by_duals, may_stall=True))
         try:
-            return stack.enter_context(open_newton(waiting, setting, room))
+            return stack.enter_context(open_newton(waiting, workspace, room))
         except MemoryLimitError:
             if not (stalled := [task for task in waiting if task.stalled]):
                 raise
-        setting.job.progress.note("This fit is slow, and a higher memory limit would speed it up.")
+        workspace.job.progress.note(
+            "This fit is slow, and a higher memory limit would speed it up."
+        )
         return stack.enter_context(self._dual_ascent(stalled, may_stall=False))
 
     def _dual_ascent(self, tasks: list[Task], *, may_stall: bool) -> AbstractContextManager[Solver]:
-        setting, room = self._setting, self._room
+        workspace, room = self._workspace, self._room
         approaches = [
             Approach(
                 self._glance,
-                routes.stiffness(task, setting, self._glance),
-                routes.patience(task, setting, room) if may_stall else math.inf,
+                routes.stiffness(task, workspace, self._glance),
+                routes.patience(task, workspace, room) if may_stall else math.inf,
             )
             for task in tasks
         ]
-        return open_dual_ascent(tasks, approaches, setting, room)
+        return open_dual_ascent(tasks, approaches, workspace, room)
 
     def _start_from_a_neighbour(self, task: Task) -> None:
         """The last solved task of the same view has the nearest strength on a path."""
@@ -143,6 +145,6 @@ class Driver:
             task.finished = task.is_close or task.passes_left <= 0
         self.gap_by_pass, self._saved_solver = state["gap_by_pass"], (state["solver"], fill)
         assert self._checkpoint is not None
-        self._setting.job.progress.note(
+        self._workspace.job.progress.note(
             f"Going on from pass {len(self.gap_by_pass)} of {self._checkpoint.path}."
         )

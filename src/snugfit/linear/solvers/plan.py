@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from snugfit.data.source import Source
 from snugfit.data.windows import WindowShape
-from snugfit.linear.solvers.task import Setting, Task
+from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.limits import MB
 from snugfit.runtime.threads import in_flight, threads_within
 
@@ -42,17 +42,17 @@ def window_within(source: Source, room: int, row_bytes: int) -> WindowShape:
     return WindowShape.within(source, size, row_bytes)
 
 
-def nominal_room(setting: Setting, tasks: list[Task]) -> int:
+def nominal_room(workspace: Workspace, tasks: list[Task]) -> int:
     results = sum(task.coef.nbytes for task in tasks)
-    return setting.job.budget.nominal_room(setting.source.held_bytes + results)
+    return workspace.job.budget.nominal_room(workspace.source.held_bytes + results)
 
 
 @contextmanager
 def reserve_plan(
-    setting: Setting, room: int, shape_for: Callable[[int], Shape], row_state_bytes: int = 0
+    workspace: Workspace, room: int, shape_for: Callable[[int], Shape], row_state_bytes: int = 0
 ) -> Iterator[Plan]:
     """`shape_for(0)` is the least that will do. `row_state_bytes` are for each row and task."""
-    source, job = setting.source, setting.job
+    source, job = workspace.source, workspace.job
 
     def cost(shape: Shape, threads: int) -> int:
         windows = in_flight(threads) * shape.window.size

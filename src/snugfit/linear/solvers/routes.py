@@ -4,7 +4,7 @@ import math
 
 from snugfit.data.columns import Glance
 from snugfit.linear.solvers.newton.costs import Costs, is_narrow
-from snugfit.linear.solvers.task import Setting, Task
+from snugfit.linear.solvers.task import Task, Workspace
 
 # A stiffness is a row's pull on its own score. Dual ascent takes about that many passes or more.
 _EASY, _WORTH_A_TRY, _HOPELESS = 0.5, 30.0, 1000.0
@@ -12,15 +12,15 @@ _EASY, _WORTH_A_TRY, _HOPELESS = 0.5, 30.0, 1000.0
 _PATIENCE_IF_NARROW, _PATIENCE_IF_WIDE, _PATIENCE_AT_A_KINK = 20, 80, 1000
 
 
-def stiffness(task: Task, setting: Setting, glance: Glance) -> float:
-    mean_weight = task.view.total_weight / setting.source.used_rows
+def stiffness(task: Task, workspace: Workspace, glance: Glance) -> float:
+    mean_weight = task.view.total_weight / workspace.source.used_rows
     pull = task.problem.C * mean_weight * task.null_model.curvature * glance.mean_square
     return pull / task.problem.penalty.l2 if task.problem.penalty.l2 else math.inf
 
 
-def starts_on_duals(task: Task, setting: Setting, glance: Glance, room: int) -> bool:
-    problem, source = task.problem, setting.source
-    narrow, stiff = is_narrow(source.features, room), stiffness(task, setting, glance)
+def starts_on_duals(task: Task, workspace: Workspace, glance: Glance, room: int) -> bool:
+    problem, source = task.problem, workspace.source
+    narrow, stiff = is_narrow(source.features, room), stiffness(task, workspace, glance)
     if problem.scores > 1 or problem.penalty.is_absent:
         return False
     if problem.penalty.has_corner:  # the support has no more columns than the data has rows
@@ -32,8 +32,8 @@ def starts_on_duals(task: Task, setting: Setting, glance: Glance, room: int) -> 
     return not source.layout.dense or stiff <= _WORTH_A_TRY
 
 
-def patience(task: Task, setting: Setting, room: int) -> int:
-    if is_narrow(setting.source.features, room):
+def patience(task: Task, workspace: Workspace, room: int) -> int:
+    if is_narrow(workspace.source.features, room):
         return _PATIENCE_IF_NARROW
     return (
         _PATIENCE_AT_A_KINK

@@ -22,7 +22,7 @@ from snugfit.runtime.job import Job
 OVERFLOW = "The objective overflows. Scale the features and the labels down, or penalise more."
 
 
-class Setting(NamedTuple):
+class Workspace(NamedTuple):
     """What the tasks of a fit have in common."""
 
     source: Source

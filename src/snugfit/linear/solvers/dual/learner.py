@@ -20,7 +20,7 @@ from snugfit.linear.solvers.dual.duals import Duals
 from snugfit.linear.solvers.dual.intercept import InterceptRule
 from snugfit.linear.solvers.dual.working_set import WorkingSet, priorities
 from snugfit.linear.solvers.plan import Plan
-from snugfit.linear.solvers.task import Setting, Task
+from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
 
 SLOW_PASS = 0.5  # a pass that leaves more than this share of the gap calls in the working set
@@ -48,16 +48,21 @@ class Prepared(NamedTuple):
 
 class Learner:
     def __init__(
-        self, task: Task, approach: Approach, setting: Setting, plan: Plan, sums: SquareSums | None
+        self,
+        task: Task,
+        approach: Approach,
+        workspace: Workspace,
+        plan: Plan,
+        sums: SquareSums | None,
     ) -> None:
         """With the features' `sums`, the weights are anchored."""
         self.task, self._problem = task, task.problem
-        self._setting = setting
+        self._workspace = workspace
         self._patience = approach.patience
-        self._rng = np.random.default_rng(setting.seed)
-        self._duals = Duals(setting.source, setting.job.spill_dir if plan.spill else None)
+        self._rng = np.random.default_rng(workspace.seed)
+        self._duals = Duals(workspace.source, workspace.job.spill_dir if plan.spill else None)
         self._frozen = task.coef[0].copy()
-        self._anchors = Anchors(task, sums, setting.source.used_rows) if sums else None
+        self._anchors = Anchors(task, sums, workspace.source.used_rows) if sums else None
         self._live = self._anchors.live if self._anchors else Live(np.zeros(self._frozen.size))
         response = self._anchors.response if self._anchors else 1.0
         self._live.intercept = float(
@@ -72,7 +77,7 @@ class Learner:
 
     def close(self) -> None:
         self._duals.close()
-        self._setting.job.bytes_to_working_set += (
+        self._workspace.job.bytes_to_working_set += (
             self._working_set.bytes_admitted if self._working_set else 0
         )
 
@@ -85,7 +90,7 @@ class Learner:
             pulls = self._anchors.move(self._frozen)
         else:
             pulls = np.zeros(self._frozen.size)
-        binary = self._setting.source.layout.value_type is None
+        binary = self._workspace.source.layout.value_type is None
         self._certificate = DualCertificate(self._problem, self._frozen, pulls, live.tally, binary)
         self._frozen_intercept = live.intercept
         self._all_zero = not live.tally.updates and not self._frozen.any()
@@ -150,7 +155,7 @@ class Learner:
         self._rng.bit_generator.state = state["generator"]
         self._last_gap = state["last_gap"]
         if state["working_set"]:
-            self._working_set = WorkingSet(self._setting.source, self._working_set_bytes)
+            self._working_set = WorkingSet(self._workspace.source, self._working_set_bytes)
 
     def _vectors(self) -> list[Array]:
         return [self._live.table] + ([self._frozen, self._anchors.history] if self._anchors else [])
@@ -172,7 +177,7 @@ class Learner:
             self._solve(self._working_set, INNER_GAP_SHARE * gap / self._problem.C)
             self._save_members()
         elif gap > SLOW_PASS * self._last_gap and self._working_set_bytes and settled:
-            self._working_set = WorkingSet(self._setting.source, self._working_set_bytes)
+            self._working_set = WorkingSet(self._workspace.source, self._working_set_bytes)
         self._last_gap = gap
 
     def _save_members(self) -> None:
@@ -180,13 +185,13 @@ class Learner:
             self._duals.save_rows(*self._working_set.member_duals())
 
     def _solve(self, working_set: WorkingSet, target: float) -> None:
-        members, source = working_set.members, self._setting.source
+        members, source = working_set.members, self._workspace.source
         row_cost = ROW_COST_IN_ENTRIES + source.entries / source.rows
         allowed = max(INNER_PASSES * source.rows, LEAST_INNER_ENTRIES / row_cost)
         while True:
             priority = self._priorities(members)
             self._moving = np.flatnonzero(priority >= 0)
-            if allowed <= 0 or priority[self._moving].sum() <= max(target, 0):
+            if allowed <= 0 or not priority[self._moving].sum() > max(target, 0):
                 return
             # Enough updates that checking on all the members stays a small part of the work.
             epochs = -(-max(2 * working_set.size, LEAST_UPDATES_PER_CHECK) // self._moving.size)

@@ -21,7 +21,7 @@ from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.dual.learner import Approach, Learner, Prepared
 from snugfit.linear.solvers.dual.working_set import ROW_BYTES
 from snugfit.linear.solvers.plan import Plan, Shape, reserve_plan, window_within
-from snugfit.linear.solvers.task import Setting, Task
+from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 
@@ -35,24 +35,24 @@ LEAST_WORKING_SET_BYTES = 2 * MB
 
 class DualAscent:
     def __init__(
-        self, tasks: list[Task], approaches: list[Approach], setting: Setting, plan: Plan
+        self, tasks: list[Task], approaches: list[Approach], workspace: Workspace, plan: Plan
     ) -> None:
-        source, self._shape = setting.source, plan.shape.window
+        source, self._shape = workspace.source, plan.shape.window
         self.tasks = tasks[: plan.shape.tasks]
-        self._setting = setting
-        self._rng = np.random.default_rng(setting.seed)
+        self._workspace = workspace
+        self._rng = np.random.default_rng(workspace.seed)
         self._scanner = Scanner(
             source,
-            lambda: Window(source, self._shape, setting.encode),
+            lambda: Window(source, self._shape, workspace.encode),
             plan.threads,
-            setting.job,
+            workspace.job,
         )
         pairs = list(zip(self.tasks, approaches, strict=False))
         sums = None
         if any(_is_anchored(*pair, source) for pair in pairs):
             sums = square_sums(source, self._scanner, self._shape, np.zeros(source.features))
         self.learners = [
-            Learner(*pair, setting, plan, sums if _is_anchored(*pair, source) else None)
+            Learner(*pair, workspace, plan, sums if _is_anchored(*pair, source) else None)
             for pair in pairs
         ]
 
@@ -71,7 +71,7 @@ class DualAscent:
             for window, prepared in windows:
                 for learner, its_own in zip(learners, prepared, strict=True):
                     learner.visit(window, its_own)
-        with self._setting.job.timeline.phase("solving"):
+        with self._workspace.job.timeline.phase("solving"):
             for learner in learners:
                 learner.end_pass()
 
@@ -86,16 +86,16 @@ class DualAscent:
             learner.restore(saved, fill)
 
     def _deal(self) -> list[Array]:
-        return deal(self._setting.source.block_rows.size, self._shape.blocks, self._rng)
+        return deal(self._workspace.source.block_rows.size, self._shape.blocks, self._rng)
 
 
 @contextmanager
 def open_dual_ascent(
-    tasks: list[Task], approaches: list[Approach], setting: Setting, room: int
+    tasks: list[Task], approaches: list[Approach], workspace: Workspace, room: int
 ) -> Iterator[DualAscent]:
-    source = setting.source
+    source = workspace.source
     anchored = [_is_anchored(*pair, source) for pair in zip(tasks, approaches, strict=True)]
-    with setting.job.loading_kernels():
+    with workspace.job.loading_kernels():
         for task, is_anchored in zip(tasks, anchored, strict=True):
             load_kernels(task, source, is_anchored)
     each = source.features * (ANCHORED_FEATURE_BYTES if any(anchored) else FEATURE_BYTES)
@@ -109,8 +109,8 @@ def open_dual_ascent(
         working_set = min(max(room // 2 // count, LEAST_WORKING_SET_BYTES), 2 * all_rows)
         return Shape(count, window, working_set, survey + count * (each + working_set))
 
-    with reserve_plan(setting, room, shape_for, row_state_bytes=8) as plan, ExitStack() as stack:
-        solver = DualAscent(tasks, approaches, setting, plan)
+    with reserve_plan(workspace, room, shape_for, row_state_bytes=8) as plan, ExitStack() as stack:
+        solver = DualAscent(tasks, approaches, workspace, plan)
         for learner in solver.learners:
             stack.callback(learner.close)
         stack.callback(solver.learners.clear)  # their memory is the next solver's

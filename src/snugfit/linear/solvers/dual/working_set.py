@@ -82,8 +82,8 @@ class WorkingSet:
         self._numbers[new], self._priorities[new] = row_numbers[picks], priority[picks]
         self._count = new.stop
 
-    def reselect(self, priority: Array) -> Array:
-        """Choose the next members from `with_arrivals`. Returns their priorities."""
+    def reselect(self, priority: Array) -> None:
+        """Choose the next members from `with_arrivals`."""
         room = (MEMBER_SHARE * self._room).astype(np.int64)
         moving = int((priority >= 0).sum())
         room[0] = min(room[0], moving + max(moving, LEAST_RESTING_ROWS))
@@ -96,7 +96,6 @@ class WorkingSet:
         # A row that rests further out than all the members would not be chosen next time either.
         self._threshold = priority[kept].min(initial=0) if kept.size < priority.size else -np.inf
         self._threshold = min(self._threshold, -np.finfo(float).tiny)
-        return priority[kept]
 
     def _first(self, rows: int) -> Batch:
         return Batch(self._rows, self._targets[:rows], self._weights[:rows], self._duals[:rows])

@@ -7,7 +7,7 @@ the gap proves to be 0. Fast memory holds their Gram matrix, whose size does not
 import numpy as np
 import scipy.linalg
 
-from snugfit.linear.backends.quadratic import Lasso, minimise
+from snugfit.linear.backends.quadratic import Quadratic, minimise
 from snugfit.linear.objective.primal_certificate import safely_zero
 from snugfit.linear.solvers.newton.costs import Schedule
 from snugfit.linear.solvers.newton.curvature import Columns, Curvature, Wish
@@ -18,7 +18,7 @@ from snugfit.memory.arrays import Array
 MOST_COLUMNS = 4096
 _FIRST_COLUMNS = 300
 _GROWTH = 2.5  # the set's size over the support's
-_CROWDED = 0.9  # a support above this share of the most columns leaves no room to work
+CROWDED = 0.9  # a support above this share of the most columns leaves no room to work
 _ROUGH, _FINE = 0.02, 1e-8  # how far a step solves its model
 
 
@@ -88,7 +88,7 @@ class ColumnSet:
             self._problem.penalty,
         )
         C, penalised = self._problem.C, block % here.variables.shape[1] < self._norms.size
-        lasso = Lasso(
+        model = Quadratic(
             matrix,
             penalty.l2 / C * penalised,
             here.gradient.ravel()[block] / C,
@@ -96,10 +96,10 @@ class ColumnSet:
             *(np.where(penalised, edge / C, 0) for edge in penalty.dead_zone),
         )
         lead = self._leads.get(self._task.view, here.variables).ravel()[block]
-        start = min(lasso.centre, lead, key=lasso.value)
+        start = min(model.centre, lead, key=model.value)
         accuracy = _FINE if self._complete and not self._curvature.sampled else _ROUGH
         solved = np.zeros(here.variables.shape)
-        solved.ravel()[block] = minimise(lasso, start, accuracy, self._curvature.damping)
+        solved.ravel()[block] = minimise(model, start, accuracy, self._curvature.damping)
         if self._problem.scores > 1:
             solved[:, -1] -= solved[:, -1].mean()
         self._leads[self._task.view] = solved
@@ -142,7 +142,7 @@ class ColumnSet:
         ranks[here.variables != 0] = np.inf
         ranks[:, -1] = np.inf if self._problem.fit_intercept else -np.inf
         support, candidates = int((ranks == np.inf).sum()), int((ranks > -np.inf).sum())
-        if support > _CROWDED * self._most and candidates > self._most:
+        if support > CROWDED * self._most and candidates > self._most:
             raise CrowdedError
         size = min(max(_FIRST_COLUMNS, int(_GROWTH * support)), self._most, max(1, candidates))
         return np.sort(np.argpartition(-ranks.ravel(), size - 1)[:size])

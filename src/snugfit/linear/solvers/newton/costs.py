@@ -19,9 +19,9 @@ _FIRST_ROWS_PER_VARIABLE, _GROWTH, _SLOW_GROWTH = 4, 1.5, 1.03
 _GOOD_PROGRESS = 0.25  # a step that leaves no more of the decrement needs no better curvature
 
 
-def side_within(room: int, matrices: int = 1) -> int:
-    """The side of this many Gram matrices that `room` holds, with their factors and successors."""
-    return max(LEAST_SIDE, math.isqrt(int(_ROOM_SHARE * room) // (8 * _GRAM_COPIES * matrices)))
+def side_within(room: int) -> int:
+    """The side of a Gram matrix that `room` holds, with its factor and its successor."""
+    return max(LEAST_SIDE, math.isqrt(int(_ROOM_SHARE * room) // (8 * _GRAM_COPIES)))
 
 
 def gram_bytes(side: int) -> int:

@@ -1,7 +1,7 @@
 """One task's search for its optimum: a generator that asks for one point in each pass."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from snugfit.linear.solvers.newton.points import Point, Request, Stepper
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
 
-Search = Generator[Request, Point, Point | None]
+Visits = Generator[Request, Point, Point | None]
 
 _ENOUGH_DESCENT = 1e-4  # of what the slope promises
 _VALUE_NOISE = 1e-9  # where values differ by less, slopes decide
@@ -31,7 +31,7 @@ class Descent:
         task: Task,
         columns: Columns,
         schedule: Schedule,
-        steppers: list[Callable[[], Stepper]],
+        steppers: Iterator[Stepper],
         polish: bool,
     ) -> None:
         """Each of the `steppers` takes over when the one before is crowded out.
@@ -41,13 +41,13 @@ class Descent:
         self._task, self._problem = task, task.problem
         self._columns = columns
         self._schedule = schedule
-        self._steppers = iter(steppers)
-        self._stepper = next(self._steppers)()
+        self._steppers = steppers
+        self._stepper = next(self._steppers)
         self._polish = polish and not task.has_kinks
         self._probe = 0.5
         self._width = (task.null_model.loss or 1.0) * max(task.gap, 1e-3) if task.has_kinks else 0.0
 
-    def run(self) -> Search:
+    def run(self) -> Visits:
         task, decrement, idle = self._task, math.inf, 0
         here = yield from self._visit(self._start(), self._stepper.needs(None))
         self._stepper.learn(here, None)
@@ -79,8 +79,7 @@ class Descent:
         of_null_model = self._problem.C * task.view.total_weight * task.null_model.loss
         if not task.warm or of_null_model < task.bounds.primal < math.inf:
             return np.column_stack([np.zeros(task.coef.shape), task.null_model.intercept])
-        coef = np.maximum(task.coef, 0) if self._problem.penalty.positive else task.coef
-        start = np.column_stack([coef * (norms > 0), task.intercept + coef @ shifts])
+        start = np.column_stack([task.coef * (norms > 0), task.intercept + task.coef @ shifts])
         if self._problem.scores > 1 and not self._problem.penalty.has_corner:
             start -= start.mean(axis=0)
         return start
@@ -89,7 +88,7 @@ class Descent:
         try:
             return self._stepper.needs(here)
         except CrowdedError:
-            self._stepper = next(self._steppers)()
+            self._stepper = next(self._steppers)
             return self._stepper.needs(here)
 
     def _visit(self, variables: Array, wish: Wish | None) -> Generator[Request, Point, Point]:
@@ -118,7 +117,7 @@ class Descent:
         self._stepper.learn(trial, here)
         return trial
 
-    def _search(self, here: Point, step: Array, wish: Wish | None) -> Search:
+    def _search(self, here: Point, step: Array, wish: Wish | None) -> Visits:
         """Backtrack until the objective falls. None if it will not."""
         length = 1.0
         for _ in range(_MOST_BACKTRACKS):

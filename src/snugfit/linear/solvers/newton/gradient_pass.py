@@ -10,7 +10,7 @@ from snugfit.data.products import add_transposed, times
 from snugfit.data.scanning import Scanner
 from snugfit.data.windows import Window, WindowShape
 from snugfit.linear.objective.penalty import inner
-from snugfit.linear.objective.primal_certificate import certify, group_sums
+from snugfit.linear.objective.primal_certificate import certify, group_sums, total_duals
 from snugfit.linear.solvers.newton.curvature import Columns, CurvatureSum, Picked
 from snugfit.linear.solvers.newton.points import Point, Request
 from snugfit.linear.solvers.task import Task, View
@@ -108,7 +108,7 @@ class GradientPass:
             entry.request.variables,
             self._columns,
         )
-        masses = sums.groups[:, 3 : 3 + problem.scores].sum(axis=0)
+        masses = total_duals(sums.groups)
         pulls -= np.outer(shifts, masses)
         pulls[norms == 0] = 0
         coef = variables[:, :-1].T

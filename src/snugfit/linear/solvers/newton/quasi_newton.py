@@ -32,11 +32,11 @@ class QuasiNewton:
     keeps_signs = True
 
     def __init__(
-        self, task: Task, columns: Columns, schedule: Schedule, most_side: int, memory: int
+        self, task: Task, columns: Columns, schedule: Schedule, most_side: int, history: int
     ) -> None:
         self._task, self._problem = task, task.problem
         self._schedule = schedule
-        self._pairs: deque[tuple[Array, Array]] = deque(maxlen=memory)
+        self._pairs: deque[tuple[Array, Array]] = deque(maxlen=history)
         features, scores = columns.norms.size, task.problem.scores
         side = block_side(features, scores, most_side)
         hot = np.sort(np.argsort(-columns.norms, kind="stable")[: side - 1])

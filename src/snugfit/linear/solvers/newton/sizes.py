@@ -1,0 +1,53 @@
+"""The memory that Newton's method takes, and so how many tasks it runs at once."""
+
+from snugfit.data.products import widening_bytes
+from snugfit.data.source import Source
+from snugfit.linear.backends.gram import PANEL, STAGED_ROWS
+from snugfit.linear.solvers.newton.column_set import CROWDED, MOST_COLUMNS
+from snugfit.linear.solvers.newton.costs import NARROW, gram_bytes, side_within
+from snugfit.linear.solvers.newton.quasi_newton import block_side
+from snugfit.linear.solvers.newton.sharing import group_of
+from snugfit.linear.solvers.plan import Shape, window_within
+from snugfit.linear.solvers.task import Task
+from snugfit.runtime.blas import BUFFER_BYTES
+
+_VECTORS = 12  # of a task's variables, beside those that L-BFGS remembers
+_SURVEY_VECTORS = 5
+_LEAST_HISTORY, _MOST_HISTORY = 3, 40
+_ROW_BYTES, _SCORE_BYTES, _TASK_BYTES = 60, 120, 32  # in a window
+_BYTES_PER_PAIR_OF_SCORES = 100  # a task's sums by class, in the windows of one thread
+_TASKS_SHARE = 0.8  # of the room
+
+
+def shape_within(tasks: list[Task], source: Source, room: int) -> Shape:
+    count = len(tasks)
+    while (shape := _shape(tasks[:count], source, room)).size > _TASKS_SHARE * room and count > 1:
+        count = count * 3 // 4
+    return shape
+
+
+def _shape(tasks: list[Task], source: Source, room: int) -> Shape:
+    count, scores = len(tasks), max(task.problem.scores for task in tasks)
+    variables = scores * (source.features + 1)
+    history = min(max(room // 8 // count // (16 * variables), _LEAST_HISTORY), _MOST_HISTORY)
+    cornered = [task for task in tasks if task.problem.penalty.has_corner]
+    side = min(side_within(room), MOST_COLUMNS if cornered else NARROW * scores, variables + 1)
+    block = block_side(source.features, scores, side)
+    widest = side if cornered else block
+    # A column set that is crowded out goes on with blocks of its own, like a task without L1.
+    may_crowd = side < variables and (
+        scores * source.rows > CROWDED * side or any(task.problem.penalty.l2 for task in cornered)
+    )
+    with_blocks = count if may_crowd else count - len(cornered)
+    blocks = 1 if block >= variables else scores
+    staging = 8 * STAGED_ROWS * max(2 * widest + 4 * scores, 3 * PANEL) + 4 * scores**2 * widest
+    size = (
+        8 * (_SURVEY_VECTORS * source.features + (_VECTORS + 2 * history) * variables * count)
+        + len(set(map(group_of, cornered))) * (gram_bytes(side) + staging)
+        + with_blocks * (blocks * gram_bytes(block) + staging)
+    )
+    per_thread = BUFFER_BYTES + 8 * PANEL * widest + _BYTES_PER_PAIR_OF_SCORES * scores**2 * count
+    per_thread += 2 * widening_bytes(source.layout, source.features)
+    row_bytes = _ROW_BYTES + _SCORE_BYTES * scores + _TASK_BYTES * scores * count
+    window = window_within(source, room // 2, row_bytes)
+    return Shape(count, window, side, size, per_thread, history)
