@@ -21,7 +21,7 @@ from benchmarks.table import print_table
 
 TOLERANCE = 1e-4
 CLOSE_RATIO = 5  # a tool that takes longer than this times snugfit's time is timed only once
-ALL_PEERS = "BENCHMARK_QUICK" not in os.environ  # else none that takes minutes and never gets there
+ALL_PEERS = "BENCHMARK_QUICK" not in os.environ  # else only Snap ML, the fastest
 LIMIT = "512MB"
 
 
@@ -45,7 +45,7 @@ class Race:
         self.X, self.y = contenders.load(self.matrix)
         self.optima = {}
         for intercept in (False, True):
-            tight = snugfit.LogisticRegression(C=C, fit_intercept=intercept, tol=1e-9)
+            tight = snugfit.LogisticRegression(C=C, fit_intercept=intercept, tol=1e-7)
             tight.fit(self.X, self.y)
             assert tight.report_.converged
             self.optima[intercept] = self.objective(tight.coef_[0], tight.intercept_[0])
@@ -114,10 +114,8 @@ class Race:
         return Outcome(ran.seconds, ran.peak, coef[1 : 1 + clicks.COLUMNS])
 
     def libraries(self, data: Path) -> dict[str, Callable[[], Outcome]]:
-        ladders = {
-            "snapml": range(1, 25),
-            "sklearn-liblinear": range(1, 16),
-        } | ({"sklearn-lbfgs": (25, 50, 100)} if ALL_PEERS else {})
+        slower = {"sklearn-liblinear": range(1, 16), "sklearn-lbfgs": (25, 50, 100)}
+        ladders = {"snapml": range(1, 25)} | (slower if ALL_PEERS else {})
         entries = {}
         for name, ladder in ladders.items():
             effort = self.least_effort(
@@ -164,11 +162,11 @@ def from_text(folder: Path, rows: int, repeats: int) -> None:
         "snugfit, no intercept": lambda: race.command(intercept=False),
         "snugfit, first run ever": lambda: race.command(intercept=True, first_run=True),
     }
-    if shutil.which("liblinear-train"):
+    if ALL_PEERS and shutil.which("liblinear-train"):
         rung = race.least_effort("liblinear", race.liblinear, range(32))
         entries["liblinear-train -s 7"] = lambda: race.liblinear(rung)
         entries["liblinear-train -s 7, one rung looser"] = lambda: race.liblinear(rung - 1)
-    else:
+    elif ALL_PEERS:
         print("liblinear-train is not installed, so it is left out.", file=sys.stderr)
     entries |= race.libraries(race.text)
     if ALL_PEERS:

@@ -246,7 +246,7 @@ def test_a_target_of_amounts_may_have_a_unit_and_is_no_set_of_classes():
     prices = [f"${1000 * size:,}" for size in sizes]
 
     def data(prices):
-        return Dataset(pd.DataFrame({"size": sizes, "price": prices}), target="price")
+        return Dataset(pd.DataFrame({"size": sizes, "price": prices}), target="price", decimal=".")
 
     assert Ridge(alpha=0).fit(data(prices)).coef_[0] == pytest.approx(1000)
     with pytest.raises(InputError, match=r"row 300.*12O000"):

@@ -231,8 +231,8 @@ def _classes(source: Source) -> list[Label]:
         )
     if len(census.counts) > max(_FEW_CLASSES, source.rows / 2):
         raise InputError(
-            f"{source.name} has {len(census.counts)} distinct labels in {source.rows} rows, so they "
-            "look like amounts and not classes. Choose a regression, such as --model ridge."
+            f"{source.name} has {len(census.counts)} distinct labels in {source.rows} rows, so "
+            "they look like amounts and not classes. Choose a regression, such as --model ridge."
         )
     classes = sorted(
         census.counts, key=lambda x: x.lower() if source.encoding and isinstance(x, str) else x

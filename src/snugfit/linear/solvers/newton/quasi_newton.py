@@ -17,7 +17,7 @@ from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
 
 MOST_COUPLED = 1500  # variables, up to which the Hessian between a row's scores is included
-HOT_FEATURES = 1024  # when they do not all fit
+HOT_FEATURES = 200  # when they do not all fit. More would fit the last point's rows too closely
 _COLD_SHARE = 0.5  # of the tolerance
 
 
@@ -47,6 +47,7 @@ class QuasiNewton:
         if side == scores * (features + 1):
             self._blocks = [np.concatenate(self._blocks)]
         self._width = features + 1
+        self._least_diagonal = 0.0
         self._curvature: Curvature | None = None
         self._factors: list[tuple[Array, Factor]] = []
 
@@ -66,6 +67,11 @@ class QuasiNewton:
             self._pairs.append((step, change))
         if here.curvature and here.curvature is not self._curvature:
             self._curvature, self._factors = here.curvature, []
+            if self._has_cold and (diagonal := here.curvature.diagonal) is not None:
+                # A rare feature's curvature changes too much from point to point to be trusted.
+                cold = diagonal > 0
+                cold.ravel()[np.concatenate(self._blocks)] = False
+                self._least_diagonal = float(diagonal.sum(where=cold) / max(1, cold.sum()))
             if self._is_exact or self._task.has_kinks:
                 self._pairs.clear()
 
@@ -130,7 +136,7 @@ class QuasiNewton:
         assert curvature is not None
         ridge, out = problem.penalty.l2 / problem.C, np.zeros(vector.shape)
         if self._has_cold and curvature.diagonal is not None:
-            diagonal = curvature.diagonal + ridge
+            diagonal = np.maximum(curvature.diagonal, self._least_diagonal) + ridge
             np.divide(vector, diagonal, out=out, where=diagonal > 0)
         for number, (block, matrix) in enumerate(
             zip(curvature.blocks, curvature.matrices, strict=True)
