@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import scipy.linalg  # noqa: F401  # its BLAS must be loaded to be found
@@ -22,7 +23,10 @@ def serial_blas() -> Iterator[None]:
     global _users
     with _lock:
         if not _users:
-            _restore.enter_context(_controller().limit(limits=1, user_api="blas"))
+            # threadpoolctl lets only the thread that set a limit lift it, so one is kept for that.
+            keeper, limit = _restore.enter_context(ThreadPoolExecutor(1, "snugfit")), ExitStack()
+            keeper.submit(_limit, limit).result()
+            _restore.callback(lambda: keeper.submit(limit.close).result())
         _users += 1
     try:
         yield
@@ -31,3 +35,7 @@ def serial_blas() -> Iterator[None]:
             _users -= 1
             if not _users:
                 _restore.close()
+
+
+def _limit(stack: ExitStack) -> None:
+    stack.enter_context(_controller().limit(limits=1, user_api="blas"))
