@@ -74,6 +74,7 @@ class Learner:
         self._working_set: WorkingSet | None = None
         self._moving = np.empty(0, np.int64)  # the members that are not at rest
         self._last_gap = sys.float_info.max
+        self._updating = True
 
     def close(self) -> None:
         self._duals.close()
@@ -94,8 +95,10 @@ class Learner:
         self._certificate = DualCertificate(self._problem, self._frozen, pulls, live.tally, binary)
         self._frozen_intercept = live.intercept
         self._all_zero = not live.tally.updates and not self._frozen.any()
-        self._updating = self.task.passes_left > 1  # the last pass's would never be certified
-        self._intercept.recentre(live)
+        # The last pass's updates would never be certified.
+        self._updating = self.task.passes_left > 1 and not self._looks_like_the_last()
+        if self._updating:
+            self._intercept.recentre(live)
 
     def prepare(self, window: Window, seed: int) -> Prepared:
         """Score the window at the frozen weights, and order its rows. Any thread may."""
@@ -104,6 +107,8 @@ class Learner:
         if not self._all_zero:
             scores += times(window.rows, window.count, self._frozen[:, np.newaxis])[:, 0]
         terms = self._certificate.terms(batch.targets, batch.weights, scores, batch.duals)
+        if not self._updating:
+            return Prepared(batch, terms, np.empty(0), None)
         rng = np.random.default_rng(seed)
         if not self._working_set:
             return Prepared(batch, terms, rng.permutation(window.count), None)
@@ -159,6 +164,11 @@ class Learner:
 
     def _vectors(self) -> list[Array]:
         return [self._live.table] + ([self._frozen, self._anchors.history] if self._anchors else [])
+
+    def _looks_like_the_last(self) -> bool:
+        gaps = self.task.gap_by_pass
+        steady = len(gaps) > 2 and not self._working_set and self._updating
+        return steady and gaps[-1] ** 2 / gaps[-2] <= self.task.stopping.tol
 
     def _passes_to_go(self) -> float:
         gaps = [*self.task.gap_by_pass, self.task.gap]
