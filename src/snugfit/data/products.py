@@ -3,6 +3,7 @@
 Matrices are C-contiguous, with one row for each feature or for each row of the data.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,8 +12,9 @@ from snugfit.data.rows import ONE, Layout, Rows, column_of, score_rows, sum_rows
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import kernel
 
-_WIDENED_ENTRIES = 2**17  # dense rows go to BLAS in pieces that stay in the CPU's cache
-_LEAST_WIDENED_ROWS = 32
+# Dense rows go to BLAS in tiles that stay in the CPU's cache.
+_TILE_ENTRIES, _TILE_ROWS = 2**16, 128
+WIDENING_BYTES = 8 * _TILE_ENTRIES
 
 
 def load_products(layout: Layout, widths: set[int]) -> None:
@@ -20,11 +22,6 @@ def load_products(layout: Layout, widths: set[int]) -> None:
     rows = layout.allocate(0, 0)
     for width in widths:
         add_transposed(rows, times(rows, 0, np.empty((1, width))), np.empty((1, width)))
-
-
-def widening_bytes(layout: Layout, features: int) -> int:
-    """What a product with several columns takes beside its result."""
-    return 8 * max(_WIDENED_ENTRIES, _LEAST_WIDENED_ROWS * features) * layout.dense
 
 
 def times(rows: Rows, count: int, matrix: Array) -> Array:
@@ -35,8 +32,8 @@ def times(rows: Rows, count: int, matrix: Array) -> Array:
     elif matrix.shape[1] == 1:
         score_rows(rows, matrix.reshape(-1), 0.0, out.reshape(-1))
     elif rows.indices is None:
-        for part, dense in _widened(rows, count, len(matrix)):
-            np.matmul(dense, matrix, out=out[part])
+        for some, columns, tile in _tiles(rows, count, len(matrix)):
+            out[some] += tile @ matrix[columns]
     else:
         _sparse_times(rows, matrix, out)
     return out
@@ -49,8 +46,8 @@ def add_transposed(rows: Rows, matrix: Array, out: Array) -> None:
     elif matrix.shape[1] == 1:
         sum_rows(rows, matrix.reshape(-1), out.reshape(-1))
     elif rows.indices is None:
-        for part, dense in _widened(rows, len(matrix), len(out)):
-            out += dense.T @ matrix[part]
+        for some, columns, tile in _tiles(rows, len(matrix), len(out)):
+            out[columns] += tile.T @ matrix[some]
     else:
         _add_sparse_transposed(rows, matrix, out)
 
@@ -94,11 +91,12 @@ def as_matrix(rows: Rows, count: int, features: int) -> Array:
     return rows.values[: count * features].reshape(count, features)
 
 
-def _widened(rows: Rows, count: int, features: int) -> Iterator[tuple[slice, Array]]:
-    dense = as_matrix(rows, count, features)
-    step = max(_LEAST_WIDENED_ROWS, _WIDENED_ENTRIES // features)
-    for start in range(0, count, step):
-        yield slice(start, start + step), dense[start : start + step].astype(np.float64, copy=False)
+def _tiles(rows: Rows, count: int, features: int) -> Iterator[tuple[slice, slice, Array]]:
+    dense, width = as_matrix(rows, count, features), min(features, _TILE_ENTRIES // _TILE_ROWS)
+    height = _TILE_ENTRIES // width
+    for top, left in itertools.product(range(0, count, height), range(0, features, width)):
+        part = slice(top, top + height), slice(left, left + width)
+        yield *part, dense[part].astype(np.float64, copy=False)
 
 
 @kernel

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.products import load_products, times, widening_bytes
+from snugfit.data.products import WIDENING_BYTES, load_products, times
 from snugfit.data.scanning import Scanner
 from snugfit.data.source import Source
 from snugfit.data.windows import LabelEncoder, Window, WindowShape, in_order
@@ -47,7 +47,7 @@ def score_windows(
     with job.loading_kernels():
         load_products(source.layout, {min(2, width)})
     shape = WindowShape.within(source, _WINDOW_BYTES, _ROW_BYTES + _SCORE_BYTES * width)
-    blas = (BUFFER_BYTES + widening_bytes(source.layout, features)) * (width > 1)
+    blas = (BUFFER_BYTES + WIDENING_BYTES) * (width > 1)
 
     def cost(threads: int) -> int:
         windows = in_flight(threads) * (shape.size + source.read_bytes)

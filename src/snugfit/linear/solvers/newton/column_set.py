@@ -16,8 +16,8 @@ from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
 
 MOST_COLUMNS = 4096
-_FIRST_COLUMNS = 300
-_GROWTH = 2.5  # the set's size over the support's
+_FIRST_COLUMNS = 600
+_GROWTH = 1.6  # the set's size over the support's
 CROWDED = 0.9  # a support above this share of the most columns leaves no room to work
 _ROUGH, _FINE = 0.02, 1e-8  # how far a step solves its model
 
@@ -53,7 +53,7 @@ class ColumnSet:
     def needs(self, here: Point | None) -> Wish | None:
         task = self._task
         if here is None:
-            if np.count_nonzero(self._movable) > min(self._most, 4 * _FIRST_COLUMNS):
+            if np.count_nonzero(self._movable) > min(self._most, 2 * _FIRST_COLUMNS):
                 return None
             total = task.view.total_weight * task.null_model.curvature
             return self._schedule.wish([np.flatnonzero(self._movable)], total, renewal=False)

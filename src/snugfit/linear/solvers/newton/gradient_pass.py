@@ -37,15 +37,20 @@ class _Prepared(NamedTuple):
 
 
 class GradientPass:
-    def __init__(self, entries: list[Entry], columns: Columns, shape: WindowShape) -> None:
-        self._entries = entries
+    def __init__(
+        self, entries: list[Entry], riders: list[Entry], columns: Columns, shape: WindowShape
+    ) -> None:
+        """`riders` get only their curvature, which must not depend on their scores."""
+        self._entries, self._riders = entries, riders
         self._columns = columns
         ends = np.cumsum([entry.task.problem.scores for entry in entries]).tolist()
         self._parts = list(map(slice, [0, *ends], ends))
-        self._weights = np.empty((columns.norms.size, ends[-1]))
+        self._weights = np.empty((columns.norms.size, max(ends, default=0)))
         for entry, part in zip(entries, self._parts, strict=True):
             self._weights[:, part] = entry.request.variables[:, :-1].T
-        self._intercepts = np.concatenate([entry.request.variables[:, -1] for entry in entries])
+        self._intercepts = np.array(
+            [b for entry in entries for b in entry.request.variables[:, -1]]
+        )
         self._offsets = columns.shifts @ self._weights
         self._all_zero = not self._weights.any()
         self._apart = sums_apart(self._weights.size, shape)
@@ -60,7 +65,7 @@ class GradientPass:
                 else:
                     add_transposed(window.rows, prepared.terms, pulls)
                 totals = list(map(_added, totals, prepared.sums)) or prepared.sums
-                for entry, picked in zip(self._entries, prepared.picks, strict=True):
+                for entry, picked in zip(self._entries + self._riders, prepared.picks, strict=True):
                     if entry.curvature and picked:
                         entry.curvature.add(window.rows, picked)
         del self._weights
@@ -96,10 +101,15 @@ class GradientPass:
             sums.append(_Sums(groups, rounding, hessian, costs.max()))
             picks.append(curvature.pick(weights, slopes, seed) if curvature else None)
             scores[:, part] = costs[:, np.newaxis] * slopes.duals.reshape(window.count, -1)
+        for task, _, curvature in self._riders:
+            targets, weights = task.view.of(window)
+            slopes = task.problem.loss.slopes(targets, targets, 0.0)
+            picks.append(curvature.pick(weights, slopes, seed) if curvature else None)
         if not self._apart:
             return _Prepared(sums, picks, scores)
         pulls = np.zeros(self._weights.shape)
-        add_transposed(window.rows, scores, pulls)
+        if self._entries:
+            add_transposed(window.rows, scores, pulls)
         return _Prepared(sums, picks, pulls)
 
     def _point(self, entry: Entry, sums: _Sums, pulls: Array) -> Point:

@@ -1,6 +1,6 @@
 """The memory that Newton's method takes, and so how many tasks it runs at once."""
 
-from snugfit.data.products import widening_bytes
+from snugfit.data.products import WIDENING_BYTES
 from snugfit.data.source import Source
 from snugfit.linear.backends.gram import PANEL, STAGED_ROWS
 from snugfit.linear.solvers.newton.column_set import CROWDED, MOST_COLUMNS
@@ -47,7 +47,7 @@ def _shape(tasks: list[Task], source: Source, room: int) -> Shape:
         + with_blocks * (blocks * gram_bytes(block) + staging)
     )
     per_thread = BUFFER_BYTES + 8 * PANEL * widest + _BYTES_PER_PAIR_OF_SCORES * scores**2 * count
-    per_thread += 2 * widening_bytes(source.layout, source.features)
+    per_thread += 2 * WIDENING_BYTES
     row_bytes = _ROW_BYTES + _SCORE_BYTES * scores + _TASK_BYTES * scores * count
     window = window_within(source, room // 2, row_bytes)
     return Shape(count, window, side, size, per_thread, history)

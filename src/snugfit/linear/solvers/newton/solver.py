@@ -20,7 +20,7 @@ from snugfit.linear.solvers.newton.costs import Costs, Schedule
 from snugfit.linear.solvers.newton.curvature import Columns, CurvatureSum
 from snugfit.linear.solvers.newton.descent import Descent, Visits
 from snugfit.linear.solvers.newton.gradient_pass import Entry, GradientPass
-from snugfit.linear.solvers.newton.points import Stepper
+from snugfit.linear.solvers.newton.points import Point, Stepper
 from snugfit.linear.solvers.newton.quasi_newton import QuasiNewton
 from snugfit.linear.solvers.newton.sharing import Sharing
 from snugfit.linear.solvers.newton.sizes import shape_within
@@ -45,24 +45,42 @@ class Newton:
         self._columns = self._survey()
         self._sharing = Sharing(self.tasks, plan.shape.fast)
         self._leads: dict[object, Array] = {}
+        self._points: dict[Task, Point] = {}  # the latest, without their curvature
         self._searches = {task: self._search(task) for task in self.tasks}
         self._requests = {task: next(search) for task, search in self._searches.items()}
 
     @np.errstate(all="ignore")  # what overflows is turned down by its value
     def run_pass(self, tasks: list[Task]) -> None:
         source, sums = self._workspace.source, self._curvature_sums(tasks)
-        entries = [Entry(task, self._requests.pop(task), sums.get(task)) for task in tasks]
+        entries, riders, points = [], [], {}
+        for task in tasks:
+            entry, last = (
+                Entry(task, self._requests.pop(task), sums.get(task)),
+                self._points.pop(task, None),
+            )
+            if (
+                last
+                and last.variables is entry.request.variables
+                and isinstance(task.problem.loss, Squared)
+            ):
+                points[task] = last
+                riders += [entry] * (task in sums)
+            else:
+                entries.append(entry)
         hands = in_order(source.block_rows.size, self._shape.blocks)
         seeds = self._rng.integers(2**63, size=len(hands))
-        points = GradientPass(entries, self._columns, self._shape).run(self._scanner, hands, seeds)
-        del entries
+        found = GradientPass(entries, riders, self._columns, self._shape).run(
+            self._scanner, hands, seeds
+        )
+        self._points = points | dict(zip((entry.task for entry in entries), found, strict=True))
+        del entries, riders
         with self._workspace.job.timeline.phase("solving"):
             for task in tasks:
                 curvature = self._sharing.deliver(
                     task, sums.pop(task).finish() if task in sums else None
                 )
                 try:
-                    point = points.pop(0)._replace(curvature=curvature)
+                    point = self._points[task]._replace(curvature=curvature)
                     self._requests[task] = self._searches[task].send(point)
                 except StopIteration:
                     task.finished = True
@@ -76,7 +94,7 @@ class Newton:
         pass
 
     def close(self) -> None:
-        for held in (self._searches, self._requests, self._leads):
+        for held in (self._searches, self._requests, self._points, self._leads):
             held.clear()
         del self._scanner, self._columns, self._sharing
 
