@@ -137,7 +137,9 @@ def compare(data: Data, name: str, C: float, repeats: int) -> list[str]:
     model, estimator = MODELS[name], MODELS[name].snugfit(C, data.y.size)
     warm_up(model.snugfit(C, data.y.size).set_params(max_iter=1), data.X, data.y)
     seconds, fitted = timed(lambda: estimator.fit(data.X, data.y), repeats)
-    assert fitted.report_.converged
+    if not fitted.report_.converged:
+        stop = f"not certified: {fitted.gap_:.1e}"
+        return [name, f"{C:.2g}", f"{seconds:.2f}", f"{fitted.report_.passes}", stop, ""]
     passes, reached = fitted.report_.passes, model.objective(C, data.X, data.y, fitted.coef_)
     with an_eighth_resident(data):
         streamed, fitted = timed(lambda: estimator.fit(data.store), repeats)

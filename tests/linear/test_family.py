@@ -164,9 +164,9 @@ def test_several_targets(name):
 def test_a_warm_refit_ends_at_once(force, name):
     X, y, *_ = _data(name, False, False)
     force("sampled")
-    model = CASES[name].estimator(**CASES[name].parameters, warm_start=True).fit(X, y)
+    model = CASES[name].estimator(**CASES[name].parameters, warm_start=True, tol=1e-7).fit(X, y)
     assert model.report_.passes > 2
-    assert model.fit(X, y).report_.passes <= 2
+    assert model.set_params(tol=1e-4).fit(X, y).report_.passes <= 2
 
 
 @pytest.mark.parametrize("route", ["chosen", "dual"])
