@@ -72,8 +72,10 @@ def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch)
 
 def test_killed_at_20_random_moments_a_fit_ends_at_the_same_optimum(tmp_path, cache_folder):
     data, folder = clicks.csv_file(tmp_path, 20_000), tmp_path / "saved"
-    options = ["train", data, "--target", "click", "--tol", "1e-11", "-C", "0.3", "--json"]
+    options = ["train", data, "--target", "click", "--tol", "1e-10", "-C", "3", "--json"]
     unbroken = json.loads(process.snugfit(*options, "--out", tmp_path / "a").checked().stdout)
+    a_pass = unbroken["seconds_by_phase"]["solving"] / unbroken["passes"]
+    assert unbroken["passes"] > 20
     snugfit.clear_cache()
     options += ["--out", tmp_path / "b", "--checkpoint", folder]
     rng, resumed_from = np.random.default_rng(0), [0]
@@ -86,7 +88,9 @@ def test_killed_at_20_random_moments_a_fit_ends_at_the_same_optimum(tmp_path, ca
             else:
                 line = next(line for line in child.stderr if line.startswith(("Going on", "pass")))
                 resumed_from += map(int, re.findall(r"from pass (\d+)", line))
-                time.sleep(rng.uniform(0, 1.5) * unbroken["seconds"] / unbroken["passes"] / 4)
+                if kill % 3 == 0:  # so that it gets somewhere, and never near the end
+                    next(line for line in child.stderr if line.startswith("pass"))
+                time.sleep(rng.uniform(0, 0.8) * a_pass)
             child.send_signal(
                 [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT][kill % 4]
             )
