@@ -4,7 +4,7 @@ Rows of any weight but 0 count equally.
 """
 
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,9 +54,7 @@ def glance(source: Source) -> Glance:
         return Glance(float(squares) / sample.count, float(np.einsum("i,i", means, means)))
 
 
-def square_sums(
-    source: Source, scanner: Scanner[Any], shape: WindowShape, shifts: Array
-) -> SquareSums:
+def square_sums(source: Source, scanner: Scanner, shape: WindowShape, shifts: Array) -> SquareSums:
     """Σ (x - shift)² over the rows, in one pass."""
     total = SquareSums(source.layout, shifts)
     apart = sums_apart(source.features, shape)

@@ -2,33 +2,35 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import Generic, TypeVar
 
 from snugfit.data.source import Source
-from snugfit.data.windows import LabelWindow
+from snugfit.data.windows import LabelEncoder, Window, WindowShape
 from snugfit.memory.arrays import Array
 from snugfit.memory.pool import Pool
 from snugfit.runtime.job import Job
 from snugfit.runtime.threads import Result, in_flight, ordered_map
 
-AnyWindow = TypeVar("AnyWindow", bound=LabelWindow)
 
-
-class Scanner(Generic[AnyWindow]):
+class Scanner:
     def __init__(
-        self, source: Source, make_window: Callable[[], AnyWindow], threads: int, job: Job
+        self,
+        source: Source,
+        shape: WindowShape,
+        encode: LabelEncoder | None,
+        threads: int,
+        job: Job,
     ) -> None:
         self._source = source
         self._threads = threads
         self._job = job
-        self._windows = Pool(make_window, in_flight(threads))
+        self._windows = Pool(lambda: Window(source, shape, encode), in_flight(threads))
 
     def scan(
-        self, hands: list[Array], prepare: Callable[[int, AnyWindow], Result]
-    ) -> Generator[tuple[AnyWindow, Result]]:
+        self, hands: list[Array], prepare: Callable[[int, Window], Result]
+    ) -> Generator[tuple[Window, Result]]:
         """Yield a window for each hand of blocks, with what `prepare` made of it."""
 
-        def load(number: int) -> tuple[AnyWindow, Result]:
+        def load(number: int) -> tuple[Window, Result]:
             for upcoming in hands[number + self._threads :][:1]:
                 self._source.prefetch(upcoming.tolist())
             window = self._windows.take()

@@ -51,7 +51,7 @@ def left_out(fitter: Fitter, alphas: list[float], fit_intercept: bool) -> Genera
                 len(rows), -1
             )
 
-        scanner = Scanner(source, lambda: Window(source, shape, encode), 1, job)
+        scanner = Scanner(source, shape, encode, 1, job)
         hands = in_order(source.block_rows.size, shape.blocks)
         gram, moments = np.zeros((side, side)), np.zeros((side, targets.scores))
         with closing(scanner.scan(hands, design)) as windows:

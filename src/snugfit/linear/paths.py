@@ -98,7 +98,7 @@ def _strongest_pull(fitter: Fitter, settings: Settings, outputs: list[Output]) -
         load_products(source.layout, {min(2, width)})
     with job.budget.reserve(3 * fitter.model_bytes + shape.size + source.read_bytes, "a path"):
         pulls = np.zeros((source.features, width))
-        scanner = Scanner(source, lambda: Window(source, shape, encode), 1, job)
+        scanner = Scanner(source, shape, encode, 1, job)
         with closing(scanner.scan(in_order(source.block_rows.size, shape.blocks), duals)) as scan:
             for window, its_duals in scan:
                 add_transposed(window.rows, its_duals, pulls)

@@ -56,7 +56,7 @@ def score_windows(
     least, most = cost(1) + spare[0], cost(job.threads) + spare[1]
     with job.budget.reserve(least, f"scoring {source.rows:,} rows", most=most) as granted:
         threads = threads_within(granted - spare[0], cost, job.threads)
-        scanner = Scanner(source, lambda: Window(source, shape, encode), threads, job)
+        scanner = Scanner(source, shape, encode, threads, job)
         hands = in_order(source.block_rows.size, shape.blocks)
         job.progress.stage("Scoring")
         with serial_blas(), closing(_scored(models, source, scanner, hands)) as windows:
@@ -64,7 +64,7 @@ def score_windows(
 
 
 def _scored(
-    models: list[LinearModel], source: Source, scanner: Scanner[Window], hands: list[Array]
+    models: list[LinearModel], source: Source, scanner: Scanner, hands: list[Array]
 ) -> Generator[Scored]:
     unseen = models[0].coef.shape[1]  # the row of every index that the models have no weight for
     intercepts = np.concatenate([model.intercept for model in models])

@@ -99,7 +99,7 @@ class Task:
     def passes_left(self) -> int:
         return self.stopping.max_passes - len(self.gap_by_pass)
 
-    @property
+    @functools.cached_property
     def has_kinks(self) -> bool:
         targets = self.view.typical_targets
         return (

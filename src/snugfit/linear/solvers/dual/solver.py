@@ -41,12 +41,7 @@ class DualAscent:
         self.tasks = tasks[: plan.shape.tasks]
         self._workspace = workspace
         self._rng = np.random.default_rng(workspace.seed)
-        self._scanner = Scanner(
-            source,
-            lambda: Window(source, self._shape, workspace.encode),
-            plan.threads,
-            workspace.job,
-        )
+        self._scanner = Scanner(source, self._shape, workspace.encode, plan.threads, workspace.job)
         pairs = list(zip(self.tasks, approaches, strict=False))
         sums = None
         if any(_is_anchored(*pair, source) for pair in pairs):

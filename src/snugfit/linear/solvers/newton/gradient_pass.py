@@ -55,7 +55,7 @@ class GradientPass:
         self._all_zero = not self._weights.any()
         self._apart = sums_apart(self._weights.size, shape)
 
-    def run(self, scanner: Scanner[Window], hands: list[Array], seeds: Array) -> list[Point]:
+    def run(self, scanner: Scanner, hands: list[Array], seeds: Array) -> list[Point]:
         pulls, totals = np.zeros(self._weights.shape), list[_Sums]()
         scan = scanner.scan(hands, lambda number, window: self._prepare(window, seeds[number]))
         with closing(scan) as windows:

@@ -9,7 +9,7 @@ import numpy as np
 from snugfit.data.columns import load_column_kernels, sample_means, square_sums
 from snugfit.data.products import load_products
 from snugfit.data.scanning import Scanner
-from snugfit.data.windows import Window, in_order
+from snugfit.data.windows import in_order
 from snugfit.linear.backends.gram import load_gram_kernels
 from snugfit.linear.backends.quadratic import load_quadratic_kernels
 from snugfit.linear.objective.primal_certificate import load_certificate_kernel
@@ -36,12 +36,7 @@ class Newton:
         self.tasks = tasks[: plan.shape.tasks]
         self._workspace, self._plan = workspace, plan
         self._rng = np.random.default_rng(workspace.seed)
-        self._scanner = Scanner(
-            source,
-            lambda: Window(source, self._shape, workspace.encode),
-            plan.threads,
-            workspace.job,
-        )
+        self._scanner = Scanner(source, self._shape, workspace.encode, plan.threads, workspace.job)
         self._columns = self._survey()
         self._sharing = Sharing(self.tasks, plan.shape.fast)
         self._leads: dict[object, Array] = {}
