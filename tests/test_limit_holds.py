@@ -133,6 +133,20 @@ def test_a_wide_model_is_fitted_saved_and_loaded_under_the_limit(tmp_path):
     _under_the_least_limit("predict", tmp_path / "m", path)
 
 
+def test_saving_makes_no_copy_of_the_weights(tmp_path):
+    script = f"""
+import pathlib, scipy.sparse, snugfit
+from snugfit.memory import meter
+model = snugfit.LogisticRegression().fit(scipy.sparse.eye_array(2, 10**7, format="csr"), [0, 1])
+pathlib.Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
+before = meter.resident()
+model.save({str(tmp_path / "m")!r})
+print(meter.peak() - before)
+"""
+    assert int(process.run(sys.executable, "-c", script).checked().stdout) < 8 * MB
+    assert (tmp_path / "m").stat().st_size > 80 * MB
+
+
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_a_memory_map_larger_than_the_limit(tmp_path, order):
     X = np.random.default_rng(0).standard_normal((250_000, 200), np.float32)

@@ -48,6 +48,7 @@ class Source(ABC):
     float16 = False  # whether the values were rounded so
     share: Share | None = None  # if only one side of a split is to be used
     held_bytes = 0  # of the caller's arrays
+    description_bytes = 0  # what reading or writing its encoding as JSON may take
     read_bytes = 0  # what one `read` may take while it runs
     disk_bytes = 0  # what `keep_resident` could hold
     bytes_from_disk = 0  # so far

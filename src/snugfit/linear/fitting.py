@@ -17,11 +17,13 @@ from snugfit.linear.solvers.task import Stopping, Task, Workspace
 from snugfit.linear.targets import Output, Targets
 from snugfit.memory import meter
 from snugfit.memory.arrays import Array
+from snugfit.memory.limits import MB
 from snugfit.runtime.files import PathLike
 from snugfit.runtime.job import Job
 
 _ABSENT_CLASS_SCORE = -1e30  # for one that has no weight. Files hold finite numbers only
-_COPIES_TO_SAVE = 2  # of a model. A fit that could not be saved is refused before it starts
+_COPIES_TO_SOLVE = 2  # of a model, at the least
+_LEFT_BY_A_FIT = 16 * MB  # its kernels and its threads' memory
 
 
 class Training(NamedTuple):
@@ -87,8 +89,11 @@ class Fitter(NamedTuple):
         """The models share passes, as far as the limit allows."""
         source, job, scores = self.workspace.source, self.workspace.job, self.targets.scores
         purpose = f"{len(orders) * scores:,} × {source.features:,} weights"
-        # `full` touches the pages, so that the next stage finds them counted.
-        with job.budget.reserve((len(orders) + _COPIES_TO_SAVE) * self.model_bytes, purpose):
+        # A fit that could not be saved is refused before it starts.
+        saving = source.description_bytes + _LEFT_BY_A_FIT * bool(source.encoding)
+        size = len(orders) * self.model_bytes + max(_COPIES_TO_SOLVE * self.model_bytes, saving)
+        with job.budget.reserve(size, purpose):
+            # `full` touches the pages, so that the next stage finds them counted.
             coefs = [np.full((scores, source.features), 0.0) for _ in orders]
         groups = [self._tasks(order, coef) for order, coef in zip(orders, coefs, strict=True)]
         driver = Driver([task for tasks in groups for task in tasks], self.workspace, checkpoint)

@@ -3,9 +3,10 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 import xxhash
 
 from snugfit.data.encoding.schema import JSON_GROWTH, Encoding
@@ -42,7 +43,20 @@ def save_model(model: LinearModel, path: PathLike) -> None:
         "checksum": _checksum(description, tensors),
     }
     with write_atomically(path) as file:
-        file.write(safetensors.numpy.save(tensors, metadata))
+        _write_safetensors(file, tensors, metadata)
+
+
+def _write_safetensors(file: BinaryIO, tensors: dict[str, Array], metadata: dict[str, str]) -> None:
+    """The library writes to an open file only by way of two copies of the weights."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, tensor in tensors.items():
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": "F64", "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    padding = b" " * (-len(text) % 8)
+    file.writelines([(len(text) + len(padding)).to_bytes(8, "little"), text, padding])
+    file.writelines(tensor.data for tensor in tensors.values())
 
 
 def is_model(head: bytes) -> bool:

@@ -59,8 +59,8 @@ class Store(Source):
         start, blocks, checksum = TRAILER.unpack(os.pread(descriptor, TRAILER.size, end))
         if not HEADER.size <= start < start + blocks * RECORD.itemsize < end:
             raise self._damaged("it is cut short")
-        size = end - start + JSON_GROWTH * (end - start - blocks * RECORD.itemsize)
-        budget.require(size, f"the index of {self.path}")
+        self.description_bytes = JSON_GROWTH * (end - start - blocks * RECORD.itemsize)
+        budget.require(end - start + self.description_bytes, f"the index of {self.path}")
         footer = os.pread(descriptor, end - start, start)
         if xxhash.xxh3_64_intdigest(footer) != checksum:
             raise self._damaged("its index fails its checksum")
