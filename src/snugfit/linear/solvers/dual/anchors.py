@@ -17,7 +17,10 @@ from snugfit.memory.arrays import Array
 # brings a typical row's stiffness down to 1.
 _OF_CURVATURE = 0.4
 # An anchor that creeps one way is let go a notch in each pass. If it turns, it goes back two.
-_NOTCH, _MOST_NOTCHES = 0.75, 16
+_NOTCH, _MOST_NOTCHES = 0.75, 48
+# In a long fit, one that keeps turning may go back past its start. That calms the pulls, whose
+# noise would keep an L1 penalty's gap open.
+_PASSES_PER_FIRMER_NOTCH, _MOST_FIRMER_NOTCHES = 8, 4
 _NOTCH_FACTORS = _NOTCH ** np.arange(-2.0, 2)
 
 
@@ -39,10 +42,11 @@ class Anchors:
         # How much x·w changes as a typical row is added to the pulls, as a share of x·x.
         self.response = float(np.einsum("i,i", squares, self._table[:, 1]) / (squares.sum() or 1))
 
-    def move(self, anchors: Array) -> Array:
+    def move(self, anchors: Array, passes: int) -> Array:
         """Set `anchors` to the live weights. Returns C Σ a x."""
         assert self.live.zone is not None
         pulls = np.empty(anchors.size)
+        firmest = -min(passes // _PASSES_PER_FIRMER_NOTCH, _MOST_FIRMER_NOTCHES)
         for part in pieces(anchors.size):
             (held, rates), (notches, last) = self._table[part].T, self.history[:, part]
             holds = 1 / rates - self._l2
@@ -50,7 +54,7 @@ class Anchors:
             weights = (held - held.clip(*self.live.zone)) * rates
             signs = np.sign(weights - anchors[part]).astype(np.int8)
             turns = signs * last
-            change = (notches + turns - (turns <= 0)).clip(0, _MOST_NOTCHES) - notches
+            change = (notches + turns - (turns <= 0)).clip(firmest, _MOST_NOTCHES) - notches
             holds *= _NOTCH_FACTORS.take(change + 2)
             notches += change
             last[:], anchors[part] = signs, weights

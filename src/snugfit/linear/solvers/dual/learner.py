@@ -88,7 +88,7 @@ class Learner:
         if not self._anchors:
             self._frozen[:] = live.table
         elif live.tally.updates:
-            pulls = self._anchors.move(self._frozen)
+            pulls = self._anchors.move(self._frozen, len(self.task.gap_by_pass))
         else:
             pulls = np.zeros(self._frozen.size)
         binary = self._workspace.source.layout.value_type is None
@@ -175,6 +175,8 @@ class Learner:
         span = int(min(PASSES_TO_JUDGE, self._patience / PASSES_TO_JUDGE))
         if len(gaps) < 2 * span:
             return 0.0
+        if self._problem.penalty.has_corner:  # one strong pull can hold its gap up for many passes
+            span = len(gaps) // 2
         pace = math.log(gaps[-1 - span] / gaps[-1]) / span
         goal = max(self.task.stopping.tol, 2 * self.task.bounds.rounding)
         return math.log(gaps[-1] / goal) / pace if pace > 0 else sys.float_info.max
