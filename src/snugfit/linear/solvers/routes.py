@@ -33,8 +33,11 @@ def starts_on_duals(task: Task, workspace: Workspace, glance: Glance, room: int)
 
 
 def patience(task: Task, workspace: Workspace, room: int) -> int:
-    if is_narrow(workspace.source.features, room):
-        return _PATIENCE_IF_NARROW
+    source = workspace.source
+    if is_narrow(source.features, room):
+        # Newton's method takes a hundred Gram matrices or more to round kinks away.
+        dear = task.has_kinks and not Costs(source, 1).is_cheap(source.features)
+        return _PATIENCE_AT_A_KINK if dear else _PATIENCE_IF_NARROW
     return (
         _PATIENCE_AT_A_KINK
         if task.has_kinks or task.problem.penalty.has_corner

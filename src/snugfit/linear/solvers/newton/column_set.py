@@ -60,7 +60,9 @@ class ColumnSet:
         if self._curvature and self._covers(here):
             return None
         self._chosen_here, self._curvature = True, None
-        return self._schedule.wish([self._choose(here)], here.total_curvature, renewal=False)
+        block = self._choose(here)
+        passing = not self._schedule.is_cheap(here.variables.size)
+        return self._schedule.wish([block], here.total_curvature, renewal=False, passing=passing)
 
     def renewal(self, here: Point) -> Wish | None:
         assert self._curvature is not None

@@ -85,13 +85,19 @@ class Schedule:
         self._steps += 1
         self._slow = progress > _GOOD_PROGRESS
 
+    def is_cheap(self, side: int) -> bool:
+        return self._costs.is_cheap(side)
+
     @property
     def is_due(self) -> bool:
         if self._constant and self.exact:
             return False
         return self._interval == 0 or (self._slow and self._steps >= self._interval)
 
-    def wish(self, blocks: list[Array], total_curvature: float, *, renewal: bool) -> Wish:
+    def wish(
+        self, blocks: list[Array], total_curvature: float, *, renewal: bool, passing: bool = False
+    ) -> Wish:
+        """A `passing` one is for a set of columns that will likely change after one step."""
         costs, rows = self._costs, self._costs.source.rows
         side = max(block.size for block in blocks)
         if renewal:
@@ -105,14 +111,15 @@ class Schedule:
         if self._all_rows or 2 * sample > rows:
             sample = rows
         cheap = len(blocks) == 1 and costs.is_cheap(side)
-        self.exact = (
-            cheap or costs.by_pairs(side) or (self._last_sample == sample == rows and renewal)
-        )
+        self.exact = costs.by_pairs(side) or (self._last_sample == sample == rows and renewal)
+        if cheap:
+            sample, self.exact = rows, self.exact or not passing
         share = (
             len(blocks) * costs.of_gram(side, rows if self.exact else sample / 2) / costs.of_pass
         )
         waiting = max(share, 1) * (self._effort if len(blocks) > 1 or self.exact else 1)
-        self._interval, self._steps = 0 if cheap or self._restless else waiting, 0
+        each_step = (cheap and self.exact) or self._restless
+        self._interval, self._steps = 0 if each_step else waiting, 0
         self._last_sample = sample
         sampled = not self.exact and sample < rows and total_curvature > 0
         return Wish(blocks, sample / total_curvature if sampled else math.inf, self.exact)
