@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import columns, family, nist, parquet, race, scale, selection, tables
+from benchmarks import columns, family, networks, nist, parquet, race, scale, selection, tables
 
 BENCHMARKS = {
     "text": race.from_text,
@@ -19,6 +19,9 @@ BENCHMARKS = {
     "lasso": columns.lasso,
     "classes": columns.ten_classes,
     "nist": nist.digits,
+    "networks": networks.limits,
+    "hand": networks.against_hand_settings,
+    "lora": networks.lora,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -10,6 +10,7 @@ import typer
 
 import snugfit
 from snugfit.cli import commands
+from snugfit.cli.estimate import estimate
 from snugfit.cli.train import train
 from snugfit.errors import InputError, MemoryLimitError
 
@@ -21,6 +22,7 @@ for command in (
     commands.inspect,
     commands.convert,
     commands.cache,
+    estimate,
 ):
     app.command()(command)
 

@@ -1,0 +1,163 @@
+"""Planned steps beside plain and hand-tuned ones.
+
+Each is a fresh process. They take their steps in turn, so that all meet the same drift in speed.
+"""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.table import print_table
+
+NAMES = "distilgpt2,DistilBERT,T5-small,ResNet-50,ViT-base,Llama-58M"
+STEPS = 5
+SHARES_OF_THE_WAY = (0, 0.15, 0.35, 0.6)  # from the least limit to the plain peak
+MB = 10**6
+
+
+class Trainer:
+    def __init__(self, *arguments: object) -> None:
+        self.arguments = list(map(str, arguments))
+        command = [sys.executable, "-m", "benchmarks.network_steps", *self.arguments]
+        pipe, root = subprocess.PIPE, Path(__file__).parents[1]
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=root)
+        self.facts = json.loads(self._process.stdout.readline())
+        self.times: list[float] = []
+
+    @classmethod
+    def plain(cls, name: object) -> "Trainer":
+        """After two steps, so that its peak is known."""
+        plain = cls(name, "hand", 0, 0)
+        plain.step()
+        plain.step()
+        plain.times.clear()
+        return plain
+
+    @property
+    def peak(self) -> int:
+        return self.facts["peak"]
+
+    @property
+    def error(self) -> float:
+        return self.facts["predicted"] / self.peak - 1
+
+    def step(self) -> None:
+        print(file=self._process.stdin, flush=True)
+        self.facts |= json.loads(self._process.stdout.readline())
+        self.times.append(self.facts["seconds"])
+
+    def end(self) -> "Trainer":
+        self._process.communicate()
+        print(*self.arguments, self.facts, [round(each, 1) for each in self.times], file=sys.stderr)
+        return self
+
+    def over(self, other: "Trainer") -> float:
+        """The median ratio of their steps in the same round, without the first."""
+        return statistics.median(
+            a / b for a, b in zip(self.times[1:], other.times[1:], strict=True)
+        )
+
+
+def _in_turn(trainers: list[Trainer], steps: int) -> None:
+    for _ in range(steps):
+        for trainer in trainers:
+            trainer.step()
+    for trainer in trainers:
+        trainer.end()
+
+
+def _least_limit(name: object) -> int:
+    return Trainer(name, "plan", "1MB").end().facts["needed"]
+
+
+def _cell(planned: Trainer, plain: Trainer) -> str:
+    limit = int(planned.arguments[-1])
+    kept = f"{planned.peak // MB} of {limit // MB}" + " OVER" * (planned.peak > limit)
+    return f"{kept}, {planned.error:+.1%}, {planned.over(plain):.2f}×"
+
+
+def _compare(name: object, plain: Trainer, limits: list[int]) -> tuple[list[str], list[float]]:
+    planned = [Trainer(name, "plan", limit) for limit in limits]
+    _in_turn([plain, *planned], STEPS)
+    cells = [
+        f"{plain.peak // MB}, {statistics.median(plain.times):.1f} s",
+        *(_cell(each, plain) for each in planned),
+        f"{max(each.facts['planning'] for each in planned):.1f} s",
+    ]
+    return cells, [abs(each.error) for each in planned]
+
+
+def limits(_folder: Path, _rows: int, _repeats: int) -> None:
+    rows, errors = [], []
+    for name in os.environ.get("BENCHMARK_MODELS", NAMES).split(","):
+        least, plain = _least_limit(name), Trainer.plain(name)
+        chosen = [least + int(share * (plain.peak - least)) for share in SHARES_OF_THE_WAY]
+        cells, own = _compare(name, plain, chosen)
+        print(name, *cells, sep=" | ", file=sys.stderr)
+        rows.append([name, *cells])
+        errors += own
+    header = ["Model", "Plain", "Least limit", "Second", "Third", "Fourth", "Planning"]
+    print_table("Peak of limit in MB, error of the prediction, time", header, rows)
+    print(f"\nMedian error: {statistics.median(errors):.1%}")
+
+
+def lora(folder: Path, _rows: int, _repeats: int) -> None:
+    from benchmarks.architectures import save_frozen_llama
+
+    save_frozen_llama(model := folder / "frozen-llama")
+    weights = sum(path.stat().st_size for path in model.glob("*.safetensors"))
+    cells, _ = _compare(model, Trainer.plain(model), [_least_limit(model), weights * 3 // 4])
+    shutil.rmtree(model)
+    header = ["Plain", "Least limit", "3/4 of the weights", "Planning"]
+    print_table(f"LoRA on {weights // MB}MB of frozen weights", header, [cells])
+
+
+def against_hand_settings(folder: Path, _rows: int, repeats: int) -> None:
+    """In two groups, since all the processes of one are in memory together."""
+    name, results = "distilgpt2", []
+
+    def race(plain: Trainer, others: dict[tuple[str, str], tuple[object, ...]]) -> None:
+        trainers = {label: Trainer(name, *mode) for label, mode in others.items()}
+        _in_turn([plain, *trainers.values()], repeats + 1)
+        results.extend(
+            (*label, each.peak // MB, each.over(plain)) for label, each in trainers.items()
+        )
+
+    def planned(*shares: float) -> dict[tuple[str, str], tuple[object, ...]]:
+        return {("snugfit", f"Limit of {share}×"): ("plan", int(share * peak)) for share in shares}
+
+    def by_hand(checkpoints: int, *sizes: int) -> dict[tuple[str, str], tuple[object, ...]]:
+        suffix = ", checkpointed" * checkpoints
+        return {
+            ("By hand", f"{8 // rows} × {rows} rows{suffix}"): ("hand", rows, checkpoints)
+            for rows in sizes
+        }
+
+    peak = (plain := Trainer.plain(name)).peak
+    results.append(("By hand", "Plain", peak // MB, 1.0))
+    race(plain, planned(4, 0.35) | by_hand(1, 8, 1))
+    race(Trainer(name, "hand", 0, 0), planned(0.75, 0.55) | by_hand(0, 4, 2, 1))
+    rows = [
+        [tool, label, f"{size}", f"{ratio:.2f}×"] for tool, label, size, ratio in sorted(results)
+    ]
+    print_table(f"{name}, 8 × 256", ["Tool", "Setting", "Peak RSS, MB", "Time"], rows)
+    _plot(results, folder.parent / "time-against-memory.png")
+
+
+def _plot(results: list[tuple[str, str, int, float]], out: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for tool, marker in (("By hand", "s"), ("snugfit", "o")):
+        points = [(size, ratio) for its, _, size, ratio in results if its == tool]
+        axes.scatter(*zip(*points, strict=True), marker=marker, label=tool)
+    axes.set(xlabel="Peak RSS, MB", ylabel="Time over the plain step's", xlim=0, ylim=(0, 1.6))
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(out, dpi=110)
+    print(f"\nThe plot is {out}.")

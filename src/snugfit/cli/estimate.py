@@ -1,0 +1,53 @@
+"""`snugfit estimate`."""
+
+import dataclasses
+import json
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+from snugfit.cli.options import Json
+from snugfit.errors import InputError
+from snugfit.memory.limits import Limit
+
+Device = StrEnum("Device", ["cpu", "cuda"])
+Dtype = StrEnum("Dtype", ["float32", "bfloat16", "float16"])
+OptimizerName = StrEnum("OptimizerName", ["adamw", "adafactor", "sgd"])
+
+
+def estimate(
+    model: Annotated[str, Argument(help="A Hugging Face model's name, folder or config.json.")],
+    batch: Annotated[int, Option(metavar="N", min=1, help="Rows in a batch.")] = 8,
+    seq: Annotated[int, Option(metavar="N", min=2, help="Tokens in a row.")] = 512,
+    memory_limit: Annotated[
+        str, Option(metavar="SIZE", help="Of the process on a CPU, or of the whole GPU.")
+    ] = "auto",
+    device: Annotated[Device, Option(help="It need not be present.")] = Device.cpu,
+    dtype: Annotated[Dtype, Option(help="Of the weights.")] = Dtype.float32,
+    optimizer: Annotated[OptimizerName, Option(help="With its defaults.")] = OptimizerName.adamw,
+    as_json: Json = False,
+) -> None:
+    """Predict a training step's memory from a config alone, and say which plan would fit."""
+    limit = Limit.parse(memory_limit)
+    if device == Device.cuda and limit.above is not None:
+        raise InputError("Give the GPU's memory as a size, such as --memory-limit 24GB.")
+    try:
+        import torch
+    except ModuleNotFoundError:
+        raise InputError("This needs PyTorch. Install it: pip install 'snugfit[torch]'") from None
+    from snugfit.nn.integrations.hugging_face import outline_of, own_loss
+    from snugfit.nn.outlook import outlook
+    from snugfit.nn.training import Training
+
+    outline, inputs = outline_of(model, batch, seq, getattr(torch, dtype))
+    kinds = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
+    training = Training(outline, kinds[optimizer](outline.parameters()), own_loss)
+    found = outlook(training, inputs, str(device), limit.ceiling)
+    if as_json:
+        sizes = dataclasses.asdict(found.estimate) | {"peak": found.estimate.peak}
+        print(json.dumps(found._asdict() | {"estimate": sizes}))
+        return
+    print(found.estimate, found.plan, sep="\n\n", end="\n\n")
+    print(f"Largest batch for the plain step: about {found.largest_plain_batch:,}")
+    print(f"Largest batch for a plan that does not split it: about {found.largest_unsplit_batch:,}")

@@ -1,0 +1,51 @@
+"""Keeping large allocations out of glibc's heap, where freed memory stays resident."""
+
+import ctypes
+
+from snugfit.memory import meter
+
+USUAL_THRESHOLD = 32 * 2**20  # where glibc's own ends up, once it has seen large blocks freed
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_IS_MAPPED = 2  # in the word before a block
+_LARGEST_PLUG = 2**28
+
+_libc = ctypes.CDLL(None)
+_libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+_libc.free.restype, _libc.free.argtypes = None, [ctypes.c_void_p]
+IS_GLIBC = hasattr(_libc, "gnu_get_libc_version")
+
+
+class Heap:
+    """glibc stops adapting its threshold once it is set, and that cannot be undone."""
+
+    def __init__(self) -> None:
+        self._threshold: int | None = None
+        self._plugs: list[int] = []
+
+    def keep_below(self, threshold: int | None) -> None:
+        """Map each block of this size or more by itself, so that freeing it returns it.
+
+        None goes back to the usual.
+        """
+        if IS_GLIBC and (threshold or self._threshold):
+            self._set(threshold or USUAL_THRESHOLD)
+            self._plug_holes(threshold or _LARGEST_PLUG + 1)
+        self._threshold = threshold
+
+    def _set(self, threshold: int) -> None:
+        while self._plugs:
+            _libc.free(self._plugs.pop())
+        _libc.mallopt(_M_MMAP_THRESHOLD, threshold)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * threshold)
+        meter.return_freed_memory()
+
+    def _plug_holes(self, threshold: int) -> None:
+        """A hole takes any block that fits it. A plug is never touched, and so is not resident."""
+        size = _LARGEST_PLUG
+        while size >= threshold:
+            block = _libc.malloc(size)
+            if block and not ctypes.c_size_t.from_address(block - 8).value & _IS_MAPPED:
+                self._plugs.append(block)
+            else:
+                _libc.free(block)
+                size //= 2

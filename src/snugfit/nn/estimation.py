@@ -1,0 +1,108 @@
+"""The peak of a plain step, without running it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.optim import Optimizer
+
+from snugfit.errors import InputError
+from snugfit.nn.batches import batch_bytes
+from snugfit.nn.explanation import name_of, table
+from snugfit.nn.forecast import Forecast, forecast
+from snugfit.nn.ledger import Kind
+from snugfit.nn.mix import Mix
+from snugfit.nn.traces import Traces
+from snugfit.nn.tracing.trace import NEVER
+from snugfit.nn.training import LossFunction, Training
+
+_SHOWN_MODULES = 8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The bytes in tensors at the peak of a plain step, once the optimizer has its state.
+
+    The interpreter, its libraries and the allocator's waste come on top.
+    """
+
+    weights: int  # with buffers
+    gradients: int
+    optimizer_state: int
+    activations: int  # with the batch
+    workspace: int
+    by_module: dict[str, int]  # all but the workspace, by block or other module, the largest first
+
+    @property
+    def peak(self) -> int:
+        return (
+            self.weights + self.gradients + self.optimizer_state + self.activations + self.workspace
+        )
+
+    def __str__(self) -> str:
+        kinds = {name_of(kind): getattr(self, kind.name.lower()) for kind in Kind}
+        shown = list(self.by_module.items())
+        modules = {name or "outside any module": size for name, size in shown[:_SHOWN_MODULES]}
+        if rest := shown[_SHOWN_MODULES:]:
+            modules[f"{len(rest)} others"] = sum(size for _, size in rest)
+        lines = table(kinds | {"in all": self.peak})
+        return "\n".join(
+            ["Tensors at the peak of a plain step:", *lines, "By module:", *table(modules)]
+        )
+
+
+def estimate(
+    model: nn.Module,
+    optimizer: Optimizer,
+    loss_fn: LossFunction,
+    batch: Any,
+    *,
+    device: str | None = None,
+    precision: str | None = None,
+) -> Estimate:
+    """The model may be on the meta device, and `device` may be "cuda" where there is none."""
+    training = Training(model, optimizer, loss_fn, precision)
+    return estimate_from(
+        Traces(training, batch, device_type(training, device), lambda: None), training, batch
+    )
+
+
+def device_type(training: Training, asked: str | None) -> str:
+    kind = str(asked or training.device).partition(":")[0].replace("meta", "cpu")
+    if kind not in ("cpu", "cuda") or (kind, training.device.type) == ("cpu", "cuda"):
+        raise InputError(
+            f'The device is "{asked}". Use "cuda", or "cpu" for a model that is not on a GPU.'
+        )
+    return kind
+
+
+def estimate_from(traces: Traces, training: Training, batch: Any) -> Estimate:
+    plain = forecast(traces.setting, traces.whole, Mix(traces.setting.rows))
+    sizes = plain.at_the_peak()
+    sizes[Kind.WEIGHTS] += sum(buffer.nbytes for buffer in training.model.buffers())
+    sizes[Kind.ACTIVATIONS] += batch_bytes(batch)
+    return Estimate(
+        **{kind.name.lower(): size for kind, size in sizes.items()},
+        by_module=_by_module(plain, training),
+    )
+
+
+def _by_module(plain: Forecast, training: Training) -> dict[str, int]:
+    ledger, moment, sizes = plain.ledger, plain.moment, Counter[str]()
+    trace, storages = ledger.trace, ledger.trace.storages
+    graded = trace.weights["ready"] != NEVER
+    of_weights = trace.weights["size"] * (1 + (graded & (trace.weights["ready"] <= moment)))
+    of_weights += ledger.setting.optimizer.state * graded
+    for (name, _), size in zip(training.model.named_parameters(), of_weights, strict=False):
+        sizes[name.rpartition(".")[0]] += int(size)
+    alive = (storages["born"] <= min(moment, trace.backward_start - 1)) & (moment <= ledger.died)
+    activations = np.bincount(storages["module"], storages["size"] * alive, len(trace.modules))
+    sizes.update(dict(zip(trace.modules, activations.astype(int).tolist(), strict=True)))
+    by_block = Counter[str]()
+    for name, size in sizes.items():
+        by_block[
+            next((each for each in training.blocks if f"{name}.".startswith(f"{each}.")), name)
+        ] += size
+    return dict((+by_block).most_common())

@@ -1,0 +1,46 @@
+"""Which techniques are safe for a step, and why the others are not."""
+
+from dataclasses import dataclass
+
+from snugfit.nn.mix import Streamed, Update
+from snugfit.nn.techniques import sliced_update
+from snugfit.nn.traces import Traces
+from snugfit.nn.training import Training
+
+_SPLITTING = "Micro-batches"
+
+
+@dataclass
+class Freedom:
+    updates: list[Update]
+    streams: list[Streamed]
+    obstacles: dict[str, str]
+    slow_bytes: float
+    state_is_away: bool = False  # and stays so
+    guesses: bool = True  # whether a trace that is scaled from another number of rows will do
+
+    @classmethod
+    def of(cls, training: Training, traces: Traces, slow_bytes: float) -> "Freedom":
+        whole, freedom = traces.whole, cls(list(Update), [Streamed.NONE], {}, slow_bytes)
+        if whole.changed_buffer:
+            freedom.forbid_splits(f"each pass changes {whole.changed_buffer}")
+        elif whole.is_random and training.same_masks:
+            freedom.forbid_splits("they would draw other dropout masks")
+        if reason := sliced_update.obstacle(training.optimizer):
+            freedom.updates, freedom.obstacles["A sliced update"] = [Update.WHOLE], reason
+        elif training.max_grad_norm or training.precision == "float16":
+            cause = "clipping" if training.max_grad_norm else "loss scaling"
+            freedom.obstacles["The update inside backward"] = f"{cause} needs all the gradients"
+            freedom.updates.remove(Update.IN_BACKWARD)
+        if not training.compile and not whole.weights["trainable"].all():
+            freedom.streams.append(Streamed.FROZEN)
+        if not training.compile and not traces.setting.machine.is_cuda:
+            freedom.streams.append(Streamed.ALL)
+        return freedom
+
+    @property
+    def splits(self) -> bool:
+        return _SPLITTING not in self.obstacles
+
+    def forbid_splits(self, reason: str) -> None:
+        self.obstacles.setdefault(_SPLITTING, reason)

@@ -1,0 +1,76 @@
+"""Hugging Face Transformers: models from a config alone, and no decoding cache in training."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.errors import InputError
+
+
+@contextmanager
+def without_decoding_cache(model: nn.Module) -> Iterator[None]:
+    """It holds every layer's keys and values, and a training step does not read it."""
+    configs = (vars(module).get("config") for module in model.modules())
+    caching = {id(each): each for each in configs if getattr(each, "use_cache", None) is True}
+    try:
+        for config in caching.values():
+            config.use_cache = False  # type: ignore[union-attr]
+        yield
+    finally:
+        for config in caching.values():
+            config.use_cache = True  # type: ignore[union-attr]
+
+
+def own_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    return model(**batch).loss
+
+
+def outline_of(
+    name: str, rows: int, tokens: int, dtype: torch.dtype
+) -> tuple[nn.Module, dict[str, Tensor]]:
+    """A model without weights, from a hub name, a folder or a config.json, and a batch for it."""
+    try:
+        import transformers
+    except ModuleNotFoundError:
+        raise InputError("This needs Transformers. Install it: pip install transformers") from None
+    transformers.logging.set_verbosity_error()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"The config of {name} cannot be read. {error}") from None
+    ids = torch.zeros(rows, tokens, dtype=torch.long)
+    text = {"input_ids": ids, "labels": ids}
+    tasks: list[tuple[Any, Any]] = [
+        (transformers.AutoModelForSeq2SeqLM, text if config.is_encoder_decoder else None),
+        (transformers.AutoModelForMaskedLM, None if getattr(config, "is_decoder", False) else text),
+        (transformers.AutoModelForCausalLM, text),
+        (transformers.AutoModelForImageClassification, _images(config, rows, dtype)),
+    ]
+    for task, batch in tasks:
+        if batch and type(config) in task._model_mapping:
+            if batch is text and tokens > (most := _learned_positions(config) or tokens):
+                raise InputError(f"{name} takes at most {most} tokens. Lower --seq.")
+            with torch.device("meta"):
+                return task.from_config(config, dtype=dtype).train(), batch
+    raise InputError(
+        f"{name} is a {config.model_type} model, and neither a language model nor an image "
+        "classifier. Call snugfit.nn.estimate from Python, with a batch of your own."
+    )
+
+
+def _learned_positions(config: Any) -> int | None:
+    return (
+        None
+        if hasattr(config, "rope_parameters")
+        else getattr(config, "max_position_embeddings", None)
+    )
+
+
+def _images(config: Any, rows: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    side, channels = getattr(config, "image_size", 224), getattr(config, "num_channels", 3)
+    shape = (rows, channels, *(side if isinstance(side, list | tuple) else (side, side)))
+    pixels = torch.empty(shape, dtype=dtype, device="meta")
+    return {"pixel_values": pixels, "labels": torch.zeros(rows, dtype=torch.long)}

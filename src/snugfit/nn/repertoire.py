@@ -1,0 +1,66 @@
+"""The decisions made so far. One serves any batch that is no larger along any axis."""
+
+from typing import Any, NamedTuple
+
+from snugfit.errors import InputError
+from snugfit.nn.batches import Shapes, batch_bytes, count_rows, shapes_of
+from snugfit.nn.decision import Decision
+from snugfit.nn.explanation import refusal
+from snugfit.nn.integrations.hugging_face import without_decoding_cache
+from snugfit.nn.planner import Planner
+
+_LEAST_SHARE_TO_REUSE = 0.5  # a smaller batch than this is worth a decision of its own
+
+
+class _Entry(NamedTuple):
+    shapes: Shapes
+    size: int
+    decision: Decision
+
+    def covers(self, shapes: Shapes) -> bool:
+        if list(map(len, shapes)) != list(map(len, self.shapes)):
+            return False
+        return all(map(int.__le__, sum(shapes, ()), sum(self.shapes, ())))
+
+
+class Repertoire:
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._training = planner, planner.training
+        self._entries: list[_Entry] = []
+        self._modes: object = None
+
+    def decision_for(self, batch: Any) -> Decision:
+        shapes, size = shapes_of(batch), batch_bytes(batch)
+        if not shapes:
+            raise InputError("The batch holds no tensor. Convert it before it goes to loss_fn.")
+        if not count_rows(batch):
+            raise InputError("The batch has no rows.")
+        self._notice_changes()
+        covering = (entry for entry in self._entries if entry.covers(shapes))
+        nearest = min(covering, key=lambda entry: entry.size, default=None)
+        if nearest and (nearest.decision.is_plain or size >= _LEAST_SHARE_TO_REUSE * nearest.size):
+            return nearest.decision
+        with without_decoding_cache(self._training.model):
+            decision = self._planner.decide(batch)
+        if decision.needed and nearest:
+            decision = nearest.decision
+        elif decision.needed:
+            raise refusal(decision, self._training, self._planner.room.ceiling)
+        if decision.mix.state_offloaded:  # it does not come back
+            self._entries = [each for each in self._entries if each.decision.mix.state_offloaded]
+        self._entries.append(_Entry(shapes, size, decision))
+        self._planner.last = decision
+        return decision
+
+    def forget(self) -> None:
+        self._entries.clear()
+
+    def _notice_changes(self) -> None:
+        modes = (
+            [weight.requires_grad for weight in self._training.weights()],
+            [module.training for module in self._training.model.modules()],
+            len(self._training.groups()),
+        )
+        if modes != self._modes:
+            self.forget()
+            self._modes, self._planner.split = modes, None

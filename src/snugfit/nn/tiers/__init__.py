@@ -1,0 +1,1 @@
+"""The slower tier: files for a CPU, and pinned host memory for a GPU."""

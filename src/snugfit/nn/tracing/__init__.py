@@ -1,0 +1,1 @@
+"""Watching one forward and backward pass, to learn when each tensor lives."""

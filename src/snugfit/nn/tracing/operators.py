@@ -1,0 +1,92 @@
+"""What one operator costs, in arithmetic, in traffic and in memory that it hides."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
+
+_FLOPS_PER_DRAW = 300  # a CPU draws random numbers on one thread
+# These first copy an input that is not laid out as they want it.
+_COPY_IF_STRIDED = ("softmax", "layer_norm", "group_norm", "embedding_dense", "nll_loss")
+
+
+class Call(NamedTuple):
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.operator.overloadpacket.__name__)
+
+    def named(self) -> dict[str, Any]:
+        names = (each.name for each in self.operator._schema.arguments)
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+    @property
+    def is_random(self) -> bool:
+        if torch.Tag.nondeterministic_seeded not in self.operator.tags:
+            return False
+        return bool(self.named().get("dropout_p", "scaled_dot_product" not in self.name))
+
+    def written(self) -> list[Tensor]:
+        """The arguments that it changes."""
+        schema = self.operator._schema
+        if "batch_norm" in self.name and "backward" not in self.name:  # its schema does not say
+            named = self.named()
+            statistics = [named.get("running_mean"), named.get("running_var")]
+            return (
+                list(strided(statistics))
+                if named.get("training", "with_update" in self.name)
+                else []
+            )
+        if not schema.is_mutable:
+            return []
+        names = [
+            each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write
+        ]
+        return list(strided(list(map(self.named().get, names))))
+
+    def flops(self, out: Any) -> float:
+        if "flash_attention_for_cpu" in self.name:
+            count = sdpa_backward_flop_count if "backward" in self.name else sdpa_flop_count
+            # As if every query head had keys of its own.
+            *queries, keys, _ = (each.shape for each in self.args[: 3 + ("backward" in self.name)])
+            return number(count(*queries, *[(*queries[0][:2], *keys[2:])] * 2))
+        if formula := flop_registry.get(self.operator.overloadpacket):
+            return number(formula(*self.args, **self.kwargs, out_val=out))
+        return _FLOPS_PER_DRAW * number(next(strided([out])).numel()) if self.is_random else 0.0
+
+    def scratch(self, inputs: list[Tensor], outputs: list[Tensor]) -> float:
+        if "convolution" in self.name:  # oneDNN works on copies in its own layout
+            return sum(map(size_of, inputs + outputs)) - (size_of(outputs[0]) if outputs[1:] else 0)
+        if any(part in self.name for part in _COPY_IF_STRIDED):
+            return sum(
+                size_of(each) for each in inputs if 0 in each.stride() or each.stride()[-1:] > (1,)
+            )
+        return 0.0
+
+
+def strided(values: Any) -> Iterator[Tensor]:
+    """The ordinary tensors among an operator's arguments or results."""
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from strided(value)
+        elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta:
+            yield value
+
+
+def size_of(tensor: Tensor) -> float:
+    return number(tensor.numel()) * tensor.element_size()
+
+
+def number(size: Any) -> float:
+    """A size, or the most that it can be if it depends on the data."""
+    if not isinstance(size, torch.SymInt):
+        return float(size)
+    most = size.node.shape_env.bound_sympy(size.node.expr).upper
+    if not most.is_Integer:
+        raise NotImplementedError("a tensor's size depends on the data, without a bound")
+    return float(most)

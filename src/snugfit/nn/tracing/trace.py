@@ -1,0 +1,104 @@
+"""What one pass allocates, saves and computes. Time counts operators, and an end is inclusive.
+
+The pass was run with nothing saved and each gradient dropped at once. What a mix of techniques
+keeps on top of that is worked out from these tables.
+"""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from snugfit.memory.arrays import Array
+
+NEVER = -1
+# `fixed`: it has a weight's shape and is no activation, so it likely does not grow with the rows.
+STORAGE = np.dtype(
+    [
+        ("size", "f8"),
+        ("born", "i8"),
+        ("died", "i8"),
+        ("module", "i8"),
+        ("fixed", "?"),
+        ("is_gradient", "?"),
+    ]
+)
+# One for each storage and call of a block. The last call stands for all that is outside them.
+# An input is saved only if its block is checkpointed.
+SAVE = np.dtype(
+    [("storage", "i8"), ("call", "i8"), ("needed", "i8"), ("released", "i8"), ("is_input", "?")]
+)
+CALL = np.dtype(
+    [("block", "i8"), ("start", "i8"), ("end", "i8"), ("needed", "i8"), ("released", "i8")]
+)
+OPERATOR = np.dtype(
+    [("flops", "f8"), ("traffic", "f8"), ("fixed_traffic", "f8"), ("scratch", "f8")]
+)
+WEIGHT = np.dtype(
+    [("size", "f8"), ("trainable", "?"), ("ready", "i8")]
+)  # its gradient is, or NEVER
+WEIGHT_USE = np.dtype([("weight", "i8"), ("start", "i8"), ("end", "i8")])
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    rows: int
+    storages: Array
+    saves: Array
+    calls: Array
+    operators: Array
+    backward_start: int
+    weights: Array  # in the order of `Training.weights`
+    weight_uses: Array
+    users: list[set[str | None]]  # of each weight: modules, or None for the loss function
+    modules: list[str]
+    unrepeatable: frozenset[int]  # blocks that would compute something else the second time
+    is_random: bool
+    changed_buffer: str | None
+    may_update_early: bool  # no weight is needed after its gradient is ready
+    head: str | None  # a linear layer whose output goes to a softmax
+    is_scaled: bool = False  # from another number of rows
+
+    @property
+    def end(self) -> int:
+        """The moment of the update."""
+        return self.operators.size
+
+    def scaled(self, rows: int) -> "Trace":
+        storages, operators, share = self.storages.copy(), self.operators.copy(), rows / self.rows
+        storages["size"] *= np.where(storages["fixed"], 1, share)
+        for name in ("flops", "traffic", "scratch"):
+            operators[name] *= share
+        return dataclasses.replace(
+            self, rows=rows, storages=storages, operators=operators, is_scaled=True
+        )
+
+    @functools.cached_property
+    def is_inner(self) -> Array:
+        """Which saves are of a storage that was made in their own call."""
+        born = self.storages["born"][self.saves["storage"]]
+        return born >= self.calls["start"][self.saves["call"]]
+
+    @functools.cached_property
+    def passing_bytes(self) -> Array:
+        """For each call, the most that it holds as it runs, beyond all that it saves."""
+        born, sizes, extras = (
+            self.storages["born"],
+            self.storages["size"],
+            np.zeros(self.calls.size),
+        )
+        for number, (_, start, end, *_) in enumerate(self.calls[:-1].tolist()):
+            saved = self.saves["storage"][(self.saves["call"] == number) & self.is_inner]
+            died, own = self.storages["died"].clip(max=end), (start <= born) & (born <= end)
+            died[saved] = end
+            live = held(born[own] - start, died[own] - start, sizes[own], end - start + 1)
+            live += self.operators["scratch"][start : end + 1]
+            extras[number] = max(0, live.max(initial=0) - sizes[saved].sum())
+        return extras
+
+
+def held(starts: Array, ends: Array, sizes: Array, moments: int) -> Array:
+    """The bytes at each moment."""
+    changes = np.bincount(starts, sizes, moments + 1) - np.bincount(ends + 1, sizes, moments + 1)
+    return changes.cumsum(dtype=float)[:moments]

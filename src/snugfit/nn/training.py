@@ -1,0 +1,102 @@
+"""What the user trains, checked."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from snugfit.errors import InputError
+from snugfit.nn.blocks import find_blocks
+
+LossFunction = Callable[[Any, Any], Tensor]
+PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Training:
+    model: nn.Module
+    optimizer: Optimizer
+    loss_fn: LossFunction
+    precision: str | None = None
+    max_grad_norm: float | None = None
+    compile: bool = False
+    same_masks: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module) or not isinstance(self.optimizer, Optimizer):
+            raise InputError(
+                "Give a torch.nn.Module and then its optimizer, not "
+                f"{type(self.model).__name__} and {type(self.optimizer).__name__}."
+            )
+        if not callable(self.loss_fn):
+            raise InputError(
+                "loss_fn must be a function, which is called as loss_fn(model, batch)."
+            )
+        if self.precision not in (None, *PRECISIONS):
+            raise InputError(f'precision is {self.precision!r}. Use "bfloat16", "float16" or None.')
+        if self.max_grad_norm is not None and not self.max_grad_norm > 0:
+            raise InputError(f"max_grad_norm is {self.max_grad_norm}. Make it positive, or None.")
+        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise InputError(
+                f"{type(self.optimizer).__name__} needs a closure, and a plan makes one pass a "
+                "step. Use an optimizer that does not."
+            )
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            raise InputError("The model has lazy layers without a size. Run one batch through it.")
+        if not set(self.model.parameters()) & set(self.groups()):
+            raise InputError(
+                "The optimizer has none of the model's weights. Make it from model.parameters()."
+            )
+        trained = {weight.dtype for weight in self.groups() if weight.requires_grad}
+        if self.precision == "float16" and torch.float16 in trained:
+            raise InputError("Loss scaling needs the trained weights in float32. Cast those.")
+        devices = {weight.device for weight in self.model.parameters()}
+        if len(devices) > 1 or self.device.type not in ("cpu", "cuda", "meta"):
+            places = " and ".join(sorted(map(str, devices)))
+            raise InputError(f"The model is on {places}. Move it to the CPU or to one CUDA GPU.")
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @functools.cached_property
+    def blocks(self) -> dict[str, nn.Module]:
+        return find_blocks(self.model)
+
+    def groups(self) -> dict[Tensor, dict[str, Any]]:
+        return {
+            weight: group for group in self.optimizer.param_groups for weight in group["params"]
+        }
+
+    def weights(self) -> list[Tensor]:
+        """The model's, and then any others of the optimizer."""
+        return list(dict.fromkeys([*self.model.parameters(), *self.groups()]))
+
+    def loss(self, batch: Any) -> Tensor:
+        kind = "cuda" if self.device.type == "cuda" else "cpu"
+        if self.precision:
+            # The cache would keep a half-precision copy of every weight through the forward pass.
+            with torch.autocast(kind, PRECISIONS[self.precision], cache_enabled=False):
+                loss = self.loss_fn(self.model, batch)
+        else:
+            loss = self.loss_fn(self.model, batch)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = (
+                f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            )
+            raise InputError(
+                f"loss_fn must return a tensor of one number, and returned {found}. "
+                "Return the mean loss. A Hugging Face model has one only if it is given labels."
+            )
+        if not loss.requires_grad:
+            raise InputError(
+                "The loss depends on no weight that requires a gradient. Unfreeze some, and do not "
+                "detach the loss or call this under torch.no_grad()."
+            )
+        return loss

@@ -1,0 +1,68 @@
+"""Peak resident memory of fresh processes."""
+
+import json
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+from benchmarks import process
+from tests.nn.models import Tagger
+
+MB = 10**6
+_TRAINING = """
+import json, sys, torch, snugfit.nn
+from tests.nn.models import *
+torch.set_num_threads(1)
+{setup}
+optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
+try:
+    with snugfit.nn.plan(model, optimizer, tagging_loss, batch, int(sys.argv[1])) as plan:
+        for _ in range(2):
+            plan.step(batch)
+    print(json.dumps({{"predicted": plan.predicted_peak, "words": str(plan)}}))
+except snugfit.MemoryLimitError as error:
+    print(json.dumps({{"needed": error.needed}}))
+"""
+
+
+def _train(setup, limit):
+    ran = process.run(
+        sys.executable, "-W", "error", "-c", _TRAINING.format(setup=setup), limit
+    ).checked()
+    return ran.peak, json.loads(ran.stdout)
+
+
+def test_the_advised_limit_and_a_looser_one_hold_and_are_predicted():
+    setup = "model, batch = Tagger(0.1, width=256, layers=3, words=40_000), text(0, 8, 96)"
+    needed = _train(setup, 100 * MB)[1]["needed"]
+    peak, refused = _train(setup, needed - 40 * MB)
+    assert peak <= needed - 40 * MB < refused["needed"]
+    for limit in (needed, needed + 250 * MB):
+        peak, result = _train(setup, limit)
+        assert "The plain step would" in result["words"]
+        assert peak <= limit
+        assert result["predicted"] == pytest.approx(peak, rel=0.1)
+
+
+def test_frozen_weights_larger_than_the_limit(tmp_path):
+    with torch.device("meta"):
+        shapes = Tagger(width=1024, layers=13).state_dict()
+    path = tmp_path / "weights.safetensors"
+    safetensors.torch.save_file(
+        {name: torch.full(each.shape, 0.01) for name, each in shapes.items()}, path
+    )
+    setup = f"""
+import safetensors.torch
+with torch.device("meta"):
+    model = Tagger(width=1024, layers=13)
+model.load_state_dict(safetensors.torch.load_file({str(path)!r}), assign=True)
+for name, weight in model.named_parameters():
+    weight.requires_grad_("norm" in name)
+batch = text(0, 2, 8)
+"""
+    peak, result = _train(setup, 560 * MB)
+    assert peak <= 560 * MB < path.stat().st_size
+    assert "frozen weights on disk" in result["words"]
+    path.unlink()
