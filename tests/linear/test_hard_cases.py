@@ -186,3 +186,13 @@ def test_a_row_without_weight_may_hold_anything(alpha):
     X[0, 1] = 1e20
     model = snugfit.Ridge(alpha).fit(X, y, np.arange(y.size) > 0)
     np.testing.assert_allclose(model.coef_, linear_model.Ridge(alpha).fit(X[1:], y[1:]).coef_)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [snugfit.LogisticRegression(C=3, l1_ratio=1), snugfit.Lasso(1 / 3 / 20_000)],
+    ids=["logistic", "lasso"],
+)
+def test_a_weak_l1_penalty_on_the_click_log(model):
+    X, y = clicks.matrix(20_000)
+    assert model.set_params(random_state=0).fit(X[:, np.unique(X.indices)], y).report_.passes < 300

@@ -16,6 +16,7 @@ from snugfit.data.windows import LabelEncoder, LabelWindow
 from snugfit.errors import InputError
 from snugfit.linear.objective.bounds import Bounds
 from snugfit.linear.objective.problem import Problem
+from snugfit.linear.objective.squared import Squared
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
@@ -106,6 +107,10 @@ class Task:
             self.problem.scores == 1
             and self.problem.loss.slopes(targets, 0 * targets, 1.0).smoothed is not None
         )
+
+    @property
+    def has_constant_curvature(self) -> bool:
+        return isinstance(self.problem.loss, Squared)
 
     @functools.cached_property
     def null_model(self) -> NullModel:

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from snugfit.linear.objective.squared import Squared
 from snugfit.linear.solvers.newton.curvature import Curvature, Wish
 from snugfit.linear.solvers.task import Task
 
 
 def group_of(task: Task) -> object:
     """The same for tasks that can share."""
-    if not isinstance(task.problem.loss, Squared):
+    if not task.has_constant_curvature:
         return task
     return task.view.counts_of, task.problem.penalty.has_corner
 

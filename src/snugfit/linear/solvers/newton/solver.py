@@ -13,7 +13,6 @@ from snugfit.data.windows import in_order
 from snugfit.linear.backends.gram import load_gram_kernels
 from snugfit.linear.backends.quadratic import load_quadratic_kernels
 from snugfit.linear.objective.primal_certificate import load_certificate_kernel
-from snugfit.linear.objective.squared import Squared
 from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.newton.column_set import ColumnSet
 from snugfit.linear.solvers.newton.costs import Costs, Schedule
@@ -53,11 +52,7 @@ class Newton:
                 Entry(task, self._requests.pop(task), sums.get(task)),
                 self._points.pop(task, None),
             )
-            if (
-                last
-                and last.variables is entry.request.variables
-                and isinstance(task.problem.loss, Squared)
-            ):
+            if last and last.variables is entry.request.variables and task.has_constant_curvature:
                 points[task] = last
                 riders += [entry] * (task in sums)
             else:
@@ -105,7 +100,7 @@ class Newton:
         costs = Costs(self._workspace.source, problem.scores)
         schedule = Schedule(
             costs,
-            constant=isinstance(problem.loss, Squared),
+            constant=task.has_constant_curvature,
             all_rows=self._sharing.is_shared(task),
             restless=task.has_kinks,
         )
