@@ -15,12 +15,14 @@ _TRAINING = """
 import json, sys, torch, snugfit.nn
 from tests.nn.models import *
 torch.set_num_threads(1)
+Optimizer = torch.optim.AdamW
 {setup}
-optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
+optimizer = Optimizer([each for each in model.parameters() if each.requires_grad])
 try:
     with snugfit.nn.plan(model, optimizer, tagging_loss, batch, int(sys.argv[1])) as plan:
         for _ in range(2):
             plan.step(batch)
+        torch.save(optimizer.state_dict(), "/dev/null")
     print(json.dumps({{"predicted": plan.predicted_peak, "words": str(plan)}}))
 except snugfit.MemoryLimitError as error:
     print(json.dumps({{"needed": error.needed}}))
@@ -44,6 +46,17 @@ def test_the_advised_limit_and_a_looser_one_hold_and_are_predicted():
         assert "The plain step would" in result["words"]
         assert peak <= limit
         assert result["predicted"] == pytest.approx(peak, rel=0.1)
+
+
+def test_sparse_gradients_grow_with_the_batch():
+    setup = """
+import warnings; warnings.filterwarnings("ignore", "Sparse invariant")
+model = nn.Sequential(nn.Embedding(WORDS, 128, sparse=True), nn.Tanh(), nn.Linear(128, 2))
+batch = {"input_ids": torch.randint(WORDS, (1000, 100)), "labels": torch.randint(2, (1000, 100))}
+Optimizer = torch.optim.Adagrad
+"""
+    needed = _train(setup, 100 * MB)[1]["needed"]
+    assert _train(setup, needed)[0] <= needed
 
 
 def test_frozen_weights_larger_than_the_limit(tmp_path):

@@ -173,7 +173,13 @@ def _mixup(model, batch):
     return F.mse_loss(model(batch[0] + batch[0].roll(1, 0)), batch[1])
 
 
-@pytest.mark.parametrize("loss_fn", [_contrastive, _mixup, lambda m, b: squared_loss(m, b).sqrt()])
+def _hardest_rows(model, batch):
+    return (model(batch[0]) - batch[1]).square().sum(1).topk(min(20, len(batch[0]))).values.mean()
+
+
+@pytest.mark.parametrize(
+    "loss_fn", [_contrastive, _mixup, _hardest_rows, lambda m, b: squared_loss(m, b).sqrt()]
+)
 def test_a_loss_whose_rows_interact_is_not_split(loss_fn):
     plan = assert_same_steps(perceptron(), loss_fn, PAIRS, c.SPLIT)
     assert mix_of(plan).rows == 128

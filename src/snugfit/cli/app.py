@@ -55,7 +55,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Parquet's pages come from this pool whatever is set later, and mimalloc never returns them.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    sys.meta_path.insert(0, _WithoutPandas())
+    if sys.argv[1:2] != ["estimate"]:  # Transformers would take the refusal for a fault
+        sys.meta_path.insert(0, _WithoutPandas())
     try:
         app(prog_name="snugfit")
     except (InputError, MemoryLimitError) as error:

@@ -24,7 +24,7 @@ def estimate(
         str, Option(metavar="SIZE", help="Of the process on a CPU, or of the whole GPU.")
     ] = "auto",
     device: Annotated[Device, Option(help="It need not be present.")] = Device.cpu,
-    dtype: Annotated[Dtype, Option(help="Of the weights.")] = Dtype.float32,
+    dtype: Annotated[Dtype | None, Option(help="Of the weights, if not the config's.")] = None,
     optimizer: Annotated[OptimizerName, Option(help="With its defaults.")] = OptimizerName.adamw,
     as_json: Json = False,
 ) -> None:
@@ -40,7 +40,7 @@ def estimate(
     from snugfit.nn.outlook import outlook
     from snugfit.nn.training import Training
 
-    outline, inputs = outline_of(model, batch, seq, getattr(torch, dtype))
+    outline, inputs = outline_of(model, batch, seq, getattr(torch, dtype) if dtype else None)
     kinds = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
     training = Training(outline, kinds[optimizer](outline.parameters()), own_loss)
     found = outlook(training, inputs, str(device), limit.ceiling)
@@ -48,6 +48,11 @@ def estimate(
         sizes = dataclasses.asdict(found.estimate) | {"peak": found.estimate.peak}
         print(json.dumps(found._asdict() | {"estimate": sizes}))
         return
+    weights = str(outline.dtype).removeprefix("torch.")
+    print(f"{type(outline).__name__} in {weights} with {optimizer}, on {device}.", end="\n\n")
     print(found.estimate, found.plan, sep="\n\n", end="\n\n")
-    print(f"Largest batch for the plain step: about {found.largest_plain_batch:,}")
-    print(f"Largest batch for a plan that does not split it: about {found.largest_unsplit_batch:,}")
+    for step, rows in (
+        ("the plain step", found.largest_plain_batch),
+        ("a plan that does not split it", found.largest_unsplit_batch),
+    ):
+        print(f"Largest batch for {step}:", f"about {rows:,}" if rows else "none fits")

@@ -100,7 +100,12 @@ def _techniques(decision: Decision, training: Training) -> Iterator[str]:
 
 
 def _blocks(places: frozenset[int], training: Training) -> str:
-    names = [name for place, name in enumerate(training.blocks) if place in places]
+    names = [
+        f"model[{name}]" if name.isdigit() else name
+        for place, name in enumerate(training.blocks)
+        if place in places
+    ]
     if len(names) > _NAMED_BLOCKS:
         names = [f"{len(names)} of {len(training.blocks)} blocks, from {names[0]} to {names[-1]}"]
-    return ", ".join(names + ["what is outside the blocks"] * (OUTSIDE in places))
+    parts = [", ".join(names)] * bool(names) + ["all outside the blocks"] * (OUTSIDE in places)
+    return ", and ".join(parts)

@@ -24,6 +24,8 @@ class Freedom:
         whole, freedom = traces.whole, cls(list(Update), [Streamed.NONE], {}, slow_bytes)
         if whole.changed_buffer:
             freedom.forbid_splits(f"each pass changes {whole.changed_buffer}")
+        elif whole.ranks_rows:  # a proof on a few rows would not show it
+            freedom.forbid_splits("the loss sorts or ranks across the rows")
         elif whole.is_random and training.same_masks:
             freedom.forbid_splits("they would draw other dropout masks")
         if reason := sliced_update.obstacle(training.optimizer):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from snugfit.memory.limits import MB
+from snugfit.nn.batches import batch_bytes
 from snugfit.nn.estimation import Estimate, estimate_from
 from snugfit.nn.explanation import explain, refusal
 from snugfit.nn.forecast import Forecast, forecast
@@ -64,6 +65,8 @@ def outlook(training: Training, batch: Any, device_type: str, ceiling: int) -> O
         )
         unsplit.forbid_splits("the question is how far the rest go")
 
+        row = batch_bytes(batch) / traces.setting.rows
+
         def plain(rows: int) -> Forecast:
             return forecast(traces.for_rows(rows).setting, traces.whole.scaled(rows), Mix(rows))
 
@@ -71,7 +74,9 @@ def outlook(training: Training, batch: Any, device_type: str, ceiling: int) -> O
             return Search(traces.for_rows(rows), unsplit).smallest()
 
         def largest(step: Callable[[int], Forecast]) -> int:
-            return bisect.bisect(range(1, _MOST_ROWS), False, key=lambda n: step(n).worst > room)
+            return bisect.bisect(
+                range(1, _MOST_ROWS), False, key=lambda n: step(n).worst + n * row > room
+            )
 
         batches = largest(plain), largest(smallest)
     words = (refusal if decision.needed else explain)(decision, training, ceiling)

@@ -51,7 +51,8 @@ class Planner:
         runtime = (
             traces.setting.machine.runtime_bytes + fusion.COMPILER_BYTES * self.training.compile
         )
-        to_come, base, guesses, for_proof = runtime // 4 if self.has_stepped else runtime, 0, 0, 0
+        runtime //= 8 if self.has_stepped else 1
+        to_come, base, guesses, for_proof = runtime, 0, 0, 0
         while True:
             now, apart = self._measure()
             base = max(base, apart + to_come)

@@ -71,6 +71,7 @@ class Plan:
         self._planner = Planner(training, room, self._stepper.prove)
         self._repertoire = Repertoire(self._planner)
         self._is_closed = False
+        self._tier = tier
         try:
             self._decision = self._repertoire.decision_for(batch)
             self._stepper.settle(self._decision)
@@ -89,7 +90,7 @@ class Plan:
             raise InputError("The plan is closed. Make a new one with snugfit.nn.plan.")
         peak = max(self._room.peak(), self._room.ceiling)
         try:
-            with self._enforced():
+            with self._enforced(), self._tier.in_step():
                 loss = self._backward(batch)
                 self._stepper.update()
         except BaseException as error:
@@ -103,7 +104,7 @@ class Plan:
             warnings.warn(
                 f"This step took {format_size(self._room.peak())}, over the limit of "
                 f"{format_size(self._room.ceiling)}. Something that the plan does not know of "
-                "holds memory, or a size depends on the data. Make a new plan, or a lower one.",
+                "holds memory, or a size depends on the data. Plan with a lower memory limit.",
                 stacklevel=2,
             )
         return loss

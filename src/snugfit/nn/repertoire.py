@@ -45,7 +45,10 @@ class Repertoire:
         if decision.needed and nearest:
             decision = nearest.decision
         elif decision.needed:
-            raise refusal(decision, self._training, self._planner.room.ceiling)
+            error = refusal(decision, self._training, self._planner.room.ceiling)
+            if self._entries:
+                error.add_note("This batch is larger than those before. Plan with the largest.")
+            raise error
         if decision.mix.state_offloaded:  # it does not come back
             self._entries = [each for each in self._entries if each.decision.mix.state_offloaded]
         self._entries.append(_Entry(shapes, size, decision))

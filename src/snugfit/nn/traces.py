@@ -39,7 +39,8 @@ class Traces:
             if training.device.type == "meta":
                 raise InputError(
                     "The model has no weights, and its step cannot be traced without them: "
-                    f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+                    f"{type(error).__name__}: {str(error).partition(chr(10))[0]} "
+                    "Some operators are traced only in bfloat16, so try that dtype."
                 ) from error
             self.is_real = True
         if self.is_real:  # outside the handler, so that a fault of the user's shows by itself

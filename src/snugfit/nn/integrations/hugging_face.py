@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,18 +30,21 @@ def own_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
 
 
 def outline_of(
-    name: str, rows: int, tokens: int, dtype: torch.dtype
+    name: str, rows: int, tokens: int, dtype: torch.dtype | None
 ) -> tuple[nn.Module, dict[str, Tensor]]:
     """A model without weights, from a hub name, a folder or a config.json, and a batch for it."""
     try:
         import transformers
     except ModuleNotFoundError:
         raise InputError("This needs Transformers. Install it: pip install transformers") from None
+    if name.startswith((".", "/", "~")) and not Path(name).exists():
+        raise InputError(f"There is no file or folder {name}.")
     transformers.logging.set_verbosity_error()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(f"The config of {name} cannot be read. {error}") from None
+    dtype = dtype or config.dtype or torch.float32
     ids = torch.zeros(rows, tokens, dtype=torch.long)
     text = {"input_ids": ids, "labels": ids}
     tasks: list[tuple[Any, Any]] = [

@@ -28,6 +28,7 @@ _WEIGHT_BY_WEIGHT = (
     "transformers.optimization.Adafactor",
 )
 _OPERATORS_PER_SLICE = 30
+_SPARSE_TEMPORARIES = 3
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
@@ -57,6 +58,9 @@ def account(ledger: Ledger) -> None:
     lasting = graded & ~(updated & early)
     since = 0 if ledger.passes > 1 else ready[lasting] + 1
     ledger.hold(Kind.GRADIENTS, since, trace.end, sizes[lasting])
+    sparse = trace.sparse_bytes_per_row * ledger.setting.rows
+    ledger.hold_always(Kind.GRADIENTS, 2 * sparse)  # adding to one copies it
+    ledger.hold(Kind.WORKSPACE, trace.end, trace.end, _SPARSE_TEMPORARIES * sparse)
     ledger.spilled += state[away].sum()
     ledger.seconds += 2 * state[away].sum() / machine.transfer
     ledger.seconds += 4 * (sizes[updated].sum() + state.sum()) / machine.bandwidth

@@ -5,6 +5,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from snugfit.memory import pages
 from snugfit.memory.pages import Span
+from snugfit.memory.sweeper import Sweeper
 from snugfit.nn.tiers.tier import Stashed, span_of
 
 _OWN_FILES = "/proc/self/fd/"
@@ -31,6 +33,8 @@ class Disk:
         self._adopted = weakref.WeakKeyDictionary[torch.UntypedStorage, Span]()  # their mappings
         self._stashes: IO[bytes] | None = None
         self._end = 0
+        self._homes = weakref.WeakSet[torch.UntypedStorage]()
+        self._sweeper: Sweeper | None = None
 
     def new_home(self, like: Tensor) -> Tensor:
         with self._naming_the_folder(), self._new_file() as file:
@@ -38,6 +42,7 @@ class Disk:
             storage: Any = torch.UntypedStorage.from_file(
                 f"{_OWN_FILES}{file.fileno()}", True, like.nbytes
             )
+        self._homes.add(storage)
         strides = torch.empty_like(like, device="meta").stride()
         return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, strides)
 
@@ -58,8 +63,7 @@ class Disk:
     def release(self, home: Tensor) -> None:
         storage, span = home.untyped_storage(), span_of(home)
         if self.is_home(home):
-            whole = Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
-            pages.drop(span.widened(_MAPPED_NEARBY, whole))
+            pages.drop(span.widened(_MAPPED_NEARBY, _whole(storage)))
         elif mapping := self._adopted.get(storage):
             pages.drop_unchanged(span.widened(_MAPPED_NEARBY, mapping))
 
@@ -75,11 +79,27 @@ class Disk:
     def forget_stashes(self) -> None:
         self._end = 0  # writing over pages that are still cached is several times faster
 
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Saving a checkpoint between steps would otherwise make every home resident."""
+        self._stop_sweeping()
+        try:
+            yield
+        finally:
+            if homes := list(map(weakref.ref, self._homes)):
+                self._sweeper = Sweeper(partial(_drop_all, homes))
+
     def close(self) -> None:
+        self._stop_sweeping()
         if self._stashes:
             self._stashes.close()
         self._stashes = None
         self._adopted.clear()
+
+    def _stop_sweeping(self) -> None:
+        if self._sweeper:
+            self._sweeper.stop()
+        self._sweeper = None
 
     def _new_file(self) -> IO[bytes]:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -92,6 +112,18 @@ class Disk:
         except OSError as error:
             advice = f"{error.strerror}. Free some space, or choose another spill_dir"
             raise OSError(error.errno, advice, str(self._folder)) from error
+
+
+def _drop_all(homes: list[weakref.ref[torch.UntypedStorage]]) -> bool:
+    alive = [storage for home in homes if (storage := home()) is not None]
+    for storage in alive:
+        if storage.filename:  # still a mapping of its file
+            pages.drop(_whole(storage))
+    return bool(alive)
+
+
+def _whole(storage: torch.UntypedStorage) -> Span:
+    return Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
 
 class _OnDisk:

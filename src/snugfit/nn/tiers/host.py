@@ -1,5 +1,7 @@
 """Pinned host memory as the slower tier of a GPU."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -53,6 +55,9 @@ class Host:
         self.finish_bringing()
         while self._last:  # one by one, as freeing a long chain would recurse
             self._last.before, self._last = None, self._last.before
+
+    def in_step(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def close(self) -> None:
         self.forget_stashes()

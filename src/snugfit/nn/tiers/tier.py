@@ -1,5 +1,6 @@
 """What a slower tier provides, and moving a tensor there and back in slices."""
 
+from contextlib import AbstractContextManager
 from types import EllipsisType
 from typing import Protocol
 
@@ -35,6 +36,9 @@ class Tier(Protocol):
         """`data` is bytes. They are loaded in about the reverse order."""
 
     def forget_stashes(self) -> None: ...
+
+    def in_step(self) -> AbstractContextManager[None]:
+        """Between steps, the user's code may read any home."""
 
     def close(self) -> None: ...
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
+_RANKING = ("topk", "sort", "kthvalue", "median", "nanmedian")
 _FLOPS_PER_DRAW = 300  # a CPU draws random numbers on one thread
 # These first copy an input that is not laid out as they want it.
 _COPY_IF_STRIDED = ("softmax", "layer_norm", "group_norm", "embedding_dense", "nll_loss")
@@ -30,6 +31,23 @@ class Call(NamedTuple):
         if torch.Tag.nondeterministic_seeded not in self.operator.tags:
             return False
         return bool(self.named().get("dropout_p", "scaled_dot_product" not in self.name))
+
+    @property
+    def ranks_rows(self) -> bool:
+        """Whether it orders real numbers along the first axis, as hard-example mining does."""
+        if self.name not in _RANKING or not self.args[0].is_floating_point():
+            return False
+        return self.named().get("dim", -1 if self.name in _RANKING[:3] else 0) in (
+            0,
+            -self.args[0].ndim,
+        )
+
+    def sparse_gradient_bytes(self) -> float:
+        """Read from the lookup, since a fake one's gradient is dense."""
+        if self.name not in ("embedding", "_embedding_bag") or not self.named().get("sparse"):
+            return 0.0
+        table, indices = self.args[:2]
+        return number(indices.numel()) * table.shape[1] * table.element_size()
 
     def written(self) -> list[Tensor]:
         """The arguments that it changes."""

@@ -69,7 +69,8 @@ class Recorder:
         self._linear_outputs: dict[tuple[float, float], str] = {}
         self._sums: list[tuple[Storage, Storage]] = []  # of a shared weight's gradients
         self._head: str | None = None
-        self._is_random = False
+        self._is_random = self._ranks_rows = False
+        self._sparse_bytes = 0.0
         self._backward_start = NEVER
 
     def record(self, batch: Any, rows: int) -> Trace:
@@ -141,6 +142,8 @@ class Recorder:
             (call.flops(out), traffic[0], traffic[1], call.scratch(inputs, outputs))
         )
         self._is_random |= call.is_random
+        self._sparse_bytes += call.sparse_gradient_bytes()
+        self._ranks_rows |= is_activation and call.ranks_rows
         is_summing = call.name == "add" and self._backward_start != NEVER
         if is_summing and _outline(out) in self._shapes and not inputs[0]._is_view():
             self._sums.append((storages[0], storages[-1]))
@@ -218,8 +221,11 @@ class Recorder:
             modules=list(modules),
             unrepeatable=self._unrepeatable(changed),
             is_random=self._is_random,
+            ranks_rows=self._ranks_rows,
+            sparse_bytes_per_row=self._sparse_bytes / rows,
             changed_buffer=next(iter(changed), None),
-            may_update_early=all(len(times) == 1 for times in self._ready.values())
+            may_update_early=not self._sparse_bytes
+            and all(len(times) == 1 for times in self._ready.values())
             and all(needed <= ready.get(place, end) for place, needed, _ in saved_weights),
             head=self._head,
         )

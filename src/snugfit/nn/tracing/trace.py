@@ -55,6 +55,8 @@ class Trace:
     modules: list[str]
     unrepeatable: frozenset[int]  # blocks that would compute something else the second time
     is_random: bool
+    ranks_rows: bool
+    sparse_bytes_per_row: float  # of gradients
     changed_buffer: str | None
     may_update_early: bool  # no weight is needed after its gradient is ready
     head: str | None  # a linear layer whose output goes to a softmax
