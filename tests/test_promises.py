@@ -35,6 +35,13 @@ def test_an_old_checkpoint_goes_on_to_the_old_optimum(folder, name, tmp_path):
     assert model.report_.objective == pytest.approx(old.objective, rel=2 * model.tol)
 
 
+def test_the_public_names_for_networks():
+    from snugfit import nn
+
+    assert nn.__all__ == ["Estimate", "Plan", "estimate", "plan"]
+    assert [name for name in dir(nn.Plan) if name[0] != "_"] == ["close", "predicted_peak", "step"]
+
+
 def test_the_public_names():
     names = "Dataset ElasticNet ElasticNetCV InputError Lasso LassoCV LinearSVC LinearSVR"
     names += (

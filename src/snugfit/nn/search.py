@@ -14,7 +14,7 @@ from snugfit.nn.mix import OUTSIDE, Mix, Streamed, Update
 from snugfit.nn.techniques import activation_offload, allocator, checkpointing
 from snugfit.nn.traces import Traces
 
-_MOST_DOUBT = 0.07  # of the limit: a looser heap is faster, but its size is less certain
+_MOST_DOUBT = 0.07  # of the peak: a looser heap is faster, but its size is less certain
 _ALL_COUNTS_UP_TO = 6  # of micro-batches. Beyond, they grow by half
 
 
@@ -31,9 +31,8 @@ class Search:
         best, seconds = None, math.inf
         for frame in self._frames(allocator.thresholds(self._traces.setting.machine)):
             bare = self._forecast(frame)
-            if bare.seconds >= seconds or not (
-                self._freedom.guesses or not bare.ledger.trace.is_scaled
-            ):
+            is_wild_guess = bare.ledger.trace.is_scaled and not self._freedom.guesses
+            if bare.seconds >= seconds or is_wild_guess:
                 continue
             for ladder in [[frame]] if bare.worst <= room else _ladders(bare):
                 if fits(ladder[-1]):
@@ -46,11 +45,8 @@ class Search:
         return best
 
     def smallest(self) -> Forecast:
-        bare = list(
-            map(
-                self._forecast, self._frames(allocator.thresholds(self._traces.setting.machine)[:1])
-            )
-        )
+        tightest = allocator.thresholds(self._traces.setting.machine)[:1]
+        bare = list(map(self._forecast, self._frames(tightest)))
         fewest = min(each.mix.rows for each in bare)
         bare = [each for each in bare if each.mix.rows in (fewest, self._traces.setting.rows)]
         tops = [self._forecast(ladder[-1]) for each in bare for ladder in _ladders(each)]
@@ -103,10 +99,8 @@ def _ladders(bare: Forecast) -> Iterator[list[Mix]]:
     ledger, frame = bare.ledger, bare.mix
     trace, blocks = ledger.trace, ledger.trace.calls["block"]
     sizes = trace.storages["size"][trace.saves["storage"]] * trace.is_inner
-    gains, seconds = (
-        np.bincount(trace.saves["call"], sizes, blocks.size),
-        checkpointing.forward_seconds(ledger),
-    )
+    gains = np.bincount(trace.saves["call"], sizes, blocks.size)
+    seconds = checkpointing.forward_seconds(ledger)
     order = list(dict.fromkeys(blocks[:-1].tolist()))
     prices = {
         block: seconds[blocks == block].sum() / gains[blocks == block].sum()
@@ -117,18 +111,17 @@ def _ladders(bare: Forecast) -> Iterator[list[Mix]]:
     again = sorted(prices, key=lambda block: (block == order[-1], float(f"{prices[block]:.0e}")))
     cheap = [block for block in again if prices[block] < activation_offload.seconds_for(ledger, 1)]
     others = [block for block in order if block not in cheap]
-    for checkpointed, offloaded in (
-        (again, [OUTSIDE, *order]),
-        (cheap, [*others, OUTSIDE, *cheap]),
-        ([], [*order, OUTSIDE]),
-    )[: 3 if cheap else 2]:
-        ladder = [
-            frame._replace(checkpointed=frozenset(checkpointed[:k]))
-            for k in range(len(checkpointed) + 1)
-        ]
-        if checkpointed is again:
-            yield list(ladder)
-        yield ladder + [
-            ladder[-1]._replace(offloaded=frozenset(offloaded[: k + 1]))
-            for k in range(len(offloaded))
-        ]
+    yield _ladder(frame, again, [])
+    yield _ladder(frame, again, [OUTSIDE, *order])
+    yield _ladder(frame, cheap, [*others, OUTSIDE, *cheap])
+    if cheap:
+        yield _ladder(frame, [], [*order, OUTSIDE])
+
+
+def _ladder(frame: Mix, checkpointed: list[int], offloaded: list[int]) -> list[Mix]:
+    ladder = [frame]
+    for block in checkpointed:
+        ladder.append(ladder[-1]._replace(checkpointed=ladder[-1].checkpointed | {block}))
+    for block in offloaded:
+        ladder.append(ladder[-1]._replace(offloaded=ladder[-1].offloaded | {block}))
+    return ladder

@@ -22,7 +22,7 @@ from snugfit.nn.preserving import (
     generators_preserved,
 )
 from snugfit.nn.techniques.saving import Pack, Unpack, saving_by
-from snugfit.nn.tracing.recorder import COPIED_BUFFER_BYTES
+from snugfit.nn.tracing.log import COPIED_BUFFER_BYTES
 from snugfit.nn.trees import map_tensors
 
 
