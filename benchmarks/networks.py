@@ -139,8 +139,8 @@ def against_hand_settings(folder: Path, _rows: int, repeats: int) -> None:
 
     peak = (plain := Trainer.plain(name)).peak
     results.append(("By hand", "Plain", peak // MB, 1.0))
-    race(plain, planned(4, 0.35) | by_hand(1, 8, 1))
-    race(Trainer(name, "hand", 0, 0), planned(0.75, 0.55) | by_hand(0, 4, 2, 1))
+    race(plain, planned(4, 0.35) | by_hand(1, 1))
+    race(Trainer(name, "hand", 0, 0), planned(0.55) | by_hand(0, 2, 1))
     rows = [
         [tool, label, f"{size}", f"{ratio:.2f}×"] for tool, label, size, ratio in sorted(results)
     ]
