@@ -88,6 +88,11 @@ class Budget:
             if (excess := meter.resident() - ceiling) > 0:
                 raise self._refusal(excess + later, purpose)
 
+    def tidy(self) -> None:
+        """Return the freed memory that has piled up in malloc, once that reaches the margin."""
+        if meter.resident() > self.limit.ceiling - MARGIN:
+            meter.return_freed_memory()
+
     def nominal_room(self, known_bytes: int) -> int:
         """A cautious guess at the room left beside `known_bytes`, from the stated limit alone.
 

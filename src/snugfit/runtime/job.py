@@ -42,6 +42,7 @@ class Job:
     def advance(self, share: float) -> None:
         """This share of the current stage is done."""
         self.timeline.sample()
+        self.budget.tidy()
         self.progress.advance(share)
 
     @contextmanager

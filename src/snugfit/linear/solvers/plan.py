@@ -15,6 +15,7 @@ BLOCK_BYTES = 160  # what dealing and planning take for each block
 # Larger windows mix no better, and push the weights out of the CPU's cache.
 WINDOW_BYTES = 8 * MB
 LEAST_WINDOW_BYTES = 2 * MB
+ARENA_BYTES = 2 * MB  # of freed memory that malloc keeps for a thread
 
 
 class Shape(NamedTuple):
@@ -65,13 +66,15 @@ def reserve_plan(
         f"fitting {source.features:,} features",
         most=cost(shape, job.threads)
         + row_state_bytes * source.rows * shape.tasks
+        + ARENA_BYTES * job.threads
         + source.disk_bytes,
     ) as granted:
         while cost(shape, 1) > granted:  # the process holds more than an ordinary one
             shape = shape_for(room := room // 2)
         threads = threads_within(granted, lambda count: cost(shape, count), job.threads)
         spare, state = granted - cost(shape, threads), row_state_bytes * source.rows * shape.tasks
-        plan = Plan(shape, threads, spare < state, spare - (0 if spare < state else state))
+        for_data = spare - (0 if spare < state else state) - ARENA_BYTES * threads
+        plan = Plan(shape, threads, spare < state, max(0, for_data))
         source.keep_resident(plan.resident_bytes)
         try:
             yield plan
