@@ -17,6 +17,13 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("snugfit")
 
 
+def write_at(descriptor: int, data: memoryview, at: int) -> None:
+    rest = data.cast("B")
+    while rest:  # a disk that is nearly full takes a part, and reports it next time
+        written = os.pwrite(descriptor, rest, at)
+        rest, at = rest[written:], at + written
+
+
 class Vector(Protocol):
     """Starts as zeros. Threads may read and write separate ranges at once."""
 
@@ -54,11 +61,8 @@ class SpilledVector:
         os.preadv(self._file.fileno(), [out.data], 8 * start)
 
     def write(self, start: int, values: Array) -> None:
-        rest, at = values.data.cast("B"), 8 * start
         try:
-            while rest:  # a disk that is nearly full takes a part, and reports it next time
-                written = os.pwrite(self._file.fileno(), rest, at)
-                rest, at = rest[written:], at + written
+            write_at(self._file.fileno(), values.data, 8 * start)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self._folder)) from error
 

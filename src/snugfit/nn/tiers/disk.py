@@ -14,6 +14,7 @@ from torch import Tensor
 
 from snugfit.memory import pages
 from snugfit.memory.pages import Span
+from snugfit.memory.spill import write_at
 from snugfit.memory.sweeper import Sweeper
 from snugfit.nn.tiers.tier import Stashed, span_of
 
@@ -70,10 +71,8 @@ class Disk:
     def stash(self, data: Tensor) -> Stashed:
         with self._naming_the_folder():
             self._stashes = self._stashes or self._new_file()
-            rest, start = data.numpy().data, self._end
-            while rest:  # a disk that is nearly full takes a part, and reports it next time
-                written = os.pwrite(self._stashes.fileno(), rest, self._end)
-                rest, self._end = rest[written:], self._end + written
+            write_at(self._stashes.fileno(), data.numpy().data, start := self._end)
+        self._end += data.numel()
         return _OnDisk(self._stashes, start, data.numel())
 
     def forget_stashes(self) -> None:
