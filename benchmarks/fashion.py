@@ -19,9 +19,20 @@ def pixels_and_classes() -> tuple[np.ndarray, np.ndarray]:
     return pixels, _idx_bytes("train-labels-idx1-ubyte.gz", 8)
 
 
-def relu_features(features: int = 1000, rows: int = 60_000) -> tuple[np.ndarray, np.ndarray]:
+def generated_pixels_and_classes(rows: int = 60_000) -> tuple[np.ndarray, np.ndarray]:
+    """For a machine without the images: ten overlapping classes, and a steep spectrum."""
+    rng = np.random.default_rng(0)
+    classes, sizes = rng.integers(10, size=rows), np.arange(1, 201) ** -0.8
+    hidden = 0.7 * rng.normal(size=(10, 200))[classes] + rng.normal(size=(rows, 200))
+    pixels = (hidden * sizes).astype(np.float32) @ rng.standard_normal((200, 784), np.float32)
+    return (0.3 + pixels / 4).clip(0, 1), classes
+
+
+def relu_features(
+    features: int = 1000, rows: int = 60_000, images=pixels_and_classes
+) -> tuple[np.ndarray, np.ndarray]:
     """Centred features, and labels of -1 and 1. Rows have norm 1, or columns if it is wide."""
-    pixels, classes = (each[:rows] for each in pixels_and_classes())
+    pixels, classes = (each[:rows] for each in images())
     projection = np.random.default_rng(0).standard_normal((784, features), np.float32)
     X = np.maximum(pixels @ projection, 0)
     X -= X.mean(axis=0)

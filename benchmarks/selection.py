@@ -25,6 +25,7 @@ from snugfit.linear.solvers.driver import Driver
 from snugfit.linear.solvers.dual.learner import Approach
 from snugfit.linear.solvers.dual.solver import DualAscent, load_kernels
 from snugfit.linear.solvers.dual.working_set import ROW_BYTES
+from snugfit.linear.solvers.placement import Placement, Request
 from snugfit.linear.solvers.plan import LEAST_WINDOW_BYTES, Plan, Shape
 from snugfit.linear.solvers.task import Stopping, Task, View, Workspace
 from snugfit.runtime.job import start_job
@@ -96,7 +97,7 @@ def _fit(store: snugfit.Dataset, rule: Rule, seconds: float, seed: int = 0) -> R
         plan = Plan(Shape(1, window, working_set, 0), job.threads, spill=False, resident_bytes=0)
         job.progress = watch = _Watch(seconds)
         start = time.perf_counter()
-        workspace = Workspace(data, np.sign, job, seed)
+        workspace = Workspace(data, np.sign, job, seed, Placement(Request("cpu"), job))
         solver = rule.solver([task], [Approach(glance(data), 0, math.inf)], workspace, plan)
         if not selecting:
             solver.repeat(rule.epochs)

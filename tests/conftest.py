@@ -1,4 +1,10 @@
+import os
+from pathlib import Path
+
 import pytest
+
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
 
 @pytest.fixture(autouse=True)

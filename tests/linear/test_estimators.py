@@ -122,7 +122,7 @@ def test_features_that_are_all_zero_leave_the_majority(model):
         (LogisticRegression(tol=-1), "tol is -1"),
         (LogisticRegression(max_iter=0), "max_iter is 0"),
         (LogisticRegression(n_jobs=0), "threads"),
-        (LogisticRegression(device="cuda"), "only on the CPU"),
+        (LogisticRegression(device="gpu"), '"auto", "cpu" or "cuda"'),
         (LinearSVC(loss="logistic"), "loss is"),
     ],
 )

@@ -42,7 +42,10 @@ def train(
         Path | None, Option(metavar="DIR", help="Save each pass here, and go on from there.")
     ] = None,
     memory_limit: MemoryLimit = "auto",
-    device: Annotated[str, Option(metavar="auto|cpu", help="Where to fit.")] = "auto",
+    device: Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to fit.")] = "auto",
+    device_memory_limit: Annotated[
+        str, Option(metavar="SIZE", help="A ceiling on the GPU's memory.")
+    ] = "auto",
     threads: Threads = None,
     as_json: Json = False,
     **options: Any,
@@ -63,14 +66,16 @@ def train(
         from snugfit.linear.curves import Curves
         from snugfit.linear.evaluation import evaluate
         from snugfit.linear.model_file import save_model
+        from snugfit.linear.solvers.placement import Request
         from snugfit.report.html import Quality, write_page
         from snugfit.report.summaries import aligned, fit_lines, metrics_lines, search_text
 
-        fitting.check_device(device)
         if held_out and held_out.source != training.source:
             check_validation(training, held_out, job)
         settings = settings_of(chosen, tol, max_passes)
-        rows = fitting.Training(training, seed=seed, checkpoint=checkpoint)
+        rows = fitting.Training(
+            training, seed=seed, checkpoint=checkpoint, device=Request(device, device_memory_limit)
+        )
         if chosen["cv"]:
             fitted = cross_validate(rows, settings, search_of(chosen, settings.l1_ratio), job)
         else:

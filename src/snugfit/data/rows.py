@@ -137,6 +137,18 @@ def sum_rows(rows: Rows, scales: Array, out: Array) -> None:
 
 
 @kernel
+def largest_square(rows: Rows, first: int, end: int) -> float:
+    """Of ‖x‖, among these rows."""
+    largest = 0.0
+    for row in range(first, end):
+        square = 0.0
+        for entry in range(rows.offsets[row], rows.offsets[row + 1]):
+            square += value_of(rows.values, entry) ** 2
+        largest = max(largest, square)
+    return largest
+
+
+@kernel
 def copy_rows(source: Rows, picks: Array, target: Rows, first_row: int) -> None:
     """Make the picked rows the rows of `target` from `first_row` on.
 

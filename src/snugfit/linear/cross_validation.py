@@ -102,7 +102,7 @@ def _by_folds(
     fitter: Fitter, candidates: list[Settings], folds: list[Fold], scoring: str | Scorer
 ) -> tuple[Array, float]:
     """Each candidate's score on each fold, and the largest gap of those fits."""
-    (source, encode, job, _), gap = fitter.workspace, 0.0
+    (source, encode, job, *_), gap = fitter.workspace, 0.0
     outputs = fitter.targets.outputs([fold.train for fold in folds])
     orders = [Order(settings, each) for settings in candidates for each in outputs]
     scores = np.empty(len(orders))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from snugfit.linear.model import FitReport, LinearModel
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.checkpoint import Checkpoint, checkpoint_file
 from snugfit.linear.solvers.driver import Driver
+from snugfit.linear.solvers.placement import Placement, Request
 from snugfit.linear.solvers.task import Stopping, Task, Workspace
 from snugfit.linear.targets import Output, Targets
 from snugfit.memory import meter
@@ -35,6 +36,7 @@ class Training(NamedTuple):
     seed: int = 0
     checkpoint: PathLike | None = None
     start: LinearModel | None = None
+    device: Request = Request()
 
 
 class Order(NamedTuple):
@@ -61,11 +63,15 @@ def open_fitter(training: Training, settings: Settings, job: Job) -> Iterator["F
     if not settings.family.classifies and np.ndim(y) == 2 and np.shape(y)[1] > 1:
         columns = np.asarray(y)
         y = columns[:, 0]
-    with open_source(training.X, y, job, weights=training.weights) as source:
+    with (
+        closing(Placement(training.device, job)) as placement,
+        open_source(training.X, y, job, weights=training.weights) as source,
+    ):
         targets = Targets(source, settings, job, columns)
         if source.features == 0:
             raise InputError(f"{source.name} has labels but no features. Check its format.")
-        yield Fitter(Workspace(source, targets.encode, job, training.seed), targets, training)
+        workspace = Workspace(source, targets.encode, job, training.seed, placement)
+        yield Fitter(workspace, targets, training)
 
 
 class Fitter(NamedTuple):
@@ -134,7 +140,7 @@ class Fitter(NamedTuple):
                 coef[score], intercept[score] = task.coef[place], task.intercept[place]
             objective += task.bounds.primal * settings.problem(view.total_weight, len(scores))[1]
         coef[intercept == _ABSENT_CLASS_SCORE] = 0
-        gap = max(task.gap for task in tasks)
+        gap, placement = max(task.gap for task in tasks), self.workspace.placement
         report = FitReport(
             rows=source.used_rows,
             features=source.features,
@@ -145,6 +151,7 @@ class Fitter(NamedTuple):
             bytes_moved={
                 "disk_to_memory": source.bytes_from_disk,
                 "memory_to_working_set": job.bytes_to_working_set,
+                **placement.bytes_moved,
             },
             gap_by_pass=gap_by_pass,
             seconds=job.timeline.elapsed,
@@ -154,6 +161,9 @@ class Fitter(NamedTuple):
             memory_by_second=list(map(list, job.timeline.memory)),
             float16=source.float16,
             gap_is_estimate=not settings.is_penalised,
+            device=placement.name,
+            device_reason=placement.reason,
+            peak_device_memory=placement.peak_memory,
         )
         return LinearModel(
             coef,
@@ -173,11 +183,6 @@ class Fitter(NamedTuple):
         fixed[settings.family.strength] = fixed.pop("strength")
         data = [source.content_digest(), source.rows, source.features, self.targets.digest()]
         return fixed | {"data": data}
-
-
-def check_device(device: str) -> None:
-    if device not in ("auto", "cpu"):
-        raise InputError(f'The device is "{device}", but fits run only on the CPU. Use "auto".')
 
 
 def _worst_gaps(tasks: list[Task]) -> list[float]:

@@ -25,7 +25,7 @@ _MATRICES, _ROW_COPIES = 7, 4
 
 def left_out(fitter: Fitter, alphas: list[float], fit_intercept: bool) -> Generator[Scored]:
     """Windows with the targets' scores for each of `alphas`, side by side."""
-    (source, encode, job, _), targets = fitter.workspace, fitter.targets
+    (source, encode, job, *_), targets = fitter.workspace, fitter.targets
     side = source.features + fit_intercept
     shape = WindowShape.within(
         source, WINDOW_BYTES, 8 * _ROW_COPIES * (side + len(alphas) * targets.scores)

@@ -34,6 +34,9 @@ class FitReport:
     float16: bool  # the objective and the gap are then for the rounded data
     gap_is_estimate: bool = False  # without a penalty there is no finite bound
     cross_validation: dict[str, Any] | None = field(default=None, repr=False)
+    device: str = "cpu"
+    device_reason: str = ""
+    peak_device_memory: int = 0
 
 
 class Predictor(NamedTuple):

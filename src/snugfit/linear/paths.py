@@ -81,7 +81,7 @@ def fit_in_groups(
 
 def _strongest_pull(fitter: Fitter, settings: Settings, outputs: list[Output]) -> float:
     """The largest |Σ a x| at the model without features."""
-    source, encode, job, _ = fitter.workspace
+    source, encode, job, *_ = fitter.workspace
     problems = [settings.problem(view.total_weight, len(scores))[0] for view, scores in outputs]
     width = sum(problem.scores for problem in problems)
     shape = WindowShape.within(source, LEAST_WINDOW_BYTES, 100 * width)

@@ -35,6 +35,11 @@ class Limit:
         return cls(held + extra, held)
 
 
+def check_limit(setting: LimitSetting, what: str) -> None:
+    if (text := str(setting).strip().lower()) != "auto":
+        parse_size(text[1:] if text.startswith("+") else setting, what)
+
+
 def parse_size(size: LimitSetting, what: str) -> int:
     """Bytes from a number or a text. MB and GB are powers of 1000, MiB and GiB of 1024."""
     try:

@@ -30,13 +30,17 @@ def fit_lines(report: FitReport) -> Lines:
     if report.gap_is_estimate and report.converged:
         verdict = "an estimate, as there is no penalty"
     rounded = ", for the data rounded to float16" if report.float16 else ""
-    return {
+    lines = {
         "data": f"{report.rows:,} rows, {report.features:,} features",
         "objective": f"{report.objective:.8g}",
         "gap": f"{report.gap:.2e} ({verdict}{rounded})",
         "passes": f"{report.passes}, in {report.seconds:.1f} s",
         "peak memory": " of ".join(map(format_size, (report.peak_memory, report.memory_limit))),
     }
+    if report.device_reason:
+        held = f", {format_size(report.peak_device_memory)}" * bool(report.peak_device_memory)
+        lines["device"] = f"{report.device}{held} ({printable(report.device_reason)})"
+    return lines
 
 
 def metrics_lines(metrics: Metrics, prefix: str = "") -> Lines:

@@ -1,1 +1,1 @@
-"""The arithmetic of a pass, on the CPU: coordinate ascent, Gram matrices, quadratic models."""
+"""Where the heavy arithmetic runs: on the CPU or a GPU, behind the protocol in `backend`."""

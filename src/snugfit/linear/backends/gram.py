@@ -70,7 +70,7 @@ class DenseGrams(Grams):
     def add(self, rows: Rows, picks: Array, factors: list[Array]) -> None:
         while picks.size:
             out = self._staged[self._count : self._count + picks.size]
-            _gather(rows, picks[: len(out)], self._chosen, self._places, out)
+            gather(rows, picks[: len(out)], self._chosen, self._places, out)
             self._factors.append([each[: len(out)].astype(out.dtype) for each in factors])
             picks, factors = picks[len(out) :], [each[len(out) :] for each in factors]
             self._count += len(out)
@@ -79,6 +79,7 @@ class DenseGrams(Grams):
 
     def finish(self) -> list[Array]:
         self._flush()
+        self._collect()
         units = 1 / np.append(self._chosen.scales, 1)
         for variables, matrix in zip(self._lists, self._sums, strict=True):
             for start in range(0, len(matrix), PANEL):
@@ -90,8 +91,14 @@ class DenseGrams(Grams):
     def _flush(self) -> None:
         if not self._count:
             return
-        staged = self._staged[: self._count]
         factors = [np.concatenate(each) for each in zip(*self._factors, strict=True)]
+        self._add_staged(self._staged[: self._count], factors)
+        self._count, self._factors = 0, []
+
+    def _collect(self) -> None:
+        """Bring the sums up to date, at least on and below their diagonals."""
+
+    def _add_staged(self, staged: Array, factors: list[Array]) -> None:
         for variables, matrix in zip(self._lists, self._sums, strict=True):
             scores, scales = variables.scores, factors[variables.factors]
             scales = scales[:, scores[:1]] if scores[0] == scores[-1] else scales[:, scores]
@@ -104,7 +111,6 @@ class DenseGrams(Grams):
             threads = min(self._threads, len(starts))
             for _ in ordered_map(partial(_add_panel, weighted, matrix), starts, threads):
                 pass
-        self._count, self._factors = 0, []
 
 
 class SparseGrams(Grams):
@@ -137,7 +143,7 @@ class SparseGrams(Grams):
 def load_gram_kernels(layout: Layout, *, pairs: bool, rough: bool) -> None:
     rows, picks, places = layout.allocate(0, 0), np.empty(0, np.int64), np.empty(0, np.int32)
     for dtype in (np.float64, np.float32)[: 1 + rough]:
-        _gather(
+        gather(
             rows, picks, Chosen(picks, np.empty(0), np.empty(0)), places, np.empty((0, 1), dtype)
         )
     if pairs:
@@ -146,7 +152,7 @@ def load_gram_kernels(layout: Layout, *, pairs: bool, rough: bool) -> None:
         _mirror(empty)
 
 
-def _gather(rows: Rows, picks: Array, chosen: Chosen, places: Array, out: Array) -> None:
+def gather(rows: Rows, picks: Array, chosen: Chosen, places: Array, out: Array) -> None:
     (_gather_dense if rows.indices is None else _gather_sparse)(rows, picks, chosen, places, out)
 
 

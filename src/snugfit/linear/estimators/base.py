@@ -26,6 +26,7 @@ from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.model_file import save_model
 from snugfit.linear.prediction import score_windows
 from snugfit.linear.settings import Settings
+from snugfit.linear.solvers.placement import Request
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import LimitSetting
 from snugfit.runtime.files import PathLike
@@ -54,8 +55,10 @@ checkpoint : path or None, default=None
     A folder in which each pass is saved. The same fit, run again, goes on from there.
 spill_dir : path or None, default=None
     Where per-row state goes when memory is short. None is the cache folder.
-device, device_memory_limit
-    Fits run on the CPU, so `device` is "auto" or "cpu".
+device : {"auto", "cpu", "cuda"}, default="auto"
+    "auto" takes a GPU if there is one and the job repays it. `report_` says which, and why.
+device_memory_limit : int or str, default="auto"
+    A ceiling on what PyTorch reserves on the GPU, in the forms of `memory_limit`.
 
 Attributes
 ----------
@@ -147,7 +150,6 @@ class LinearEstimator(BaseEstimator):
         )
 
     def _training(self, X: Any, y: Any, weights: Any) -> fitting.Training:
-        fitting.check_device(self.device)
         if y is not None and not np.ma.is_masked(y):
             y = _checked_labels(np.asarray(y), self._several_targets)
         start = (
@@ -156,7 +158,8 @@ class LinearEstimator(BaseEstimator):
             else None
         )
         seed = check_random_state(self.random_state).randint(2**31)
-        return fitting.Training(X, y, weights, seed, self.checkpoint, start)
+        device = Request(self.device, self.device_memory_limit)
+        return fitting.Training(X, y, weights, seed, self.checkpoint, start, device)
 
     def _fit(self, training: fitting.Training, settings: Settings, job: Job) -> LinearModel:
         return fitting.fit(training, settings, job)

@@ -51,6 +51,7 @@ class Driver:
             self._glance = glance(source)
         if not math.isfinite(self._glance.mean_square):
             raise InputError(OVERFLOW)
+        self._place()
         with ExitStack() as stack:
             if self._checkpoint and self._checkpoint.path.exists():
                 self._resume(*stack.enter_context(self._checkpoint.load()))
@@ -80,8 +81,16 @@ class Driver:
                     self._save(self._checkpoint, solver)
             job.progress.passed(len(self.gap_by_pass), self.gap_by_pass[-1])
 
+    def _place(self) -> None:
+        workspace, tasks = self._workspace, self._tasks
+        seconds = sum(routes.gpu_work(task, workspace, self._glance, self._room) for task in tasks)
+        scores = max(task.problem.scores for task in tasks)
+        workspace.placement.choose(workspace.source, len(tasks), scores, seconds)
+        self._room = nominal_room(workspace, tasks)
+
     def _open_solver(self, waiting: list[Task], stack: ExitStack) -> Solver:
         workspace, room = self._workspace, self._room
+        workspace.backend.clear()
         for task in waiting:
             self._start_from_a_neighbour(task)
         by_duals = [

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from snugfit.data.source import Source
 from snugfit.data.windows import WindowShape
+from snugfit.linear.solvers.placement import WORKING_BYTES
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.limits import MB
 from snugfit.runtime.threads import in_flight, threads_within
@@ -45,7 +46,8 @@ def window_within(source: Source, room: int, row_bytes: int) -> WindowShape:
 
 def nominal_room(workspace: Workspace, tasks: list[Task]) -> int:
     results = sum(task.coef.nbytes for task in tasks)
-    return workspace.job.budget.nominal_room(workspace.source.held_bytes + results)
+    libraries = workspace.placement.host_bytes
+    return workspace.job.budget.nominal_room(workspace.source.held_bytes + results + libraries)
 
 
 @contextmanager
@@ -54,11 +56,12 @@ def reserve_plan(
 ) -> Iterator[Plan]:
     """`shape_for(0)` is the least that will do. `row_state_bytes` are for each row and task."""
     source, job = workspace.source, workspace.job
+    for_a_gpu = WORKING_BYTES * workspace.backend.is_remote
 
     def cost(shape: Shape, threads: int) -> int:
         windows = in_flight(threads) * shape.window.size
         reading = BLOCK_BYTES * source.block_rows.size + threads * source.read_bytes
-        return shape.size + threads * shape.thread_size + windows + reading
+        return shape.size + threads * shape.thread_size + windows + reading + for_a_gpu
 
     shape = shape_for(room)
     with job.budget.reserve(

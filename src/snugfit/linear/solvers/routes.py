@@ -3,13 +3,15 @@
 import math
 
 from snugfit.data.columns import Glance
-from snugfit.linear.solvers.newton.costs import Costs, is_narrow
+from snugfit.linear.solvers.newton.costs import NARROW, Costs, is_narrow, side_within
+from snugfit.linear.solvers.newton.quasi_newton import block_side
 from snugfit.linear.solvers.task import Task, Workspace
 
 # A stiffness is a row's pull on its own score. Dual ascent takes about that many passes or more.
 _EASY, _WORTH_A_TRY, _HOPELESS = 0.5, 30.0, 1000.0
 # Dual ascent hands over once it looks like needing more passes than this.
 _PATIENCE_IF_NARROW, _PATIENCE_IF_WIDE, _PATIENCE_AT_A_KINK = 20, 80, 1000
+_PASSES_OF_INNER_WORK, _GRAMS, _ROWS_PER_VARIABLE = 30, 5, 20  # in a typical fit
 
 
 def stiffness(task: Task, workspace: Workspace, glance: Glance) -> float:
@@ -30,6 +32,21 @@ def starts_on_duals(task: Task, workspace: Workspace, glance: Glance, room: int)
     if narrow:
         return stiff <= _EASY and not task.warm and not Costs(source, 1).is_cheap(source.features)
     return not source.layout.dense or stiff <= _WORTH_A_TRY
+
+
+def gpu_work(task: Task, workspace: Workspace, glance: Glance, room: int) -> float:
+    """Roughly the seconds of one core that a GPU would save. The CPU still makes the passes."""
+    source, scores = workspace.source, task.problem.scores
+    costs = Costs(source, scores)
+    if starts_on_duals(task, workspace, glance, room):
+        is_slow = task.has_kinks and stiffness(task, workspace, glance) > _EASY
+        return is_slow * _PASSES_OF_INNER_WORK * costs.of_pass / 1e9
+    side = block_side(source.features, scores, side_within(room))
+    if task.problem.penalty.has_corner:
+        side = min(source.features, source.rows, NARROW)
+    if costs.by_pairs(side):
+        return 0.0
+    return scores * _GRAMS * costs.of_gram(side, min(source.rows, _ROWS_PER_VARIABLE * side)) / 1e9
 
 
 def patience(task: Task, workspace: Workspace, room: int) -> int:

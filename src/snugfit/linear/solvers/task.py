@@ -14,9 +14,11 @@ import numpy as np
 from snugfit.data.source import Source
 from snugfit.data.windows import LabelEncoder, LabelWindow
 from snugfit.errors import InputError
+from snugfit.linear.backends.backend import Backend
 from snugfit.linear.objective.bounds import Bounds
 from snugfit.linear.objective.problem import Problem
 from snugfit.linear.objective.squared import Squared
+from snugfit.linear.solvers.placement import Placement
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
@@ -30,6 +32,11 @@ class Workspace(NamedTuple):
     encode: LabelEncoder  # to a class's place, or to a number
     job: Job
     seed: int
+    placement: Placement
+
+    @property
+    def backend(self) -> Backend:
+        return self.placement.backend
 
 
 @dataclass(eq=False)

@@ -12,7 +12,8 @@ import numpy as np
 from snugfit.data.columns import Glance
 from snugfit.data.products import SquareSums, times
 from snugfit.data.windows import Window
-from snugfit.linear.backends.ascent import Batch, Live, ascend, live_scores
+from snugfit.linear.backends.ascent import Batch, Live, ascend
+from snugfit.linear.backends.merging import scores_of
 from snugfit.linear.objective.dual_certificate import DualCertificate, Tally
 from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.dual.anchors import Anchors
@@ -29,7 +30,6 @@ INNER_GAP_SHARE = 0.05  # the working set is solved to this share of the last ce
 INNER_PASSES = 4  # but for at most as many updates as this many passes make,
 LEAST_INNER_ENTRIES = 20_000_000  # or as touch this many entries
 ROW_COST_IN_ENTRIES = 30
-LEAST_UPDATES_PER_CHECK = 2000
 PASSES_TO_JUDGE = 6  # the pace is that of up to this many passes, after as many again
 
 
@@ -69,9 +69,14 @@ class Learner:
             (task.intercept if task.warm else task.null_model.intercept)[0]
         )
         self._intercept = InterceptRule(task, approach.glance, response)
-        # With anchors, a smooth loss converges as fast without one.
-        self._working_set_bytes = plan.shape.fast * (not self._anchors or task.has_kinks)
-        self._working_set: WorkingSet | None = None
+        backend, source = workspace.backend, workspace.source
+        self._solver = backend.row_solver(
+            task.problem, self._live, source, self._rng, plan.shape.tasks
+        )
+        # With anchors, a smooth loss converges as fast on the CPU without a working set.
+        wanted = backend.is_remote or not self._anchors or task.has_kinks
+        self._working_set_bytes = plan.shape.fast * wanted
+        self._working_set = WorkingSet(source, plan.shape.fast) if backend.is_remote else None
         self._moving = np.empty(0, np.int64)  # the members that are not at rest
         self._last_gap = sys.float_info.max
         self._updating = True
@@ -121,15 +126,16 @@ class Learner:
         self._certificate.add(prepared.terms)
         if not self._updating:
             return
-        self._ascend(prepared.batch, prepared.order)
+        ascend(self._problem, prepared.batch, prepared.order, self._live, self._intercept.stride)
         self._duals.save_window(window, prepared.batch.duals)
         if self._working_set and prepared.offer:
             self._working_set.offer(prepared.batch, *prepared.offer)
+        if self._moving.size:
             # Mend what the window did to the members, while helpers score the next windows.
-            count = min(self._moving.size, window.count)
-            self._ascend(self._working_set.members, self._rng.choice(self._moving, count, False))
+            self._solver.mend(self._moving, window.count, self._intercept.stride)
 
     def end_pass(self) -> None:
+        self._solver.settle(self._intercept.stride)
         task, bounds = self.task, self._certificate.bounds()
         task.offer(self._frozen, self._frozen_intercept, bounds)
         task.finished = task.is_close
@@ -159,7 +165,7 @@ class Learner:
         self._intercept.curvature = state["intercept_curvature"]
         self._rng.bit_generator.state = state["generator"]
         self._last_gap = state["last_gap"]
-        if state["working_set"]:
+        if state["working_set"] and self._working_set_bytes:
             self._working_set = WorkingSet(self._workspace.source, self._working_set_bytes)
 
     def _vectors(self) -> list[Array]:
@@ -185,7 +191,9 @@ class Learner:
         """Renew and solve the working set, once passes alone have proved slow."""
         settled = self.task.has_kinks or len(self.task.gap_by_pass) >= SETTLING_PASSES
         if self._working_set:
-            self._working_set.reselect(self._priorities(self._working_set.with_arrivals))
+            priority = self._priorities(self._working_set.with_arrivals)
+            survivors = self._working_set.reselect(priority, self._solver.capacity)
+            self._solver.admit(self._working_set.members, survivors)
             self._solve(self._working_set, INNER_GAP_SHARE * gap / self._problem.C)
             self._save_members()
         elif gap > SLOW_PASS * self._last_gap and self._working_set_bytes and settled:
@@ -203,19 +211,11 @@ class Learner:
         while True:
             priority = self._priorities(members)
             self._moving = np.flatnonzero(priority >= 0)
-            if allowed <= 0 or not priority[self._moving].sum() > max(target, 0):
+            gap = float(priority[self._moving].sum())
+            if allowed <= 0 or not gap > max(target, 0):
                 return
-            # Enough updates that checking on all the members stays a small part of the work.
-            epochs = -(-max(2 * working_set.size, LEAST_UPDATES_PER_CHECK) // self._moving.size)
-            order = self._rng.permuted(np.tile(self._moving, (epochs, 1)), axis=1).ravel()
             self._intercept.recentre(self._live)
-            self._ascend(members, order)
-            allowed -= order.size + working_set.size
-
-    def _ascend(self, batch: Batch, order: Array) -> None:
-        ascend(self._problem, batch, order, self._live, self._intercept.stride)
+            allowed -= self._solver.improve(self._moving, gap, target, self._intercept.stride)
 
     def _priorities(self, batch: Batch) -> Array:
-        live, scores = self._live, np.empty(batch.targets.size)
-        live_scores(batch.rows, live.table, live.zone, live.intercept, scores)
-        return priorities(self._problem.loss, batch, scores)
+        return priorities(self._problem.loss, batch, scores_of(batch, self._live))

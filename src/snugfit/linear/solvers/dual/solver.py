@@ -29,8 +29,10 @@ STIFFNESS_TO_ANCHOR = 2.0
 FEATURE_BYTES = 2 * 8  # for each task: the live and the frozen weights
 ANCHORED_FEATURE_BYTES = 3 * 8 + 2
 SURVEY_FEATURE_BYTES = 5 * 8
+MERGING_FEATURE_BYTES = 8
 TASK_ROW_BYTES = 48  # in a window, for each task after the first
 LEAST_WORKING_SET_BYTES = 2 * MB
+HOST_BYTES_PER_DEVICE_BYTE = 6  # a working set has arrivals and more state, and may be in float64
 
 
 class DualAscent:
@@ -88,20 +90,23 @@ class DualAscent:
 def open_dual_ascent(
     tasks: list[Task], approaches: list[Approach], workspace: Workspace, room: int
 ) -> Iterator[DualAscent]:
-    source = workspace.source
+    source, backend = workspace.source, workspace.backend
     anchored = [_is_anchored(*pair, source) for pair in zip(tasks, approaches, strict=True)]
     with workspace.job.loading_kernels():
         for task, is_anchored in zip(tasks, anchored, strict=True):
             load_kernels(task, source, is_anchored)
     each = source.features * (ANCHORED_FEATURE_BYTES if any(anchored) else FEATURE_BYTES)
+    each += source.features * MERGING_FEATURE_BYTES * backend.is_remote
     survey = source.features * SURVEY_FEATURE_BYTES * any(anchored)
     all_rows = ROW_BYTES * source.rows + source.layout.entry_bytes * source.entries
 
     def shape_for(room: int) -> Shape:
         count = min(len(tasks), max(1, room // 2 // (each + LEAST_WORKING_SET_BYTES)))
+        count = min(count, max(1, backend.room // (2 * backend.least_for_rows(source))))
         room = max(0, room - count * each - survey)
         window = window_within(source, room, ROW_BYTES + TASK_ROW_BYTES * (count - 1))
-        working_set = min(max(room // 2 // count, LEAST_WORKING_SET_BYTES), 2 * all_rows)
+        working_set = min(room // 2, HOST_BYTES_PER_DEVICE_BYTE * backend.room) // count
+        working_set = min(max(working_set, LEAST_WORKING_SET_BYTES), 2 * all_rows)
         return Shape(count, window, working_set, survey + count * (each + working_set))
 
     with reserve_plan(workspace, room, shape_for, row_state_bytes=8) as plan, ExitStack() as stack:

@@ -5,6 +5,7 @@ import numpy as np
 from snugfit.data.rows import copy_rows
 from snugfit.data.source import Source
 from snugfit.linear.backends.ascent import Batch
+from snugfit.linear.backends.backend import Capacity
 from snugfit.linear.objective.loss import RowLoss, row_gaps
 from snugfit.memory.arrays import Array
 
@@ -82,13 +83,17 @@ class WorkingSet:
         self._numbers[new], self._priorities[new] = row_numbers[picks], priority[picks]
         self._count = new.stop
 
-    def reselect(self, priority: Array) -> None:
-        """Choose the next members from `with_arrivals`."""
+    def reselect(self, priority: Array, capacity: Capacity) -> Array:
+        """Choose the next members from `with_arrivals`. Returns the survivors' old places."""
         room = (MEMBER_SHARE * self._room).astype(np.int64)
         moving = int((priority >= 0).sum())
         room[0] = min(room[0], moving + max(moving, LEAST_RESTING_ROWS))
         lengths = self._lengths()
         kept = _best(priority, lengths, room)
+        padded = -(-lengths[kept] // capacity.page) * capacity.page
+        if kept.size > capacity.rows or padded.sum() > capacity.entries:
+            kept = kept[_best(priority[kept], padded, np.array(capacity[:2]))]
+        survivors = kept[kept < self.size]
         self.bytes_admitted += self._entry_bytes * int(lengths[kept[kept >= self.size]].sum())
         self._keep(kept, 0)
         self._by_number = np.argsort(self._numbers[: kept.size])
@@ -96,6 +101,7 @@ class WorkingSet:
         # A row that rests further out than all the members would not be chosen next time either.
         self._threshold = priority[kept].min(initial=0) if kept.size < priority.size else -np.inf
         self._threshold = min(self._threshold, -np.finfo(float).tiny)
+        return survivors
 
     def _first(self, rows: int) -> Batch:
         return Batch(self._rows, self._targets[:rows], self._weights[:rows], self._duals[:rows])

@@ -35,6 +35,7 @@ def is_narrow(features: int, room: int) -> bool:
 class Costs(NamedTuple):
     source: Source
     scores: int
+    on_cpu: bool = True  # tensor cores take only dense tiles
 
     @property
     def of_pass(self) -> float:
@@ -44,7 +45,8 @@ class Costs(NamedTuple):
         )
 
     def by_pairs(self, side: int) -> bool:
-        return not self.source.layout.dense and self._row_by_pairs(side) < self._row_by_blas(side)
+        may = self.on_cpu and not self.source.layout.dense
+        return may and self._row_by_pairs(side) < self._row_by_blas(side)
 
     def of_gram(self, side: int, rows: float) -> float:
         row = self._row_by_pairs(side) if self.by_pairs(side) else self._row_by_blas(side)

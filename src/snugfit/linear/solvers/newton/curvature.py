@@ -11,9 +11,10 @@ import numpy as np
 
 from snugfit.data.products import SquareSums
 from snugfit.data.rows import Rows
-from snugfit.data.source import Source
-from snugfit.linear.backends.gram import Chosen, DenseGrams, Grams, SparseGrams, Variables
+from snugfit.linear.backends.backend import HeldColumns
+from snugfit.linear.backends.gram import Chosen, Grams, SparseGrams, Variables
 from snugfit.linear.objective.loss import Slopes
+from snugfit.linear.solvers.task import Workspace
 from snugfit.memory.arrays import Array
 
 _DAMPING, _ROUGH_DAMPING = 1e-13, 1e-6  # shares of the diagonal that rounding may have taken
@@ -32,6 +33,7 @@ class Wish(NamedTuple):
     keep: float  # a row is sampled with this times its curvature as its chance
     precise: bool  # float64, and not float32
     diagonal: bool = False  # of all the variables, beside the blocks
+    held: HeldColumns | None = None  # where the block's columns go, in place of their Gram matrix
 
 
 class Curvature(NamedTuple):
@@ -50,8 +52,15 @@ class Picked(NamedTuple):
 
 class CurvatureSum:
     def __init__(
-        self, wish: Wish, source: Source, columns: Columns, scores: int, pairs: bool, threads: int
+        self,
+        wish: Wish,
+        workspace: Workspace,
+        columns: Columns,
+        scores: int,
+        pairs: bool,
+        threads: int,
     ) -> None:
+        source = workspace.source
         self._wish, self._width = wish, source.features + 1
         features = np.unique(np.concatenate([block % self._width for block in wish.blocks]))
         features = features[features < source.features]
@@ -68,7 +77,7 @@ class CurvatureSum:
         self._grams: Grams = (
             SparseGrams(chosen, lists, source.features, scores)
             if pairs
-            else DenseGrams(
+            else workspace.backend.grams(
                 chosen, lists, source.features, np.float64 if wish.precise else np.float32, threads
             )
         )
@@ -122,3 +131,23 @@ class CurvatureSum:
                 np.fill_diagonal(matrix, np.maximum(matrix.diagonal(), least))
         damping = _DAMPING if wish.precise else _ROUGH_DAMPING
         return Curvature(wish.blocks, matrices, diagonal, damping, sampled)
+
+
+class ColumnDelivery:
+    """In place of a `CurvatureSum`, hands a pass's rows to a device that holds their columns."""
+
+    def __init__(self, wish: Wish, held: HeldColumns, columns: Columns) -> None:
+        self._blocks, self._held = wish.blocks, held
+        held.choose(wish.blocks[0], columns.shifts)
+
+    def pick(self, weights: Array, slopes: Slopes, seed: int) -> Picked:
+        return Picked(np.empty(0), [], np.nan_to_num(weights * slopes.curvature, posinf=0))
+
+    def add(self, rows: Rows, picked: Picked) -> None:
+        self._held.add(rows, picked.curvatures)
+
+    def finish(self) -> Curvature:
+        return Curvature(self._blocks, [], None, _ROUGH_DAMPING, False)
+
+
+Gatherer = CurvatureSum | ColumnDelivery

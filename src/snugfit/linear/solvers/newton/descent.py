@@ -89,7 +89,7 @@ class Descent:
             return self._stepper.needs(here)
         except CrowdedError:
             self._stepper = next(self._steppers)
-            return self._stepper.needs(here)
+            return self._needs(here)
 
     def _visit(self, variables: Array, wish: Wish | None) -> Generator[Request, Point, Point]:
         point = yield Request(variables, self._width, self._probe, wish)

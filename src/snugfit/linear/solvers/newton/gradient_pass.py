@@ -11,7 +11,7 @@ from snugfit.data.scanning import Scanner
 from snugfit.data.windows import Window, WindowShape
 from snugfit.linear.objective.penalty import inner
 from snugfit.linear.objective.primal_certificate import certify, group_sums, total_duals
-from snugfit.linear.solvers.newton.curvature import Columns, CurvatureSum, Picked
+from snugfit.linear.solvers.newton.curvature import Columns, Gatherer, Picked
 from snugfit.linear.solvers.newton.points import Point, Request
 from snugfit.linear.solvers.task import Task, View
 from snugfit.memory.arrays import Array
@@ -20,7 +20,7 @@ from snugfit.memory.arrays import Array
 class Entry(NamedTuple):
     task: Task
     request: Request
-    curvature: CurvatureSum | None
+    curvature: Gatherer | None
 
 
 class _Sums(NamedTuple):

@@ -16,9 +16,10 @@ from snugfit.linear.objective.primal_certificate import load_certificate_kernel
 from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.newton.column_set import ColumnSet
 from snugfit.linear.solvers.newton.costs import Costs, Schedule
-from snugfit.linear.solvers.newton.curvature import Columns, CurvatureSum
+from snugfit.linear.solvers.newton.curvature import ColumnDelivery, Columns, CurvatureSum, Gatherer
 from snugfit.linear.solvers.newton.descent import Descent, Visits
 from snugfit.linear.solvers.newton.gradient_pass import Entry, GradientPass
+from snugfit.linear.solvers.newton.held_column_set import LEAST_COLUMNS, HeldColumnSet
 from snugfit.linear.solvers.newton.points import Point, Stepper
 from snugfit.linear.solvers.newton.quasi_newton import QuasiNewton
 from snugfit.linear.solvers.newton.sharing import Sharing
@@ -97,7 +98,9 @@ class Newton:
 
     def _search(self, task: Task) -> Visits:
         problem, columns, shape = task.problem, self._columns, self._plan.shape
-        costs = Costs(self._workspace.source, problem.scores)
+        costs, source, held = self._costs(task), self._workspace.source, None
+        if problem.penalty.has_corner and problem.scores == len(self.tasks) == 1:
+            held = self._workspace.backend.held_columns(source, min(LEAST_COLUMNS, source.features))
         schedule = Schedule(
             costs,
             constant=task.has_constant_curvature,
@@ -106,22 +109,34 @@ class Newton:
         )
 
         def steppers() -> Iterator[Stepper]:
+            if held:
+                yield HeldColumnSet(task, columns, schedule, held)
             if problem.penalty.has_corner:
                 yield ColumnSet(task, columns, schedule, shape.fast, self._leads)
                 self._sharing.leave(task)
             yield QuasiNewton(task, columns, schedule, shape.fast, shape.history)
 
-        polish = costs.is_tiny(problem.scores * (columns.norms.size + 1))
+        polish = not held and costs.is_tiny(problem.scores * (columns.norms.size + 1))
         return Descent(task, columns, schedule, steppers(), polish).run()
 
-    def _curvature_sums(self, tasks: list[Task]) -> dict[Task, CurvatureSum]:
-        source, sums = self._workspace.source, {}
+    def _costs(self, task: Task) -> Costs:
+        return Costs(
+            self._workspace.source, task.problem.scores, not self._workspace.backend.is_remote
+        )
+
+    def _curvature_sums(self, tasks: list[Task]) -> dict[Task, Gatherer]:
+        sums: dict[Task, Gatherer] = {}
         wishes = {task: wish for task in tasks if (wish := self._requests[task].wish)}
+        if any(not wish.held for wish in wishes.values()):
+            self._workspace.backend.clear()
         for task, wish in self._sharing.merge(wishes).items():
+            if wish.held:
+                sums[task] = ColumnDelivery(wish, wish.held, self._columns)
+                continue
             scores, side = task.problem.scores, max(block.size for block in wish.blocks)
-            pairs = Costs(source, scores).by_pairs(side)
+            pairs = self._costs(task).by_pairs(side)
             sums[task] = CurvatureSum(
-                wish, source, self._columns, scores, pairs, self._plan.threads
+                wish, self._workspace, self._columns, scores, pairs, self._plan.threads
             )
             if task.problem.penalty.has_corner:
                 self._workspace.job.bytes_to_working_set += 8 * side * side
@@ -135,11 +150,17 @@ def open_newton(tasks: list[Task], workspace: Workspace, room: int) -> Iterator[
         load_products(source.layout, {1, min(2, scores * len(tasks))})
         load_column_kernels(source.layout)
         load_certificate_kernel()
-        rough = scores > 1 or not Costs(source, 1).is_cheap(source.features + 1)
+        rough = (
+            workspace.backend.is_remote
+            or scores > 1
+            or not Costs(source, 1).is_cheap(source.features + 1)
+        )
         load_gram_kernels(source.layout, pairs=not source.layout.dense, rough=rough)
         load_quadratic_kernels(corner=any(task.problem.penalty.has_corner for task in tasks))
     with (
-        reserve_plan(workspace, room, partial(shape_within, tasks, source)) as plan,
+        reserve_plan(
+            workspace, room, partial(shape_within, tasks, source, workspace.backend.room)
+        ) as plan,
         serial_blas(),
         closing(Newton(tasks, workspace, plan)) as solver,
     ):

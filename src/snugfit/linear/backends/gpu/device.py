@@ -1,0 +1,85 @@
+"""The GPU that a fit runs on: its two streams, and how kernels are launched there."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from snugfit.memory.limits import LimitSetting, parse_size
+
+_AUTO_SHARE = 0.9  # of its free memory
+LAUNCH = {"enable_fp_fusion": True}  # Triton warns if this is left to its default
+
+
+class Tuning(NamedTuple):
+    programs: int  # that share the work of a kernel
+    tile: int  # entries that a program loads at once
+    burst: int  # steps that are launched as one
+    queued: int  # bursts that it takes to keep the device busy
+    depth: int  # rows that a Gram matrix's tile takes at once. Tensor cores need multiples of 16
+
+    @classmethod
+    def for_gpu(cls, processors: int) -> "Tuning":
+        return cls(programs=8 * processors, tile=1024, burst=32, queued=3, depth=32)
+
+
+# The interpreter pays for each operation, however many entries that has.
+INTERPRETED = Tuning(programs=1, tile=2**16, burst=4, queued=1, depth=512)
+
+
+def is_interpreted() -> bool:
+    """Whether TRITON_INTERPRET asks for the kernels to run on the CPU's tensors."""
+    return bool(triton.knobs.runtime.interpret)
+
+
+def is_present() -> bool:
+    return is_interpreted() or torch.cuda.is_available()
+
+
+class Device:
+    def __init__(self) -> None:
+        self.is_real = not is_interpreted()
+        self.place = torch.device("cuda" if self.is_real else "cpu")
+        self._module: Any = torch.get_device_module(self.place)  # the CPU's streams do nothing
+        self.kernels, self.copies = self._module.Stream(), self._module.Stream()
+        self.name, self.tuning = "Triton's interpreter", INTERPRETED
+        if self.is_real:
+            facts = torch.cuda.get_device_properties(self.place)
+            self.name, self.tuning = facts.name, Tuning.for_gpu(facts.multi_processor_count)
+
+    def ceiling_and_held(self, limit: LimitSetting) -> tuple[int, int]:
+        """The limit is on all that PyTorch reserves on the device, the caller's tensors too."""
+        text, held, free = str(limit).strip().lower(), 0, 2**30
+        if self.is_real:
+            torch.cuda.empty_cache()
+            held, free = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[0]
+        most = held + int(_AUTO_SHARE * free)
+        if text == "auto":
+            return most, held
+        size = parse_size(text[1:] if text[:1] == "+" else limit, "The device memory limit")
+        return min(most, size + held * (text[:1] == "+")), held
+
+    def event(self) -> Any:
+        return self._module.Event()
+
+    def on(self, stream: Any) -> Any:
+        """A block whose launches and copies are queued on `stream`."""
+        return self._module.stream(stream)
+
+    def recorded(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """What repeats `launch` in one call. It must have run once already."""
+        if not self.is_real:
+            return launch
+        graph = torch.cuda.CUDAGraph()
+        with self.on(self.kernels):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                launch()
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+    def finish(self) -> None:
+        """Wait for all that is queued, on any stream."""
+        self._module.synchronize()

@@ -1,0 +1,108 @@
+"""Dual ascent on a working set of rows, on the device.
+
+The host sends each member's score in place of the weights, and gets duals back. It merges them in
+float64, so neither the device's rounding nor the age of its scores can harm the certificate.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from snugfit.data.rows import largest_square
+from snugfit.data.source import Source
+from snugfit.linear.backends.ascent import Batch, Live
+from snugfit.linear.backends.backend import RowSolver
+from snugfit.linear.backends.gpu.row_pages import RowPages
+from snugfit.linear.backends.gpu.steps import Equipment, Start, Steps, fixed_bytes
+from snugfit.linear.backends.merging import merge_duals, scores_of
+from snugfit.linear.objective.problem import Problem
+from snugfit.memory.arrays import Array
+
+_AIM = 0.7  # of the target, since the device only estimates its gap
+_ENOUGH_PROGRESS = 0.5
+# In the time of the CPU's row updates:
+_EXCHANGE_COST, _STEP_COST, _LAUNCH_COST = 3, 0.005, 30
+
+
+class GpuRows:
+    def __init__(
+        self,
+        equipment: Equipment,
+        problem: Problem,
+        live: Live,
+        source: Source,
+        room: int,
+        finisher: RowSolver,
+    ) -> None:
+        """The `finisher` takes over a set on which float32 gains too little."""
+        self._problem, self._live, self._bus = problem, live, equipment.bus
+        self._finisher = finisher
+        self._pages = RowPages(equipment, source, room - fixed_bytes(source.features))
+        self.capacity, anchored = self._pages.capacity, live.zone is not None
+        most, width = self.capacity.rows, source.features
+        self._steps = Steps(
+            equipment, self._pages.pages, most, width, rates=anchored, held=anchored
+        )
+        self._rows_per_model = width * source.rows / max(1, source.entries)
+        self._rows_since_start: int | None = None  # None: the device is idle
+
+    def admit(self, members: Batch, survivors: Array) -> None:
+        self._finisher.admit(members, survivors)
+        self._members, self._last_gap, self._is_spent = members, math.inf, False
+        tally, count = self._live.tally, members.duals.size
+        square = largest_square(members.rows, survivors.size, count)
+        tally.largest_square = max(tally.largest_square, square)
+        self._arrivals: Iterable[int] = self._pages.replace(members.rows, count, survivors)
+
+    @np.errstate(all="ignore")  # what overflows float32 fails the line search
+    def improve(self, moving: Array, gap: float, target: float, stride: float) -> float:
+        self._is_spent |= gap > _ENOUGH_PROGRESS * self._last_gap
+        if self._is_spent:
+            return self._finisher.improve(moving, gap, target, stride)
+        self._last_gap, size = gap, self._members.duals.size
+        self._start(stride)
+        steps, _ = self._steps.run(lambda _: _AIM * self._problem.C * target)
+        self.settle(stride)
+        return _EXCHANGE_COST * size + steps * (_STEP_COST * size + _LAUNCH_COST)
+
+    @np.errstate(all="ignore")
+    def mend(self, moving: Array, rows: int, stride: float) -> None:
+        """The device works on, and trades duals for scores as often as the host can afford."""
+        if self._is_spent:
+            self._finisher.mend(moving, rows, stride)
+            return
+        if self._rows_since_start is not None:
+            self._rows_since_start += rows
+            work = self._members.duals.size + self._rows_per_model
+            if self._rows_since_start >= _EXCHANGE_COST * work:
+                self.settle(stride)
+        if self._rows_since_start is None:
+            self._start(stride)
+        self._steps.keep_busy()
+
+    @np.errstate(all="ignore")
+    def settle(self, stride: float) -> None:
+        if self._rows_since_start is not None:
+            proposed = self._steps.variables(self._members.duals)
+            merge_duals(self._problem, self._members, proposed, self._live, stride)
+            self._rows_since_start = None
+
+    def _start(self, stride: float) -> None:
+        live, steps, (_, targets, weights, duals) = self._live, self._steps, self._members
+        if live.zone is not None:
+            self._bus.write(steps.shared.held, live.table[::2])
+            self._bus.write(steps.shared.rates, live.table[1::2])
+        # A Poisson dual may reach its target, and must not pass it.
+        below = targets.astype(np.float32)
+        below = np.where(below > targets, np.nextafter(below, -np.inf), below)
+        scores, costs = scores_of(self._members, live), self._problem.C * weights
+        steps.start(
+            Start(scores, below, costs, duals, self._problem.loss, stride, live.zone or (0, 0))
+        )
+        for count in self._arrivals:  # those in place are stepped while the others cross the bus
+            if count:
+                steps.let_in(count)
+                steps.keep_busy()
+        steps.let_in(duals.size)
+        self._rows_since_start = 0

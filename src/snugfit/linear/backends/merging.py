@@ -1,0 +1,69 @@
+"""Taking over duals that were found elsewhere, from older weights or in lower precision.
+
+A line search on the dual objective, in float64, keeps as much of their change as is a gain. The
+pulls are then moved by exactly that change, as the certificate requires.
+"""
+
+import numpy as np
+
+from snugfit.data.rows import sum_rows
+from snugfit.linear.backends.ascent import Batch, Live, live_scores
+from snugfit.linear.objective.penalty import inner, pieces
+from snugfit.linear.objective.problem import Problem
+from snugfit.memory.arrays import Array
+
+_SHARES = 0.6 ** np.arange(8)
+
+
+def scores_of(batch: Batch, live: Live) -> Array:
+    scores = np.empty(batch.targets.size)
+    live_scores(batch.rows, live.table, live.zone, live.intercept, scores)
+    return scores
+
+
+def merge_duals(problem: Problem, batch: Batch, proposed: Array, live: Live, stride: float) -> None:
+    """The caller keeps `live.tally.largest_square` above the rows' squares."""
+    _, targets, weights, duals = batch
+    change, costs = proposed - duals, problem.C * weights
+    if not (change.any() and np.isfinite(change).all()):
+        return
+    held = live.table if live.zone is None else live.table[::2]
+    sum_rows(batch.rows, costs * change, pulls := np.zeros(held.size))
+    total = inner(costs, change)
+    curvature = _curvature(pulls, live) + stride * total * total
+    slope = inner(costs * change, scores_of(batch, live))
+    before = problem.loss.dual_value(targets, duals)
+
+    def gain(share: float) -> float:
+        own = problem.loss.dual_value(targets, proposed - (1 - share) * change) - before
+        return inner(costs, own) - share * slope - share * share * curvature / 2
+
+    best, share = 0.0, 0.0
+    for trial in _SHARES.tolist():
+        if (gained := gain(trial)) > best:
+            best, share = gained, trial
+        elif share:  # it is concave
+            break
+    if not share:
+        return
+    new = proposed - (1 - share) * change
+    pulls *= share
+    held += pulls
+    live.intercept += share * stride * total
+    live.tally.positive += inner(weights, np.maximum(new, 0) - np.maximum(duals, 0))
+    live.tally.negative += inner(weights, np.minimum(duals, 0) - np.minimum(new, 0))
+    live.tally.updates += duals.size
+    duals[:] = new
+
+
+def _curvature(pulls: Array, live: Live) -> float:
+    """The most that the penalty's conjugate bends while these are added to the live pulls."""
+    if live.zone is None:
+        return inner(pulls, pulls)
+    total, (low, high) = 0.0, live.zone
+    for part in pieces(pulls.size):
+        held, rates = live.table.reshape(-1, 2)[part].T
+        ends = held, held + pulls[part]
+        awake = (np.minimum(*ends) < low) | (np.maximum(*ends) > high)
+        total += inner(rates * awake, pulls[part] ** 2)
+    return total

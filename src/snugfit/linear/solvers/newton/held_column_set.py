@@ -1,0 +1,60 @@
+"""The working set of columns, where a device holds the columns themselves and solves on them."""
+
+import math
+
+import numpy as np
+
+from snugfit.linear.backends.backend import HeldColumns
+from snugfit.linear.solvers.newton.column_set import ColumnSet, CrowdedError
+from snugfit.linear.solvers.newton.costs import Schedule
+from snugfit.linear.solvers.newton.curvature import Columns, Wish
+from snugfit.linear.solvers.newton.points import Point
+from snugfit.linear.solvers.task import Task
+from snugfit.memory.arrays import Array
+
+LEAST_COLUMNS = 32
+_ROUGH, _FINE = 0.03, 0.003  # how far a step solves its model
+
+
+class HeldColumnSet(ColumnSet):
+    """It gives way to a Gram matrix if it is crowded, or if first-order steps in float32 stall."""
+
+    def __init__(self, task: Task, columns: Columns, schedule: Schedule, held: HeldColumns) -> None:
+        super().__init__(task, columns, schedule, held.most, {})
+        self._held = held
+        self._has_stalled = False
+
+    def needs(self, here: Point | None) -> Wish | None:
+        if self._has_stalled:
+            raise CrowdedError
+        if here is None or (self._curvature and self._covers(here)):
+            return None
+        self._chosen_here, self._curvature = True, None
+        return Wish([self._choose(here)], math.inf, False, held=self._held)
+
+    def renewal(self, here: Point) -> Wish | None:
+        """It costs only a number for each row."""
+        assert self._curvature is not None
+        if self._task.has_constant_curvature:
+            return None
+        return Wish(self._curvature.blocks, math.inf, False, held=self._held)
+
+    def learn(self, here: Point, before: Point | None) -> None:
+        self._curvature = here.curvature or self._curvature
+        self._chosen_here &= before is None
+
+    def step(self, here: Point) -> Array:
+        assert self._curvature is not None
+        (block,), penalty, C = self._curvature.blocks, self._problem.penalty, self._problem.C
+        centre, solved = here.variables[0, block], np.zeros(here.variables.shape)
+        of_losses = here.gradient[0, block] - penalty.l2 * centre * (block < self._norms.size)
+        scaled = penalty._replace(l1=penalty.l1 / C, l2=penalty.l2 / C)
+        solved[0, block], came_easily = self._held.minimise(
+            of_losses / C, centre, scaled, _FINE if self._complete else _ROUGH
+        )
+        self._has_stalled = not came_easily or self._gains_nothing()
+        return solved - here.variables
+
+    def _gains_nothing(self) -> bool:
+        gaps = self._task.gap_by_pass
+        return self._complete and len(gaps) > 4 and self._task.gap > 0.9 * gaps[-4]

@@ -1,0 +1,119 @@
+"""Which device a fit runs on, and why."""
+
+import ctypes
+import sys
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, NamedTuple
+
+from snugfit.data.source import Source
+from snugfit.errors import InputError, MemoryLimitError
+from snugfit.linear.backends.backend import Backend
+from snugfit.linear.backends.cpu import Cpu
+from snugfit.memory import meter
+from snugfit.memory.limits import MB, LimitSetting, check_limit
+from snugfit.runtime.job import Job
+
+if TYPE_CHECKING:
+    from snugfit.linear.backends.gpu.backend import Gpu
+
+DEVICES = ("auto", "cpu", "cuda")
+WORTHWHILE_SECONDS = 20  # loading PyTorch, compiling and the transfers have to be repaid
+# Of the process's memory. These are allowances: they have not been measured with CUDA.
+LIBRARY_BYTES = 1200 * MB  # PyTorch, Triton and the driver
+WORKING_BYTES = 300 * MB  # what loads with the first launches, and the pinned buffers
+
+
+class Request(NamedTuple):
+    device: str = "auto"
+    memory_limit: LimitSetting = "auto"
+
+
+class Placement:
+    """On the CPU, until `choose` finds a reason for the GPU."""
+
+    def __init__(self, request: Request, job: Job) -> None:
+        """A GPU that is asked for by name and cannot be had is refused here, before any work."""
+        if request.device not in DEVICES:
+            raise InputError(f'The device is "{request.device}". Use "auto", "cpu" or "cuda".')
+        self._request, self._job = request, job
+        self._gpu: Gpu | None = None
+        self.backend: Backend = Cpu()
+        self.reason = "as asked"
+        self.host_bytes = 0  # that the GPU's libraries take of the limit
+        if request.device == "cuda":
+            check_limit(request.memory_limit, "The device memory limit")
+            if obstacle := self._load_libraries():
+                raise InputError(f'The device is "cuda", but {obstacle}. Or use "auto" or "cpu".')
+
+    @property
+    def name(self) -> str:
+        return "cuda" if self._gpu else "cpu"
+
+    @property
+    def peak_memory(self) -> int:
+        return self._gpu.arena.peak if self._gpu else 0
+
+    @property
+    def bytes_moved(self) -> dict[str, int]:
+        if not self._gpu:
+            return {}
+        bus = self._gpu.bus
+        return {"memory_to_device": bus.bytes_sent, "device_to_memory": bus.bytes_returned}
+
+    def choose(self, source: Source, tasks: int, scores: int, seconds: float) -> None:
+        """`seconds` is what the CPU would take for the work that a GPU can do in its place."""
+        if self._gpu or self._request.device == "cpu":
+            return
+        if self._request.device == "cuda":
+            self._open(source, tasks, scores)
+        elif seconds < WORTHWHILE_SECONDS:
+            self.reason = "the job would not repay the start of a GPU and the transfers"
+        elif not _has_driver():
+            self.reason = "no GPU is present"
+        else:
+            try:
+                self.reason = self._load_libraries() or ""
+                if not self.reason:
+                    self.reason = f"it takes over about {seconds:.0f} s of the CPU's work"
+                    self._open(source, tasks, scores)
+            except MemoryLimitError:
+                self.reason = "the limits have no room for a GPU"
+
+    def close(self) -> None:
+        if self._gpu:
+            self._gpu.close()
+
+    def _load_libraries(self) -> str | None:
+        """What stands in the way, if anything."""
+        if not (find_spec("torch") and find_spec("triton")):
+            return "PyTorch or Triton is missing. Install them: pip install 'snugfit[gpu]'"
+        before, loaded = meter.resident(), "torch" in sys.modules and "triton" in sys.modules
+        self._job.budget.require(
+            WORKING_BYTES + LIBRARY_BYTES * (not loaded),
+            "a GPU's libraries",
+            later=self._job.later_bytes,
+        )
+        with self._job.timeline.phase("kernels"):
+            from snugfit.linear.backends.gpu.device import is_present
+
+            present = is_present()
+        self.host_bytes = max(self.host_bytes, meter.resident() - before)
+        return None if present else "PyTorch finds no GPU. Check the driver and PyTorch's build"
+
+    def _open(self, source: Source, tasks: int, scores: int) -> None:
+        from snugfit.linear.backends.gpu.backend import Gpu
+
+        gpu = Gpu(self._request.memory_limit, source, tasks, scores)
+        self.backend = self._gpu = gpu
+        self.reason = f"{gpu.name}: {self.reason}"
+
+
+def _has_driver() -> bool:
+    """Asked before PyTorch is loaded, which takes seconds and hundreds of MB."""
+    for name in ("libcuda.so.1", "libamdhip64.so"):
+        try:
+            ctypes.CDLL(name)
+        except OSError:
+            continue
+        return True
+    return False
