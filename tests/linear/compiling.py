@@ -58,7 +58,9 @@ def compile_in_place_of_a_launch(kernel, grid):
                     get_current_stream=lambda _: 0,
                 )
             )
-            built = kernel.run(*arguments, grid=grid, warmup=True, **options).asm
+            compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
+            built = compiled.asm
+            assert compiled.metadata.shared <= 99 * 1024, "the most that sm_86 and sm_89 allow"
             assert built["cubin"]
             print(kernel.__name__, architecture, "tensor-cores" * ("mma" in built["ptx"]))
 

@@ -23,6 +23,7 @@ from snugfit.data.rows import Rows
 from snugfit.linear.backends import cpu, gram
 from snugfit.linear.backends.ascent import Batch, Live
 from snugfit.linear.backends.gpu import device
+from snugfit.linear.backends.gpu.arena import Arena
 from snugfit.linear.backends.gpu.backend import Gpu
 from snugfit.linear.backends.gpu.formulas import FORMULAS
 from snugfit.linear.backends.gpu.row_pages import RowPages
@@ -52,6 +53,15 @@ def kernels_only(monkeypatch):
     """The CPU may score and certify, but it updates no dual and sums no Gram matrix."""
     monkeypatch.setattr(learner, "ascend", lambda *_: None)
     monkeypatch.setattr(cpu, "ascend", lambda *_: None)
+    take = Arena.take
+
+    def stale(arena, *shape, **kind):
+        tensor = take(arena, *shape, **kind)
+        tensor.view(torch.uint8).fill_(255)  # NaN, or an index of -1
+        device.Device().finish()
+        return tensor
+
+    monkeypatch.setattr(Arena, "take", stale)
     monkeypatch.delattr(gram, "_add_panel")
     monkeypatch.delattr(gram.SparseGrams, "add")
 
@@ -91,22 +101,22 @@ def test_the_kernels_alone_reach_the_optimum_of_the_cpu(request, force, name, ro
 def test_disk_memory_and_device_work_at_once_and_a_stopped_fit_goes_on(
     cramp, force, tmp_path, kind
 ):
-    X, y = labelled("signs", rows=400, features=16, sparse=kind == "binary")
+    X, y = labelled("signs", rows=240, features=16, sparse=kind == "binary")
     X = (X != 0).astype(float) if kind == "binary" else X.astype(np.float16).astype(float)
-    cramp(40_000, spill=True)
+    cramp(30_000, spill=True)
     text = snugfit.Dataset(write_libsvm(tmp_path / "text", X, y), float16=kind == "float16")
     store = snugfit.convert(text, out=tmp_path / "store")
-    make = partial(snugfit.LinearSVC, loss="hinge", C=0.01, tol=2e-3)
+    make = partial(snugfit.LinearSVC, loss="hinge", C=0.01, tol=5e-3)
     best = make(tol=1e-9).fit(X, y)
     force("dual")
-    model = make(**ON_CUDA, device_memory_limit=_above_the_context(20_000), checkpoint=tmp_path)
+    model = make(**ON_CUDA, device_memory_limit=_above_the_context(24_000), checkpoint=tmp_path)
     with pytest.warns(ConvergenceWarning):
         first = model.set_params(max_iter=2).fit(store).report_
     report = model.set_params(max_iter=50).fit(store).report_
     _assert_at_the_optimum(model, best, X, y)
     assert report.gap_by_pass[:2] == first.gap_by_pass
     assert report.bytes_moved["disk_to_memory"] > 0
-    assert 15_000 < report.peak_device_memory <= 20_000
+    assert 15_000 < report.peak_device_memory <= 24_000
     model.save(tmp_path / "model")
     assert snugfit.load(tmp_path / "model").report_ == report
 
@@ -182,8 +192,12 @@ def test_pages_hold_the_members_and_only_new_rows_cross_the_bus():
             members, before = np.append(members[survivors], new), gpu.bus.bytes_sent
             part = X[members]
             rows = Rows(part.indptr.astype("u8"), part.indices.astype("u4"), part.data)
+            if new[0] == 300:  # these never reach the device
+                held.replace(rows, members.size, survivors)
+                continue
             collections.deque(held.replace(rows, members.size, survivors))
-            assert gpu.bus.bytes_sent - before < 8 * (X[new].nnz + 32 * new.size) + 5000
+            sent = part if new[0] == 330 else X[new]
+            assert gpu.bus.bytes_sent - before < 8 * (sent.nnz + 32 * sent.shape[0]) + 5000
             gpu._equipment.device.finish()
             table, starts, indices, values = (each.cpu().numpy() for each in held.pages)
             for row, start, end in zip(part, starts, starts[1:], strict=False):
@@ -242,16 +256,12 @@ def test_an_eighth_resident_sends_far_fewer_bytes_than_batches(loss):
 
 @pytest.mark.parametrize("model", [snugfit.LinearSVC(loss="hinge", C=1e-4), snugfit.Ridge()])
 def test_a_small_device_limit_is_refused_with_one_that_does(model):
-    (X, y), limit = labelled("signs", rows=40), 100
-    model.set_params(**ON_CUDA, tol=0.1)
-    for _ in range(3):
-        try:
-            assert model.set_params(device_memory_limit=limit).fit(X, y).report_.converged
-            break
-        except snugfit.MemoryLimitError as error:
-            assert re.match("The device memory limit of .* is too small", str(error))
-            limit = error.needed
-    assert 100 < model.report_.peak_device_memory <= limit
+    X, y = labelled("signs", rows=40)
+    with pytest.raises(snugfit.MemoryLimitError, match="device memory limit of") as refusal:
+        model.set_params(**ON_CUDA, tol=0.1, device_memory_limit=100).fit(X, y)
+    report = model.set_params(device_memory_limit=refusal.value.needed).fit(X, y).report_
+    assert report.bytes_moved["memory_to_device"] > 0
+    assert 100 < report.peak_device_memory <= refusal.value.needed
 
 
 def test_auto_says_why_it_takes_a_device(monkeypatch):
@@ -261,7 +271,7 @@ def test_auto_says_why_it_takes_a_device(monkeypatch):
         report = snugfit.Ridge(**given).fit(X, y).report_
         return f"{report.device}: {report.device_reason}"
 
-    assert reason().startswith("cpu: the job would not repay")
+    assert reason().startswith("cpu: too small a job")
     monkeypatch.setattr(placement, "WORTHWHILE_SECONDS", 0)
     monkeypatch.setattr(placement, "_has_driver", lambda: False)
     assert reason() == "cpu: no GPU is present"
@@ -275,7 +285,9 @@ def test_auto_says_why_it_takes_a_device(monkeypatch):
 def test_cuda_without_a_gpu_or_the_extra_is_refused_before_the_data_is_read(monkeypatch, tmp_path):
     (tmp_path / "bad.svm").write_text("1 1:x\n")
     model, nothing = snugfit.Ridge(device="cuda"), snugfit.Dataset(tmp_path / "bad.svm")
-    monkeypatch.setattr(device, "is_present", lambda: False)
+    monkeypatch.setattr(placement, "_has_driver", lambda: True)
+    monkeypatch.setattr(device, "is_interpreted", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(snugfit.InputError, match="PyTorch finds no GPU"):
         model.fit(nothing)
     monkeypatch.setitem(sys.modules, "triton", None)

@@ -65,4 +65,5 @@ def main() -> None:
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(f"error: {place}{error.strerror or error}.")
     finally:
-        gc.freeze()  # spares the exit a slow search through Numba's many objects
+        if "triton" not in sys.modules:  # which would list each frozen object as a leak
+            gc.freeze()  # spares the exit a slow search through Numba's many objects

@@ -35,9 +35,12 @@ class Limit:
         return cls(held + extra, held)
 
 
-def check_limit(setting: LimitSetting, what: str) -> None:
-    if (text := str(setting).strip().lower()) != "auto":
-        parse_size(text[1:] if text.startswith("+") else setting, what)
+def ceiling_of(setting: LimitSetting, held: int, spare: int) -> int:
+    """A device's limit, where "auto" is `spare` above what is `held`."""
+    text, what = str(setting).strip().lower(), "The device memory limit"
+    if text == "auto":
+        return held + spare
+    return held + parse_size(text[1:], what) if text.startswith("+") else parse_size(setting, what)
 
 
 def parse_size(size: LimitSetting, what: str) -> int:

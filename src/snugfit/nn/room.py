@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snugfit.memory import meter, pages
-from snugfit.memory.limits import Limit, LimitSetting, parse_size
+from snugfit.memory.limits import Limit, LimitSetting, ceiling_of
 from snugfit.nn.tiers.tier import span_of
 
 _SHARE_OF_FREE = 0.9  # of a GPU or a disk
@@ -69,15 +69,8 @@ class Gpu:
 
     @classmethod
     def within(cls, setting: LimitSetting, device: torch.device, host: Limit) -> "Gpu":
-        text, held = str(setting).strip().lower(), torch.cuda.memory_reserved(device)
-        if text == "auto":
-            return cls(
-                held + int(_SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0]), device, host
-            )
-        size = parse_size(
-            text[1:] if text.startswith("+") else setting, "The device's memory limit"
-        )
-        return cls(size + held * text.startswith("+"), device, host)
+        spare = int(_SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0])
+        return cls(ceiling_of(setting, torch.cuda.memory_reserved(device), spare), device, host)
 
     def held(self) -> int:
         return torch.cuda.memory_allocated(self.device)

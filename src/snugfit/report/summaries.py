@@ -38,7 +38,9 @@ def fit_lines(report: FitReport) -> Lines:
         "peak memory": " of ".join(map(format_size, (report.peak_memory, report.memory_limit))),
     }
     if report.device_reason:
-        held = f", {format_size(report.peak_device_memory)}" * bool(report.peak_device_memory)
+        held = f", holding {format_size(report.peak_device_memory)}" * bool(
+            report.peak_device_memory
+        )
         lines["device"] = f"{report.device}{held} ({printable(report.device_reason)})"
     return lines
 

@@ -1,6 +1,7 @@
 """Which device a fit runs on, and why."""
 
 import ctypes
+import os
 import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,7 +11,7 @@ from snugfit.errors import InputError, MemoryLimitError
 from snugfit.linear.backends.backend import Backend
 from snugfit.linear.backends.cpu import Cpu
 from snugfit.memory import meter
-from snugfit.memory.limits import MB, LimitSetting, check_limit
+from snugfit.memory.limits import MB, LimitSetting, ceiling_of
 from snugfit.runtime.job import Job
 
 if TYPE_CHECKING:
@@ -34,14 +35,17 @@ class Placement:
     def __init__(self, request: Request, job: Job) -> None:
         """A GPU that is asked for by name and cannot be had is refused here, before any work."""
         if request.device not in DEVICES:
-            raise InputError(f'The device is "{request.device}". Use "auto", "cpu" or "cuda".')
+            raise InputError(
+                f'The device is {request.device!r}. Use "auto", "cpu" or "cuda". '
+                "CUDA_VISIBLE_DEVICES chooses among GPUs."
+            )
         self._request, self._job = request, job
         self._gpu: Gpu | None = None
         self.backend: Backend = Cpu()
         self.reason = "as asked"
         self.host_bytes = 0  # that the GPU's libraries take of the limit
         if request.device == "cuda":
-            check_limit(request.memory_limit, "The device memory limit")
+            ceiling_of(request.memory_limit, 0, 0)
             if obstacle := self._load_libraries():
                 raise InputError(f'The device is "cuda", but {obstacle}. Or use "auto" or "cpu".')
 
@@ -67,7 +71,7 @@ class Placement:
         if self._request.device == "cuda":
             self._open(source, tasks, scores)
         elif seconds < WORTHWHILE_SECONDS:
-            self.reason = "the job would not repay the start of a GPU and the transfers"
+            self.reason = "too small a job to repay any GPU"
         elif not _has_driver():
             self.reason = "no GPU is present"
         else:
@@ -87,18 +91,20 @@ class Placement:
         """What stands in the way, if anything."""
         if not (find_spec("torch") and find_spec("triton")):
             return "PyTorch or Triton is missing. Install them: pip install 'snugfit[gpu]'"
+        if not (_has_driver() or os.environ.get("TRITON_INTERPRET")):
+            return "no GPU is present"
         before, loaded = meter.resident(), "torch" in sys.modules and "triton" in sys.modules
         self._job.budget.require(
             WORKING_BYTES + LIBRARY_BYTES * (not loaded),
-            "a GPU's libraries",
+            "a GPU's libraries, which the CPU does without",
             later=self._job.later_bytes,
         )
         with self._job.timeline.phase("kernels"):
-            from snugfit.linear.backends.gpu.device import is_present
+            from snugfit.linear.backends.gpu.device import obstacle
 
-            present = is_present()
-        self.host_bytes = max(self.host_bytes, meter.resident() - before)
-        return None if present else "PyTorch finds no GPU. Check the driver and PyTorch's build"
+            found = obstacle()  # which starts the driver
+        self.host_bytes += 0 if found else meter.resident() - before
+        return found
 
     def _open(self, source: Source, tasks: int, scores: int) -> None:
         from snugfit.linear.backends.gpu.backend import Gpu

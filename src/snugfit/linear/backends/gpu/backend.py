@@ -10,20 +10,20 @@ from snugfit.linear.backends.ascent import Live
 from snugfit.linear.backends.backend import HeldColumns, RowSolver
 from snugfit.linear.backends.cpu import CpuRows
 from snugfit.linear.backends.gpu.arena import ALIGNMENT, Arena
-from snugfit.linear.backends.gpu.bus import Bus
-from snugfit.linear.backends.gpu.columns import GpuColumns, columns_within
+from snugfit.linear.backends.gpu.bus import Bus, lane_bytes
+from snugfit.linear.backends.gpu.columns import MOST_HELD, GpuColumns, columns_within
 from snugfit.linear.backends.gpu.device import Device
 from snugfit.linear.backends.gpu.grams import GpuGrams
 from snugfit.linear.backends.gpu.row_pages import row_bytes
 from snugfit.linear.backends.gpu.rows import GpuRows
 from snugfit.linear.backends.gpu.steps import Equipment, fixed_bytes
-from snugfit.linear.backends.gram import Chosen, Grams, Variables
+from snugfit.linear.backends.gram import Chosen, DenseGrams, Grams, Variables
 from snugfit.linear.objective.problem import Problem
 from snugfit.memory.limits import MB, LimitSetting
 
 _LEAST_ROWS = 16
 _FOR_GRAMS = 512 * MB
-_MOST_CHOSEN = 2**16  # features in a Gram matrix or a set of columns
+_LEAST_GRAM_SIDE = 64
 
 
 class Gpu:
@@ -33,10 +33,13 @@ class Gpu:
         """It takes no more of the limit than all the data would, for each of the `tasks`."""
         device = Device()
         data = fixed_bytes(max(source.features, source.rows)) + 2 * source.rows * row_bytes(source)
-        self.arena = Arena(device, limit, _FOR_GRAMS + int(tasks * data))
         dense_row = 4 * source.features + 128 if source.layout.dense else 0
-        gram_row = 8 * (min(source.features, _MOST_CHOSEN) + 1 + 2 * scores)
-        self.bus = Bus(device, self.arena, max(dense_row, gram_row, ALIGNMENT + 8))
+        widest = max(dense_row, 8 * (min(source.features, MOST_HELD) + 1 + 2 * scores), 512)
+        side = min(scores * (source.features + 1), _LEAST_GRAM_SIDE)
+        least = max(self.least_for_rows(source), 16 * side * side + 4 * ALIGNMENT * scores)
+        least = 2 * (least + lane_bytes(0, widest))
+        self.arena = Arena(device, limit, least, _FOR_GRAMS + least + int(tasks * data))
+        self.bus = Bus(device, self.arena, widest)
         self.name, self.room = device.name, self.arena.free
         self._equipment, self._lanes_end = Equipment(device, self.arena, self.bus), self.arena.used
 
@@ -55,7 +58,6 @@ class Gpu:
     def row_solver(
         self, problem: Problem, live: Live, source: Source, rng: np.random.Generator, tasks: int
     ) -> RowSolver:
-        self.arena.require(self.least_for_rows(source), f"{source.features:,} features")
         finisher = CpuRows(problem, live, rng)
         return GpuRows(self._equipment, problem, live, source, self.room // tasks, finisher)
 
@@ -63,7 +65,8 @@ class Gpu:
         self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any, threads: int
     ) -> Grams:
         sizes = (8 * each.places.size * (each.places.size + 1) + 2 * ALIGNMENT for each in lists)
-        self.arena.require(sum(sizes), "a Gram matrix")
+        if sum(sizes) > self.arena.free:  # a smaller matrix would cost many more passes
+            return DenseGrams(chosen, lists, features, dtype, threads)
         return GpuGrams(self._equipment, chosen, lists, features, dtype)
 
     def held_columns(self, source: Source, least: int) -> HeldColumns | None:

@@ -1,11 +1,11 @@
 """Everything that crosses between the host and the device, counted.
 
-Two lanes take turns. Each has a pinned buffer, and a landing place on the device. Only the copy
-between those two runs on the stream of copies, so the rest of the arena sees a single stream.
+Two lanes take turns. Each has a pinned buffer, and a landing place on the device, and the copy
+between them runs on the stream of copies.
 
 - The host refills a pinned buffer once its last copy has `arrived`.
-- A copy overwrites a landing place once the kernels have `used` it.
-- The kernels read a landing place once its copy has `arrived`.
+- A copy overwrites a landing place once what was there has been `used`.
+- A landing place is used once its copy has `arrived`, and later kernels wait for that use.
 """
 
 from collections import deque
@@ -21,7 +21,7 @@ from snugfit.linear.backends.gpu.device import Device
 from snugfit.memory.arrays import Array
 
 LANE_BYTES = 4 * 2**20
-_LEAST_LANE_BYTES, _LANE_SHARE = 2**10, 32
+_LANE_SHARE = 32
 _MOST_ARRAYS = 3  # in one copy
 
 
@@ -35,8 +35,7 @@ class _Lane(NamedTuple):
 class Bus:
     def __init__(self, device: Device, arena: Arena, widest: int) -> None:
         """`widest` is the bytes of the largest thing that cannot be cut into pieces."""
-        least = max(_LEAST_LANE_BYTES, widest + _MOST_ARRAYS * ALIGNMENT)
-        self._size = aligned(max(least, min(LANE_BYTES, arena.size // _LANE_SHARE)))
+        self._size = lane_bytes(arena.size, widest)
         self._device = device
         self._lanes = deque(
             _Lane(
@@ -56,8 +55,11 @@ class Bus:
         return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
     @contextmanager
-    def landed(self, *arrays: Array) -> Iterator[list[torch.Tensor]]:
-        """The arrays on the device, for the kernels that this block launches."""
+    def landed(self, *arrays: Array, aside: bool = False) -> Iterator[list[torch.Tensor]]:
+        """The arrays on the device, for the kernels that this block launches.
+
+        `aside`, those do not wait for the queued steps, and must write nothing that the steps read.
+        """
         device, lane, end, tensors = self._device, self._lanes[0], 0, []
         self._lanes.rotate()
         lane.arrived.synchronize()
@@ -71,11 +73,12 @@ class Bus:
         with device.on(device.copies):
             lane.landing[:end].copy_(lane.pinned[:end], non_blocking=True)
         lane.arrived.record(device.copies)
-        lane.arrived.wait(device.kernels)
+        lane.arrived.wait(stream := device.copies if aside else device.kernels)
         self.bytes_sent += end
-        with device.on(device.kernels):
+        with device.on(stream):
             yield tensors
-        lane.used.record(device.kernels)
+        lane.used.record(stream)
+        lane.used.wait(device.kernels)
 
     def write(self, target: torch.Tensor, array: Array) -> None:
         """Set the start of a vector on the device, in its own type."""
@@ -101,6 +104,12 @@ class Bus:
         return torch.empty(
             self._size, dtype=torch.uint8, device="cpu", pin_memory=self._device.is_real
         )
+
+
+def lane_bytes(arena_size: int, widest: int) -> int:
+    return aligned(
+        max(widest + _MOST_ARRAYS * ALIGNMENT, min(LANE_BYTES, arena_size // _LANE_SHARE))
+    )
 
 
 def host_type(tensor: torch.Tensor) -> np.dtype[Any]:

@@ -13,15 +13,16 @@ from snugfit.linear.backends.gram import Chosen, gather
 from snugfit.linear.objective.penalty import Penalty
 from snugfit.memory.arrays import Array
 
-MOST_COLUMNS = 2**16
+MOST_HELD = 2**16
 _MOST_ROWS = 2**30
+_FULL, _FINER = 0.6, 0.02
 _EASY = 0.1  # the share of the squared slope that a solve may leave
 
 
 def columns_within(source: Source, room: int) -> int:
     each = 4 * aligned(source.rows, DENSE_PADDING) + ITEM_BYTES + 4 + 8
     most = (room - fixed_bytes(source.rows)) // each
-    return min(most, source.features + 1, MOST_COLUMNS) * (source.rows <= _MOST_ROWS)
+    return min(most, source.features + 1, MOST_HELD) * (source.rows <= _MOST_ROWS)
 
 
 class GpuColumns:
@@ -69,6 +70,9 @@ class GpuColumns:
         steps.let_in(centre.size)
         _, left = steps.run(lambda first: accuracy**2 * first)
         found = steps.variables(centre)
+        if np.count_nonzero(found) > _FULL * self.most:  # a rough solution has a false support
+            _, left = steps.run(lambda first: (_FINER * accuracy) ** 2 * first)
+            found = steps.variables(centre)
         if not np.isfinite(found).all():
             return centre, False
         return found, left <= _EASY and bool((found != centre).any())

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 
-from snugfit.memory.limits import LimitSetting, parse_size
+from snugfit.memory.limits import LimitSetting, ceiling_of
 
 _AUTO_SHARE = 0.9  # of its free memory
 LAUNCH = {"enable_fp_fusion": True}  # Triton warns if this is left to its default
@@ -33,8 +34,24 @@ def is_interpreted() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-def is_present() -> bool:
-    return is_interpreted() or torch.cuda.is_available()
+def obstacle() -> str | None:
+    """Why kernels cannot run, if they cannot."""
+    if is_interpreted():
+        return None
+    if not torch.cuda.is_available():
+        return "PyTorch finds no GPU. Check the driver and PyTorch's build"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return f"Triton needs a newer GPU than the {torch.cuda.get_device_name()}"
+    try:
+        _touch[1,](torch.empty(1, device="cuda"), **LAUNCH)
+    except Exception as error:  # such as a full GPU, or no C compiler for Triton's launcher
+        return f"a first kernel fails ({type(error).__name__}: {error})"
+    return None
+
+
+@triton.jit
+def _touch(place):  # type: ignore[no-untyped-def]
+    tl.store(place, 0.0)
 
 
 class Device:
@@ -50,15 +67,12 @@ class Device:
 
     def ceiling_and_held(self, limit: LimitSetting) -> tuple[int, int]:
         """The limit is on all that PyTorch reserves on the device, the caller's tensors too."""
-        text, held, free = str(limit).strip().lower(), 0, 2**30
+        held, free = 0, 2**30
         if self.is_real:
             torch.cuda.empty_cache()
             held, free = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[0]
-        most = held + int(_AUTO_SHARE * free)
-        if text == "auto":
-            return most, held
-        size = parse_size(text[1:] if text[:1] == "+" else limit, "The device memory limit")
-        return min(most, size + held * (text[:1] == "+")), held
+        spare = int(_AUTO_SHARE * free)
+        return min(held + spare, ceiling_of(limit, held, spare)), held
 
     def event(self) -> Any:
         return self._module.Event()

@@ -40,6 +40,7 @@ class GpuGrams(DenseGrams):
         depth = self._device.tuning.depth
         # Three passes of TF32 give float32's digits.
         precision = "tf32x3" if staged.itemsize == 4 and not torch.version.hip else "ieee"
+        stages = 3 if staged.itemsize == 4 else 1  # more outgrow most GPUs' shared memory
         size = sum(each[0].nbytes for each in (staged, *factors))
         for some in self._bus.pieces(len(staged), size):
             with self._bus.landed(*(each[some] for each in (staged, *factors))) as (X, *landed):
@@ -49,7 +50,16 @@ class GpuGrams(DenseGrams):
                     F, tiles = landed[each.factors], triton.cdiv(len(out), _TILE)
                     sizes = *X.shape, F.shape[1], len(out)
                     _add_products[tiles, tiles](
-                        X, F, columns, out, *sizes, _TILE, depth, precision, **LAUNCH
+                        X,
+                        F,
+                        columns,
+                        out,
+                        *sizes,
+                        _TILE,
+                        depth,
+                        precision,
+                        num_stages=stages,
+                        **LAUNCH,
                     )
 
     def _collect(self) -> None:

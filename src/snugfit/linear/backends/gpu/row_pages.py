@@ -45,12 +45,19 @@ class RowPages:
             None if kind is None else arena.take(count, page, dtype=kind),
         )
         self._table, self._counts = np.empty(0, np.int64), np.empty(0, np.int64)
+        self._is_sent = True
 
     def replace(self, rows: Rows, count: int, survivors: Array) -> Iterator[int]:
-        """Hold `survivors`, then the rest of `count` rows. Yields how many are in place so far."""
+        """Hold `survivors`, then the rest of `count` rows. Yields how many are in place so far.
+
+        Rows are sent as it is iterated, with no step under way. If it is not, none survives.
+        """
         stays = np.zeros(self._counts.size, bool)
-        stays[survivors] = True
-        kept = self._table[np.repeat(stays, self._counts)]
+        stays[survivors if self._is_sent else []] = True
+        self._is_sent = False
+        return self._send(rows, count, self._table[np.repeat(stays, self._counts)])
+
+    def _send(self, rows: Rows, count: int, kept: Array) -> Iterator[int]:
         free = np.ones(len(self.pages.table), bool)
         free[kept] = False
         self._counts = -(-np.diff(rows.offsets[: count + 1]).astype(np.int64) // self.capacity.page)
@@ -64,9 +71,11 @@ class RowPages:
         for part in self._bus.pieces(self._table.size - kept.size, size):
             new = slice(kept.size + part.start, kept.size + part.stop)
             yield int(np.searchsorted(starts, new.start, "right")) - 1
-            with self._bus.landed(self._table[new], *self._packed(rows, starts, new)) as landed:
+            arrays = self._table[new], *self._packed(rows, starts, new)
+            with self._bus.landed(*arrays, aside=True) as landed:
                 for target, entries in zip(targets, landed[1:], strict=True):
                     target.index_copy_(0, landed[0], entries)
+        self._is_sent = True
 
     def _packed(self, rows: Rows, starts: Array, pages: slice) -> list[Array]:
         shape, kind = (pages.stop - pages.start, self.capacity.page), self.pages.data

@@ -20,6 +20,7 @@ from snugfit.memory.arrays import Array
 ITEM_BYTES = 4 * len(Items._fields)
 MOST_ITEMS = 2**30  # they are counted in 32 bits
 _MOST_STEPS, _PATIENCE = 4096, 128
+_BURST_ENTRIES = 2**29  # bursts stay short, as the host may have to wait for a few
 _LEAST_ITEMS_IN_A_TILE = 8
 _GIVEN = 3  # numbers that a formula may take
 
@@ -63,18 +64,22 @@ class Steps:
         self._burst: Callable[[], None] | None = None
         self._queue: deque[Any] = deque()
         self._crowding = 1.0
+        entries, self._page = (pages.data if pages.indices is None else pages.indices).shape
+        entries *= self._page
+        self._burst_steps = min(self._device.tuning.burst, -(-_BURST_ENTRIES // entries))
 
     def start(self, start: Start) -> None:
         """None of the items takes part until it has been `let_in`."""
         self._formula, self._count = FORMULAS[type(start.terms)], start.scores.size
-        for target, array in zip(self._items, start[:4], strict=False):
-            self._bus.write(target, array)
-        numbers = np.zeros(len(self._numbers))
-        numbers[:4] = start.stride, *start.zone, self._crowding
-        numbers[-_GIVEN:][: len(start.terms)] = start.terms
-        self._bus.write(self._numbers, numbers)
+        for name in ("scores", "targets", "costs", "variables"):
+            self._bus.write(getattr(self._items, name), getattr(start, name))
+        (low, high), shared = start.zone, self.shared
+        state = State(*[0] * len(State._fields))
+        state = state._replace(stride=start.stride, low=low, high=high, crowding=self._crowding)
+        self._bus.write(self._numbers, np.array([*state, *start.terms]))
+        changes = shared.pulls, shared.velocities, shared.proposals, shared.weights
         with self._device.on(self._device.kernels):
-            for vector in (self._items.velocities[: self._count], *self.shared[:4], self._landed):
+            for vector in (self._items.velocities[: self._count], *changes, self._landed):
                 vector.zero_()
 
     def let_in(self, count: int) -> None:
@@ -99,7 +104,7 @@ class Steps:
         steps, best, found_at = 0, math.inf, 0
         while True:
             self._launch_burst()
-            steps += self._device.tuning.burst
+            steps += self._burst_steps
             state = State(*self._bus.read(self._numbers[:-_GIVEN]).tolist())
             if state.gap < 0.9 * best:
                 best, found_at = state.gap, steps
@@ -121,7 +126,7 @@ class Steps:
     def _launch_steps(self) -> None:
         items, pages, shared, state = self._items, self._pages, self.shared, self._state
         tuning, width, most = self._device.tuning, self._width, len(items.scores)
-        page = (pages.data if pages.indices is None else pages.indices).shape[1]
+        page = self._page
         lanes = min(triton.next_power_of_2(page), tuning.tile // _LEAST_ITEMS_IN_A_TILE)
         lanes = lanes if pages.indices is None else page
         at_once = min(tuning.tile // lanes, triton.next_power_of_2(most))
@@ -132,7 +137,7 @@ class Steps:
             return (min(tuning.programs, triton.cdiv(count, each)),)
 
         given, landed = self._numbers[-_GIVEN:], self._landed
-        for _ in range(tuning.burst):
+        for _ in range(self._burst_steps):
             step_kernels.propose[grid(most, at_once)](
                 items, pages, shared, state, given, landed, width, *shape, **LAUNCH
             )

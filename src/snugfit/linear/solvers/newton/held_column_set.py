@@ -22,7 +22,7 @@ class HeldColumnSet(ColumnSet):
     def __init__(self, task: Task, columns: Columns, schedule: Schedule, held: HeldColumns) -> None:
         super().__init__(task, columns, schedule, held.most, {})
         self._held = held
-        self._has_stalled = False
+        self._has_stalled = self._has_stepped = False
 
     def needs(self, here: Point | None) -> Wish | None:
         if self._has_stalled:
@@ -42,6 +42,8 @@ class HeldColumnSet(ColumnSet):
     def learn(self, here: Point, before: Point | None) -> None:
         self._curvature = here.curvature or self._curvature
         self._chosen_here &= before is None
+        self._has_stalled |= self._has_stepped and before is None  # the step was of no use
+        self._has_stepped = False
 
     def step(self, here: Point) -> Array:
         assert self._curvature is not None
@@ -53,6 +55,7 @@ class HeldColumnSet(ColumnSet):
             of_losses / C, centre, scaled, _FINE if self._complete else _ROUGH
         )
         self._has_stalled = not came_easily or self._gains_nothing()
+        self._has_stepped = True
         return solved - here.variables
 
     def _gains_nothing(self) -> bool:

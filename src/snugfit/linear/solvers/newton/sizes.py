@@ -1,7 +1,5 @@
 """The memory that Newton's method takes, and so how many tasks it runs at once."""
 
-import math
-
 from snugfit.data.products import WIDENING_BYTES
 from snugfit.data.source import Source
 from snugfit.linear.backends.gram import PANEL, STAGED_ROWS
@@ -19,28 +17,21 @@ _LEAST_HISTORY, _MOST_HISTORY = 3, 40
 _ROW_BYTES, _SCORE_BYTES, _TASK_BYTES = 60, 120, 32  # in a window
 _BYTES_PER_PAIR_OF_SCORES = 100  # a task's sums by class, in the windows of one thread
 _TASKS_SHARE = 0.8  # of the room
-_DEVICE_BYTES_PER_PAIR = 10, 20  # of variables. Several scores have a matrix each, and one for all
-_LEAST_SIDE_ON_A_DEVICE = 16
 
 
-def shape_within(tasks: list[Task], source: Source, device_room: int, room: int) -> Shape:
-    count, scores = len(tasks), max(task.problem.scores for task in tasks)
-    side = math.isqrt(device_room // _DEVICE_BYTES_PER_PAIR[scores > 1])
-    side = min(side_within(room), max(side, _LEAST_SIDE_ON_A_DEVICE))
-    while True:
-        shape = _shape(tasks[:count], source, room, side)
-        on_device = count * (_DEVICE_BYTES_PER_PAIR[scores > 1] * shape.fast**2 + 1024 * scores)
-        if count == 1 or (shape.size <= _TASKS_SHARE * room and on_device <= device_room):
-            return shape
+def shape_within(tasks: list[Task], source: Source, room: int) -> Shape:
+    count = len(tasks)
+    while (shape := _shape(tasks[:count], source, room)).size > _TASKS_SHARE * room and count > 1:
         count = count * 3 // 4
+    return shape
 
 
-def _shape(tasks: list[Task], source: Source, room: int, side: int) -> Shape:
+def _shape(tasks: list[Task], source: Source, room: int) -> Shape:
     count, scores = len(tasks), max(task.problem.scores for task in tasks)
     variables = scores * (source.features + 1)
     history = min(max(room // 8 // count // (16 * variables), _LEAST_HISTORY), _MOST_HISTORY)
     cornered = [task for task in tasks if task.problem.penalty.has_corner]
-    side = min(side, MOST_COLUMNS if cornered else NARROW * scores, variables + 1)
+    side = min(side_within(room), MOST_COLUMNS if cornered else NARROW * scores, variables + 1)
     block = block_side(source.features, scores, side)
     widest = side if cornered else block
     # A column set that is crowded out goes on with blocks of its own, like a task without L1.

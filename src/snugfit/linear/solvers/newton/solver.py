@@ -128,7 +128,7 @@ class Newton:
         sums: dict[Task, Gatherer] = {}
         wishes = {task: wish for task in tasks if (wish := self._requests[task].wish)}
         if any(not wish.held for wish in wishes.values()):
-            self._workspace.backend.clear()
+            self._workspace.backend.clear()  # held columns too: their stepper has given way
         for task, wish in self._sharing.merge(wishes).items():
             if wish.held:
                 sums[task] = ColumnDelivery(wish, wish.held, self._columns)
@@ -158,9 +158,7 @@ def open_newton(tasks: list[Task], workspace: Workspace, room: int) -> Iterator[
         load_gram_kernels(source.layout, pairs=not source.layout.dense, rough=rough)
         load_quadratic_kernels(corner=any(task.problem.penalty.has_corner for task in tasks))
     with (
-        reserve_plan(
-            workspace, room, partial(shape_within, tasks, source, workspace.backend.room)
-        ) as plan,
+        reserve_plan(workspace, room, partial(shape_within, tasks, source)) as plan,
         serial_blas(),
         closing(Newton(tasks, workspace, plan)) as solver,
     ):
