@@ -4,7 +4,19 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import columns, family, networks, nist, parquet, race, scale, selection, tables
+from benchmarks import (
+    columns,
+    family,
+    networks,
+    nist,
+    parquet,
+    race,
+    scale,
+    selection,
+    tables,
+    trainers,
+    watching,
+)
 
 BENCHMARKS = {
     "text": race.from_text,
@@ -22,6 +34,9 @@ BENCHMARKS = {
     "networks": networks.limits,
     "hand": networks.against_hand_settings,
     "lora": networks.lora,
+    "watch": watching.cost,
+    "trainer": trainers.with_hugging_face,
+    "lightning": trainers.with_lightning,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

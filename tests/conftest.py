@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # planning compiles many times
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 

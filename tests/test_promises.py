@@ -38,7 +38,16 @@ def test_an_old_checkpoint_goes_on_to_the_old_optimum(folder, name, tmp_path):
 def test_the_public_names_for_networks():
     from snugfit import nn
 
-    assert nn.__all__ == ["Estimate", "Plan", "estimate", "plan"]
+    assert nn.__all__ == [
+        "Estimate",
+        "Plan",
+        "Watch",
+        "estimate",
+        "limit",
+        "plan",
+        "prefetch",
+        "watch",
+    ]
     assert [name for name in dir(nn.Plan) if name[0] != "_"] == ["close", "predicted_peak", "step"]
 
 

@@ -106,13 +106,13 @@ def test_disk_memory_and_device_work_at_once_and_a_stopped_fit_goes_on(
     cramp(30_000, spill=True)
     text = snugfit.Dataset(write_libsvm(tmp_path / "text", X, y), float16=kind == "float16")
     store = snugfit.convert(text, out=tmp_path / "store")
-    make = partial(snugfit.LinearSVC, loss="hinge", C=0.01, tol=5e-3)
+    make = partial(snugfit.LinearSVC, loss="hinge", C=0.01)
     best = make(tol=1e-9).fit(X, y)
     force("dual")
     model = make(**ON_CUDA, device_memory_limit=_above_the_context(24_000), checkpoint=tmp_path)
     with pytest.warns(ConvergenceWarning):
-        first = model.set_params(max_iter=2).fit(store).report_
-    report = model.set_params(max_iter=50).fit(store).report_
+        first = model.set_params(max_iter=2, tol=1e-9).fit(store).report_
+    report = model.set_params(max_iter=50, tol=1e-3).fit(store).report_
     _assert_at_the_optimum(model, best, X, y)
     assert report.gap_by_pass[:2] == first.gap_by_pass
     assert report.bytes_moved["disk_to_memory"] > 0

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import snugfit
-from snugfit.cli import commands
+from snugfit.cli import commands, watch
 from snugfit.cli.estimate import estimate
 from snugfit.cli.train import train
 from snugfit.errors import InputError, MemoryLimitError
@@ -25,6 +25,7 @@ for command in (
     estimate,
 ):
     app.command()(command)
+app.command(context_settings=watch.SETTINGS)(watch.watch)
 
 
 def _show_version(asked: bool) -> None:
@@ -55,7 +56,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Parquet's pages come from this pool whatever is set later, and mimalloc never returns them.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    if sys.argv[1:2] != ["estimate"]:  # Transformers would take the refusal for a fault
+    if sys.argv[1:2] not in (["estimate"], ["watch"]):  # others' code may need it
         sys.meta_path.insert(0, _WithoutPandas())
     try:
         app(prog_name="snugfit")

@@ -1,4 +1,4 @@
-"""Keeping large allocations out of glibc's heap, where freed memory stays resident."""
+"""glibc's heap, where freed memory stays resident: its size, and keeping large blocks out."""
 
 import ctypes
 
@@ -13,6 +13,20 @@ _libc = ctypes.CDLL(None)
 _libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
 _libc.free.restype, _libc.free.argtypes = None, [ctypes.c_void_p]
 IS_GLIBC = hasattr(_libc, "gnu_get_libc_version")
+
+
+class _Statistics(ctypes.Structure):
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in _NAMES.split()]
+
+
+def used_and_free() -> tuple[int, int]:
+    """The bytes that malloc has handed out, and those that it keeps. It takes glibc 2.33."""
+    if not hasattr(_libc, "mallinfo2"):
+        return meter.resident(), 0
+    _libc.mallinfo2.restype = _Statistics
+    found = _libc.mallinfo2()
+    return found.uordblks + found.hblkhd, found.fordblks
 
 
 class Heap:

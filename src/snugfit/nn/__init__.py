@@ -8,5 +8,8 @@ except ModuleNotFoundError as error:
 
 from snugfit.nn.estimation import Estimate, estimate
 from snugfit.nn.plans import Plan, plan
+from snugfit.nn.prefetching import prefetch
+from snugfit.nn.trainers.limiting import limit
+from snugfit.nn.watching.watches import Watch, watch
 
-__all__ = ["Estimate", "Plan", "estimate", "plan"]
+__all__ = ["Estimate", "Plan", "Watch", "estimate", "limit", "plan", "prefetch", "watch"]

@@ -26,12 +26,15 @@ class Freedom:
             freedom.forbid_splits(f"each pass changes {whole.changed_buffer}")
         elif whole.ranks_rows:  # a proof on a few rows would not show it
             freedom.forbid_splits("the loss sorts or ranks across the rows")
+        elif training.hosting and training.hosting.split_obstacle:
+            freedom.forbid_splits(training.hosting.split_obstacle)
         elif whole.is_random and training.same_masks:
             freedom.forbid_splits("they would draw other dropout masks")
-        if reason := sliced_update.obstacle(training.optimizer):
+        if reason := sliced_update.obstacle(training):
             freedom.updates, freedom.obstacles["A sliced update"] = [Update.WHOLE], reason
-        elif training.max_grad_norm or training.precision == "float16":
+        elif training.max_grad_norm or training.precision == "float16" or training.hosting:
             cause = "clipping" if training.max_grad_norm else "loss scaling"
+            cause = "the trainer" if training.hosting else cause
             freedom.obstacles["The update inside backward"] = f"{cause} needs all the gradients"
             freedom.updates.remove(Update.IN_BACKWARD)
         if not training.compile and not whole.weights["trainable"].all():

@@ -27,6 +27,7 @@ class Setting(NamedTuple):
     optimizer: OptimizerUse
     is_elementwise: bool  # whether the optimizer can update a slice of a weight
     rows: int
+    keeps_gradients: bool = False  # of earlier batches, beside the step's own
 
 
 class Holdings(NamedTuple):

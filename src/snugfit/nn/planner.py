@@ -47,7 +47,7 @@ class Planner:
         whole, freedom = traces.setting.rows, self._freedom(traces)
         plain, search = forecast(traces.setting, traces.whole, Mix(whole)), Search(traces, freedom)
         may_stay_plain = not self.last or self.last.is_plain
-        next_batch = batch_bytes(batch)  # a loader may have it ready
+        next_batch = 2 * batch_bytes(batch)  # `prefetch` may hold it, and the rows it is made of
         runtime = (
             traces.setting.machine.runtime_bytes + fusion.COMPILER_BYTES * self.training.compile
         )

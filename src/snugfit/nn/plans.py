@@ -51,15 +51,26 @@ def plan(
     `precision`, "bfloat16" or "float16", and `compile` are never chosen unasked.
     """
     training = Training(model, optimizer, loss_fn, precision, max_grad_norm, compile, same_masks)
+    return Plan(
+        training, *room_and_tier(training, memory_limit, device_memory_limit, spill_dir), batch
+    )
+
+
+def room_and_tier(
+    training: Training,
+    memory_limit: LimitSetting,
+    device_memory_limit: LimitSetting,
+    spill_dir: PathLike | None,
+) -> tuple[Room, Tier]:
     limit, device = Limit.parse(memory_limit), training.device
     if device.type == "meta":
         raise InputError("The model has no weights. Load them, or call snugfit.nn.estimate.")
     if device.type == "cuda":
-        return Plan(training, Gpu.within(device_memory_limit, device, limit), Host(device), batch)
+        return Gpu.within(device_memory_limit, device, limit), Host(device)
     if device_memory_limit != "auto":
         raise InputError("The model is on the CPU, so give memory_limit, not device_memory_limit.")
     folder = Path(spill_dir) if spill_dir else cache_folder()
-    return Plan(training, Process(limit.ceiling, folder), Disk(folder), batch)
+    return Process(limit.ceiling, folder), Disk(folder)
 
 
 class Plan:
@@ -100,13 +111,7 @@ class Plan:
         finally:
             self._stepper.reset()
         self._planner.stepped()
-        if self._room.peak() > peak:
-            warnings.warn(
-                f"This step took {format_size(self._room.peak())}, over the limit of "
-                f"{format_size(self._room.ceiling)}. Something that the plan does not know of "
-                "holds memory, or a size depends on the data. Plan with a lower memory limit.",
-                stacklevel=2,
-            )
+        self._warn_if_above(peak)
         return loss
 
     def close(self) -> None:
@@ -151,6 +156,15 @@ class Plan:
             for buffer, before in buffers.items():
                 buffer.copy_(before)
         raise AssertionError  # the last try returns or raises
+
+    def _warn_if_above(self, peak: int) -> None:
+        if self._room.peak() > peak:
+            warnings.warn(
+                f"This step took {format_size(self._room.peak())}, over the limit of "
+                f"{format_size(self._room.ceiling)}. Something that the plan does not know of "
+                "holds memory, or a size depends on the data. Plan with a lower memory limit.",
+                stacklevel=3,
+            )
 
     @contextmanager
     def _enforced(self) -> Iterator[None]:

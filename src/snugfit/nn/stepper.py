@@ -40,7 +40,7 @@ class Stepper:
         self._scaling, self._fusion = LossScaling(training), Fusion(training)
         self._settled: Decision | None = None
         self._sliced: SlicedUpdate | None = None
-        self._is_updating = False
+        self._is_updating = self.is_splitting = False
 
     @property
     def has_changed_weights(self) -> bool:
@@ -77,12 +77,21 @@ class Stepper:
             early.inside_backward() if early else nullcontext(),
         ):
             if decision.rule and parts[1:]:
-                return accumulate(parts, loss_of, backward, training.weights(), decision.rule)
+                self.is_splitting = True
+                try:
+                    return accumulate(parts, loss_of, backward, training.weights(), decision.rule)
+                finally:
+                    self.is_splitting = False
             backward(loss := loss_of(parts[0]))
             return loss.detach()
 
     def update(self) -> None:
         self._scaling.unscale_and(self._clip_and_step)
+
+    def update_slices(self) -> None:
+        """Use up the gradients, if the last backward phase was planned with a sliced update."""
+        if self._sliced:
+            self._sliced.finish()
 
     def reset(self) -> None:
         """Drop the gradients, and what else is left of a step."""
@@ -126,7 +135,8 @@ class Stepper:
         if training.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(list(training.groups()), training.max_grad_norm)
         self._is_updating = True
-        (self._sliced.finish if self._sliced else training.optimizer.step)()
+        self.update_slices()
+        training.optimizer.step()  # schedulers and hooks wait for this call in any case
 
     def _lazy(self, head: str | None, *, with_gradients: bool = True) -> Any:
         layer: Any = head is not None and self._training.model.get_submodule(head)

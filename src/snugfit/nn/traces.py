@@ -49,8 +49,9 @@ class Traces:
         assert whole is not None
         self.whole = whole
         use = optimizer_use(training, as_cuda=self._as_cuda)
+        keeps = bool(training.hosting and training.hosting.accumulates)
         self.setting = Setting(
-            Machine.of(device_type), use, is_elementwise(training.optimizer), rows
+            Machine.of(device_type), use, is_elementwise(training.optimizer), rows, keeps
         )
 
     def at(self, rows: int, *, chunked: bool) -> Trace | None:

@@ -17,6 +17,16 @@ LossFunction = Callable[[Any, Any], Tensor]
 PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
+@dataclass
+class Hosting:
+    """Another's loop, which clips the gradients and calls the optimizer."""
+
+    accumulates: bool  # whether gradients may be left from earlier batches
+    loss_scale: Callable[[], float] | None = None  # if it scales the loss
+    split_obstacle: str | None = None
+    update_hook: object = None  # the plan's own, on the optimizer
+
+
 @dataclass(frozen=True)
 class Training:
     model: nn.Module
@@ -26,6 +36,7 @@ class Training:
     max_grad_norm: float | None = None
     compile: bool = False
     same_masks: bool = False
+    hosting: Hosting | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module) or not isinstance(self.optimizer, Optimizer):

@@ -1,20 +1,19 @@
 """A fit as one self-contained page. It has no script, and all text from the data is escaped."""
 
-from collections.abc import Iterable
 from html import escape
-from importlib import resources
 from typing import Any, NamedTuple
 
 from snugfit.data.labels import show_label
 from snugfit.data.names import printable
+from snugfit.drawing.charts import Axis, Guide, line_chart
+from snugfit.drawing.page import bar, section, table, write_sections
 from snugfit.linear.curves import Curves
 from snugfit.linear.evaluation import Metrics, evaluate
 from snugfit.linear.model import FitReport, LinearModel, model_of
 from snugfit.memory.limits import MB, format_size
-from snugfit.report.charts import Axis, Guide, line_chart
 from snugfit.report.features import strongest_features
 from snugfit.report.summaries import fit_lines, metrics_lines, subject
-from snugfit.runtime.files import PathLike, check_writable, write_atomically
+from snugfit.runtime.files import PathLike, check_writable
 from snugfit.runtime.job import start_job
 
 _PHASES = {
@@ -45,12 +44,12 @@ def write_report(model: Any, X: Any, y: Any = None, *, out: PathLike) -> None:
 
 def write_page(model: LinearModel, quality: Quality, out: PathLike) -> None:
     target = f"{model.encoding.target.field.name}: " if model.encoding else ""
-    title = escape(printable(target + subject(model.classes), 200))
+    title = printable(target + subject(model.classes), 200)
     lines = {"model": model.settings.describe()} | fit_lines(model.report)
     two_classes = len(model.classes) == 2
     lines |= metrics_lines(quality.metrics, f"{quality.rows_are} ")
     sections = [
-        _section("The fit", "", _table([], (map(escape, line) for line in lines.items()))),
+        section("The fit", "", table([], (map(escape, line) for line in lines.items()))),
         _time(model.report),
         _gap(model),
         _memory(model.report),
@@ -58,31 +57,7 @@ def write_page(model: LinearModel, quality: Quality, out: PathLike) -> None:
         _calibration(quality) if two_classes and model.has_probabilities else "",
         _features(model),
     ]
-    page = f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>snugfit: {title}</title>
-<style>{resources.files(__package__).joinpath("page.css").read_text()}</style></head>
-<body><h1>{title}</h1><main>{"".join(sections)}</main></body></html>
-"""
-    with write_atomically(out) as file:
-        file.write(page.encode())
-
-
-def _section(title: str, caption: str, body: str, kind: str = "") -> str:
-    return f'<section class="{kind}"><h2>{title}</h2><p>{escape(caption)}</p>{body}</section>\n'
-
-
-def _table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
-    """Cells are HTML already."""
-    head = "".join(f"<th>{cell}</th>" for cell in header)
-    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return f"<table><tr>{head}</tr>{body}</table>"
-
-
-def _bar(share: float) -> str:
-    return f'<div class="bar{" down" * (share < 0)}" style="width:{abs(share):.1%}"></div>'
+    write_sections(title, sections, out)
 
 
 def _time(report: FitReport) -> str:
@@ -92,11 +67,11 @@ def _time(report: FitReport) -> str:
         if key in report.seconds_by_phase
     }
     rows = (
-        [name, f"{seconds:.2f} s", _bar(seconds / max(spent.values()))]
+        [name, f"{seconds:.2f} s", bar(seconds / max(spent.values()))]
         for name, seconds in spent.items()
     )
     caption = "While the solver waits, it helps to read and score the next blocks."
-    return _section("Where the time went", caption, _table([], rows))
+    return section("Where the time went", caption, table([], rows))
 
 
 def _gap(model: LinearModel) -> str:
@@ -114,7 +89,7 @@ def _gap(model: LinearModel) -> str:
         dots=len(gaps) < 60,
     )
     kind = "An estimate of" if model.report.gap_is_estimate else "A proven bound on"
-    return _section("Gap by pass", f"{kind} the relative distance from the optimum.", chart)
+    return section("Gap by pass", f"{kind} the relative distance from the optimum.", chart)
 
 
 def _memory(report: FitReport) -> str:
@@ -127,15 +102,15 @@ def _memory(report: FitReport) -> str:
     )
     guide = Guide("limit", (0, limit), (x.ticks[-1], limit)) if in_view else None
     caption = f"Resident memory. The limit was {format_size(report.memory_limit)}."
-    return _section("Memory", caption, line_chart(x, y, points, guide, dots=False))
+    return section("Memory", caption, line_chart(x, y, points, guide, dots=False))
 
 
 def _roc(quality: Quality) -> str:
     if not quality.curves.roc:
-        return _section("ROC", f"The {quality.rows_are} rows are all of one class.", "")
+        return section("ROC", f"The {quality.rows_are} rows are all of one class.", "")
     x, y = Axis.up_to("false positive rate", 1), Axis.up_to("true positive rate", 1)
     caption = f"AUC {quality.metrics['auc']:.4f} on the {quality.rows_are} rows."
-    return _section("ROC", caption, line_chart(x, y, quality.curves.roc, _DIAGONAL, dots=False))
+    return section("ROC", caption, line_chart(x, y, quality.curves.roc, _DIAGONAL, dots=False))
 
 
 def _calibration(quality: Quality) -> str:
@@ -144,7 +119,7 @@ def _calibration(quality: Quality) -> str:
     points = [(predicted, observed) for predicted, observed, rows in bins if rows >= enough]
     x, y = Axis.up_to("predicted probability", 1), Axis.up_to("observed share", 1)
     caption = f"On the {quality.rows_are} rows, in bins of at least {enough}."
-    return _section("Calibration", caption, line_chart(x, y, points, _DIAGONAL, dots=True))
+    return section("Calibration", caption, line_chart(x, y, points, _DIAGONAL, dots=True))
 
 
 def _features(model: LinearModel) -> str:
@@ -154,7 +129,7 @@ def _features(model: LinearModel) -> str:
             escape(printable(name, 100)),
             f"{coefficient:+.6g}",
             f"{effect:+.4f}",
-            _bar(effect / abs(features[0].effect)),
+            bar(effect / abs(features[0].effect)),
         ]
         for name, effect, coefficient in features
     )
@@ -163,9 +138,9 @@ def _features(model: LinearModel) -> str:
         caption = f"A positive effect points to {printable(show_label(model.classes[1]))}."
     if model.encoding:
         caption += " A number's effect is for one standard deviation, its coefficient for one unit."
-    return _section(
+    return section(
         "Strongest features",
         caption,
-        _table(["feature", "coefficient", "effect", ""], rows),
+        table(["feature", "coefficient", "effect", ""], rows),
         "wide",
     )

@@ -18,10 +18,13 @@ class _Stepping:
 class LossScaling:
     def __init__(self, training: Training) -> None:
         self._training = training
-        enabled = training.precision == "float16"
+        enabled = training.precision == "float16" and not training.hosting
         self._scaler = torch.amp.GradScaler(training.device.type, enabled=enabled)
 
     def backward(self, loss: Tensor) -> None:
+        hosting = self._training.hosting
+        if hosting and hosting.loss_scale:
+            loss = loss * hosting.loss_scale()
         self._scaler.scale(loss).backward()
 
     def unscale_and(self, step: Callable[[], object]) -> None:

@@ -35,15 +35,18 @@ def is_elementwise(optimizer: Optimizer) -> bool:
     return type(optimizer) in [getattr(torch.optim, name) for name in _ELEMENTWISE.split()]
 
 
-def obstacle(optimizer: Optimizer) -> str | None:
+def obstacle(training: Training) -> str | None:
     """Why its update must be made whole."""
-    kind = type(optimizer)
+    optimizer, hosting = training.optimizer, training.hosting
+    kind, hooks = type(optimizer), optimizer._optimizer_step_pre_hooks.values()
     if (
         not is_elementwise(optimizer)
         and f"{kind.__module__}.{kind.__name__}" not in _WEIGHT_BY_WEIGHT
     ):
         return f"{kind.__name__} is not known to treat each weight by itself"
-    if optimizer._optimizer_step_pre_hooks:
+    if hosting and hosting.loss_scale:
+        return "the trainer's loss scaling may skip the step"
+    if any(not hosting or hook is not hosting.update_hook for hook in hooks):
         return "a hook runs before the optimizer's step, and may need all the gradients"
     return None
 
@@ -57,6 +60,7 @@ def account(ledger: Ledger) -> None:
     ledger.hold_always(Kind.OPTIMIZER_STATE, state[~away])
     lasting = graded & ~(updated & early)
     since = 0 if ledger.passes > 1 else ready[lasting] + 1
+    ledger.hold_always(Kind.GRADIENTS, sizes[graded].sum() * ledger.setting.keeps_gradients)
     ledger.hold(Kind.GRADIENTS, since, trace.end, sizes[lasting])
     sparse = trace.sparse_bytes_per_row * ledger.setting.rows
     ledger.hold_always(Kind.GRADIENTS, 2 * sparse)  # adding to one copies it
@@ -98,9 +102,9 @@ class SlicedUpdate:
             yield
 
     def finish(self) -> None:
+        """It leaves no gradient, so the optimizer's own step then changes nothing."""
         for weight in self._groups:
             self.update(weight)
-        self._optimizer.step()  # with no gradient left. Schedulers and hooks wait for this call
 
     @torch.no_grad()
     def update(self, weight: Tensor) -> None:

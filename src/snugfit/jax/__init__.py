@@ -1,0 +1,11 @@
+"""Fit a JAX function's value and gradient into a memory limit, by XLA's own analysis."""
+
+try:
+    import jax  # noqa: F401
+except ModuleNotFoundError as error:
+    error.add_note("snugfit.jax needs JAX. Install it: pip install 'snugfit[jax]'")
+    raise
+
+from snugfit.jax.planning import plan
+
+__all__ = ["plan"]

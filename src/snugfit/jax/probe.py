@@ -1,0 +1,41 @@
+"""Whether a batch may be split: a few rows of unlike padding are run whole and one by one."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from snugfit.jax.accumulation import LossFunction, Rows
+
+_NOISE = 2e-5  # of a loss or of the gradient's norm, in float32
+
+
+def unlike_rows(batch: Any, rows: Rows, count: int) -> Any:
+    """From the least padded to the most. Equal rows would hide a wrong weighting."""
+    filled = np.zeros(rows.count(batch))
+    for leaf in map(np.asarray, rows.leaves(batch)):
+        filled += (
+            ((leaf > 0) if leaf.dtype.kind in "iub" else (leaf != 0)).reshape(len(leaf), -1).sum(1)
+        )
+    places = np.linspace(0, filled.size - 1, count).round().astype(int)
+    picks = np.argsort(filled, kind="stable")[places]
+    return rows.map(lambda leaf: leaf[picks], batch)
+
+
+def fingerprinting(value_and_grad: LossFunction) -> Any:
+    """A compiled function for the size of the loss and of each gradient, each in its own type."""
+
+    def sizes(params: Any, batch: Any) -> list[Any]:
+        with jax.default_matmul_precision("highest"):  # a TPU's default rounds to bfloat16
+            leaves = jax.tree.leaves(value_and_grad(params, batch))
+        return [jnp.linalg.norm(x.astype("float32").ravel()).astype(x.dtype) for x in leaves]
+
+    return jax.jit(sizes)
+
+
+def agree(whole: list[Any], parts: list[Any]) -> bool:
+    noise = max(_NOISE, *(2 * float(jnp.finfo(each.dtype).eps) for each in whole))
+    ours, theirs = np.array(whole, float), np.array(parts, float)
+    off = np.abs(ours - theirs)
+    return bool(off[0] <= noise * ours[0] and off[1:].max() <= noise * np.linalg.norm(ours[1:]))

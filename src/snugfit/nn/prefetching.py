@@ -1,0 +1,92 @@
+"""Loading the next batch while the model works on this one."""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from snugfit.errors import InputError
+from snugfit.nn.trees import map_tensors, tensors_in
+
+Batch = TypeVar("Batch")
+
+_END = object()
+_FUNCTIONS = "rand randn randint randperm rand_like randn_like randint_like normal bernoulli"
+_METHODS = "bernoulli multinomial bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_"
+_DRAWS = {getattr(torch, name) for name in f"{_FUNCTIONS} multinomial poisson binomial".split()}
+_DRAWS |= {getattr(Tensor, name) for name in f"{_METHODS} random_ uniform_".split()}
+
+
+def prefetch(loader: Iterable[Batch], device: str | torch.device = "cpu") -> "Prefetcher[Batch]":
+    """The batches of `loader` on `device`, each loaded by a thread during the step before it."""
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise InputError(f'The device is "{device}", but PyTorch finds no GPU. Use "cpu".')
+    return Prefetcher(loader, torch.device(device))
+
+
+class Prefetcher(Generic[Batch]):
+    """It holds one batch ahead, which a plan always leaves room for."""
+
+    def __init__(self, loader: Iterable[Batch], device: torch.device) -> None:
+        self._loader, self._device = loader, device
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = iter(self._loader)
+        stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        # A sampler seeds itself with the first batch, so that is loaded here, in the plain order.
+        batch, own_generator = self._load(batches, stream), _OwnGenerator()
+
+        def load() -> Any:
+            with own_generator:
+                return self._load(batches, stream)
+
+        with ThreadPoolExecutor(1, "snugfit-prefetch") as thread:
+            while batch is not _END:
+                coming = thread.submit(load)
+                for tensor in tensors_in(batch) if stream else ():
+                    # Or the allocator would give its memory to the next copy too early.
+                    tensor.record_stream(torch.cuda.current_stream(self._device))
+                yield batch
+                batch = coming.result()
+
+    def _load(self, batches: Iterator[Batch], stream: Any) -> Any:
+        if (batch := next(batches, _END)) is _END:
+            return batch
+        if stream is None:
+            return map_tensors(lambda each: each.to(self._device), batch)
+        with torch.cuda.stream(stream):
+            batch = map_tensors(self._sent, batch)
+        stream.synchronize()
+        return batch
+
+    def _sent(self, tensor: Tensor) -> Tensor:
+        """PyTorch's pool of pinned buffers reuses one only after its copy has ended."""
+        may_pin = tensor.device.type == "cpu" and tensor.layout == torch.strided
+        return (tensor.pin_memory() if may_pin else tensor).to(self._device, non_blocking=True)
+
+
+class _OwnGenerator(TorchFunctionMode):
+    """A loader that drew from the global generator during a step would change its dropout masks.
+
+    A checkpointed block would then be computed again with other masks than it had.
+    """
+
+    def __init__(self) -> None:
+        seed = zlib.crc32(torch.get_rng_state().numpy())
+        self._generator, self._process = torch.Generator().manual_seed(seed), os.getpid()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DRAWS and kwargs.get("generator") is None and os.getpid() == self._process:
+            places = [kwargs.get("device") or "cpu", *(each.device for each in tensors_in(args))]
+            if all(torch.device(place).type == "cpu" for place in places):
+                kwargs = kwargs | {"generator": self._generator}
+        return func(*args, **kwargs)

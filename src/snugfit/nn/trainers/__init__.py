@@ -1,0 +1,1 @@
+"""A plan inside the training loop of a framework, with one file for each."""

@@ -1,0 +1,72 @@
+"""A limit inside Hugging Face's `Trainer`."""
+
+import sys
+from functools import wraps
+from typing import Any
+
+import torch
+
+from snugfit.errors import InputError
+from snugfit.nn.trainers.hosted import HostedPlan, Limits, check_one_process
+from snugfit.nn.training import Hosting, Training
+
+_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+class TrainerGuest:
+    """It stands in for `compute_loss` for as long as `train` runs."""
+
+    def __init__(self, trainer: Any, limits: Limits) -> None:
+        check_one_process(max(trainer.args.world_size, trainer.args.n_gpu))
+        if trainer.is_deepspeed_enabled or trainer.args.torch_compile:
+            raise InputError(
+                "A limit does not work with DeepSpeed or torch_compile. Turn that off."
+            )
+        self._trainer, self._limits = trainer, limits
+        self._own_loss, self._options = trainer.compute_loss, dict[str, Any]()
+        self._plan: HostedPlan | None = None
+        own_train = type(trainer).train.__get__(trainer)  # so a second limit replaces the first
+
+        @wraps(own_train)
+        def train(*args: Any, **kwargs: Any) -> Any:
+            trainer.compute_loss = self._compute_loss
+            try:
+                return own_train(*args, **kwargs)
+            finally:
+                trainer.compute_loss = self._own_loss
+                self._close()
+
+        trainer.train = train
+
+    def _compute_loss(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+        if args or options.get("return_outputs") or not torch.is_grad_enabled():
+            return self._own_loss(model, inputs, *args, **options)
+        self._options, batch = options, dict(inputs)
+        if not self._plan:
+            self._plan = HostedPlan(self._training(model), self._limits, batch)
+            print(self._plan, file=sys.stderr)
+        return self._plan.loss(batch)
+
+    def _training(self, model: Any) -> Training:
+        trainer, optimizer = self._trainer, self._trainer.optimizer
+        flags = "gradient_checkpointing", "activation_checkpointing"  # its old name and its new one
+        if any(vars(module).get(flag) is True for module in model.modules() for flag in flags):
+            raise InputError(
+                "The plan chooses what to checkpoint. Turn gradient_checkpointing off."
+            )
+        scaler = trainer.accelerator.scaler
+        return Training(
+            model,
+            getattr(optimizer, "optimizer", optimizer),  # inside Accelerate's wrapper
+            lambda model, batch: self._own_loss(model, batch, **self._options),
+            _PRECISIONS.get(trainer.accelerator.mixed_precision),
+            same_masks=self._limits.same_masks,
+            hosting=Hosting(
+                trainer.args.gradient_accumulation_steps > 1, scaler and scaler.get_scale
+            ),
+        )
+
+    def _close(self) -> None:
+        if self._plan:
+            self._plan.close()
+        self._plan = None

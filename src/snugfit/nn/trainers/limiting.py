@@ -1,0 +1,40 @@
+"""One call that gives a framework's training a memory limit."""
+
+from typing import TypeVar
+
+from snugfit.errors import InputError
+from snugfit.memory.limits import Limit, LimitSetting, ceiling_of
+from snugfit.nn.trainers.hosted import Limits
+from snugfit.nn.trainers.hugging_face import TrainerGuest
+from snugfit.nn.trainers.lightning import add_limit
+from snugfit.runtime.files import PathLike
+
+Trained = TypeVar("Trained")
+
+
+def limit(
+    target: Trained,
+    memory_limit: LimitSetting = "auto",
+    *,
+    device_memory_limit: LimitSetting = "auto",
+    same_masks: bool = False,
+    spill_dir: PathLike | None = None,
+) -> Trained:
+    """Plan the steps of a Hugging Face `Trainer` or a `LightningModule`, and return it.
+
+    The arguments are those of `plan`. The plan is made, and printed, at the first batch.
+    """
+    Limit.parse(memory_limit)
+    ceiling_of(device_memory_limit, 0, 0)
+    limits = Limits(memory_limit, device_memory_limit, spill_dir, same_masks)
+    for kind in type(target).__mro__:
+        if (kind.__module__, kind.__name__) == ("transformers.trainer", "Trainer"):
+            TrainerGuest(target, limits)
+            return target
+        if kind.__name__ == "LightningModule" and kind.__module__.endswith(".core.module"):
+            add_limit(target, kind.__module__.removesuffix(".core.module"), limits)
+            return target
+    raise InputError(
+        f"Give a transformers.Trainer or a LightningModule, not a {type(target).__module__}."
+        f"{type(target).__name__}. For a loop of your own, call snugfit.nn.plan."
+    )

@@ -1,0 +1,45 @@
+"""How much memory is held, and how much of that is alive: in the process, or on a GPU."""
+
+from typing import NamedTuple
+
+import torch
+
+from snugfit.memory import heap, meter
+from snugfit.memory.limits import Limit, LimitSetting, ceiling_of
+
+
+class Reading(NamedTuple):
+    live: int
+    held: int
+
+
+class Gauge:
+    def __init__(self, memory_limit: LimitSetting, device_memory_limit: LimitSetting) -> None:
+        ceiling_of(device_memory_limit, 0, 0)
+        self._device_limit = device_memory_limit
+        self.ceiling, self.is_stated = Limit.parse(memory_limit).ceiling, memory_limit != "auto"
+        self.gpu: torch.device | None = None
+        self.calibrate()
+
+    def calibrate(self) -> None:
+        """Find what the process holds outside malloc, now that its imports are done."""
+        meter.return_freed_memory()
+        self._outside = meter.resident() - heap.used_and_free()[0]
+
+    def turn_to(self, gpu: torch.device) -> None:
+        held, free = torch.cuda.memory_reserved(gpu), torch.cuda.mem_get_info(gpu)[0]
+        self.gpu, self.ceiling = gpu, ceiling_of(self._device_limit, held, free)
+        self.is_stated = self._device_limit != "auto"
+
+    def read(self) -> Reading:
+        if self.gpu:
+            return Reading(
+                torch.cuda.memory_allocated(self.gpu), torch.cuda.memory_reserved(self.gpu)
+            )
+        held, (used, free) = meter.resident(), heap.used_and_free()
+        # Not all that malloc keeps is resident.
+        return Reading(held - min(max(held - used - self._outside, 0), free), held)
+
+    def allocated(self) -> int:
+        """Exact to the byte, and of both kinds: a GPU's tensors have their graphs on the host."""
+        return heap.used_and_free()[0] + (torch.cuda.memory_allocated(self.gpu) if self.gpu else 0)

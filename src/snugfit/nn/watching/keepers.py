@@ -1,0 +1,96 @@
+"""Finding the line that adds tensors to a list or a dict, by tracing the user's lines."""
+
+import gc
+import sys
+from collections import deque
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from snugfit.nn.watching.places import Place, frames_from, is_users, users_place
+
+_CONTAINERS = (list, dict, deque)
+_DEPTH = 2
+
+
+class Hunt:
+    """It lasts for one step. It leaves a debugger's tracing alone, and then cannot tell lines."""
+
+    def __init__(self) -> None:
+        self._suspects = [
+            each
+            for each in gc.get_objects()
+            if issubclass(type(each), _CONTAINERS) and _ends_in_tensors(each, _DEPTH)
+        ]
+        self._first_sizes = self._sizes = list(map(_size, self._suspects))
+        self._growers: dict[int, Place | None] = {}
+        self._place = users_place(sys._getframe())
+        self._is_tracing = sys.gettrace() is None
+        if self._is_tracing:
+            for frame in frames_from(sys._getframe()):
+                frame.f_trace = self._call(frame)
+            sys.settrace(self._call)
+
+    def finish(self, least: float) -> Place | None:
+        """Where the container that gained the most was added to, if it gained `least` bytes."""
+        if self._is_tracing:
+            sys.settrace(None)
+            for frame in frames_from(sys._getframe()):
+                frame.f_trace = None
+            self._look()
+        grown = [k for k in self._growers if self._sizes[k] > self._first_sizes[k]]
+        gains = {
+            k: (self._sizes[k] - self._first_sizes[k]) * _weight(_last(self._suspects[k]), _DEPTH)
+            for k in grown
+        }
+        most = max(gains, key=gains.__getitem__, default=None)
+        return self._growers[most] if most is not None and gains[most] >= least else None
+
+    def _call(self, frame: FrameType, *_: Any) -> Any:
+        return self._trace if is_users(frame.f_code.co_filename) else None
+
+    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        self._look()
+        self._place = users_place(frame.f_back if event == "return" else frame)
+        return self._trace
+
+    def _look(self) -> None:
+        if (sizes := list(map(_size, self._suspects))) != self._sizes:
+            pairs = enumerate(zip(self._sizes, sizes, strict=True))
+            self._growers |= {k: self._place for k, (before, now) in pairs if now > before}
+            self._sizes = sizes
+
+
+def _base(container: Any) -> Any:
+    """Its built-in type, whose methods run none of a subclass's code."""
+    return next(kind for kind in (*_CONTAINERS, tuple) if issubclass(type(container), kind))
+
+
+def _size(container: Any) -> int:
+    return _base(container).__len__(container)
+
+
+def _last(container: Any) -> Any:
+    kind = _base(container)
+    return next(
+        reversed(dict.values(container)) if kind is dict else kind.__reversed__(container), None
+    )
+
+
+def _ends_in_tensors(container: Any, depth: int) -> bool:
+    return _size(container) > 2 and _weight(_last(container), depth) > 0
+
+
+def _weight(item: Any, depth: int) -> int:
+    """Of the tensors in it, where one with a graph counts for more than any without."""
+    kind = type(item)
+    if kind is Tensor:
+        return item.numel() * item.element_size() + 2**40 * (item.grad_fn is not None)
+    if kind is np.ndarray:
+        return item.nbytes
+    if not (depth and issubclass(kind, (*_CONTAINERS, tuple))) or _size(item) > 64:
+        return 0
+    parts = dict.values(item) if _base(item) is dict else _base(item).__iter__(item)
+    return sum(_weight(each, depth - 1) for each in parts)

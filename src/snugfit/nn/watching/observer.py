@@ -1,0 +1,174 @@
+"""Filling an account as a loop runs, and choosing the steps to look at closely."""
+
+import sys
+import time
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from snugfit.memory.limits import format_size
+from snugfit.nn.watching.account import WARM_UP, Account
+from snugfit.nn.watching.findings import holders
+from snugfit.nn.watching.gauge import Gauge
+from snugfit.nn.watching.keepers import Hunt
+from snugfit.nn.watching.loop import Loop
+from snugfit.nn.watching.outlets import Ranges, Scalars
+from snugfit.nn.watching.probe import Moment, Probe
+from snugfit.nn.watching.sampler import Sampler
+
+_MOST_SHARE = 0.005  # of the time, for probes and again for exact readings
+_LEAST_STEPS_READ = 20
+_MOST_HUNTS, _EXPLAINED = 3, 0.05  # of the growth, by the tensors that a line keeps
+_ALLOCATION_FAILS = ("can't allocate memory", "out of memory", "bad_alloc")
+
+
+class Observer:
+    def __init__(self, model: nn.Module | None, optimizer: Optimizer | None, gauge: Gauge) -> None:
+        self._account, self._gauge = Account(), gauge
+        self._loop = Loop(model, optimizer, self)
+        self._device = torch.device("cpu")
+        self._probe: Probe | None = None
+        self._hunt: Hunt | None = None
+        self._hunts, self._next_hunt, self._next_probe, self._next_floor = 0, 0, 0.0, 0.0
+        self.ranges: Ranges | None = None
+        self.scalars: Scalars | None = None
+
+    def start(self, stack: ExitStack) -> None:
+        self._loop.follow(stack)
+        self._sampler = Sampler(self._loop, self._gauge, self._passed_the_limit)
+        stack.callback(self._sampler.stop)
+        stack.callback(self._end_close_look)
+
+    def account(self) -> Account:
+        account, sampler, gauge = self._account, self._sampler, self._gauge
+        sampler.read(now=True)
+        account.memory, account.on_gpu = list(sampler.memory.rows), bool(gauge.gpu)
+        account.most_live, account.most_held = sampler.most_live, sampler.most_held
+        account.ceiling, account.limit_is_stated = gauge.ceiling, gauge.is_stated
+        loading = sampler.loading.copy()
+        account.loading_share = loading.total() / max(1, sampler.looks)
+        account.loading_place = max(loading, key=loading.__getitem__, default=None)
+        return account
+
+    def failed(self, error: BaseException) -> None:
+        """Its traceback keeps the step's tensors alive, so they can still be counted."""
+        is_runtime = isinstance(error, RuntimeError)
+        if isinstance(error, MemoryError) or (
+            is_runtime and any(map(str(error).__contains__, _ALLOCATION_FAILS))
+        ):
+            place = f", in {self._loop.failed_in}" * bool(self._loop.failed_in)
+            how = f"An allocation failed in step {self._account.steps + 1}{place}."
+            self._account.failure = how, self._holders()
+            self._account.probe = self._account.probe or self._probe
+
+    def began(self) -> None:
+        start, weights = time.perf_counter(), self._loop.weights()
+        self._device = weights[0].device
+        if self._device.type == "cuda":
+            self._gauge.turn_to(self._device)
+            self._sampler.forget()
+        self._gauge.calibrate()
+        self._begin_probe()
+        assert self._probe is not None
+        self._account.base = max(0, self._gauge.read().live - self._probe.peak.total)
+        self._loop.skip(time.perf_counter() - start)
+
+    def entered(self, name: str) -> None:
+        if self.ranges:
+            self.ranges.push(name)
+
+    def left(self) -> None:
+        self._sampler.read()
+        if self.ranges:
+            self.ranges.pop()
+
+    def stepped(self, seconds: list[float]) -> None:
+        account, start = self._account, time.perf_counter()
+        self._sampler.is_counting = False
+        account.steps += 1
+        account.times.add((1, *seconds))
+        if self.scalars:
+            self.scalars.add(account.steps, seconds)
+        was_close = self._probe is not None
+        self._end_close_look(is_whole=True)
+        if account.steps >= WARM_UP:
+            self._note_floor(start)
+        if account.steps == 1:
+            account.sizes = _layer_sizes(list(self._loop.models))
+        if self._is_time_to_hunt():
+            self._hunts, self._next_hunt = self._hunts + 1, 2 * account.steps
+            self._hunt = Hunt()
+        if not self._probe and (
+            self._hunt or account.steps == 1 or (start > self._next_probe and not was_close)
+        ):
+            self._begin_probe()
+        self._loop.skip(time.perf_counter() - start)
+        self._sampler.is_counting = account.steps >= WARM_UP
+
+    def _note_floor(self, now: float) -> None:
+        if now >= self._next_floor or self._account.steps <= _LEAST_STEPS_READ:
+            start = time.thread_time()
+            self._account.floors.add((self._account.steps, self._gauge.allocated()))
+            self._next_floor = now + (time.thread_time() - start) / _MOST_SHARE
+
+    def _is_time_to_hunt(self) -> bool:
+        account = self._account
+        if account.keeper or account.joins_graphs or self._hunts == _MOST_HUNTS:
+            return False
+        if account.steps < self._next_hunt:
+            return False
+        self._next_hunt = account.steps + 1 + account.steps // 8
+        return account.growth() > 0
+
+    def _begin_probe(self) -> None:
+        self._probe = Probe(self._loop, self._device)
+        self._probe.__enter__()
+
+    def _end_close_look(self, *, is_whole: bool = False) -> None:
+        account, probe = self._account, self._probe
+        if self._hunt:
+            account.keeper, self._hunt = self._hunt.finish(_EXPLAINED * account.growth()), None
+        if not probe or _get_current_dispatch_mode() is not probe:  # modes end in order
+            return
+        probe.__exit__(None, None, None)
+        probe.finish()
+        self._probe, self._next_probe = (
+            None,
+            time.perf_counter() + 3 * probe.own_seconds / _MOST_SHARE,
+        )
+        account.joins_graphs = account.joins_graphs or probe.joins_graphs
+        if is_whole or not account.probe:
+            account.probe = probe
+        if account.failure and probe.peak.total > account.failure[1].total:  # it went on rising
+            account.failure = account.failure[0], probe.peak
+
+    def _holders(self) -> Moment:
+        """Outside a probe, activations can only be told from what else is alive."""
+        moment = (self._probe or Probe(self._loop, self._device)).now()
+        rest = self._gauge.read().live - self._account.base - moment.total
+        moment.by_category["others" if self._probe else "activations and others"] = max(0, rest)
+        return moment
+
+    def _passed_the_limit(self, held: int) -> None:
+        """It says so at once, since the system may be about to end the process."""
+        limit = "the limit" if self._gauge.is_stated else "most of what was free"
+        how = f"Step {self._account.steps + 1} took {format_size(held)}, above {limit}."
+        self._account.failure = how, (moment := self._holders())
+        print(f"snugfit: {how} {holders(moment)}", file=sys.stderr)
+
+
+def _layer_sizes(models: list[nn.Module]) -> list[tuple[str, tuple[int, ...], int]]:
+    """Of the weights that are multiplied with: each one's name, its two sides and its size."""
+    return [
+        (f"{name}.{own}".lstrip("."), tuple(weight.shape[:2]), weight.numel())
+        for model in models
+        for name, module in model.named_modules()
+        for own, weight in module.named_parameters(recurse=False)
+        if not nn.parameter.is_lazy(weight)
+        and weight.ndim >= 2
+        and "weight" in own
+        and not isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    ]

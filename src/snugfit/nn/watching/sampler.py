@@ -1,0 +1,83 @@
+"""A thread that reads the memory, and looks at what the loop does between its phases."""
+
+import inspect
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+
+import torch
+from torch import nn
+
+from snugfit.nn.watching.gauge import Gauge
+from snugfit.nn.watching.loop import Loop, Phase
+from snugfit.nn.watching.places import Place, frames_from, users_place
+from snugfit.nn.watching.series import Series, highest
+
+_SECONDS, _MOST_SHARE = 0.01, 0.01  # of the time, however slow a reading is
+_MOST_PLACES = 1000
+
+
+class Sampler:
+    def __init__(self, loop: Loop, gauge: Gauge, on_passing: Callable[[int], None]) -> None:
+        """`on_passing` is called once, with what is held, when that passes the limit."""
+        self._loop, self._gauge, self._on_passing = loop, gauge, on_passing
+        self._watched, self._start = threading.get_ident(), time.perf_counter()
+        self._lock, self._next = threading.Lock(), 0.0
+        self.memory = Series(highest)  # seconds, live bytes, and those that are only held
+        self.most_live = self.most_held = 0
+        self.is_counting = False
+        self.looks = 0  # between phases
+        self.loading = Counter[Place | None]()  # those that found the loop waiting for a batch
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="snugfit-watch", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def forget(self) -> None:
+        """The gauge has turned to another memory."""
+        with self._lock:
+            self.memory, self.most_live, self.most_held = Series(highest), 0, 0
+
+    def read(self, *, now: bool = False) -> None:
+        """Any thread may. Unless it is wanted `now`, a reading waits until it can be afforded."""
+        if (start := time.perf_counter()) < self._next and not now:
+            return
+        with self._lock:
+            spent = time.thread_time()
+            live, held = self._gauge.read()
+            self.memory.add((start - self._start, live, held - live))
+            is_first = self.most_held <= self._gauge.ceiling < held
+            self.most_live, self.most_held = max(self.most_live, live), max(self.most_held, held)
+            self._next = start + (time.thread_time() - spent) / _MOST_SHARE
+        if is_first:
+            self._on_passing(held)
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_SECONDS):
+            if self.is_counting and self._loop.phase == Phase.OTHER:
+                self._look()
+            self.read()
+
+    def _look(self) -> None:
+        self.looks += 1
+        frames = frames_from(sys._current_frames().get(self._watched))
+        loading = [each for each in frames if self._is_loader(each)]
+        gpu = self._gauge.gpu
+        if loading and (not gpu or torch.cuda.default_stream(gpu).query()):
+            place = users_place(loading[-1].f_back)
+            self.loading[place if len(self.loading) < _MOST_PLACES else None] += 1
+
+    def _is_loader(self, frame: FrameType) -> bool:
+        """Whether it runs to give the next item of something, and is not the loop itself."""
+        code = frame.f_code
+        yields = code.co_flags & inspect.CO_GENERATOR and code.co_name != "<genexpr>"
+        if code in self._loop.own_code or code.co_filename == nn.modules.module.__file__:
+            return False
+        is_context = frame.f_back and frame.f_back.f_code.co_name in ("__enter__", "__exit__")
+        return bool(yields and not is_context) or code.co_name in ("__next__", "__iter__")

@@ -1,0 +1,142 @@
+import gc
+import runpy
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+import snugfit.nn
+from benchmarks import process
+from snugfit.memory import heap
+from tests.nn.comparing import ALL_BUT_EARLY, forcing
+
+SCRIPT = Path(__file__).with_name("faulty_loop.py")
+
+
+def _findings(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [str(SCRIPT), *arguments])
+    with snugfit.nn.watch() as watch:
+        runpy.run_path(str(SCRIPT))
+    # The tests' own process has a heap with a history.
+    return [each for each in watch.findings if each.kind != "fragmentation"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "evidence"),
+    [
+        ("sum", "leak", "(`total += loss`)"),
+        ("list", "leak", '(`history.append({"step": step, "output": output.detach()})`)'),
+        ("loader", "slow loader", "(`for step, batch in enumerate(batches()):`)"),
+        ("sizes", "odd sizes", "0.weight (250 × 256)"),
+        ("operators", "small operators", "are in Sequential.1."),
+    ],
+)
+def test_a_fault_is_found_and_its_mended_twin_is_left_alone(monkeypatch, fault, kind, evidence):
+    (found,) = _findings(monkeypatch, fault)
+    assert found.kind == kind
+    assert evidence in found.evidence
+    assert _findings(monkeypatch, fault, "mended") == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "words", "status"),
+    [
+        ("fragmentation", "Fragmentation: Up to", 0),
+        ("memory", "Out of memory: An allocation failed in step 4, in Sequential.", 1),
+    ],
+)
+def test_the_command_finds_faults_of_a_whole_process(tmp_path, fault, words, status):
+    command, env = ["watch", "--report", tmp_path / "w.html", SCRIPT, fault], {"OMP_NUM_THREADS": 1}
+    ran = process.snugfit(*command, env=env)
+    assert (ran.status, ran.stderr.count("\n\n")) == (status, 1), ran.stderr
+    assert words in ran.stderr
+    assert words.split(": ")[1] in (tmp_path / "w.html").read_text()
+    assert "No findings." in process.snugfit(*command, "mended", env=env).checked().stderr
+
+
+def _small():
+    torch.manual_seed(0)
+    blocks = {
+        name: nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Dropout()) for name in ("<b>", "z")
+    }
+    model = nn.Sequential()
+    for name, block in blocks.items():
+        model.add_module(name, block)
+    return model, torch.optim.Adam(model.parameters())
+
+
+def _train(model, optimizer, steps, rows=512):
+    for _ in range(steps):
+        model(torch.ones(rows, 64)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_it_counts_tensors_exactly_and_leaves_no_mark(tmp_path):
+    backward, threads = torch.autograd.backward, threading.active_count()
+    _train(*(plain := _small()), 4)
+    model, optimizer = _small()
+    with snugfit.nn.watch(model, optimizer, report=tmp_path / "w.html") as watch:
+        _train(model, optimizer, 4)
+    torch.testing.assert_close(model.state_dict(), plain[0].state_dict(), rtol=0, atol=0)
+    assert (torch.autograd.backward, threading.active_count()) == (backward, threads)
+    assert not nn.modules.module._global_forward_hooks
+    peak, weights = watch._final.probe.peak, 2 * 65 * 64 * 4
+    assert peak.by_category["weights"] == weights
+    assert peak.by_category["optimizer state"] == 2 * weights + 4 * 4
+    assert peak.by_module["<b>"] == 3 * 512 * 64 * 4  # tanh's output, the mask and the result
+    assert str(watch).startswith("4 steps in")
+    assert "&lt;b&gt;" in (page := (tmp_path / "w.html").read_text())
+    assert "<b>" not in page
+
+
+def test_its_own_memory_does_not_grow():
+    model, optimizer = _small()
+    with snugfit.nn.watch(model, optimizer) as watch:
+        _train(model, optimizer, 600, rows=1)
+        gc.collect()
+        before = sys.getallocatedblocks(), heap.used_and_free()[0]
+        _train(model, optimizer, 1500, rows=1)
+        gc.collect()
+        assert sys.getallocatedblocks() - before[0] < 1000
+        assert heap.used_and_free()[0] - before[1] < 200_000
+    assert "leak" not in [each.kind for each in watch.findings]
+
+
+def test_passing_the_limit_is_said_at_once(capsys):
+    model, optimizer = _small()
+    with snugfit.nn.watch(model, optimizer, "+60MB") as watch:
+        _train(model, optimizer, 1, rows=150_000)
+        assert "above the limit. Tensors held: " in capsys.readouterr().err
+    assert "activations" in watch.findings[0].evidence
+    assert watch.findings[0].kind == "out of memory"
+
+
+def test_scalars_and_ranges(tmp_path):
+    model, optimizer = _small()
+    with (
+        torch.profiler.profile(acc_events=True) as profile,
+        snugfit.nn.watch(model, optimizer, tensorboard=tmp_path, ranges=True),
+    ):
+        _train(model, optimizer, 3)
+    counts = {each.key: each.count for each in profile.key_averages()}
+    assert [counts[f"snugfit: {name}"] for name in ("forward", "backward", "optimizer", "z")] == [
+        3
+    ] * 4
+    assert EventAccumulator(str(tmp_path)).Reload().Scalars("seconds/backward")[0].value > 0
+
+
+def test_it_watches_a_plan():
+    (model, optimizer), batch = _small(), torch.ones(8, 64)
+    with (
+        forcing(ALL_BUT_EARLY),
+        snugfit.nn.watch() as watch,
+        snugfit.nn.plan(model, optimizer, lambda m, x: m(x).square().mean(), batch) as plan,
+    ):
+        for _ in range(3):
+            plan.step(batch)
+    assert str(watch).startswith("3 steps in")
