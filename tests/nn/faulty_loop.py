@@ -1,5 +1,6 @@
 """A script that knows nothing of snugfit: faulty_loop.py FAULT [mended]."""
 
+import ctypes
 import resource
 import sys
 import time
@@ -10,6 +11,8 @@ from torch import nn
 
 fault, mended = sys.argv[1], sys.argv[2:] == ["mended"]
 planted = None if mended else fault
+if fault == "fragmentation" and mended:
+    ctypes.CDLL(None).mallopt(-3, 65536)  # as MALLOC_MMAP_THRESHOLD_ does
 width = 250 if planted == "sizes" else 256
 
 
@@ -30,8 +33,8 @@ class Rows(torch.utils.data.Dataset):
 
 
 def batches():
-    if fault == "fragmentation":  # rows of growing length, or all padded to the longest
-        return [ROW.expand(12_000 if mended else 6000 + 400 * k, 256) for k in range(16)]
+    if fault == "fragmentation":  # each batch is too large for the holes that the last one left
+        return [ROW.expand(9000 + 500 * k, 256) for k in range(9)]
     if fault == "memory":
         return [ROW.expand(rows, 256) for rows in (64, 64, 64, 64 if mended else 100_000)]
     return (

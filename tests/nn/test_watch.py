@@ -140,3 +140,4 @@ def test_it_watches_a_plan():
         for _ in range(3):
             plan.step(batch)
     assert str(watch).startswith("3 steps in")
+    assert torch._C._len_torch_dispatch_stack() == 0

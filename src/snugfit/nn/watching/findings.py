@@ -70,10 +70,12 @@ def _fragmentation(account: Account) -> Finding | None:
     if account.most_held - live <= max(_WASTE, _WASTE_SHARE * (live - account.base)):
         return None
     text = f"Up to {size_text(account.most_held)} was held, and only {size_text(live)} was alive."
-    remedy = "set MALLOC_MMAP_THRESHOLD_=65536 before the start, or train under snugfit.nn.plan"
+    remedy = "Set MALLOC_MMAP_THRESHOLD_=65536 before the start, or train under snugfit.nn.plan."
     if account.on_gpu:
-        remedy = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the start"
-    return Finding("fragmentation", text, f"Pad batches to a few sizes, or {remedy}.")
+        remedy = (
+            "Pad batches to a few sizes, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        )
+    return Finding("fragmentation", text, remedy)
 
 
 def _slow_loader(account: Account) -> Finding | None:

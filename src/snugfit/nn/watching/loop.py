@@ -196,7 +196,7 @@ class Loop:
         if not (self._is_ours() and self._stepping):
             return
         self._end()
-        if self._stepping.pop() and self._has_run and self.has_begun:
+        if self._stepping.pop() and self._has_run and self.has_begun and self.phase == Phase.OTHER:
             self.optimizers.add(optimizer)
             seconds, self._seconds, self._has_run = self._seconds, [0.0] * len(Phase), False
             self._listener.stepped(seconds)

@@ -37,6 +37,7 @@ class Observer:
         self.scalars: Scalars | None = None
 
     def start(self, stack: ExitStack) -> None:
+        self._outer_mode = _get_current_dispatch_mode()
         self._loop.follow(stack)
         self._sampler = Sampler(self._loop, self._gauge, self._passed_the_limit)
         stack.callback(self._sampler.stop)
@@ -72,8 +73,8 @@ class Observer:
             self._sampler.forget()
         self._gauge.calibrate()
         self._begin_probe()
-        assert self._probe is not None
-        self._account.base = max(0, self._gauge.read().live - self._probe.peak.total)
+        tensors = Probe(self._loop, self._device).now().total
+        self._account.base = max(0, self._gauge.read().live - tensors)
         self._loop.skip(time.perf_counter() - start)
 
     def entered(self, name: str) -> None:
@@ -124,8 +125,10 @@ class Observer:
         return account.growth() > 0
 
     def _begin_probe(self) -> None:
-        self._probe = Probe(self._loop, self._device)
-        self._probe.__enter__()
+        """Not inside a mode that the loop has entered, whose end would end the probe in its place."""
+        if _get_current_dispatch_mode() is self._outer_mode:
+            self._probe = Probe(self._loop, self._device)
+            self._probe.__enter__()
 
     def _end_close_look(self, *, is_whole: bool = False) -> None:
         account, probe = self._account, self._probe
