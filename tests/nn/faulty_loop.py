@@ -34,7 +34,7 @@ class Rows(torch.utils.data.Dataset):
 
 def batches():
     if fault == "fragmentation":  # each batch is too large for the holes that the last one left
-        return [ROW.expand(9000 + 500 * k, 256) for k in range(9)]
+        return [ROW.expand(18_000 + 1500 * k, 256) for k in range(8)]
     if fault == "memory":
         return [ROW.expand(rows, 256) for rows in (64, 64, 64, 64 if mended else 100_000)]
     return (
@@ -46,6 +46,8 @@ def batches():
 
 ROW = torch.ones(256)
 layers = [nn.Linear(256, width), Tokens(), nn.Linear(width, 256)]
+if fault == "fragmentation":
+    layers = [nn.LayerNorm(256), Tokens(), nn.LayerNorm(256)]
 model = nn.Sequential(*layers, *(nn.Linear(256, 256) for _ in range(6 * (fault == "loader"))))
 optimizer = torch.optim.Adam(model.parameters())
 total, history, notes = 0, [], []

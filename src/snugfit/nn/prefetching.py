@@ -80,7 +80,7 @@ class _OwnGenerator(TorchFunctionMode):
     """
 
     def __init__(self) -> None:
-        seed = zlib.crc32(torch.get_rng_state().numpy())
+        seed = zlib.crc32(torch.get_rng_state().numpy().data)
         self._generator, self._process = torch.Generator().manual_seed(seed), os.getpid()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

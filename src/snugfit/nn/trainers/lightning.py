@@ -37,7 +37,7 @@ class _Guest:
     def __init__(self, module: Any, limits: Limits) -> None:
         self._module, self._limits = module, limits
         self._plan: HostedPlan | None = None
-        self._logs: list[tuple[str, Any, Any, Any]] = []  # a value of None stands for the loss
+        self._logs: list[tuple[Any, ...]] = []  # a value of None stands for the loss
         self._extras: dict[str, Any] | None = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:

@@ -154,7 +154,7 @@ class Loop:
             self._seconds, self._since = [0.0] * len(Phase), time.perf_counter()
             self._listener.began()
         if trains and not self._has_run:
-            self._has_run, self.first_node = True, torch.autograd._get_sequence_nr()
+            self._has_run, self.first_node = True, torch._C._autograd._get_sequence_nr()
         self._begin(Phase.FORWARD if trains else Phase.EVALUATION)
 
     def _leave_module(self, module: nn.Module, *_: Any) -> None:

@@ -125,7 +125,7 @@ class Observer:
         return account.growth() > 0
 
     def _begin_probe(self) -> None:
-        """Not inside a mode that the loop has entered, whose end would end the probe in its place."""
+        """Not inside a mode that the loop has entered, whose end would end the probe instead."""
         if _get_current_dispatch_mode() is self._outer_mode:
             self._probe = Probe(self._loop, self._device)
             self._probe.__enter__()

@@ -64,8 +64,9 @@ class Watch:
         if self._stack:
             raise InputError("This watch has been used. Make a new one with snugfit.nn.watch.")
         self._stack = ExitStack()
-        for outlet in filter(None, (self._observer.ranges, self._observer.scalars)):
-            self._stack.callback(outlet.close)
+        for outlet in (self._observer.ranges, self._observer.scalars):
+            if outlet:
+                self._stack.callback(outlet.close)
         self._observer.start(self._stack)
         return self
 
