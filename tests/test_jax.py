@@ -10,6 +10,8 @@ import snugfit
 import snugfit.jax
 from benchmarks import process
 from snugfit.jax import planning
+from snugfit.jax.accumulation import Rows
+from snugfit.jax.probe import ranks_rows, unlike_rows
 from snugfit.jax.rematerialisation import rematerialised
 
 
@@ -88,6 +90,16 @@ def test_a_refusal_gives_its_cause_and_a_limit_that_fits():
         snugfit.jax.plan(mean_loss, params, batch, 1000, count=count)
     planned = snugfit.jax.plan(mean_loss, params, batch, refusal.value.needed, count=count)
     assert planned.predicted_peak <= refusal.value.needed
+
+
+def test_the_probe_sees_ranking_and_padding_by_any_token():
+    params, batch = problem()
+    rows = Rows.of(batch)
+    assert ranks_rows(lambda *both: jnp.sort(losses(*both).sum(1))[-8:].mean(), params, batch, rows)
+    assert not ranks_rows(lambda *both: jnp.sort(losses(*both))[:, -8:].mean(), params, batch, rows)
+    padded = jnp.where(batch["mask"], batch["ids"] + 1, 999)[1:]
+    lengths = (unlike_rows(padded, Rows.of(padded), 2) != 999).sum(1)
+    assert lengths[1] - lengths[0] > 30
 
 
 def test_checkpoints_in_a_function_without_a_loop_change_nothing():

@@ -28,7 +28,7 @@ class Rows(torch.utils.data.Dataset):
         return 14
 
     def __getitem__(self, k):
-        time.sleep(0.05 if planted == "loader" else 0)
+        time.sleep(0.08 if planted == "loader" else 0)
         return ROW.expand(128, 256)
 
 

@@ -47,7 +47,12 @@ def test_it_loads_exactly_one_batch_ahead_and_passes_a_failure_on():
 def test_a_loaders_draws_leave_the_models_generator_alone():
     def noise():
         while True:
-            yield torch.rand(3) + torch.empty(3).normal_() + torch.randn_like(torch.ones(3))
+            yield (
+                torch.rand(3)
+                + torch.empty(3).normal_()
+                + torch.randn_like(torch.ones(3))
+                + torch.dropout(torch.randint(1, 9, (3,)) * 1.0, 0.5, True)
+            )
 
     ahead = iter(snugfit.nn.prefetch(noise()))
     torch.manual_seed(0)

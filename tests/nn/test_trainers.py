@@ -76,6 +76,9 @@ class Module(lightning.LightningModule):
         )
         self.layers, self.kind = nn.Sequential(*blocks), kind
         self.accuracy, self.seen = torchmetrics.Accuracy("multiclass", num_classes=16), []
+        self.more = torchmetrics.MetricCollection(
+            [torchmetrics.Recall("multiclass", num_classes=16)]
+        )
 
     def training_step(self, batch, batch_idx):
         logits = self.layers(batch[0])
@@ -86,6 +89,9 @@ class Module(lightning.LightningModule):
             return {"loss": loss, "rows": logits.new_tensor(len(logits))}
         if self.kind == "later" and batch_idx == 1:
             self.log("largest", logits.max())
+            self.more.update(logits, batch[1])
+        if self.kind == "later" and batch_idx == 2:
+            return None
         return loss
 
     def validation_step(self, batch):
@@ -93,7 +99,7 @@ class Module(lightning.LightningModule):
 
     def on_train_batch_end(self, outputs, *_):
         self.seen.append(
-            {k: float(v) for k, v in (self.trainer.callback_metrics | outputs).items()}
+            {k: float(v) for k, v in (self.trainer.callback_metrics | (outputs or {})).items()}
         )
 
     def configure_optimizers(self):
@@ -133,6 +139,8 @@ def test_lightning_logs_and_resumes_as_without_a_limit(tmp_path, capsys, kind, o
     limited = _lightning(tmp_path, kind, ALL_BUT_EARLY, **options)
     assert words in capsys.readouterr().err
     assert limited.seen == [pytest.approx(each, rel=1e-5) for each in plain.seen]
+    assert limited.more["MulticlassRecall"].tp.equal(plain.more["MulticlassRecall"].tp)
+    assert limited.more["MulticlassRecall"].fn.equal(plain.more["MulticlassRecall"].fn)
     for module in (limited, _lightning(tmp_path, kind, ALL_BUT_EARLY, True, **options)):
         torch.testing.assert_close(module.state_dict(), plain.state_dict(), atol=1e-5, rtol=1e-5)
 

@@ -130,6 +130,34 @@ def test_scalars_and_ranges(tmp_path):
     assert EventAccumulator(str(tmp_path)).Reload().Scalars("seconds/backward")[0].value > 0
 
 
+def test_unusual_loops_are_followed_and_not_disturbed():
+    model, optimizer = _small()
+    weights = dict(model.eval().named_parameters())
+    per_row = torch.func.grad(lambda w, x: torch.func.functional_call(model, w, x).sum())
+    with snugfit.nn.watch(model, optimizer) as watch:
+        torch.func.vmap(per_row, (None, 0))(weights, torch.ones(2, 64))
+        for _ in range(20):  # no step ends these
+            model(torch.ones(64))
+        assert torch._C._len_torch_dispatch_stack() == 0
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        _train(model, optimizer, 3)
+    assert str(watch).startswith("3 steps in")
+
+
+def test_a_leak_once_an_epoch_with_two_optimizers():
+    (model, optimizer), (other, its_own), outputs = _small(), _small(), []
+    with snugfit.nn.watch() as watch:
+        for _ in range(12):
+            for _ in range(10):
+                _train(model, optimizer, 1, rows=8)
+                _train(other, its_own, 1, rows=8)
+            for _ in range(5):
+                outputs.append(model(torch.ones(512, 64)))
+    assert str(watch).startswith("120 steps in")
+    assert "(`outputs.append(model(torch.ones(512, 64)))`)" in watch.findings[0].evidence
+
+
 def test_it_watches_a_plan():
     (model, optimizer), batch = _small(), torch.ones(8, 64)
     with (

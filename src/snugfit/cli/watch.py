@@ -39,11 +39,10 @@ def watch(
     except ModuleNotFoundError:
         raise InputError("This needs PyTorch. Install it: pip install 'snugfit[torch]'") from None
 
-    page = report.absolute()  # the script may change the working folder
     watched = snugfit.nn.watch(
         memory_limit=memory_limit,
         device_memory_limit=device_memory_limit,
-        report=page,
+        report=report,
         tensorboard=tensorboard and tensorboard.absolute(),
         ranges=ranges,
     )
@@ -60,6 +59,3 @@ def watch(
         if error is not failure:
             raise
         raise Exit(1) from None
-    finally:
-        if page.exists():
-            print(f"The timeline is in {report}.", file=sys.stderr)

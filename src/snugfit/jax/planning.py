@@ -8,7 +8,7 @@ import numpy as np
 
 from snugfit.errors import InputError, MemoryLimitError
 from snugfit.jax.accumulation import Count, LossFunction, Rows, accumulated
-from snugfit.jax.probe import agree, fingerprinting, unlike_rows
+from snugfit.jax.probe import agree, fingerprinting, ranks_rows, unlike_rows
 from snugfit.jax.rematerialisation import rematerialised
 from snugfit.memory import meter
 from snugfit.memory.limits import AUTO_SHARE, MB, LimitSetting, ceiling_of, format_size
@@ -109,6 +109,14 @@ class _Planner:
             return None, "only real arrays can show that to be right"
         if self.whole == 1:
             return None, "it has one row"
+        try:
+            if ranks_rows(self._losses[False], self._params, self._batch, self.rows):
+                return None, "the loss sorts or ranks across the rows"
+            return self._compare(rules)
+        except (TypeError, ValueError) as error:
+            return None, f"the loss function fails on another number of rows ({error})"
+
+    def _compare(self, rules: list[Count | None]) -> tuple[Count | None, str | None]:
         peaks = []
         for rows, again in ((n, again) for again in (False, True) for n in _PROBED_ROWS):
             few = unlike_rows(self._batch, self.rows, min(rows, self.whole))
@@ -124,7 +132,10 @@ class _Planner:
             split = accumulated(self._losses[again], self.rows, 1, rule)
             if agree(whole, fingerprinting(split)(self._params, few)):
                 return rule, None
-        return None, "that changes the result. If rows are padded, give `count`"
+        return (
+            None,
+            "that changes the result. Give `count` for padding, and a random key for each row",
+        )
 
     def _jit(self, size: int, again: bool, count: Count | None) -> Any:
         return jax.jit(accumulated(self._losses[again], self.rows, size, count))

@@ -1,14 +1,16 @@
 """Loading the next batch while the model works on this one."""
 
+import itertools
 import os
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugfit.errors import InputError
 from snugfit.nn.trees import map_tensors, tensors_in
@@ -16,10 +18,7 @@ from snugfit.nn.trees import map_tensors, tensors_in
 Batch = TypeVar("Batch")
 
 _END = object()
-_FUNCTIONS = "rand randn randint randperm rand_like randn_like randint_like normal bernoulli"
-_METHODS = "bernoulli multinomial bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_"
-_DRAWS = {getattr(torch, name) for name in f"{_FUNCTIONS} multinomial poisson binomial".split()}
-_DRAWS |= {getattr(Tensor, name) for name in f"{_METHODS} random_ uniform_".split()}
+_epochs = itertools.count()  # the global generator may not move between two
 
 
 def prefetch(loader: Iterable[Batch], device: str | torch.device = "cpu") -> "Prefetcher[Batch]":
@@ -34,18 +33,19 @@ class Prefetcher(Generic[Batch]):
 
     def __init__(self, loader: Iterable[Batch], device: torch.device) -> None:
         self._loader, self._device = loader, device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Batch]:
         batches = iter(self._loader)
-        stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        stream, has_gradients = self._stream, torch.is_grad_enabled()
         # A sampler seeds itself with the first batch, so that is loaded here, in the plain order.
         batch, own_generator = self._load(batches, stream), _OwnGenerator()
 
         def load() -> Any:
-            with own_generator:
+            with own_generator, torch.set_grad_enabled(has_gradients):
                 return self._load(batches, stream)
 
         with ThreadPoolExecutor(1, "snugfit-prefetch") as thread:
@@ -73,20 +73,24 @@ class Prefetcher(Generic[Batch]):
         return (tensor.pin_memory() if may_pin else tensor).to(self._device, non_blocking=True)
 
 
-class _OwnGenerator(TorchFunctionMode):
+class _OwnGenerator(TorchDispatchMode):
     """A loader that drew from the global generator during a step would change its dropout masks.
 
     A checkpointed block would then be computed again with other masks than it had.
     """
 
     def __init__(self) -> None:
-        seed = zlib.crc32(torch.get_rng_state().numpy().data)
+        super().__init__()
+        seed = zlib.crc32(torch.get_rng_state().numpy().data, next(_epochs))
         self._generator, self._process = torch.Generator().manual_seed(seed), os.getpid()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _DRAWS and kwargs.get("generator") is None and os.getpid() == self._process:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        # A worker that is forked from this thread has a generator of its own already.
+        if is_random and kwargs.get("generator") is None and os.getpid() == self._process:
             places = [kwargs.get("device") or "cpu", *(each.device for each in tensors_in(args))]
             if all(torch.device(place).type == "cpu" for place in places):
-                kwargs = kwargs | {"generator": self._generator}
+                with suppress(RuntimeError):  # it has no form that takes a generator
+                    return func.overloadpacket(*args, **kwargs | {"generator": self._generator})
         return func(*args, **kwargs)

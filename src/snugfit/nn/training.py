@@ -93,7 +93,9 @@ class Training:
         kind = "cuda" if self.device.type == "cuda" else "cpu"
         if self.precision:
             # The cache would keep a half-precision copy of every weight through the forward pass.
-            with torch.autocast(kind, PRECISIONS[self.precision], cache_enabled=False):
+            # A trainer has its own autocast, which may cover only the model.
+            dtype, is_ours = PRECISIONS[self.precision], not self.hosting
+            with torch.autocast(kind, dtype, is_ours, cache_enabled=False):
                 loss = self.loss_fn(self.model, batch)
         else:
             loss = self.loss_fn(self.model, batch)

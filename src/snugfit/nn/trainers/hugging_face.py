@@ -25,6 +25,7 @@ class TrainerGuest:
         self._trainer, self._limits = trainer, limits
         self._own_loss, self._options = trainer.compute_loss, dict[str, Any]()
         self._plan: HostedPlan | None = None
+        self._optimizer: Any = None
         own_train = type(trainer).train.__get__(trainer)  # so a second limit replaces the first
 
         @wraps(own_train)
@@ -42,7 +43,9 @@ class TrainerGuest:
         if args or options.get("return_outputs") or not torch.is_grad_enabled():
             return self._own_loss(model, inputs, *args, **options)
         self._options, batch = options, dict(inputs)
-        if not self._plan:
+        if not self._plan or self._optimizer is not self._trainer.optimizer:  # it may start anew
+            self._close()
+            self._optimizer = self._trainer.optimizer
             self._plan = HostedPlan(self._training(model), self._limits, batch)
             print(self._plan, file=sys.stderr)
         return self._plan.loss(batch)

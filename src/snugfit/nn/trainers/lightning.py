@@ -64,33 +64,46 @@ class _Guest:
         if trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0:
             optimizer.zero_grad()  # Lightning would only after the forward pass
         self._rest = rest
-        if not self._plan:
-            scaler = getattr(trainer.precision_plugin, "scaler", None)
-            self._hosting = Hosting(
-                trainer.accumulate_grad_batches > 1, scaler and scaler.get_scale
-            )
-            training = Training(
-                module,
-                optimizer,
-                self._loss,
-                _PRECISIONS.get(trainer.precision),
-                same_masks=self._limits.same_masks,
-                hosting=self._hosting,
-            )
-            self._plan = HostedPlan(training, self._limits, batch)
-            print(self._plan, file=sys.stderr)
-        loss = self._plan.loss(batch)
+        self._metrics = [
+            (m, dict(vars(m))) for m in module.modules() if hasattr(m, "_update_count")
+        ]
+        try:
+            self._plan = self._plan or self._new_plan(trainer, batch)
+            loss = self._plan.loss(batch)
+        except _SkippedError:
+            loss = None
         for name, value, args, options in self._logs:
-            module.log(name, loss.detach() if value is None else value, *args, **options)
+            module.log(
+                name,
+                loss.detach() if value is None and loss is not None else value,
+                *args,
+                **options,
+            )
         return loss if self._extras is None else self._extras | {"loss": loss}
+
+    def _new_plan(self, trainer: Any, batch: Any) -> HostedPlan:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        may_change = any(hasattr(each, "get_accumulate_grad_batches") for each in trainer.callbacks)
+        accumulates = may_change or trainer.accumulate_grad_batches > 1
+        self._hosting = Hosting(accumulates, scaler and scaler.get_scale)
+        training = Training(
+            self._module,
+            trainer.optimizers[0],
+            self._loss,
+            _PRECISIONS.get(trainer.precision),
+            same_masks=self._limits.same_masks,
+            hosting=self._hosting,
+        )
+        print(plan := HostedPlan(training, self._limits, batch), file=sys.stderr)
+        return plan
 
     def _loss(self, module: Any, batch: Any) -> Any:
         """It runs on stand-ins and on parts of a batch too, so what it logs is put off."""
         logs: list[Any] = []
-        metrics = [each for each in module.modules() if hasattr(each, "metric_state")]
-        for metric in metrics:  # tracing undoes assignments, but no change in place
-            vars(metric).update(map_tensors(Tensor.clone, metric.metric_state))
-        updates = [metric.update_count for metric in metrics]
+        for metric, state in self._metrics:  # so each try starts where the batch did
+            vars(metric).update(
+                state | map_tensors(Tensor.clone, {k: state[k] for k in metric._defaults})
+            )
         with _logging_to(module, lambda name, value, *a, **k: logs.append((name, value, a, k))):
             output = self._own_step(batch, *self._rest)
         loss, self._extras = output, None
@@ -102,11 +115,18 @@ class _Guest:
             for name, value, *rest in logs
         ]
         more = any(value is not loss for _, value, *_ in logs) or len(self._extras or ()) > 1
-        if more or updates != [metric.update_count for metric in metrics]:
+        updated = (each.update_count != state["_update_count"] for each, state in self._metrics)
+        if more or any(updated):
             self._hosting.split_obstacle = "training_step logs or returns more than its loss"
             if self._plan and self._plan.is_splitting:
                 raise UnevenError
+        if output is None:
+            raise _SkippedError
         return loss
+
+
+class _SkippedError(Exception):
+    """`training_step` has returned None."""
 
 
 @contextmanager

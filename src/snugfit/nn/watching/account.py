@@ -1,5 +1,6 @@
 """All that a watch has seen."""
 
+import functools
 import itertools
 from dataclasses import dataclass, field
 
@@ -9,14 +10,14 @@ from snugfit.nn.watching.probe import Moment, Probe
 from snugfit.nn.watching.series import Row, Series, lowest, sums
 
 WARM_UP = 2  # steps in which the optimizer's state and the libraries' buffers are made
-_LEAST_WINDOWS, _LEAST_GROWTH = 3, 2000  # bytes a step
+_PARTS, _LEAST_GROWTH = 4, 2000  # bytes a step
 
 
 @dataclass
 class Account:
     steps: int = 0
     times: Series = field(default_factory=lambda: Series(sums))  # steps, and seconds by phase
-    floors: Series = field(default_factory=lambda: Series(lowest, 16))  # a step, and bytes after it
+    floors: Series = field(default_factory=lambda: Series(lowest))  # a step, and bytes after it
     memory: list[Row] = field(default_factory=list)  # seconds, live bytes, and those only held
     most_live: int = 0
     most_held: int = 0
@@ -39,11 +40,15 @@ class Account:
         return found | {"other": found["other"] - loading, "loading": loading}
 
     def growth(self) -> float:
-        """Bytes a step, if what is left after a step has been rising steadily. Otherwise 0."""
-        rows = self.floors.rows
-        rises = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(rows)]
-        steady = sum(rise >= _LEAST_GROWTH for rise in rises) >= max(
-            _LEAST_WINDOWS, 0.75 * len(rises)
-        )
-        overall = (rows[-1][1] - rows[0][1]) / (rows[-1][0] - rows[0][0]) if steady else 0.0
-        return overall * (overall >= _LEAST_GROWTH)
+        """Bytes a step, if the least that a step leaves has risen in each quarter of the run."""
+        quarters: list[list[Row]] = [[] for _ in range(_PARTS)]
+        for row in (rows := self.floors.rows):
+            quarters[int(_PARTS * (row[0] - rows[0][0]) / (rows[-1][0] - rows[0][0] + 1))].append(
+                row
+            )
+        if not all(quarters):
+            return 0.0
+        lows = [functools.reduce(lowest, each) for each in quarters]
+        if any(b[1] - a[1] < _LEAST_GROWTH * (b[0] - a[0]) for a, b in itertools.pairwise(lows)):
+            return 0.0
+        return (lows[-1][1] - lows[0][1]) / (lows[-1][0] - lows[0][0])

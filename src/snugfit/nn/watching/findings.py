@@ -10,6 +10,7 @@ from snugfit.nn.watching.probe import Moment
 _UNEXPLAINED_LEAK = 50 * MB  # in all. A smaller one is reported only if its line is known
 _WASTE, _WASTE_SHARE = 100 * MB, 0.7  # of the tensors' peak
 _WAITING_SHARE, _COPYING_SHARE = 0.2, 0.1  # of a step
+_LEAST_WAIT = 0.5  # seconds
 _LEAST_ODD_SIZE, _ODD_SHARE = 32, 0.1  # of the weights. Smaller sizes are mostly the task's
 _MANY_OPERATORS, _SMALL_SHARE = 200, 0.4  # of the forward pass's operators' time
 _NAMED = 3
@@ -31,7 +32,9 @@ def size_text(size: float) -> str:
 
 def holders(moment: Moment) -> str:
     def largest(sizes: dict[str, int], count: int) -> str:
-        ranked = sorted(filter(sizes.__getitem__, sizes), key=sizes.__getitem__, reverse=True)
+        ranked = sorted(
+            (each for each in sizes if sizes[each] >= 100), key=sizes.__getitem__, reverse=True
+        )
         return ", ".join(f"{name} {size_text(sizes[name])}" for name in ranked[:count])
 
     modules = largest(moment.by_module, _NAMED)
@@ -52,7 +55,7 @@ def _out_of_memory(account: Account) -> Finding | None:
 def _leak(account: Account) -> Finding | None:
     growth = account.growth()
     text = f"Memory grows by {size_text(growth)} a step."
-    if growth and account.joins_graphs:
+    if growth and account.joins_graphs and not account.keeper:
         text += f" Each step's graph is joined to the last at {account.joins_graphs}."
         return Finding("leak", text, "Call .item() or .detach() on what outlives its step.")
     if growth and account.keeper:
@@ -80,12 +83,14 @@ def _fragmentation(account: Account) -> Finding | None:
 
 def _slow_loader(account: Account) -> Finding | None:
     seconds = account.seconds_by_phase(account.times.rows[WARM_UP:])
-    if seconds["loading"] <= _WAITING_SHARE * sum(seconds.values()):
+    if seconds["loading"] <= max(_LEAST_WAIT, _WAITING_SHARE * sum(seconds.values())):
         return None
     share = seconds["loading"] / sum(seconds.values())
-    text = f"The loop waits for batches for {share:.0%} of its time"
+    text = f"Once it is under way, the loop waits for batches for {share:.0%} of its time"
     text += f", at {account.loading_place}." if account.loading_place else "."
-    remedy = "Give the DataLoader more num_workers, or wrap it in snugfit.nn.prefetch."
+    remedy = (
+        "Give the DataLoader more num_workers. snugfit.nn.prefetch hides up to one step's time."
+    )
     return Finding("slow loader", text, remedy)
 
 

@@ -16,7 +16,7 @@ _DEPTH = 2
 
 
 class Hunt:
-    """It lasts for one step. It leaves a debugger's tracing alone, and then cannot tell lines."""
+    """It leaves a debugger's tracing alone, and then cannot tell lines."""
 
     def __init__(self) -> None:
         self._suspects = [
@@ -27,19 +27,19 @@ class Hunt:
         self._first_sizes = self._sizes = list(map(_size, self._suspects))
         self._growers: dict[int, Place | None] = {}
         self._place = users_place(sys._getframe())
-        self._is_tracing = sys.gettrace() is None
-        if self._is_tracing:
+        if sys.gettrace() is None:
             for frame in frames_from(sys._getframe()):
                 frame.f_trace = self._call(frame)
             sys.settrace(self._call)
 
-    def finish(self, least: float) -> Place | None:
-        """Where the container that gained the most was added to, if it gained `least` bytes."""
-        if self._is_tracing:
+    def stop(self) -> None:
+        if sys.gettrace() == self._call:
             sys.settrace(None)
             for frame in frames_from(sys._getframe()):
                 frame.f_trace = None
-            self._look()
+
+    def keeper(self, least: float) -> Place | None:
+        """Where the container that has gained the most was added to, if it gained `least` bytes."""
         grown = [k for k in self._growers if self._sizes[k] > self._first_sizes[k]]
         gains = {
             k: (self._sizes[k] - self._first_sizes[k]) * _weight(_last(self._suspects[k]), _DEPTH)

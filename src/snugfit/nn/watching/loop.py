@@ -1,5 +1,6 @@
 """Following a loop through its phases, by hooks that cost next to nothing."""
 
+import os
 import sys
 import threading
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from enum import IntEnum
 from functools import wraps
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import torch
@@ -55,12 +56,21 @@ class Loop:
     def __init__(
         self, model: nn.Module | None, optimizer: Optimizer | None, listener: Listener
     ) -> None:
-        self._listener, self._thread, self._only = listener, threading.get_ident(), optimizer
+        self._listener, self._thread, self._only = (
+            listener,
+            (os.getpid(), threading.get_ident()),
+            optimizer,
+        )
         self._names = weakref.WeakKeyDictionary[nn.Module, str]()
         self._blocks, self.models = weakref.WeakSet[nn.Module](), weakref.WeakSet[nn.Module]()
         self.optimizers = weakref.WeakSet[Optimizer]([optimizer] if optimizer else [])
         self._calls: list[tuple[nn.Module, bool]] = []  # and whether each began a phase
-        self._stepping: list[bool] = []  # for each optimizer's step under way, whether it counts
+        self._stepping: list[
+            tuple[CodeType, bool]
+        ] = []  # each step's wrapper, and whether it counts
+        self._round: list[
+            int
+        ] = []  # the optimizers since the last step, from the one that ended it
         self._phases, self._seconds = [Phase.OTHER], [0.0] * len(Phase)
         self._since, self._has_run, self.has_begun = time.perf_counter(), False, False
         self.own_code: set[CodeType] = set()  # of the frames that the loop itself runs in
@@ -107,14 +117,14 @@ class Loop:
     def _is_ours(self) -> bool:
         if torch.compiler.is_compiling():
             return False
-        return threading.get_ident() == self._thread and not active_fake_mode()
+        return (os.getpid(), threading.get_ident()) == self._thread and not active_fake_mode()
 
     def _learn(self, model: nn.Module, prefix: str) -> None:
         if next(model.parameters(), None) is not None:
             self.models.add(model)
         self._blocks.update(find_blocks(model).values())
         for name, module in model.named_modules(prefix=prefix):
-            self._names[module] = name
+            self._names[module] = name or type(module).__name__
 
     def _begin(self, phase: Phase) -> None:
         self._charge()
@@ -146,6 +156,7 @@ class Loop:
             self._listener.entered(self._names[module])
 
     def _start_forward(self, module: nn.Module) -> None:
+        self._drop_failed_steps(sys._getframe())
         if module not in self._names:
             self._learn(module, type(module).__name__)
         trains = torch.is_grad_enabled()
@@ -189,14 +200,35 @@ class Loop:
         # A plan steps twins of the optimizer on slices of the weights.
         first = next((w for group in optimizer.param_groups for w in group["params"]), None)
         is_real = optimizer is self._only if self._only else getattr(first, "requires_grad", False)
-        self._stepping.append(is_real and not any(self._stepping))
+        self._drop_failed_steps(sys._getframe(2))
+        is_nested = any(counts for _, counts in self._stepping)
+        self._stepping.append((sys._getframe(1).f_code, is_real and not is_nested))
         self._begin(Phase.OPTIMIZER)
+
+    def _drop_failed_steps(self, frame: FrameType) -> None:
+        """No hook runs when a step raises. Its wrapper is then no longer among the frames."""
+        while self._stepping and self.phase == Phase.OPTIMIZER:
+            wrapper = self._stepping[-1][0]
+            if sum(each.f_code is wrapper for each in frames_from(frame)) >= len(self._stepping):
+                return
+            self._stepping.pop()
+            self._end()
 
     def _leave_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not (self._is_ours() and self._stepping):
             return
         self._end()
-        if self._stepping.pop() and self._has_run and self.has_begun and self.phase == Phase.OTHER:
-            self.optimizers.add(optimizer)
+        if not (self._stepping.pop()[1] and self.has_begun and self.phase == Phase.OTHER):
+            return
+        self.optimizers.add(optimizer)
+        if self._has_run and self._leads(optimizer):
             seconds, self._seconds, self._has_run = self._seconds, [0.0] * len(Phase), False
             self._listener.stepped(seconds)
+
+    def _leads(self, optimizer: Optimizer) -> bool:
+        """Of several, the first ends the steps, until another comes round twice without it."""
+        if self._round[:1] in ([], [id(optimizer)]) or id(optimizer) in self._round:
+            self._round = [id(optimizer)]
+            return True
+        self._round.append(id(optimizer))
+        return False

@@ -1,8 +1,9 @@
 """Filling an account as a loop runs, and choosing the steps to look at closely."""
 
+import os
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import torch
 from torch import nn
@@ -19,8 +20,9 @@ from snugfit.nn.watching.outlets import Ranges, Scalars
 from snugfit.nn.watching.probe import Moment, Probe
 from snugfit.nn.watching.sampler import Sampler
 
-_MOST_SHARE = 0.005  # of the time, for probes and again for exact readings
-_LEAST_STEPS_READ = 20
+_MOST_SHARE = 0.005  # of the time, for exact readings
+_FIRST_LATER_PROBE, _MOST_PASSES_PROBED = 256, 16
+_LEAST_STEPS_READ, _LONGEST_HUNT = 20, 2000
 _MOST_HUNTS, _EXPLAINED = 3, 0.05  # of the growth, by the tensors that a line keeps
 _ALLOCATION_FAILS = ("can't allocate memory", "out of memory", "bad_alloc")
 
@@ -32,7 +34,7 @@ class Observer:
         self._device = torch.device("cpu")
         self._probe: Probe | None = None
         self._hunt: Hunt | None = None
-        self._hunts, self._next_hunt, self._next_probe, self._next_floor = 0, 0, 0.0, 0.0
+        self._hunts, self._next_hunt, self._next_probe, self._next_floor = 0, 0, 2, 0.0
         self.ranges: Ranges | None = None
         self.scalars: Scalars | None = None
 
@@ -42,6 +44,9 @@ class Observer:
         self._sampler = Sampler(self._loop, self._gauge, self._passed_the_limit)
         stack.callback(self._sampler.stop)
         stack.callback(self._end_close_look)
+        stack.callback(self._end_hunt)
+        _running.add(self)
+        stack.callback(_running.discard, self)
 
     def account(self) -> Account:
         account, sampler, gauge = self._account, self._sampler, self._gauge
@@ -78,6 +83,10 @@ class Observer:
         self._loop.skip(time.perf_counter() - start)
 
     def entered(self, name: str) -> None:
+        if self._probe and name in ("forward", "evaluation"):
+            self._passes_probed += 1
+            if self._passes_probed > _MOST_PASSES_PROBED:  # no step may ever end it
+                self._end_close_look()
         if self.ranges:
             self.ranges.push(name)
 
@@ -93,27 +102,46 @@ class Observer:
         account.times.add((1, *seconds))
         if self.scalars:
             self.scalars.add(account.steps, seconds)
-        was_close = self._probe is not None
         self._end_close_look(is_whole=True)
         if account.steps >= WARM_UP:
             self._note_floor(start)
         if account.steps == 1:
             account.sizes = _layer_sizes(list(self._loop.models))
-        if self._is_time_to_hunt():
-            self._hunts, self._next_hunt = self._hunts + 1, 2 * account.steps
-            self._hunt = Hunt()
-        if not self._probe and (
-            self._hunt or account.steps == 1 or (start > self._next_probe and not was_close)
-        ):
+        begins_hunt = self._hunt_on()
+        is_due = account.steps + 1 == self._next_probe
+        if is_due:
+            self._next_probe = max(_FIRST_LATER_PROBE, 4 * self._next_probe)
+        if not self._probe and (begins_hunt or is_due):
             self._begin_probe()
         self._loop.skip(time.perf_counter() - start)
         self._sampler.is_counting = account.steps >= WARM_UP
 
     def _note_floor(self, now: float) -> None:
-        if now >= self._next_floor or self._account.steps <= _LEAST_STEPS_READ:
+        steps = self._account.steps
+        if now >= self._next_floor or steps % (1 + steps // _LEAST_STEPS_READ) == 0:
             start = time.thread_time()
             self._account.floors.add((self._account.steps, self._gauge.allocated()))
             self._next_floor = now + (time.thread_time() - start) / _MOST_SHARE
+
+    def _hunt_on(self) -> bool:
+        """A hunt lasts as long as the run has, since a leak may come once an epoch."""
+        account = self._account
+        if self._hunt:
+            account.keeper = self._hunt.keeper(_EXPLAINED * account.growth())
+            if account.keeper or account.joins_graphs or account.steps >= self._next_hunt:
+                self._end_hunt()
+        elif self._is_time_to_hunt():
+            self._hunts += 1
+            self._next_hunt = account.steps + min(account.steps, _LONGEST_HUNT)
+            with suppress(RuntimeError):  # another thread has changed a container
+                self._hunt = Hunt()
+            return True
+        return False
+
+    def _end_hunt(self) -> None:
+        if self._hunt:
+            self._hunt.stop()
+        self._hunt = None
 
     def _is_time_to_hunt(self) -> bool:
         account = self._account
@@ -127,21 +155,16 @@ class Observer:
     def _begin_probe(self) -> None:
         """Not inside a mode that the loop has entered, whose end would end the probe instead."""
         if _get_current_dispatch_mode() is self._outer_mode:
-            self._probe = Probe(self._loop, self._device)
+            self._probe, self._passes_probed = Probe(self._loop, self._device), 0
             self._probe.__enter__()
 
     def _end_close_look(self, *, is_whole: bool = False) -> None:
         account, probe = self._account, self._probe
-        if self._hunt:
-            account.keeper, self._hunt = self._hunt.finish(_EXPLAINED * account.growth()), None
         if not probe or _get_current_dispatch_mode() is not probe:  # modes end in order
             return
         probe.__exit__(None, None, None)
         probe.finish()
-        self._probe, self._next_probe = (
-            None,
-            time.perf_counter() + 3 * probe.own_seconds / _MOST_SHARE,
-        )
+        self._probe = None
         account.joins_graphs = account.joins_graphs or probe.joins_graphs
         if is_whole or not account.probe:
             account.probe = probe
@@ -159,8 +182,23 @@ class Observer:
         """It says so at once, since the system may be about to end the process."""
         limit = "the limit" if self._gauge.is_stated else "most of what was free"
         how = f"Step {self._account.steps + 1} took {format_size(held)}, above {limit}."
-        self._account.failure = how, (moment := self._holders())
+        try:
+            moment = self._holders()
+        except RuntimeError:  # the loop has changed a dict meanwhile
+            moment = Moment({}, {}, self._loop.phase)
+        self._account.failure = how, moment
         print(f"snugfit: {how} {holders(moment)}", file=sys.stderr)
+
+
+def _leave_the_child_alone() -> None:
+    """A loader's worker would otherwise keep a probe for its whole life."""
+    for observer in _running:
+        observer._end_close_look()
+        observer._end_hunt()
+
+
+_running: set[Observer] = set()
+os.register_at_fork(after_in_child=_leave_the_child_alone)
 
 
 def _layer_sizes(models: list[nn.Module]) -> list[tuple[str, tuple[int, ...], int]]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._guards import active_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -18,7 +19,13 @@ from snugfit.nn.watching.loop import Loop, Phase
 from snugfit.nn.watching.places import Place, users_place
 from snugfit.nn.watching.series import Series, highest
 
-CATEGORIES = ("weights", "optimizer state", "gradients", "activations", "temporaries")
+CATEGORIES = (
+    "weights",
+    "optimizer state",
+    "gradients (of activations too)",
+    "activations",
+    "temporaries",
+)
 _WEIGHTS, _STATE, _GRADIENTS, _ACTIVATIONS, _TEMPORARIES = range(5)
 _SMALL = {"cpu": 2**15, "cuda": 2**20}  # elements, for which starting an operator costs the most
 _COPIES = ("_to_copy", "copy_")
@@ -79,13 +86,17 @@ class Probe(TorchDispatchMode):
         inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         name, on_gpu = func.overloadpacket.__name__, self._device.type == "cuda"
         uploads = on_gpu and name in _COPIES and inputs[-1].device.type == "cpu"
+        uploads = (
+            uploads
+            and torch.device((kwargs or {}).get("device") or inputs[0].device).type == "cuda"
+        )
         if uploads:
             torch.cuda.synchronize(self._device)  # or the copy would be charged for earlier work
         start = time.perf_counter()
         out = func(*args, **kwargs or {})
         end = time.perf_counter()
         outputs = [each for each in tree_leaves(out) if isinstance(each, Tensor)]
-        if uploads and outputs[0].is_cuda:
+        if uploads:
             self.copy_seconds += end - start
         self._note_operator(func, inputs, outputs, end - start)
         self._note_memory(inputs, outputs, end)
@@ -131,7 +142,8 @@ class Probe(TorchDispatchMode):
     def _storages(self, tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
         plain = (each for each in tensors if type(each) in (Tensor, torch.nn.Parameter))
         here = (each for each in plain if each.device == self._device)
-        return [each.untyped_storage() for each in here if each.layout == torch.strided]
+        stored = (each for each in here if not is_functorch_wrapped_tensor(each))
+        return [each.untyped_storage() for each in stored if each.layout == torch.strided]
 
     def _add(self, storage: torch.UntypedStorage, category: int) -> None:
         alive = weakref.ref(storage, partial(self._freed, id(storage)))

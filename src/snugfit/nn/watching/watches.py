@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
@@ -44,7 +45,7 @@ def watch(
     observer = Observer(model, getattr(optimizer, "optimizer", optimizer), gauge)
     observer.ranges = Ranges() if ranges else None
     observer.scalars = None if tensorboard is None else Scalars(tensorboard, gauge)
-    return Watch(observer, report)
+    return Watch(observer, None if report is None else Path(report).absolute())
 
 
 class Watch:
@@ -77,8 +78,9 @@ class Watch:
                 self._observer.failed(error)
         self._final = self._observer.account()
         print(self, file=sys.stderr)
-        if self._report is not None:
+        if self._report is not None and (self._final.probe or self._final.failure):
             write_page(self._final, self.findings, self._report)
+            print(f"The timeline is in {self._report}.", file=sys.stderr)
 
     def __str__(self) -> str:
         return summary(self._account(), self.findings)
