@@ -14,8 +14,8 @@ import snugfit.nn
 
 def batches(count):
     for _ in range(count):
-        time.sleep(0.1)  # stands for decoding images
-        yield torch.randn(16, 128, 128)
+        time.sleep(0.15)  # stands for decoding images
+        yield torch.randn(8, 128, 128)
 
 
 layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
@@ -23,8 +23,8 @@ model = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
 optimizer = torch.optim.AdamW(model.parameters())
 outputs = []
 
-with snugfit.nn.watch(model, optimizer, memory_limit="1GB", report="watch.html") as watch:
-    for batch in batches(int(sys.argv[1]) if sys.argv[1:] else 60):
+with snugfit.nn.watch(model, optimizer, memory_limit="1.5GB", report="watch.html") as watch:
+    for batch in batches(int(sys.argv[1]) if sys.argv[1:] else 30):
         output = model(batch)
         (output - batch).square().mean().backward()
         optimizer.step()

@@ -78,6 +78,8 @@ def _fragmentation(account: Account) -> Finding | None:
         remedy = (
             "Pad batches to a few sizes, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
         )
+    if _leak(account):
+        remedy = f"What leaks keeps the freed memory around it from being used. Mend it. {remedy}"
     return Finding("fragmentation", text, remedy)
 
 

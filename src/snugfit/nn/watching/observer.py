@@ -24,6 +24,7 @@ _MOST_SHARE = 0.005  # of the time, for exact readings
 _FIRST_LATER_PROBE, _MOST_PASSES_PROBED = 256, 16
 _LEAST_STEPS_READ, _LONGEST_HUNT = 20, 2000
 _MOST_HUNTS, _EXPLAINED = 3, 0.05  # of the growth, by the tensors that a line keeps
+_MOSTLY = 0.9
 _ALLOCATION_FAILS = ("can't allocate memory", "out of memory", "bad_alloc")
 
 
@@ -182,6 +183,8 @@ class Observer:
         """It says so at once, since the system may be about to end the process."""
         limit = "the limit" if self._gauge.is_stated else "most of what was free"
         how = f"Step {self._account.steps + 1} took {format_size(held)}, above {limit}."
+        if (live := self._gauge.read().live) < _MOSTLY * held:
+            how += f" Only {format_size(live)} of that was alive."
         try:
             moment = self._holders()
         except RuntimeError:  # the loop has changed a dict meanwhile

@@ -41,7 +41,7 @@ def write_page(account: Account, findings: list[Finding], out: PathLike) -> None
     sections += [_whole_run(account)] + ([_steps(account)] if account.steps else [])
     if account.probe:
         sections += [_one_step(account, account.probe), _modules(account.probe)]
-    write_sections("A training loop", sections, out)
+    write_sections("Where a training loop's memory and time went", sections, out)
 
 
 def _headline(account: Account) -> str:
@@ -74,9 +74,9 @@ def _whole_run(account: Account) -> str:
 
 
 def _one_step(account: Account, probe: Probe) -> str:
-    rows: list[Row] = [(row[0], account.base, *row[1:]) for row in probe.timeline.rows]
-    chart = _memory_chart(account, rows, ("all else", *CATEGORIES)) if rows else ""
-    return section("Memory in one step", "The latest step that was followed in detail.", chart)
+    rows = probe.timeline.rows
+    chart = _memory_chart(account, rows, CATEGORIES) if rows else ""
+    return section("Tensors in one step", "The latest step that was followed in detail.", chart)
 
 
 def _modules(probe: Probe) -> str:
