@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    billion,
     columns,
     family,
     networks,
@@ -22,6 +23,7 @@ BENCHMARKS = {
     "text": race.from_text,
     "memory": race.in_memory,
     "scale": scale.tenfold,
+    "billion": billion.under_a_gigabyte,
     "selection": selection.working_sets,
     "flights": tables.late_flights,
     "csv": tables.click_table,
@@ -52,5 +54,5 @@ Path("build").mkdir(exist_ok=True)
 with tempfile.TemporaryDirectory(dir="build") as scratch:  # on disk: /tmp may be memory
     folder = (options.keep or Path(scratch)).resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    for name in options.names or BENCHMARKS:
+    for name in options.names or [name for name in BENCHMARKS if name != "billion"]:
         BENCHMARKS[name](folder, options.rows, options.repeats)

@@ -17,11 +17,13 @@ CARDINALITIES = np.geomspace(4, 2_000_000, 39)
 POSITIVE_SHARE = 0.25
 BATCH_ROWS = 50_000
 
+Batch = tuple[scipy.sparse.csr_matrix, np.ndarray, np.ndarray]  # features, labels and raw values
 
-def _values(rng: np.random.Generator, rows: int) -> np.ndarray:
+
+def _values(rng: np.random.Generator, rows: int, cardinalities: np.ndarray) -> np.ndarray:
     """For each row and field, a well-mixed 64-bit key of the field and its value."""
-    ranks = (CARDINALITIES ** (rng.random((rows, CARDINALITIES.size)) ** 1.6)).astype(np.uint64)
-    keys = ranks + (np.arange(CARDINALITIES.size, dtype=np.uint64) << np.uint64(32))
+    ranks = (cardinalities ** (rng.random((rows, cardinalities.size)) ** 1.6)).astype(np.uint64)
+    keys = ranks + (np.arange(cardinalities.size, dtype=np.uint64) << np.uint64(32))
     for _ in range(2):
         keys *= np.uint64(0x9E3779B97F4A7C15)
         keys ^= keys >> np.uint64(29)
@@ -37,19 +39,24 @@ def _features(values: np.ndarray) -> scipy.sparse.csr_matrix:
     )
 
 
-def batches(
-    rows: int, seed: int = 0
-) -> Iterator[tuple[scipy.sparse.csr_matrix, np.ndarray, np.ndarray]]:
-    """Yield features, 0/1 labels and raw values. Every seed draws from the same true model."""
-    truth = np.random.default_rng(2**32)
-    weights = truth.normal(0, 0.35, COLUMNS)
-    noisy_scores = _features(_values(truth, BATCH_ROWS)) @ weights + truth.logistic(size=BATCH_ROWS)
-    bias = -np.quantile(noisy_scores, 1 - POSITIVE_SHARE)
-    rng = np.random.default_rng(seed)
-    for start in range(0, rows, BATCH_ROWS):
-        X = _features(values := _values(rng, min(BATCH_ROWS, rows - start)))
-        clicked = rng.random(X.shape[0]) < scipy.special.expit(X @ weights + bias)
-        yield X, clicked.astype(np.int8), values
+class Log:
+    """The true model, which every seed draws from."""
+
+    def __init__(self, cardinalities: np.ndarray = CARDINALITIES) -> None:
+        truth = np.random.default_rng(2**32)
+        self._cardinalities, self._weights = cardinalities, truth.normal(0, 0.35, COLUMNS)
+        scores = _features(_values(truth, BATCH_ROWS, cardinalities)) @ self._weights
+        self._bias = -np.quantile(scores + truth.logistic(size=BATCH_ROWS), 1 - POSITIVE_SHARE)
+
+    def draw(self, rng: np.random.Generator, rows: int) -> Batch:
+        X = _features(values := _values(rng, rows, self._cardinalities))
+        clicked = rng.random(rows) < scipy.special.expit(X @ self._weights + self._bias)
+        return X, clicked.astype(np.int8), values
+
+
+def batches(rows: int, seed: int = 0) -> Iterator[Batch]:
+    log, rng = Log(), np.random.default_rng(seed)
+    return (log.draw(rng, min(BATCH_ROWS, rows - start)) for start in range(0, rows, BATCH_ROWS))
 
 
 def matrix(rows: int, seed: int = 0) -> tuple[scipy.sparse.csr_matrix, np.ndarray]:

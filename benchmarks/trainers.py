@@ -47,7 +47,7 @@ def hugging_face(folder: Path, limit: int, resume: bool):
 
 
 def lightning(folder: Path, limit: int, resume: bool):
-    """ResNet-50 on 24 generated images of 224 × 224."""
+    """ResNet-50 at a quarter of its width, on 64 generated images of 224 × 224."""
     import lightning
     import torch
     import transformers
@@ -59,7 +59,9 @@ def lightning(folder: Path, limit: int, resume: bool):
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            config = transformers.ResNetConfig(num_labels=10)
+            config = transformers.ResNetConfig(
+                num_labels=10, embedding_size=16, hidden_sizes=[64, 128, 256, 512]
+            )
             self.net = transformers.ResNetForImageClassification(config).train()
 
         def training_step(self, batch):
@@ -75,19 +77,24 @@ def lightning(folder: Path, limit: int, resume: bool):
 
     class Images(torch.utils.data.Dataset):
         def __len__(self):
-            return 24 * STOP
+            return 64 * STOP
 
         def __getitem__(self, k):
             return torch.randn(3, 224, 224, generator=torch.Generator().manual_seed(k)), k % 10
 
     torch.manual_seed(0)
     saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)
+    # Given max_steps, Lightning itself repeats a batch when it resumes at the end of an epoch.
     trainer = lightning.Trainer(
-        max_steps=STEPS, gradient_clip_val=1.0, callbacks=saving, logger=False, accelerator="cpu"
+        max_epochs=STEPS // STOP,
+        gradient_clip_val=1.0,
+        callbacks=saving,
+        logger=False,
+        accelerator="cpu",
     )
     module = snugfit.nn.limit(Module(), limit) if limit else Module()
     start = folder / f"step={STOP}.ckpt" if resume else None
-    trainer.fit(module, torch.utils.data.DataLoader(Images(), 24), ckpt_path=start)
+    trainer.fit(module, torch.utils.data.DataLoader(Images(), 64), ckpt_path=start)
     return module, losses
 
 

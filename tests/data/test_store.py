@@ -2,12 +2,16 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+import snugfit
 from snugfit import Dataset, InputError, LogisticRegression, convert
 from snugfit.data.labels import LabelCensus
+from snugfit.data.opening import open_source
 from snugfit.data.rows import Rows
 from snugfit.data.source import Block
+from snugfit.data.store import writer
 from snugfit.data.store.writer import EncodedBlock, StoreWriter
 from snugfit.data.windows import deal
+from snugfit.runtime.job import start_job
 from tests.helpers import assert_same_matrix, problem, read_all
 
 
@@ -68,3 +72,18 @@ def test_dealing_uses_each_block_once_and_spreads_each_window(blocks, per_window
     for hand in hands:
         assert 0 < hand.size <= per_window
         assert abs((hand < blocks / 2).sum() - hand.size / 2) <= 1
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_far_into_a_store_blocks_are_joined_and_the_rows_stay_the_same(
+    monkeypatch, tmp_path, sparse
+):
+    X, y = problem(rows=40_000, features=4, sparse=sparse)
+    (X.data if sparse else X)[-9000:-3000] = 1  # these blocks have other types
+    monkeypatch.setattr(writer, "LEAST_BLOCKS", 3)
+    store = snugfit.convert(X, y, out=tmp_path / "store")
+    with start_job() as job, open_source(store, None, job) as source:
+        assert source.block_rows[0] <= 1024 < 4096 < source.block_rows.max() <= 8192
+    found, labels = read_all(store)
+    assert_same_matrix(found, X)
+    np.testing.assert_array_equal(labels, y)

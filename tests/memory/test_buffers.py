@@ -7,6 +7,7 @@ import pytest
 from snugfit.memory import mapped
 from snugfit.memory.pool import Pool
 from snugfit.memory.sorting import sorted_pieces
+from snugfit.memory.spill import SpilledVector
 
 
 def test_a_pool_never_lends_a_buffer_twice_or_makes_too_many():
@@ -41,3 +42,8 @@ def test_reading_a_memory_map_keeps_the_callers_changes(tmp_path, mode, order):
     X[10:20] = 7
     assert mapped.read(X[5:15]).sum() == 175
     assert X.sum() == 350
+
+
+def test_a_vector_that_the_disk_cannot_hold_is_refused_at_once(tmp_path):
+    with pytest.raises(OSError, match=r"8000000.0GB has to go to disk, and .* is free"):
+        SpilledVector(10**15, tmp_path)

@@ -1,6 +1,8 @@
 """Long vectors that live in memory or, when it is short, in a file that vanishes with them."""
 
+import errno
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Protocol
@@ -9,6 +11,7 @@ import numpy as np
 import platformdirs
 
 from snugfit.memory.arrays import Array
+from snugfit.memory.limits import format_size
 
 
 def cache_folder() -> Path:
@@ -53,6 +56,12 @@ class SpilledVector:
 
     def __init__(self, length: int, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(folder).free) < 8 * length:
+            advice = (
+                f"{format_size(8 * length)} has to go to disk, and {format_size(free)} is free. "
+                "Free some space, raise the memory limit, or set SNUGFIT_CACHE_DIR"
+            )
+            raise OSError(errno.ENOSPC, advice, str(folder))
         self._folder = folder
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         self._file.truncate(8 * length)

@@ -10,8 +10,12 @@ import xxhash
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.formats import STORE_MAGIC
 from snugfit.data.labels import Label, LabelCensus
-from snugfit.data.source import Block, block_starts, slice_block
-from snugfit.data.store.format import HEADER, RECORD, TRAILER, VERSION, encode
+from snugfit.data.rows import Rows
+from snugfit.data.source import BLOCK_ENTRIES, Block, block_starts, slice_block
+from snugfit.data.store.format import HEADER, RECORD, TRAILER, VERSION, decode, encode
+
+LEAST_BLOCKS = 10_000  # of a joined block's size come before it, so windows can still mix
+MOST_BLOCK_ROWS = 8192
 
 
 class EncodedBlock(NamedTuple):
@@ -50,16 +54,44 @@ def encode_blocks(rows: Block, *, float16: bool) -> list[EncodedBlock]:
     return [EncodedBlock.of(slice_block(rows, start, end)) for start, end in cuts]
 
 
+def _joined(blocks: list[EncodedBlock]) -> EncodedBlock:
+    """They have the same types, but for their offsets."""
+    parts = [decode(np.frombuffer(b.payload, np.uint8), b.rows, b.entries, b.types) for b in blocks]
+    lengths = np.concatenate([np.diff(part.rows.offsets.astype(np.int64)) for part in parts])
+    sections = zip(*((*part.rows[1:], part.labels, part.weights) for part in parts), strict=True)
+    indices, values, *rest = (
+        None if each[0] is None else np.concatenate(each) for each in sections
+    )
+    return EncodedBlock.of(Block(Rows(np.append(0, lengths.cumsum()), indices, values), *rest))
+
+
 class StoreWriter:
+    """Far into a store it joins blocks of short rows, for a small index and for large reads."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._index = bytearray()
         self._written = file.write(HEADER.pack(STORE_MAGIC, VERSION))
+        self._rows = 0
+        self._waiting: list[EncodedBlock] = []
 
     def append(self, block: EncodedBlock) -> None:
-        record = (self._written, block.checksum, block.entries, block.rows, block.types)
-        self._index += np.array(record, RECORD).tobytes()
-        self._written += self._file.write(block.payload)
+        together = [*self._waiting, block]
+        if (
+            sum(each.rows for each in together) > min(self._rows // LEAST_BLOCKS, MOST_BLOCK_ROWS)
+            or sum(each.entries for each in together) > BLOCK_ENTRIES
+            or together[0].types[1:] != block.types[1:]
+        ):
+            self._flush()
+        self._waiting.append(block)
+
+    def _flush(self) -> None:
+        if self._waiting:
+            block = _joined(self._waiting) if self._waiting[1:] else self._waiting[0]
+            record = (self._written, block.checksum, block.entries, block.rows, block.types)
+            self._index += np.array(record, RECORD).tobytes()
+            self._written += self._file.write(block.payload)
+            self._rows, self._waiting = self._rows + block.rows, []
 
     def finish(
         self,
@@ -73,6 +105,7 @@ class StoreWriter:
         float16: bool = False,
     ) -> None:
         """Write the index and the description. `columns` is one more than the largest index."""
+        self._flush()
         description = {
             "dense": dense,
             "columns": columns,

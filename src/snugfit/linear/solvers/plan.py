@@ -15,6 +15,7 @@ from snugfit.runtime.threads import in_flight, threads_within
 BLOCK_BYTES = 160  # what dealing and planning take for each block
 # Larger windows mix no better, and push the weights out of the CPU's cache.
 WINDOW_BYTES = 8 * MB
+_BLOCK_ROWS_AT_THAT_SIZE = 2000  # or fewer. A window of larger blocks grows, to have enough of them
 LEAST_WINDOW_BYTES = 2 * MB
 ARENA_BYTES = 2 * MB  # of freed memory that malloc keeps for a thread
 
@@ -40,7 +41,8 @@ class Plan:
 
 
 def window_within(source: Source, room: int, row_bytes: int) -> WindowShape:
-    size = min(max(room // 12, LEAST_WINDOW_BYTES), WINDOW_BYTES)
+    most = WINDOW_BYTES * max(1, int(source.block_rows.max()) // _BLOCK_ROWS_AT_THAT_SIZE)
+    size = min(max(room // 12, LEAST_WINDOW_BYTES), most)
     return WindowShape.within(source, size, row_bytes)
 
 
