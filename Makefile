@@ -30,8 +30,10 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# compileall uses all cores, unlike pip. It fails on the odd file for another version of Python.
 .venv/demo .venv/dev .venv/bench: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$(@F)]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$(@F)]'
+	-$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib
 	touch $@
 
 $(DEMO)/clicks.svm: | .venv/demo

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,10 @@ import pytest
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # planning compiles many times
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would search the frameworks' millions of objects
 
 
 @pytest.fixture(autouse=True)

@@ -177,8 +177,10 @@ def test_a_table_in_one_huge_group_keeps_to_the_limit(tmp_path, form):
         pyarrow.feather.write_feather(
             table.combine_chunks(), path, **plain if form == "arrow" else {}
         )
-    options = ["--target", "click", "-C", 0.1, "--tol", 0.1, "--validation", 0.1, "--threads", 8]
-    outputs = ["--out", tmp_path / "m", "--report", tmp_path / "r.html"]
+    options = ["--target", "click", "-C", 0.1, "--tol", 0.1, "--threads", 8]
+    outputs = ["--out", tmp_path / "m"]
+    if form == "csv":  # these read the store, which is the same from every form
+        outputs += ["--validation", 0.1, "--report", tmp_path / "r.html"]
     _, limit = _under_the_least_limit("train", path, *options, *outputs)
     assert limit <= 512 * MB
     if form == "csv":

@@ -35,13 +35,13 @@ def _applies(name, route, sparse):
     return route != "wide" or name not in ("hinge", "svr")
 
 
-@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
 @pytest.mark.parametrize(
-    ("name", "route", "sparse"),
+    ("name", "route", "sparse", "weighted"),
     [
-        (name, route, sparse)
-        for name in CASES
-        for route in ("chosen", "dual", "sampled", "wide")
+        # Each model meets every pair of layout and weighting on some route.
+        (name, route, sparse, (place // 2 + sparse + number) % 2 == 1)
+        for number, name in enumerate(CASES)
+        for place, route in enumerate(("chosen", "dual", "sampled", "wide"))
         for sparse in (False, True)
         if _applies(name, route, sparse)
     ],
