@@ -33,7 +33,7 @@ $(BIN)/python:
 # compileall uses all cores, unlike pip. It fails on the odd file for another version of Python.
 .venv/demo .venv/dev .venv/bench: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --editable '.[$(@F)]'
-	-$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/transformers/models/' .venv/lib
 	touch $@
 
 $(DEMO)/clicks.svm: | .venv/demo

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.table import print_table
 from snugfit.memory import meter
 
-ROUNDS, STEPS, TINY_STEPS = 3, 4, 100_000
+ROUNDS, STEPS, TINY_STEPS = 2, 4, 100_000
 
 
 def cost(_folder: Path, _rows: int, _repeats: int) -> None:

@@ -73,12 +73,17 @@ def test_uneven_padding_is_weighted_by_the_callers_count():
 
 
 def test_a_sum_is_added_up():
-    assert _at_a_quarter(lambda *both: losses(*both).sum(), *problem()).micro_batch_rows < 13
+    assert _at_a_quarter(lambda *both: losses(*both).sum(), *problem(12, 128, depth=2)).micro_batch_rows < 12
 
 
 def test_a_wrong_split_is_not_used_and_rematerialisation_steps_in():
     planned = _at_a_quarter(mean_loss, *problem(depth=40))
     assert (planned.micro_batch_rows, planned.rematerialises) == (13, True)
+
+
+def test_a_plain_plan_never_splits_a_larger_batch():
+    planned, larger = snugfit.jax.plan(mean_loss, *problem(4, depth=1)), problem(8, depth=1)
+    _assert_same(planned(*larger), jax.jit(jax.value_and_grad(mean_loss))(*larger))
 
 
 def test_a_refusal_gives_its_cause_and_a_limit_that_fits():

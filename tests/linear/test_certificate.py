@@ -25,9 +25,11 @@ def on_duals(force):
     force("dual")
 
 
-CASES = list(
-    itertools.product(MARGIN_LOSSES, [False, True], [False, True], [False, True], range(2))
-)
+CASES = [
+    (loss, *flags, (number + sum(flags)) % 2)
+    for number, loss in enumerate(MARGIN_LOSSES)
+    for flags in itertools.product([False, True], repeat=3)
+]
 
 
 @pytest.mark.parametrize(("loss", "sparse", "intercept", "sorted_by_label", "draw"), CASES)

@@ -112,7 +112,7 @@ def test_disk_memory_and_device_work_at_once_and_a_stopped_fit_goes_on(
     model = make(**ON_CUDA, device_memory_limit=_above_the_context(24_000), checkpoint=tmp_path)
     with pytest.warns(ConvergenceWarning):
         first = model.set_params(max_iter=2, tol=1e-9).fit(store).report_
-    report = model.set_params(max_iter=50, tol=4e-3).fit(store).report_
+    report = model.set_params(max_iter=50, tol=1e-3).fit(store).report_
     _assert_at_the_optimum(model, best, X, y)
     assert report.gap_by_pass[:2] == first.gap_by_pass
     assert report.bytes_moved["disk_to_memory"] > 0

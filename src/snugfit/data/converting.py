@@ -1,6 +1,6 @@
 """Writing any data as a store."""
 
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def write_store(X: Any, y: Any, out: PathLike, job: Job) -> None:
         check_writable(out)
         source = open_arrays(X, y, None, job)
         with write_atomically(out) as file:
-            _write_arrays(source, file, job)
+            _write_arrays(source, StoreWriter(file), job)
         return
     files = files_of(X)
     check_writable(out, inputs=[file.path for file in files])
@@ -49,11 +49,15 @@ def write_store(X: Any, y: Any, out: PathLike, job: Job) -> None:
     if is_store(files):
         raise InputError(f"{files[0]} is a store already. Use it as it is.")
     with write_atomically(out) as file:
-        parse_into(file, X, job)
+        parse_into(StoreWriter(file), X, job)
 
 
 def parse_into(
-    out: BinaryIO, data: Dataset, job: Job, encoding: Encoding | None = None, labelled: bool = True
+    out: StoreWriter,
+    data: Dataset,
+    job: Job,
+    encoding: Encoding | None = None,
+    labelled: bool = True,
 ) -> None:
     """Read text, a table or a frame. A table's `encoding` is learned unless it is given."""
     files = files_of(data)
@@ -101,20 +105,19 @@ def load_table_reader(job: Job) -> None:
     job.budget.require(BATCH_WORK_BYTES, "a table's first rows", later=job.later_bytes)
 
 
-def _write_arrays(source: Source, out: BinaryIO, job: Job) -> None:
+def _write_arrays(source: Source, out: StoreWriter, job: Job) -> None:
     known = sorted(source.labels.counts)
     # Labels that float64 does not hold, such as words, are stored by their place in a list.
     named = any(isinstance(label, bool | str) or abs(label) > 2**53 for label in known)
     if named and source.labels.overflowed:
         raise InputError(f"y has more than {MAX_DISTINCT} distinct labels that are not numbers.")
-    writer = StoreWriter(out)
     with job.budget.reserve(2 * source.read_bytes, "writing a store"):
         for number in range(source.block_rows.size):
             block = source.read(number)
             if named and block.labels is not None:
                 block = block._replace(labels=np.searchsorted(known, block.labels))
-            writer.append(EncodedBlock.of(block))
-    writer.finish(
+            out.append(EncodedBlock.of(block))
+    out.finish(
         dense=source.layout.dense,
         columns=source.features,
         labels=source.labels,

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from snugfit.data import cache
 from snugfit.data.converting import parse_into
@@ -13,6 +13,7 @@ from snugfit.data.formats import is_store, is_table
 from snugfit.data.inputs import describe
 from snugfit.data.source import Source
 from snugfit.data.store.reader import Store
+from snugfit.data.store.writer import StoreWriter
 from snugfit.errors import InputError
 from snugfit.runtime.job import Job
 
@@ -120,9 +121,12 @@ def _open_parsed(data: Dataset, labelled: bool, encoding: Encoding | None, job: 
             store.close()
         job.budget.require(encoding.working_bytes, "the model's levels", later=job.later_bytes)
         variant += [labelled, json.dumps(encoding.to_json())]
-    return cache.find(files, variant, job) or cache.add(
-        files, variant, lambda out: parse_into(out, data, job, encoding, labelled), job
-    )
+
+    def parse(file: BinaryIO) -> None:
+        # A checkpoint knows its data by these blocks, so they must come out the same for good.
+        parse_into(StoreWriter(file, joins=False), data, job, encoding, labelled)
+
+    return cache.find(files, variant, job) or cache.add(files, variant, parse, job)
 
 
 def _number_from(store: Store, zero_based: bool | None, trained: Trained | None, job: Job) -> None:

@@ -138,6 +138,8 @@ class _Planner:
         )
 
     def _jit(self, size: int, again: bool, count: Count | None) -> Any:
+        if size == self.whole:  # so a larger batch is never split by a rule that was not probed
+            return jax.jit(jax.value_and_grad(self._losses[again]))
         return jax.jit(accumulated(self._losses[again], self.rows, size, count))
 
     def needs(self, size: int, again: bool, count: Count | None) -> int:

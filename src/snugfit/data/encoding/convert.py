@@ -2,7 +2,6 @@
 
 import dataclasses
 from contextlib import closing
-from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +36,7 @@ def load_kernels(job: Job) -> None:
         assemble(1, [(0, Entries(KeyIndex(tokens.keys).places(tokens.keys)))])
 
 
-def convert_for_fit(data: Dataset, out: BinaryIO, job: Job) -> None:
+def convert_for_fit(data: Dataset, out: StoreWriter, job: Job) -> None:
     table = open_table(data)
     if data.target is None:
         raise InputError(
@@ -56,7 +55,7 @@ def convert_for_fit(data: Dataset, out: BinaryIO, job: Job) -> None:
 
 
 def convert_for_model(
-    data: Dataset, encoding: Encoding, labelled: bool, out: BinaryIO, job: Job
+    data: Dataset, encoding: Encoding, labelled: bool, out: StoreWriter, job: Job
 ) -> None:
     table, target = table_for_model(data, encoding), encoding.target.field
     if data.target is not None and (labelled or table.has(str(data.target))):
@@ -84,7 +83,7 @@ def table_for_model(data: Dataset, encoding: Encoding) -> Table:
 
 
 def _write(
-    table: Table, encoding: Encoding, reader: RowReader, data: Dataset, out: BinaryIO, job: Job
+    table: Table, encoding: Encoding, reader: RowReader, data: Dataset, out: StoreWriter, job: Job
 ) -> None:
     target = encoding.target
     job.budget.require(encoding.working_bytes, "the table's levels", later=table.least_bytes)
@@ -120,7 +119,7 @@ def _write(
             raise InputError(f"{rows.batch.place(error.row)}: {error}") from None
 
     job.progress.stage(f"Encoding {table.name}")
-    writer, census, count = StoreWriter(out), LabelCensus(), 0
+    census, count = LabelCensus(), 0
     with closing(reader.map(encode, table, encoding.fields, job)) as batches:
         for blocks, labels, rows in batches:
             count += rows.batch.size
@@ -129,13 +128,13 @@ def _write(
             else:
                 census.add(labels, rows.batch.place)
             for block in blocks:
-                writer.append(block)
+                out.append(block)
     if not count:
         raise InputError(f"{table.name} has no rows to read. Check that it was written to its end.")
     for warning in watch.warnings(count) if watch else ():
         job.progress.note(f"warning: {warning}")
     job.budget.require(encoding.working_bytes, "the table's levels")
-    writer.finish(
+    out.finish(
         dense=False,
         columns=encoding.starts[-1],
         labels=census.renamed(dict(enumerate(target.labels))),

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import BinaryIO
 
 import numpy as np
 
@@ -38,7 +37,7 @@ class _ParsedChunk:
     has_index_0: bool = False
 
 
-def convert_libsvm(files: list[InputFile], out: BinaryIO, job: Job, float16: bool) -> None:
+def convert_libsvm(files: list[InputFile], out: StoreWriter, job: Job, float16: bool) -> None:
     with job.loading_kernels():
         _parse(Chunk(b"\n", 0), Parsed.for_text(1))
     fixed = max(map(decompression_bytes, files))
@@ -53,11 +52,11 @@ def convert_libsvm(files: list[InputFile], out: BinaryIO, job: Job, float16: boo
 
 
 class _Conversion:
-    def __init__(self, out: BinaryIO, job: Job, threads: int, float16: bool) -> None:
+    def __init__(self, out: StoreWriter, job: Job, threads: int, float16: bool) -> None:
         self._float16 = float16
         self._job = job
         self._threads = threads
-        self._writer = StoreWriter(out)
+        self._writer = out
         self._scratch = Pool(lambda: Parsed.for_text(_ORDINARY_CHUNK_BYTES), threads)
         self._labels = LabelCensus()
         self._columns = 0

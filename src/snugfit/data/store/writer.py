@@ -68,8 +68,8 @@ def _joined(blocks: list[EncodedBlock]) -> EncodedBlock:
 class StoreWriter:
     """Far into a store it joins blocks of short rows, for a small index and for large reads."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, *, joins: bool = True) -> None:
+        self._file, self._most_rows = file, MOST_BLOCK_ROWS * joins
         self._index = bytearray()
         self._written = file.write(HEADER.pack(STORE_MAGIC, VERSION))
         self._rows = 0
@@ -78,7 +78,7 @@ class StoreWriter:
     def append(self, block: EncodedBlock) -> None:
         together = [*self._waiting, block]
         if (
-            sum(each.rows for each in together) > min(self._rows // LEAST_BLOCKS, MOST_BLOCK_ROWS)
+            sum(each.rows for each in together) > min(self._rows // LEAST_BLOCKS, self._most_rows)
             or sum(each.entries for each in together) > BLOCK_ENTRIES
             or together[0].types[1:] != block.types[1:]
         ):

@@ -24,7 +24,7 @@ _MOST_SHARE = 0.005  # of the time, for exact readings
 _FIRST_LATER_PROBE, _MOST_PASSES_PROBED = 256, 16
 _LEAST_STEPS_READ, _LONGEST_HUNT = 20, 2000
 _MOST_HUNTS, _EXPLAINED = 3, 0.05  # of the growth, by the tensors that a line keeps
-_MOSTLY = 0.9
+_MOSTLY = 0.9  # of what is held. If less is alive, that is worth saying
 _ALLOCATION_FAILS = ("can't allocate memory", "out of memory", "bad_alloc")
 
 
@@ -44,7 +44,7 @@ class Observer:
         self._loop.follow(stack)
         self._sampler = Sampler(self._loop, self._gauge, self._passed_the_limit)
         stack.callback(self._sampler.stop)
-        stack.callback(self._end_close_look)
+        stack.callback(self._end_probe)
         stack.callback(self._end_hunt)
         _running.add(self)
         stack.callback(_running.discard, self)
@@ -87,7 +87,7 @@ class Observer:
         if self._probe and name in ("forward", "evaluation"):
             self._passes_probed += 1
             if self._passes_probed > _MOST_PASSES_PROBED:  # no step may ever end it
-                self._end_close_look()
+                self._end_probe()
         if self.ranges:
             self.ranges.push(name)
 
@@ -103,7 +103,7 @@ class Observer:
         account.times.add((1, *seconds))
         if self.scalars:
             self.scalars.add(account.steps, seconds)
-        self._end_close_look(is_whole=True)
+        self._end_probe(is_whole=True)
         if account.steps >= WARM_UP:
             self._note_floor(start)
         if account.steps == 1:
@@ -146,7 +146,7 @@ class Observer:
 
     def _is_time_to_hunt(self) -> bool:
         account = self._account
-        if account.keeper or account.joins_graphs or self._hunts == _MOST_HUNTS:
+        if account.keeper or self._hunts >= (1 if account.joins_graphs else _MOST_HUNTS):
             return False
         if account.steps < self._next_hunt:
             return False
@@ -159,7 +159,7 @@ class Observer:
             self._probe, self._passes_probed = Probe(self._loop, self._device), 0
             self._probe.__enter__()
 
-    def _end_close_look(self, *, is_whole: bool = False) -> None:
+    def _end_probe(self, *, is_whole: bool = False) -> None:
         account, probe = self._account, self._probe
         if not probe or _get_current_dispatch_mode() is not probe:  # modes end in order
             return
@@ -196,7 +196,7 @@ class Observer:
 def _leave_the_child_alone() -> None:
     """A loader's worker would otherwise keep a probe for its whole life."""
     for observer in _running:
-        observer._end_close_look()
+        observer._end_probe()
         observer._end_hunt()
 
 
