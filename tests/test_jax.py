@@ -73,7 +73,8 @@ def test_uneven_padding_is_weighted_by_the_callers_count():
 
 
 def test_a_sum_is_added_up():
-    assert _at_a_quarter(lambda *both: losses(*both).sum(), *problem(12, 128, depth=2)).micro_batch_rows < 12
+    planned = _at_a_quarter(lambda *both: losses(*both).sum(), *problem(12, 128, depth=2))
+    assert planned.micro_batch_rows < 12
 
 
 def test_a_wrong_split_is_not_used_and_rematerialisation_steps_in():
