@@ -56,21 +56,14 @@ class Loop:
     def __init__(
         self, model: nn.Module | None, optimizer: Optimizer | None, listener: Listener
     ) -> None:
-        self._listener, self._thread, self._only = (
-            listener,
-            (os.getpid(), threading.get_ident()),
-            optimizer,
-        )
+        self._listener, self._only = listener, optimizer
+        self._thread = os.getpid(), threading.get_ident()
         self._names = weakref.WeakKeyDictionary[nn.Module, str]()
         self._blocks, self.models = weakref.WeakSet[nn.Module](), weakref.WeakSet[nn.Module]()
         self.optimizers = weakref.WeakSet[Optimizer]([optimizer] if optimizer else [])
         self._calls: list[tuple[nn.Module, bool]] = []  # and whether each began a phase
-        self._stepping: list[
-            tuple[CodeType, bool]
-        ] = []  # each step's wrapper, and whether it counts
-        self._round: list[
-            int
-        ] = []  # the optimizers since the last step, from the one that ended it
+        self._stepping: list[tuple[CodeType, bool]] = []  # each step's wrapper, and if it counts
+        self._round: list[int] = []  # optimizers, from the one that ended the last step
         self._phases, self._seconds = [Phase.OTHER], [0.0] * len(Phase)
         self._since, self._has_run, self.has_begun = time.perf_counter(), False, False
         self.own_code: set[CodeType] = set()  # of the frames that the loop itself runs in
@@ -120,7 +113,7 @@ class Loop:
         return (os.getpid(), threading.get_ident()) == self._thread and not active_fake_mode()
 
     def _learn(self, model: nn.Module, prefix: str) -> None:
-        if next(model.parameters(), None) is not None:
+        if _has_weights(model):
             self.models.add(model)
         self._blocks.update(find_blocks(model).values())
         for name, module in model.named_modules(prefix=prefix):
@@ -145,10 +138,7 @@ class Loop:
         if not self._is_ours():
             return
         # A dataset's transforms are modules too, and a checkpointed block runs again in backward.
-        is_root = self.phase in (Phase.OTHER, Phase.OPTIMIZER)
-        is_root = is_root and (
-            bool(module._parameters) or next(module.parameters(), None) is not None
-        )
+        is_root = self.phase in (Phase.OTHER, Phase.OPTIMIZER) and _has_weights(module)
         if is_root:
             self._start_forward(module)
         self._calls.append((module, is_root))
@@ -232,3 +222,7 @@ class Loop:
             return True
         self._round.append(id(optimizer))
         return False
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
