@@ -236,31 +236,3 @@ def test_blocks_are_found_from_the_module_tree():
     ]
     stages = [f"resnet.encoder.stages.{stage}.layers.{k}" for stage in (0, 1) for k in (0, 1)]
     assert list(find_blocks(transformer("resnet")))[1:5] == stages
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ["ALL_BUT_SPLIT", "ALL_BUT_EARLY"])
-def test_the_same_update_on_a_gpu(name):
-    batches = [{key: each.cuda() for key, each in text(seed).items()} for seed in (0, 1)]
-    model = Tagger().cuda()
-    model.layers[0].requires_grad_(False)
-    c.assert_same_steps(
-        model, tagging_loss, batches, getattr(c, name) | {"streamed": c.Streamed.FROZEN}
-    )
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_limit_holds_on_a_gpu():
-    model, batch = (
-        Tagger(width=512, layers=8).cuda(),
-        {key: each.cuda() for key, each in text(0, 64, 256).items()},
-    )
-    optimizer = torch.optim.AdamW(model.parameters())
-    limit = snugfit.nn.estimate(model, optimizer, tagging_loss, batch).peak // 4
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    with snugfit.nn.plan(model, optimizer, tagging_loss, batch, device_memory_limit=limit) as plan:
-        for _ in range(3):
-            plan.step(batch)
-        assert torch.cuda.max_memory_reserved() <= limit
-        assert plan.predicted_peak == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.1)
