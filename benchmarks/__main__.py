@@ -1,11 +1,13 @@
 """python -m benchmarks [NAME...]. docs/benchmarks.md says what each one measures."""
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 
 from benchmarks import (
     billion,
+    cluster,
     columns,
     family,
     networks,
@@ -24,6 +26,8 @@ BENCHMARKS = {
     "memory": race.in_memory,
     "scale": scale.tenfold,
     "billion": billion.under_a_gigabyte,
+    "workers": cluster.speed,
+    "cluster": cluster.eight_workers,
     "selection": selection.working_sets,
     "flights": tables.late_flights,
     "csv": tables.click_table,
@@ -41,18 +45,27 @@ BENCHMARKS = {
     "lightning": trainers.with_lightning,
 }
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
-parser.add_argument("--rows", type=int, default=2_000_000, help="of the click log")
-parser.add_argument("--repeats", type=int, default=3, help="timed runs, of which the median counts")
-parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the generated data here")
-options = parser.parse_args()
-if unknown := set(options.names) - set(BENCHMARKS):
-    parser.error(f"there is no benchmark named {unknown.pop()}")
 
-Path("build").mkdir(exist_ok=True)
-with tempfile.TemporaryDirectory(dir="build") as scratch:  # on disk: /tmp may be memory
-    folder = (options.keep or Path(scratch)).resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in options.names or [name for name in BENCHMARKS if name != "billion"]:
-        BENCHMARKS[name](folder, options.rows, options.repeats)
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+    parser.add_argument("--rows", type=int, default=2_000_000, help="of the click log")
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="timed runs, of which the median counts"
+    )
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the generated data here")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark named {unknown.pop()}")
+
+    Path("build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir="build") as scratch:  # on disk: /tmp may be memory
+        folder = (options.keep or Path(scratch)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        os.environ["SNUGFIT_CACHE_DIR"] = str(Path(scratch).resolve())  # some of them clear it
+        for name in options.names or [name for name in BENCHMARKS if name != "billion"]:
+            BENCHMARKS[name](folder, options.rows, options.repeats)
+
+
+if __name__ == "__main__":  # Dask's workers import this file
+    main()

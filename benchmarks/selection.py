@@ -98,7 +98,7 @@ def _fit(store: snugfit.Dataset, rule: Rule, seconds: float, seed: int = 0) -> R
         job.progress = watch = _Watch(seconds)
         start = time.perf_counter()
         workspace = Workspace(data, np.sign, job, seed, Placement(Request("cpu"), job))
-        solver = rule.solver([task], [Approach(glance(data), 0, math.inf)], workspace, plan)
+        solver = rule.solver([task], [Approach(glance(data, job), 0, math.inf)], workspace, plan)
         if not selecting:
             solver.repeat(rule.epochs)
         with suppress(_OutOfTimeError):

@@ -5,6 +5,10 @@ class InputError(ValueError):
     """A file, array or setting that snugfit cannot use."""
 
 
+class NoRowsError(InputError):
+    """Which is no fault in a part of the data, if another part has some."""
+
+
 class MemoryLimitError(MemoryError):
     """The job cannot run under the stated limit. `needed` is a limit, in bytes, that would do."""
 

@@ -44,6 +44,7 @@ def forcing(techniques, *, on_host=False):
             mix._replace(
                 rows=rows,
                 chunked_loss=mix.chunked_loss and bool(search._traces.at(rows, chunked=True)),
+                state_offloaded=mix.state_offloaded and max(search._freedom.updates) > Update.WHOLE,
                 checkpointed=mix.checkpointed - search._traces.whole.unrepeatable,
                 update=min(mix.update, max(search._freedom.updates)),
             )

@@ -56,7 +56,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Parquet's pages come from this pool whatever is set later, and mimalloc never returns them.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    if sys.argv[1:2] not in (["estimate"], ["watch"]):  # others' code may need it
+    on_dask = any(word.startswith("--scheduler") for word in sys.argv)
+    if sys.argv[1:2] not in (["estimate"], ["watch"]) and not on_dask:  # others' code may need it
         sys.meta_path.insert(0, _WithoutPandas())
     try:
         app(prog_name="snugfit")

@@ -47,6 +47,9 @@ def train(
         str, Option(metavar="SIZE", help="A ceiling on the GPU's memory.")
     ] = "auto",
     threads: Threads = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Fit on the workers of this Dask scheduler.")
+    ] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -55,7 +58,7 @@ def train(
     check_model_options(chosen)
     if report and report.resolve() == out.resolve():
         raise InputError(f"--out and --report are both {out}. Give each its own file.")
-    training, held_out = _split(Dataset(data, **options), validation)
+    training, held_out = _split(Dataset(data, client=scheduler, **options), validation)
     inputs = [file.path for each in (training, held_out) if each for file in files_of(each)]
     for path in filter(None, (out, report)):
         check_writable(path, inputs)
@@ -116,7 +119,7 @@ def _split(data: Dataset, validation: str | None) -> tuple[Dataset, Dataset | No
     try:
         share = float(validation.removesuffix("%")) / (100 if validation.endswith("%") else 1)
     except ValueError:
-        other = Dataset(validation, zero_based=data.zero_based)
+        other = Dataset(validation, zero_based=data.zero_based, client=data.client)
         return data, other if is_store(files_of(other)) else dataclasses.replace(
             data, source=validation
         )

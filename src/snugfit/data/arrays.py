@@ -10,7 +10,7 @@ from snugfit.data.dataset import is_frame
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout, Rows, kernel_type
 from snugfit.data.source import BLOCK_ENTRIES, BLOCK_ROWS, MAX_INDEX, Block, Source, block_starts
-from snugfit.errors import InputError
+from snugfit.errors import InputError, NoRowsError
 from snugfit.memory import mapped
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import TYPICAL_WORK_BYTES, Job
@@ -31,7 +31,7 @@ def open_arrays(X: Any, y: Any, weights: Any, job: Job) -> Source:
     if source.rows == 0 or source.features == 0:
         shape = (source.rows, source.features)
         lacking = "feature(s)" if source.rows else "sample(s)"
-        raise InputError(
+        raise (InputError if source.rows else NoRowsError)(
             f"X is empty: it has 0 {lacking} (shape={shape}) while a minimum of 1 is required."
         )
     source.attach_labels(y)

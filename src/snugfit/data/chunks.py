@@ -57,7 +57,7 @@ def read_pieces(
     file: InputFile, size: int, encoding: str = "utf-8"
 ) -> Generator[tuple[bytes, int]]:
     """The file's text as UTF-8, in pieces of about `size`, each with the position reached."""
-    codec = _codec(file)
+    codec = codec_of(file)
     with ExitStack() as stack:
         stream = raw = stack.enter_context(file.path.open("rb"))
         if codec:
@@ -65,6 +65,9 @@ def read_pieces(
 
             stream = stack.enter_context(pyarrow.CompressedInputStream(raw, codec))
         pieces: Iterator[bytes] = iter(lambda: stream.read(size), b"")
+        if file.span:
+            starts = range(raw.seek(file.span[0]), file.span[1], size)
+            pieces = (raw.read(min(size, starts.stop - start)) for start in starts)
         if encoding != "utf-8":
             pieces = (text.encode() for text in codecs.iterdecode(pieces, encoding))
         try:
@@ -81,8 +84,8 @@ def read_pieces(
 
 def decompression_bytes(file: InputFile) -> int:
     """The memory that reading `file` takes, beyond its chunks."""
-    if _codec(file) != "zstd":
-        return _PYARROW_BYTES if _codec(file) else 0
+    if codec_of(file) != "zstd":
+        return _PYARROW_BYTES if codec_of(file) else 0
     header = file.head(6).ljust(6, b"\0")
     # RFC 8878, 3.1.1.1. A frame of one segment states no window; decoders allow it 128MiB.
     one_segment, exponent, eighths = header[4] & 0x20, header[5] >> 3, header[5] & 7
@@ -90,5 +93,5 @@ def decompression_bytes(file: InputFile) -> int:
     return _PYARROW_BYTES + min(window, 2**27)
 
 
-def _codec(file: InputFile) -> str | None:
+def codec_of(file: InputFile) -> str | None:
     return CODECS.get("".join(file.suffixes[-1:]))

@@ -3,8 +3,9 @@
 Rows of any weight but 0 count equally.
 """
 
+from collections.abc import Iterable
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from snugfit.data.scanning import Scanner
 from snugfit.data.source import Source
 from snugfit.data.windows import Window, WindowShape, in_order
 from snugfit.memory.arrays import Array
+from snugfit.runtime.job import Job
 
-SAMPLE_BYTES = 2 * 10**6
+_SAMPLE_BYTES = 2 * 10**6
 _ROW_BYTES = 16
 
 
@@ -24,6 +26,18 @@ class Glance(NamedTuple):
 
     mean_square: float  # of ‖x‖
     square_of_mean: float
+
+
+def glance(source: Source, job: Job) -> Glance:
+    return Glance(*np.mean(list(source.gather(_glance, job)), axis=0).tolist())
+
+
+def mean_of(means: Iterable[Array]) -> Array:
+    """Exact where they are all the same."""
+    result: Any = 0.0
+    for count, each in enumerate(means, 1):
+        result = result + (each - result) / count
+    return result
 
 
 def load_glance_kernels(layout: Layout) -> None:
@@ -44,10 +58,13 @@ def sample_means(source: Source) -> Array:
     return np.where(spread.result() == 0, first, _means(sample, source.features))
 
 
-def glance(source: Source) -> Glance:
-    sample = _sample(source)
-    means, entries = _means(sample, source.features), int(sample.rows.offsets[sample.count])
-    values = sample.rows.values
+def _glance(source: Source, job: Job) -> Glance:
+    with job.loading_kernels():
+        load_glance_kernels(source.layout)
+    with job.budget.reserve(8 * source.features + 2 * _SAMPLE_BYTES, "a look at the features"):
+        sample = _sample(source)
+        means = _means(sample, source.features)
+    entries, values = int(sample.rows.offsets[sample.count]), sample.rows.values
     with np.errstate(over="ignore"):
         used = None if values is None else values[:entries]
         squares = entries if used is None else np.einsum("i,i", used, used, dtype=np.float64)
@@ -81,7 +98,7 @@ def sums_apart(size: int, shape: WindowShape) -> bool:
 
 
 def _sample(source: Source) -> Window:
-    shape = WindowShape.within(source, SAMPLE_BYTES, _ROW_BYTES)
+    shape = WindowShape.within(source, _SAMPLE_BYTES, _ROW_BYTES)
     window = Window(source, shape, None)
     window.fill(np.linspace(0, source.block_rows.size - 1, shape.blocks).round().astype(int))
     return window

@@ -40,7 +40,7 @@ def write_store(X: Any, y: Any, out: PathLike, job: Job) -> None:
         check_writable(out)
         source = open_arrays(X, y, None, job)
         with write_atomically(out) as file:
-            _write_arrays(source, StoreWriter(file), job)
+            write_arrays(source, StoreWriter(file), job)
         return
     files = files_of(X)
     check_writable(out, inputs=[file.path for file in files])
@@ -64,21 +64,26 @@ def parse_into(
     stamp = cache.settled_stamp(files)
     if encoding or is_table(data):
         load_table_reader(job)
-        from snugfit.data.encoding.convert import convert_for_fit, convert_for_model
+        from snugfit.data.encoding.convert import conversion_for_fit, conversion_for_model
 
         if encoding:
-            convert_for_model(data, encoding, labelled, out, job)
+            table, conversion = conversion_for_model(data, encoding, labelled)
         else:
-            convert_for_fit(data, out, job)
-    elif options := stated_options(data).keys() - {"zero_based", "float16"}:
-        raise InputError(
-            f"{describe(files)} is read as LIBSVM, to which {min(options)} does not apply. "
-            "If it is a table, name its column of labels with --target."
-        )
+            table, conversion = conversion_for_fit(data, job)
+        conversion.write(table, out, job)
     else:
+        check_libsvm_options(data)
         job.progress.stage(f"Reading {describe(files)}")
         convert_libsvm(files, out, job, data.float16)
     cache.require_unchanged(files, stamp)
+
+
+def check_libsvm_options(data: Dataset) -> None:
+    if options := stated_options(data).keys() - {"zero_based", "float16"}:
+        raise InputError(
+            f"{describe(files_of(data))} is read as LIBSVM, to which {min(options)} does not "
+            "apply. If it is a table, name its column of labels with --target."
+        )
 
 
 def check_validation(training: Dataset, validation: Dataset, job: Job) -> None:
@@ -105,7 +110,7 @@ def load_table_reader(job: Job) -> None:
     job.budget.require(BATCH_WORK_BYTES, "a table's first rows", later=job.later_bytes)
 
 
-def _write_arrays(source: Source, out: StoreWriter, job: Job) -> None:
+def write_arrays(source: Source, out: StoreWriter, job: Job) -> None:
     known = sorted(source.labels.counts)
     # Labels that float64 does not hold, such as words, are stored by their place in a list.
     named = any(isinstance(label, bool | str) or abs(label) > 2**53 for label in known)

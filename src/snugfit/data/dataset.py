@@ -4,7 +4,9 @@ import codecs
 import copy
 import dataclasses
 import os
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,7 +34,7 @@ class Dataset:
     ----------
     source : path, list of paths, or frame
         Files, folders or globs of CSV, TSV, Parquet, Arrow or LIBSVM; a store; "-" for standard
-        input; or a pandas, Polars or Arrow table.
+        input; or a pandas, Polars, Arrow or Dask table.
     target : column
         The labels of a table. A column is a name or a position from 0.
     weight : column
@@ -61,6 +63,8 @@ class Dataset:
         that index, as scikit-learn does, and a fitted model keeps to what it was trained with.
     float16 : bool, default=False
         Store the values rounded to half precision. The certificate is then for the rounded data.
+    client : dask.distributed.Client or its scheduler's address, default=None
+        Its workers parse and keep the data. A Dask table takes the current client by itself.
     """
 
     source: Any
@@ -85,12 +89,18 @@ class Dataset:
     quotes: bool | None = None
     zero_based: bool | None = None
     float16: bool = False
+    client: Any = None
     _share: Share | None = field(default=None, init=False)
     _spooled: dict[str, InputFile] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if not is_frame(self.source):
             self.source = _paths(self.source)
+        elif self.client is not None and not is_dask(self.source):
+            raise InputError(
+                "The frame is in this process, and workers read only files or a Dask frame. "
+                "Drop the client, or pass dask.dataframe.from_pandas(frame)."
+            )
         for name in _LISTS:
             given = getattr(self, name)
             setattr(self, name, tuple(as_list(given)) or None)
@@ -129,9 +139,25 @@ class Dataset:
 
 
 def is_frame(data: object) -> bool:
-    return type(data).__module__.split(".")[0] in ("pandas", "polars", "pyarrow") and hasattr(
-        data, "columns"
-    )
+    return _library(data) in ("pandas", "polars", "pyarrow", "dask") and hasattr(data, "columns")
+
+
+def is_dask(data: object) -> bool:
+    return _library(data) == "dask"
+
+
+def client_of(data: object) -> Any:
+    """The Dask client, or its scheduler's address, whose workers are to hold `data`."""
+    if isinstance(data, Dataset):
+        return client_of(data.source) if data.client is None else data.client
+    if is_dask(data) and "distributed" in sys.modules:
+        with suppress(ValueError):  # none has been made
+            return sys.modules["distributed"].default_client()
+    return None
+
+
+def _library(data: object) -> str:
+    return type(data).__module__.split(".")[0]
 
 
 def as_list(given: Columns) -> list[str]:
@@ -145,8 +171,8 @@ def as_list(given: Columns) -> list[str]:
 
 
 def stated_options(data: Dataset) -> dict[str, Any]:
-    """The options that differ from their defaults."""
-    options = (f for f in dataclasses.fields(data) if f.kw_only and f.init)
+    """The options for reading that differ from their defaults."""
+    options = (f for f in dataclasses.fields(data) if f.kw_only and f.init and f.name != "client")
     return {f.name: getattr(data, f.name) for f in options if getattr(data, f.name) != f.default}
 
 
@@ -160,6 +186,8 @@ def share_of(data: Dataset) -> Share | None:
 
 def _paths(source: Any) -> list[str]:
     try:
+        if is_dask(source):
+            raise TypeError
         given = [source] if isinstance(source, str | os.PathLike) else list(source)
         paths = [os.fsdecode(path) for path in given]
     except TypeError:

@@ -19,6 +19,7 @@ class InputFile:
     path: Path
     name: str  # as the user knows it
     spool: IO[bytes] | None = field(default=None, compare=False)  # deletes `path` when it goes
+    span: tuple[int, int] | None = None  # the bytes to read, if not all
 
     def __str__(self) -> str:
         return self.name

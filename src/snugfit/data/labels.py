@@ -38,6 +38,19 @@ class LabelCensus:
                 self.first_places[label] = place_of(int((labels == label).argmax()))
             self.counts[label] = self.counts.get(label, 0) + count
 
+    def merge(self, later: "LabelCensus", within: str = "") -> None:
+        """Count further rows, whose places are `within` something."""
+        self.first_missing = self.first_missing or (
+            later.first_missing and within + later.first_missing
+        )
+        self.overflowed |= later.overflowed
+        for label, count in later.counts.items():
+            if label not in self.counts and len(self.counts) == MAX_DISTINCT:
+                self.overflowed = True
+                return
+            self.first_places.setdefault(label, within + later.first_places[label])
+            self.counts[label] = self.counts.get(label, 0) + count
+
     def renamed(self, names: dict[Any, Label]) -> "LabelCensus":
         """The census with `names` in place of the labels that they name."""
         counts = {names.get(label, label): count for label, count in self.counts.items()}

@@ -1,13 +1,15 @@
 """From what the user passes, a `Dataset` or arrays, to a source of blocks."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from importlib.util import find_spec
 from typing import Any, BinaryIO, NamedTuple
 
 from snugfit.data import cache
 from snugfit.data.converting import parse_into
-from snugfit.data.dataset import Dataset, files_of, is_frame, share_of, stated_options
+from snugfit.data.dataset import Dataset, client_of, files_of, is_frame, share_of, stated_options
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.formats import is_store, is_table
 from snugfit.data.inputs import describe
@@ -15,7 +17,10 @@ from snugfit.data.source import Source
 from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
 from snugfit.errors import InputError
+from snugfit.memory.limits import MB
 from snugfit.runtime.job import Job
+
+_DASK_BYTES = 80 * MB
 
 
 class Trained(NamedTuple):
@@ -70,7 +75,18 @@ def _open_arrays(
             "This requires y to be passed, but the target y is None. Pass arrays as X and y, "
             "and files as snugfit.Dataset(path)."
         )
+    if client_of(X):
+        return _spreading(job).spread_arrays(X, y, weights, job)
     return open_arrays(X, y, weights, job)
+
+
+def _spreading(job: Job) -> Any:
+    if not find_spec("distributed"):
+        raise InputError("A cluster needs Dask. Install it: pip install 'snugfit[dask]'.")
+    job.budget.require(_DASK_BYTES * ("distributed" not in sys.modules), "Dask's client")
+    from snugfit.data.spread import opening
+
+    return opening
 
 
 def _open_dataset(data: Dataset, labelled: bool, trained: Trained | None, job: Job) -> Store:
@@ -78,11 +94,15 @@ def _open_dataset(data: Dataset, labelled: bool, trained: Trained | None, job: J
     encoding = trained.encoding if trained else None
     if is_store(files):
         store = _open_stored(data, job)
+        if client_of(data):
+            store = _spreading(job).spread_store(data, store, job)
     elif trained and not encoding and is_table(data):
         raise InputError(
             "The model was trained on LIBSVM or arrays, so it has no encoding for a table. "
             "Give it data of that kind."
         )
+    elif client_of(data):
+        store = _spreading(job).spread_parsed(data, labelled, encoding, job)
     else:
         store = _open_parsed(data, labelled, encoding, job)
     store.name = describe(files) if files else "The frame"

@@ -2,8 +2,8 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -15,11 +15,14 @@ from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout, Rows
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
+from snugfit.runtime.job import Job
+from snugfit.runtime.threads import Result
 
 # Small blocks mix well when dealt into windows; large ones are cheap to read.
 BLOCK_ROWS = 1024
 BLOCK_ENTRIES = 65_536
 MAX_INDEX = 2**31 - 1
+MESSAGE_COPIES = 6  # of what goes to or from a worker, if the scheduler is in this process too
 
 
 class Block(NamedTuple):
@@ -52,6 +55,7 @@ class Source(ABC):
     read_bytes = 0  # what one `read` may take while it runs
     disk_bytes = 0  # what `keep_resident` could hold
     bytes_from_disk = 0  # so far
+    worker_room: int | None = None  # if workers hold the rows: the least that one has for its work
 
     @property
     def rows(self) -> int:
@@ -60,6 +64,15 @@ class Source(ABC):
     @property
     def entries(self) -> int:
         return int(self.block_entries.sum())
+
+    @functools.cached_property
+    def row_state(self) -> dict[int, Any]:
+        """What a solver leaves with a worker's rows from pass to pass. They close it."""
+        return {}
+
+    @property
+    def bytes_moved(self) -> dict[str, int]:
+        return {"disk_to_memory": self.bytes_from_disk}
 
     @functools.cached_property
     def first_rows(self) -> Array:
@@ -95,6 +108,16 @@ class Source(ABC):
     @abstractmethod
     def read(self, block: int) -> Block:
         """The block, valid until this thread reads another."""
+
+    def gather(self, work: Callable[["Source", Job], Result], job: Job) -> Iterator[Result]:
+        """`work` of each share of the rows, done where that share is. It may be done twice."""
+        yield work(self, job)
+
+    def stream(
+        self, work: Callable[["Source", Job], Iterable[Result]], job: Job, row_bytes: int
+    ) -> Generator[Result]:
+        """What `work` yields, in the order of the rows. That is `row_bytes` for each."""
+        yield from work(self, job)
 
     def view(self, first: int, last: int) -> Block | None:
         """These blocks and those between as one, if kernels can read its entries where they are."""

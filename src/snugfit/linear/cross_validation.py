@@ -12,13 +12,13 @@ from snugfit.data.encoding.keys import scrambled
 from snugfit.errors import InputError
 from snugfit.linear import measures
 from snugfit.linear.fitting import Fitter, Order, Training, open_fitter
+from snugfit.linear.label_sums import Counts
 from snugfit.linear.leave_one_out import left_out
 from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.paths import fit_in_groups, grid
 from snugfit.linear.prediction import Scored, score_windows
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.newton.costs import NARROW
-from snugfit.linear.targets import Counts
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 

@@ -14,10 +14,11 @@ from snugfit.data.source import Source
 from snugfit.errors import InputError
 from snugfit.linear import measures
 from snugfit.linear.curves import Curves
+from snugfit.linear.label_sums import require_range
 from snugfit.linear.model import LinearModel, encoded_labels
 from snugfit.linear.prediction import Scored, score_windows
 from snugfit.linear.ranking import auc, rank_keys
-from snugfit.linear.targets import require_numbers, require_range
+from snugfit.linear.targets import require_numbers
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.memory.sorting import sorted_pieces

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from snugfit.data.dataset import client_of
 from snugfit.data.opening import open_source
 from snugfit.errors import InputError
 from snugfit.linear.model import FitReport, LinearModel
@@ -64,7 +65,9 @@ def open_fitter(training: Training, settings: Settings, job: Job) -> Iterator["F
         columns = np.asarray(y)
         y = columns[:, 0]
     with (
-        closing(Placement(training.device, job)) as placement,
+        closing(
+            Placement(training.device, job, on_workers=bool(client_of(training.X)))
+        ) as placement,
         open_source(training.X, y, job, weights=training.weights) as source,
     ):
         targets = Targets(source, settings, job, columns)
@@ -149,7 +152,7 @@ class Fitter(NamedTuple):
             converged=gap <= settings.tol,
             passes=len(gap_by_pass),
             bytes_moved={
-                "disk_to_memory": source.bytes_from_disk,
+                **source.bytes_moved,
                 "memory_to_working_set": job.bytes_to_working_set,
                 **placement.bytes_moved,
             },
@@ -161,9 +164,9 @@ class Fitter(NamedTuple):
             memory_by_second=list(map(list, job.timeline.memory)),
             float16=source.float16,
             gap_is_estimate=not settings.is_penalised,
-            device=placement.name,
-            device_reason=placement.reason,
-            peak_device_memory=placement.peak_memory,
+            device=placement.use.device,
+            device_reason=placement.use.reason,
+            peak_device_memory=placement.use.peak_memory,
         )
         return LinearModel(
             coef,

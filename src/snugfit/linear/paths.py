@@ -4,20 +4,25 @@ import dataclasses
 import numbers
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from snugfit.data.products import add_transposed, load_products
 from snugfit.data.scanning import Scanner
-from snugfit.data.windows import Window, WindowShape, in_order
+from snugfit.data.source import MESSAGE_COPIES, Source
+from snugfit.data.windows import LabelEncoder, Window, WindowShape, in_order
 from snugfit.errors import InputError
 from snugfit.linear.fitting import Fitter, Order
 from snugfit.linear.model import LinearModel
+from snugfit.linear.objective.problem import Problem
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.plan import LEAST_WINDOW_BYTES
-from snugfit.linear.solvers.task import null_model
+from snugfit.linear.solvers.task import View, null_model
 from snugfit.linear.targets import Output
+from snugfit.memory.arrays import Array
+from snugfit.runtime.job import Job
 
 L2_RANGE = (1e-3, 1e2)  # of C, or of what stands in its place
 _RESULTS_SHARE = 0.125  # of the room, for the models that are fitted together
@@ -82,13 +87,22 @@ def fit_in_groups(
 def _strongest_pull(fitter: Fitter, settings: Settings, outputs: list[Output]) -> float:
     """The largest |Σ a x| at the model without features."""
     source, encode, job, *_ = fitter.workspace
-    problems = [settings.problem(view.total_weight, len(scores))[0] for view, scores in outputs]
-    width = sum(problem.scores for problem in problems)
+    tasks = [(settings.problem(view.total_weight, len(own))[0], view) for view, own in outputs]
+    copies = 2 + MESSAGE_COPIES if source.worker_room else 0
+    with job.budget.reserve(copies * fitter.model_bytes, "a path"):
+        pulls = reduce(np.add, source.gather(partial(_null_pulls, tasks, encode), job))
+        return max(0.0, float(tasks[0][0].penalty.reach(pulls).max()))
+
+
+def _null_pulls(
+    tasks: list[tuple[Problem, View]], encode: LabelEncoder, source: Source, job: Job
+) -> Array:
+    width = sum(problem.scores for problem, _ in tasks)
     shape = WindowShape.within(source, LEAST_WINDOW_BYTES, 100 * width)
 
     def duals(_: int, window: Window) -> Any:
         columns = []
-        for problem, (view, _scores) in zip(problems, outputs, strict=True):
+        for problem, view in tasks:
             (targets, weights), intercept = view.of(window), null_model(problem, view).intercept
             scores = np.tile(intercept, (window.count, 1) if problem.scores > 1 else window.count)
             columns.append((problem.loss.slopes(targets, scores, 0).duals.T * weights).T)
@@ -96,10 +110,11 @@ def _strongest_pull(fitter: Fitter, settings: Settings, outputs: list[Output]) -
 
     with job.loading_kernels():
         load_products(source.layout, {min(2, width)})
-    with job.budget.reserve(3 * fitter.model_bytes + shape.size + source.read_bytes, "a path"):
+    size = 3 * 8 * width * source.features + shape.size + source.read_bytes
+    with job.budget.reserve(size, "a path"):
         pulls = np.zeros((source.features, width))
         scanner = Scanner(source, shape, encode, 1, job)
         with closing(scanner.scan(in_order(source.block_rows.size, shape.blocks), duals)) as scan:
             for window, its_duals in scan:
                 add_transposed(window.rows, its_duals, pulls)
-        return max(0.0, float(problems[0].penalty.reach(pulls).max()))
+        return pulls

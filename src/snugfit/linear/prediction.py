@@ -1,14 +1,16 @@
 """Scoring data with fitted weights, window after window, in the order of its rows."""
 
+import dataclasses
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from snugfit.data.products import WIDENING_BYTES, load_products, times
 from snugfit.data.scanning import Scanner
-from snugfit.data.source import Source
+from snugfit.data.source import MESSAGE_COPIES, Source
 from snugfit.data.windows import LabelEncoder, Window, WindowShape, in_order
 from snugfit.linear.model import LinearModel
 from snugfit.memory.arrays import Array
@@ -44,6 +46,14 @@ def score_windows(
 ) -> Iterator[Scores]:
     """Score `source`. `spare` is the least and the most memory that the caller needs meanwhile."""
     width, features = sum(len(model.coef) for model in models), models[0].coef.shape[1]
+    if source.worker_room:
+        bare = [dataclasses.replace(model, encoding=None) for model in models]
+        size = spare[0] + 8 * MESSAGE_COPIES * width * features
+        with job.budget.reserve(size, f"scoring {source.rows:,} rows"):
+            scored = source.stream(partial(_on_a_worker, bare, encode), job, 8 * (width + 3))
+            with closing(scored) as windows:
+                yield Scores(windows, spare[0])
+        return
     with job.loading_kernels():
         load_products(source.layout, {min(2, width)})
     shape = WindowShape.within(source, _WINDOW_BYTES, _ROW_BYTES + _SCORE_BYTES * width)
@@ -61,6 +71,13 @@ def score_windows(
         job.progress.stage("Scoring")
         with serial_blas(), closing(_scored(models, source, scanner, hands)) as windows:
             yield Scores(windows, granted - cost(threads))
+
+
+def _on_a_worker(
+    models: list[LinearModel], encode: LabelEncoder | None, source: Source, job: Job
+) -> list[Scored]:
+    with score_windows(models, source, job, encode=encode) as (windows, _):
+        return list(windows)
 
 
 def _scored(

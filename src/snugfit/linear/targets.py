@@ -1,8 +1,7 @@
 """A source's labels as a model needs them: classes or numbers, weighted, whole or by fold."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -10,18 +9,14 @@ import xxhash
 from snugfit.data.labels import MAX_DISTINCT, Label, show_label
 from snugfit.data.names import folded, listed
 from snugfit.data.source import Source
-from snugfit.data.windows import LabelWindow, WindowShape, in_order
 from snugfit.errors import InputError
+from snugfit.linear.label_sums import LABELS_AT_ONCE, Counts, LabelSums, Moments, of_rows
 from snugfit.linear.model import encoded_labels
 from snugfit.linear.settings import Settings
 from snugfit.linear.solvers.task import OVERFLOW, View
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
-Counts = Callable[[Array], Array]  # from row numbers to how often each row is taken
-
-_LABELS_AT_ONCE = 2**15
-_ROW_BYTES = 64
 _FEW_CLASSES = 100
 
 
@@ -36,7 +31,7 @@ class Targets:
     def __init__(self, source: Source, settings: Settings, job: Job, columns: Array | None) -> None:
         """`columns` are a regression's targets, if there are several."""
         source.labels.require_all()
-        self._source, self._settings, self._job, self._columns = source, settings, job, columns
+        self._source, self._settings, self._job, self.columns = source, settings, job, columns
         if settings.family.classifies:
             self.classes = _classes(source)
             self.scores = 1 if len(self.classes) == 2 else len(self.classes)
@@ -46,15 +41,15 @@ class Targets:
         self.encode = partial(encoded_labels, classes=self.classes)
 
     def of_rows(self, labels: Array, row_numbers: Array) -> Array:
-        return labels if self._columns is None else self._columns[row_numbers].astype(float)
+        return of_rows(self.columns, labels, row_numbers)
 
     def digest(self) -> list[Label] | str:
         """Of what the source's own digest leaves out."""
-        if self._columns is None:
+        if self.columns is None:
             return self.classes
         digest = xxhash.xxh3_128()
-        for start in range(0, len(self._columns), _LABELS_AT_ONCE):
-            digest.update(self._columns[start : start + _LABELS_AT_ONCE].astype(float).tobytes())
+        for start in range(0, len(self.columns), LABELS_AT_ONCE):
+            digest.update(self.columns[start : start + LABELS_AT_ONCE].astype(float).tobytes())
         return digest.hexdigest()
 
     def outputs(self, folds: list[Counts | None]) -> list[list[Output]]:
@@ -67,40 +62,22 @@ class Targets:
             ]
         return list(map(self._by_target, self._moments(folds), folds))
 
-    def _weighted_labels(self, folds: list[Counts | None]) -> Iterator[tuple[Array, Array, Array]]:
-        """Row numbers, labels, and a row of weights for each fold."""
-        source, row_bytes = self._source, _ROW_BYTES + 16 * (len(folds) + self.scores)
-        blocks = max(1, _LABELS_AT_ONCE // int(source.block_rows.max()))
-        shape = WindowShape(blocks, blocks * int(source.block_rows.max()), 0, 0)
-        with self._job.budget.reserve(row_bytes * shape.rows + source.read_bytes, "the labels"):
-            window = LabelWindow(source, shape, self.encode)
-            for hand in in_order(source.block_rows.size, blocks):
-                window.fill(hand)
-                numbers = window.row_numbers()
-                weights = [window.weights * (fold(numbers) if fold else 1) for fold in folds]
-                yield numbers, window.targets, np.array(weights)
+    def _sums(self, folds: list[Counts | None]) -> LabelSums:
+        return LabelSums(self.encode, self.columns, self.scores, folds)
 
     def _class_totals(self, folds: list[Counts | None]) -> Array:
         source, count = self._source, len(self.classes)
         if folds == [None] and not (source.weighted or source.share):
             return np.array([[source.labels.counts[label] for label in self.classes]], float)
-        totals = np.zeros((len(folds), count))
-        for _, places, weights in self._weighted_labels(folds):
-            totals += [np.bincount(places.astype(np.intp), each, count) for each in weights]
-        return totals
+        return reduce(np.add, source.gather(partial(self._sums(folds).by_class, count), self._job))
 
     def _moments(self, folds: list[Counts | None]) -> list[tuple[float, Array, Array]]:
         """Each fold's weight, and its targets' means and deviations."""
-        totals, (sums, squares) = np.zeros(len(folds)), np.zeros((2, len(folds), self.scores))
-        origin: Any = None  # which keeps the digits of targets that are large and close together
-        for numbers, labels, weights in self._weighted_labels(folds):
-            targets = self.of_rows(labels, numbers).reshape(labels.size, -1)
-            require_range(self._source, numbers, targets, counts=self._settings.loss == "poisson")
-            origin = targets[0].copy() if origin is None else origin
-            totals += weights.sum(axis=1)
-            with np.errstate(over="ignore", invalid="ignore"):
-                sums += np.einsum("fi,ik", weights, targets - origin)
-                squares += np.einsum("fi,ik", weights, (targets - origin) ** 2)
+        work = partial(self._sums(folds).moments, self._settings.loss == "poisson")
+        with np.errstate(over="ignore", invalid="ignore"):
+            totals, origin, sums, squares = reduce(
+                Moments.plus, self._source.gather(work, self._job)
+            )
         if not totals.all():
             raise InputError("The weights are all zero. Give at least one row a weight above zero.")
         if not np.isfinite(squares).all():
@@ -121,8 +98,8 @@ class Targets:
             view = View(
                 np.array([mean - spread, mean + spread]), np.full(2, total / 2), counts_of=fold
             )
-            if self._columns is not None:
-                view.targets_of = partial(_column, self._columns, score)
+            if self.columns is not None:
+                view.targets_of = partial(_column, self.columns, score)
             outputs.append(Output(view, [score]))
         return outputs
 
@@ -184,17 +161,6 @@ def require_numbers(source: Source) -> None:
         raise InputError(
             f"{places[label]}: the label {label!r} is text, and a regression needs numbers. "
             f"Mend it, or choose a classifier. {remedy}."
-        )
-
-
-def require_range(source: Source, row_numbers: Array, targets: Array, *, counts: bool) -> None:
-    if not (sound := np.isfinite(targets) & ((targets >= 0) | (not counts))).all():
-        row, column = np.argwhere(~sound)[0].tolist()
-        label = float(targets[row, column])
-        place = source.labels.first_places.get(label) or f"{source.name}, row {row_numbers[row]}"
-        wanted = "a count of 0 or more" if counts else "a finite number, not NaN or infinity"
-        raise InputError(
-            f"{place}: the label {label:g} must be {wanted}. Mend it, or drop the row."
         )
 
 

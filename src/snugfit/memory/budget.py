@@ -61,6 +61,17 @@ class Budget:
             return room
 
     @contextmanager
+    def awaiting_others(self) -> Iterator[None]:
+        """While this job waits for work that may run in this process, that must not wait for it."""
+        with _ledger:
+            self._waiting = True
+            _ledger.notify_all()
+        try:
+            yield
+        finally:
+            self._waiting = False
+
+    @contextmanager
     def reserve(self, least: int, purpose: str, *, most: int = 0, later: int = 0) -> Iterator[int]:
         """Hold at least `least` bytes, and up to `most` if there is room. Yields the amount."""
         with _ledger:

@@ -6,17 +6,21 @@ from snugfit.errors import MemoryLimitError
 from snugfit.memory.heap import USUAL_THRESHOLD
 from snugfit.memory.limits import format_size
 from snugfit.nn.decision import Decision
+from snugfit.nn.forecast import forecast
 from snugfit.nn.ledger import Kind
-from snugfit.nn.mix import OUTSIDE, Streamed, Update
+from snugfit.nn.mix import OUTSIDE, Mix, Streamed, Update
+from snugfit.nn.techniques.sharding import Sharded, separable_blocks
 from snugfit.nn.training import Training
 
 _NAMED_BLOCKS = 3
+_PROCESSES, _OFFER_MARGIN = (2, 4, 8, 16, 32, 64), 1.05
 
 
 def explain(decision: Decision, training: Training, ceiling: int) -> str:
     chosen, plain = decision.chosen, decision.plain
     rows = plain.mix.rows
     lines = [f"A step on {rows} row{'s' * (rows != 1)}, under a limit of {format_size(ceiling)}."]
+    lines += filter(None, [training.team.words])
     if decision.is_plain:
         lines += ["The plain step fits, so nothing is changed."]
     else:
@@ -51,6 +55,7 @@ def refusal(decision: Decision, training: Training, ceiling: int) -> MemoryLimit
         "It would use:",
         *(f"  - {line}" for line in _techniques(decision, training)),
         *(f"  {name}: not used, as {why}." for name, why in decision.obstacles.items()),
+        *_offer(decision, training, ceiling),
     ]
     return MemoryLimitError("\n".join(lines), decision.needed)
 
@@ -62,6 +67,29 @@ def name_of(kind: Kind) -> str:
 def table(sizes: dict[str, int]) -> list[str]:
     width = max(map(len, sizes))
     return [f"  {name:{width}}  {size / 1e6:9,.1f}MB" for name, size in sizes.items()]
+
+
+def _offer(decision: Decision, training: Training, ceiling: int) -> Iterator[str]:
+    """To divide the model, if that would do."""
+    if training.team.size > 1 or training.hosting or decision.is_measured:
+        return
+    setting, trace = decision.plain.ledger.setting, decision.plain.ledger.trace
+    blocks = separable_blocks(trace, list(training.blocks), training.names())
+    staying, rows = trace.weights["size"].sum() - sum(blocks.values()), decision.mix.rows
+    again = frozenset(range(len(training.blocks))) - trace.unrepeatable
+    mix = Mix(rows, checkpointed=again, heap_below=decision.mix.heap_below)
+    for count in _PROCESSES:
+        divided = setting._replace(team=Sharded(count, staying, list(blocks.values())))
+        peak = decision.base + int(forecast(divided, trace.scaled(rows), mix).worst)
+        if peak * _OFFER_MARGIN < ceiling:
+            yield (
+                f"No plan fits one process. Start {count} with torchrun, and pass "
+                f'parallel="fsdp", which would take about {format_size(peak)} in each, or '
+                'parallel="pipeline".'
+            )
+            return
+    if len(blocks) > 1 and decision.base < ceiling:
+        yield 'No plan fits one process. Several may do, under torchrun with parallel="pipeline".'
 
 
 def _breakdown(decision: Decision) -> list[str]:

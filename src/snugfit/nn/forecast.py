@@ -11,6 +11,7 @@ from snugfit.nn.techniques import (
     allocator,
     checkpointing,
     micro_batches,
+    sharding,
     sliced_update,
     weight_streaming,
 )
@@ -56,6 +57,7 @@ class Forecast(NamedTuple):
 
 
 def forecast(setting: Setting, trace: Trace, mix: Mix) -> Forecast:
+    setting, trace = sharding.own_share(setting, trace)
     ledger, storages = Ledger(setting, trace, mix), trace.storages
     for technique in _TECHNIQUES:
         technique.account(ledger)
@@ -67,5 +69,6 @@ def forecast(setting: Setting, trace: Trace, mix: Mix) -> Forecast:
     moments = np.flatnonzero(trace.operators["scratch"])
     ledger.hold(Kind.WORKSPACE, moments, moments, trace.operators["scratch"][moments])
     ledger.spend_each_pass(ledger.operator_seconds().sum())
+    setting.team.account(ledger)
     holdings = ledger.holdings()
     return Forecast(ledger, holdings, *allocator.peaks(ledger, holdings))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from snugfit.nn.mix import Streamed, Update
+from snugfit.nn.mix import PLAIN, Mix, Streamed, Update
 from snugfit.nn.techniques import sliced_update
 from snugfit.nn.traces import Traces
 from snugfit.nn.training import Training
@@ -17,6 +17,8 @@ class Freedom:
     obstacles: dict[str, str]
     slow_bytes: float
     state_is_away: bool = False  # and stays so
+    offloads: bool = True  # activations
+    floor: Mix = PLAIN  # what other processes have chosen
     guesses: bool = True  # whether a trace that is scaled from another number of rows will do
 
     @classmethod
@@ -30,16 +32,17 @@ class Freedom:
             freedom.forbid_splits(training.hosting.split_obstacle)
         elif whole.is_random and training.same_masks:
             freedom.forbid_splits("they would draw other dropout masks")
-        if reason := sliced_update.obstacle(training):
+        team = training.team
+        if reason := sliced_update.obstacle(training) if team.slices else "the weights are sharded":
             freedom.updates, freedom.obstacles["A sliced update"] = [Update.WHOLE], reason
-        elif training.max_grad_norm or training.precision == "float16" or training.hosting:
-            cause = "clipping" if training.max_grad_norm else "loss scaling"
-            cause = "the trainer" if training.hosting else cause
+        elif cause := _needing_all_gradients(training):
             freedom.obstacles["The update inside backward"] = f"{cause} needs all the gradients"
             freedom.updates.remove(Update.IN_BACKWARD)
-        if not training.compile and not whole.weights["trainable"].all():
+        freedom.offloads = team.offloads
+        may_stream = team.offloads and not training.compile
+        if may_stream and not whole.weights["trainable"].all():
             freedom.streams.append(Streamed.FROZEN)
-        if not training.compile and not traces.setting.machine.is_cuda:
+        if may_stream and not traces.setting.machine.is_cuda:
             freedom.streams.append(Streamed.ALL)
         return freedom
 
@@ -47,5 +50,19 @@ class Freedom:
     def splits(self) -> bool:
         return _SPLITTING not in self.obstacles
 
+    @property
+    def split_obstacle(self) -> str | None:
+        return self.obstacles.get(_SPLITTING)
+
     def forbid_splits(self, reason: str) -> None:
         self.obstacles.setdefault(_SPLITTING, reason)
+
+
+def _needing_all_gradients(training: Training) -> str | None:
+    causes = {
+        "the trainer": training.hosting,
+        "clipping": training.max_grad_norm,
+        "loss scaling": training.precision == "float16",
+        "the exchange between processes": training.team.size > 1,
+    }
+    return next((cause for cause, holds in causes.items() if holds), None)

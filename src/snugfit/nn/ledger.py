@@ -8,6 +8,7 @@ import numpy as np
 from snugfit.memory.arrays import Array
 from snugfit.nn.machine import Machine
 from snugfit.nn.mix import Mix
+from snugfit.nn.team import Team
 from snugfit.nn.tracing.optimizer_use import OptimizerUse
 from snugfit.nn.tracing.trace import Trace, held
 
@@ -28,6 +29,7 @@ class Setting(NamedTuple):
     is_elementwise: bool  # whether the optimizer can update a slice of a weight
     rows: int
     keeps_gradients: bool = False  # of earlier batches, beside the step's own
+    team: Team = Team()
 
 
 class Holdings(NamedTuple):

@@ -27,3 +27,19 @@ class Mix(NamedTuple):
     state_offloaded: bool = False
     streamed: Streamed = Streamed.NONE
     heap_below: int | None = None  # None leaves malloc alone
+
+    def joined(self, other: "Mix") -> "Mix":
+        """With all the techniques of both."""
+        return Mix(
+            min(self.rows, other.rows),
+            self.chunked_loss or other.chunked_loss,
+            self.checkpointed | other.checkpointed,
+            self.offloaded | other.offloaded,
+            max(self.update, other.update),
+            self.state_offloaded or other.state_offloaded,
+            max(self.streamed, other.streamed),
+            min(filter(None, (self.heap_below, other.heap_below)), default=None),
+        )
+
+
+PLAIN = Mix(rows=2**62)  # of any batch

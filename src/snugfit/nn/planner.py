@@ -1,5 +1,6 @@
 """From a batch and a limit to a mix that fits, or to the limit that one would."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from snugfit.nn.batches import batch_bytes
 from snugfit.nn.decision import Decision
 from snugfit.nn.forecast import forecast
 from snugfit.nn.freedom import Freedom
-from snugfit.nn.mix import Mix, Update
+from snugfit.nn.mix import PLAIN, Mix, Update
 from snugfit.nn.room import Room
 from snugfit.nn.search import Search
 from snugfit.nn.techniques import fusion, split_proof
@@ -44,9 +45,9 @@ class Planner:
 
     def decide(self, batch: Any, traces: Traces | None = None) -> Decision:
         traces = traces or Traces(self.training, batch, self.room.device_type, self._check)
-        whole, freedom = traces.setting.rows, self._freedom(traces)
+        whole, freedom, team = traces.setting.rows, self._freedom(traces), self.training.team
         plain, search = forecast(traces.setting, traces.whole, Mix(whole)), Search(traces, freedom)
-        may_stay_plain = not self.last or self.last.is_plain
+        may_stay_plain = team.may_be_plain and (not self.last or self.last.is_plain)
         next_batch = 2 * batch_bytes(batch)  # `prefetch` may hold it, and the rows it is made of
         runtime = (
             traces.setting.machine.runtime_bytes + fusion.COMPILER_BYTES * self.training.compile
@@ -57,18 +58,22 @@ class Planner:
             now, apart = self._measure()
             base = max(base, apart + to_come)
             room = self.room_beside(base + next_batch, traces) * (now <= self.room.ceiling)
-            found = plain if may_stay_plain and plain.worst <= room else search.fastest(room, base)
+            stays_plain = may_stay_plain and plain.worst <= room and freedom.floor == PLAIN
+            found = plain if stays_plain else search.fastest(room, base)
             chosen = found or search.smallest()
             if traces.confirm(chosen.mix.rows, chunked=chosen.mix.chunked_loss):
                 guesses += 1
                 freedom.guesses = guesses < _MOST_GUESSES
-            elif chosen.mix.rows < whole and self.split is None:
+            elif not self._agrees(chosen.mix, whole, freedom):
+                continue
+            elif (is_split := any(team.gather(chosen.mix.rows < whole))) and self.split is None:
+                freedom.floor = PLAIN
                 for_proof = self._prove(batch, traces, freedom, now, to_come + next_batch)
                 to_come //= 2 if self.split else 1  # the proof has loaded the rest
             else:
                 break
         for_step = apart + runtime + next_batch + _MARGIN + int(chosen.worst * _headroom(traces))
-        is_split = chosen.mix.rows < whole
+        needed = 0 if found else self._advice(now, max(for_step, for_proof * is_split))
         return Decision(
             chosen,
             plain,
@@ -78,8 +83,15 @@ class Planner:
             rule=self.split if is_split and isinstance(self.split, Rule) else None,
             obstacles=freedom.obstacles,
             is_measured=traces.is_real,
-            needed=None if found else self._advice(now, max(for_step, for_proof * is_split)),
+            needed=max(team.gather(needed)) or None,
         )
+
+    def proven_split(self, batch: Any, traces: Traces) -> Rule | str:
+        """How the batch may be split, or why not, whether or not a plan would split it."""
+        if (freedom := self._freedom(traces)).splits:
+            spare = traces.setting.machine.runtime_bytes
+            self._prove(batch, traces, freedom, self.room.held(), spare)
+        return freedom.split_obstacle or self.split or ""
 
     def room_beside(self, base: int, traces: Traces) -> float:
         return (self.room.ceiling - base - _MARGIN - self.withheld) / _headroom(traces)
@@ -101,19 +113,36 @@ class Planner:
             freedom.state_is_away, freedom.updates = True, freedom.updates[1:] or [Update.SLICED]
         return freedom
 
+    def _agrees(self, mix: Mix, whole: int, freedom: Freedom) -> bool:
+        """Whether all processes have this mix. If not, each is to take up the others' too."""
+        team = self.training.team
+        mixes = team.gather(
+            team.common_part(mix if mix.rows < whole else mix._replace(rows=PLAIN.rows))
+        )
+        joined = functools.reduce(Mix.joined, mixes)
+        if len(set(mixes)) == 1 or joined.joined(freedom.floor) == freedom.floor:
+            return True
+        freedom.floor = joined.joined(freedom.floor)
+        return False
+
     def _measure(self) -> tuple[int, int]:
         """What is held now, and what of that is not in a forecast."""
         weights, now = self.training.weights(), self.room.held()
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         state = tensors_in(list(self.training.optimizer.state.values()))
-        return now, now - self.room.share_of([*weights, *gradients, *state])
+        local = (getattr(each, "_local_tensor", each) for each in (*weights, *gradients, *state))
+        return now, now - self.room.share_of(local)
 
     def _prove(self, batch: Any, traces: Traces, freedom: Freedom, now: int, spare: int) -> int:
         """Set `split`, if there is room to. Returns the least limit that has that room."""
         whole, machine, ceiling = traces.setting.rows, traces.setting.machine, self.room.ceiling
         chunked, sizes = traces.at(whole, chunked=True) is not None, traces.whole.weights["size"]
-        is_resident = self.room.share_of(self.training.weights()) >= 0.99 * sizes.sum()
+        weights = self.training.weights()
+        is_resident = (
+            self.training.team.share < 1 or self.room.share_of(weights) >= 0.99 * sizes.sum()
+        )
         floor = now + spare + _MARGIN + (0 if is_resident else int(sizes.max()))
+        floor += (team := self.training.team).gathered_bytes
 
         def trace_of(rows: int) -> Trace:
             return traces.at(rows, chunked=chunked) or traces.whole.scaled(rows)
@@ -127,9 +156,12 @@ class Planner:
 
         rows, least = next(filter(is_cheap, _PROOF_ROWS), 2), limit_for(2)
         # Where the limit is passed already, the proof can only improve the advice.
-        if least <= ceiling or (now > ceiling and least - now < meter.available() / 2):
+        may = least <= ceiling or (now > ceiling and least - now < meter.available() / 2)
+        if all(team.gather(may)):
             head = traces.whole.head if chunked else None
-            self.split = self.prove(batch, trace_of(rows), head, rows)
+            found = team.gather(self.prove(batch, trace_of(rows), head, rows))
+            unlike = "the processes' losses differ in form" if len(set(found)) > 1 else found[0]
+            self.split = next((each for each in found if isinstance(each, str)), unlike)
         if not isinstance(self.split, Rule):
             no_room = f"proving them safe takes a limit of {format_size(least + _RUN_TO_RUN)}"
             freedom.forbid_splits(self.split or no_room)

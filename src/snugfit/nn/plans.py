@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -44,13 +45,26 @@ def plan(
     precision: str | None = None,
     compile: bool = False,
     spill_dir: PathLike | None = None,
+    parallel: str | None = None,
 ) -> "Plan":
     """Plan the steps of `optimizer` on `loss_fn(model, batch)`, or raise `MemoryLimitError`.
 
     `same_masks` forbids splitting a batch where that would draw other dropout masks.
     `precision`, "bfloat16" or "float16", and `compile` are never chosen unasked.
+    `parallel`, "fsdp" or "pipeline", divides the model among the processes of `torch.distributed`.
+    A model that is under DistributedDataParallel or FSDP2 already needs no argument.
     """
     training = Training(model, optimizer, loss_fn, precision, max_grad_norm, compile, same_masks)
+    if parallel is not None or (
+        torch.distributed.is_available() and torch.distributed.is_initialized()
+    ):
+        from snugfit.nn.parallel.joining import in_a_team
+
+        memory_limit = Limit.parse(memory_limit).ceiling  # "+1GB" is above the undivided model
+        on_gpu = training.device.type == "cuda"
+        first = device_memory_limit if on_gpu else "auto"  # it may be on its way to one
+        before = partial(room_and_tier, training, memory_limit, first, spill_dir)
+        training = in_a_team(training, batch, parallel, before)
     return Plan(
         training, *room_and_tier(training, memory_limit, device_memory_limit, spill_dir), batch
     )
@@ -101,7 +115,7 @@ class Plan:
             raise InputError("The plan is closed. Make a new one with snugfit.nn.plan.")
         peak = max(self._room.peak(), self._room.ceiling)
         try:
-            with self._enforced(), self._tier.in_step():
+            with self._enforced(), self._tier.in_step(), self._training.team.running():
                 loss = self._backward(batch)
                 self._stepper.update()
         except BaseException as error:
@@ -147,10 +161,12 @@ class Plan:
             except UnevenError:
                 planner.split = "the terms of the loss have changed, or are out of proportion"
             except torch.OutOfMemoryError:
-                if self._stepper.has_changed_weights or retries == _MOST_RETRIES:
+                is_alone = self._training.team.size == 1  # or the others would wait for this one
+                if self._stepper.has_changed_weights or retries == _MOST_RETRIES or not is_alone:
                     raise
                 planner.ran_out_of_memory(decision)
-            self._stepper.reset()
+            with self._training.team.running():
+                self._stepper.reset()
             self._repertoire.forget()
             generators.restore()
             for buffer, before in buffers.items():

@@ -36,9 +36,8 @@ class Repertoire:
         if not count_rows(batch):
             raise InputError("The batch has no rows.")
         self._notice_changes()
-        covering = (entry for entry in self._entries if entry.covers(shapes))
-        nearest = min(covering, key=lambda entry: entry.size, default=None)
-        if nearest and (nearest.decision.is_plain or size >= _LEAST_SHARE_TO_REUSE * nearest.size):
+        nearest, is_near = self._nearest(shapes, size)
+        if nearest and (nearest.decision.is_plain or is_near):
             return nearest.decision
         with without_decoding_cache(self._training.model):
             decision = self._planner.decide(batch)
@@ -58,6 +57,18 @@ class Repertoire:
     def forget(self) -> None:
         self._entries.clear()
 
+    def _nearest(self, shapes: Shapes, size: int) -> tuple[_Entry | None, bool]:
+        """The smallest entry that covers the batch of every process, and whether it is near."""
+        own = {k: each.size for k, each in enumerate(self._entries) if each.covers(shapes)}
+        found, sizes = zip(*self._training.team.gather((own, size)), strict=True)
+        totals = {
+            k: sum(each[k] for each in found) for k in own if all(k in each for each in found)
+        }
+        if not totals:
+            return None, False
+        place = min(totals, key=totals.__getitem__)
+        return self._entries[place], sum(sizes) >= _LEAST_SHARE_TO_REUSE * totals[place]
+
     def _notice_changes(self) -> None:
         modes = (
             [weight.requires_grad for weight in self._training.weights()],
@@ -66,4 +77,4 @@ class Repertoire:
         )
         if modes != self._modes:
             self.forget()
-            self._modes, self._planner.split = modes, None
+            self._modes, self._planner.split = modes, self._training.team.proven

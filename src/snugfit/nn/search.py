@@ -34,7 +34,7 @@ class Search:
             is_wild_guess = bare.ledger.trace.is_scaled and not self._freedom.guesses
             if bare.seconds >= seconds or is_wild_guess:
                 continue
-            for ladder in [[frame]] if bare.worst <= room else _ladders(bare):
+            for ladder in [[frame]] if bare.worst <= room else self._ladders(bare):
                 if fits(ladder[-1]):
                     found = self._forecast(ladder[bisect.bisect(ladder, False, key=fits)])
                     is_certain = frame.heap_below in (None, allocator.TIGHTEST) or (
@@ -49,9 +49,12 @@ class Search:
         bare = list(map(self._forecast, self._frames(tightest)))
         fewest = min(each.mix.rows for each in bare)
         bare = [each for each in bare if each.mix.rows in (fewest, self._traces.setting.rows)]
-        tops = [self._forecast(ladder[-1]) for each in bare for ladder in _ladders(each)]
+        tops = [self._forecast(ladder[-1]) for each in bare for ladder in self._ladders(each)]
         possible = list(filter(self._spills_within_room, bare + tops)) or bare
         return min(possible, key=lambda each: (each.worst, each.seconds))
+
+    def _ladders(self, bare: Forecast) -> Iterator[list[Mix]]:
+        return itertools.islice(_ladders(bare), None if self._freedom.offloads else 1)
 
     def _spills_within_room(self, found: Forecast) -> bool:
         return found.ledger.spilled <= self._freedom.slow_bytes
@@ -76,7 +79,7 @@ class Search:
             if not trace or (update == Update.WHOLE and (away or streamed == Streamed.ALL)):
                 continue
             if update != Update.IN_BACKWARD or (rows == whole and trace.may_update_early):
-                yield Mix(
+                frame = Mix(
                     rows,
                     chunked,
                     update=update,
@@ -84,6 +87,7 @@ class Search:
                     streamed=streamed,
                     heap_below=threshold,
                 )
+                yield frame.joined(freedom.floor)
 
 
 @functools.cache
@@ -95,7 +99,10 @@ def _sizes(rows: int) -> list[int]:
 
 
 def _ladders(bare: Forecast) -> Iterator[list[Mix]]:
-    """Mixes that each take one more block's activations, the cheapest for its size first."""
+    """Mixes that each take one more block's activations, the cheapest for its size first.
+
+    The first ladder offloads nothing.
+    """
     ledger, frame = bare.ledger, bare.mix
     trace, blocks = ledger.trace, ledger.trace.calls["block"]
     sizes = trace.storages["size"][trace.saves["storage"]] * trace.is_inner

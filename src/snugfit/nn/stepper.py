@@ -15,6 +15,7 @@ from snugfit.nn.decision import Decision
 from snugfit.nn.integrations.hugging_face import without_decoding_cache
 from snugfit.nn.mix import OUTSIDE, Mix, Streamed, Update
 from snugfit.nn.preserving import attributes_preserved, generators_preserved
+from snugfit.nn.team import Passes
 from snugfit.nn.techniques import allocator
 from snugfit.nn.techniques.activation_offload import Offload
 from snugfit.nn.techniques.checkpointing import Checkpoint
@@ -66,8 +67,8 @@ class Stepper:
         if mix.update:
             self._sliced = SlicedUpdate(training, self._tier, offloads=mix.state_offloaded)
         early = self._sliced if mix.update == Update.IN_BACKWARD else None
-        parts = split(batch, mix.rows if decision.rule else count_rows(batch))
-        backward = self._scaling.backward
+        most_rows = mix.rows if decision.rule else count_rows(batch)
+        backward, weights = self._scaling.backward, training.weights()
         with (
             _no_graph_left_behind(),
             without_decoding_cache(training.model),
@@ -76,10 +77,14 @@ class Stepper:
             self._saving(mix, batch) as loss_of,
             early.inside_backward() if early else nullcontext(),
         ):
+            if training.team.size > 1:
+                passes = Passes(batch, most_rows, decision.rule, loss_of, backward, weights)
+                return training.team.make(passes)
+            parts = split(batch, most_rows)
             if decision.rule and parts[1:]:
                 self.is_splitting = True
                 try:
-                    return accumulate(parts, loss_of, backward, training.weights(), decision.rule)
+                    return accumulate(parts, loss_of, backward, weights, decision.rule)
                 finally:
                     self.is_splitting = False
             backward(loss := loss_of(parts[0]))
@@ -104,7 +109,7 @@ class Stepper:
         training = self._training
         coarsest = PRECISIONS.get(training.precision or "", next(training.model.parameters()).dtype)
         with ExitStack() as stack:
-            if not self._streaming.homes:
+            if not self._streaming.homes and training.team.offloads:
                 streaming = Streaming(training.model, self._tier, training.device)
                 stack.callback(streaming.close, 0)
                 streaming.stream(self._users(trace, Streamed.ALL), may_copy=False)
@@ -113,6 +118,7 @@ class Stepper:
                 self._settled = None
             stack.enter_context(generators_preserved(training.device))
             stack.enter_context(attributes_preserved(training.model))
+            stack.enter_context(training.team.running())
             stack.enter_context(self._lazy(head, with_gradients=False))
             return prove_split(training.loss, batch, rows, torch.finfo(coarsest).eps)
 
@@ -133,7 +139,7 @@ class Stepper:
     def _clip_and_step(self) -> None:
         training = self._training
         if training.max_grad_norm:
-            torch.nn.utils.clip_grad_norm_(list(training.groups()), training.max_grad_norm)
+            training.team.clip(list(training.groups()), training.max_grad_norm)
         self._is_updating = True
         self.update_slices()
         training.optimizer.step()  # schedulers and hooks wait for this call in any case
@@ -149,9 +155,11 @@ class Stepper:
         if not (mix.checkpointed or mix.offloaded or mix.streamed):
             yield training.loss
             return
-        staying = [*training.weights(), *training.model.buffers(), *tensors_in(batch)]
-        kept = first_of(self._streaming.claim)
-        moved = first_of(self._streaming.claim, Offload(self._tier, training.device, staying).claim)
+        moved = kept = first_of(self._streaming.claim)
+        if mix.offloaded:
+            staying = [*training.weights(), *training.model.buffers(), *tensors_in(batch)]
+            offload = Offload(self._tier, training.device, staying)
+            moved = first_of(self._streaming.claim, offload.claim)
 
         def loss_of(part: Any) -> Tensor:
             self._tier.forget_stashes()

@@ -42,6 +42,8 @@ class Traces:
                     f"{type(error).__name__}: {str(error).partition(chr(10))[0]} "
                     "Some operators are traced only in bfloat16, so try that dtype."
                 ) from error
+            if training.team.share < 1:
+                raise untraceable(error) from error
             self.is_real = True
         if self.is_real:  # outside the handler, so that a fault of the user's shows by itself
             self._exact[min(rows, _REAL_ROWS), False] = self._take(min(rows, _REAL_ROWS), None)
@@ -51,7 +53,12 @@ class Traces:
         use = optimizer_use(training, as_cuda=self._as_cuda)
         keeps = bool(training.hosting and training.hosting.accumulates)
         self.setting = Setting(
-            Machine.of(device_type), use, is_elementwise(training.optimizer), rows, keeps
+            Machine.of(device_type),
+            use,
+            is_elementwise(training.optimizer),
+            rows,
+            keeps,
+            training.team,
         )
 
     def at(self, rows: int, *, chunked: bool) -> Trace | None:
@@ -82,7 +89,7 @@ class Traces:
 
     def _try(self, rows: int, *, chunked: bool) -> None:
         self._exact[rows, chunked] = None
-        if chunked and self.whole.head is None:
+        if chunked and (self.whole.head is None or not self._training.team.chunks):
             return
         try:
             trace = self._take(rows, self.whole.head if chunked else None)
@@ -105,3 +112,11 @@ class Traces:
         if lazy and not lazy.losses:
             raise NotImplementedError("the logits are needed whole")
         return trace
+
+
+def untraceable(error: Exception) -> InputError:
+    return InputError(
+        "A model that is divided among processes has to be traced with fake tensors, and this one "
+        f"fails: {type(error).__name__}: {str(error).partition(chr(10))[0]} "
+        "Try bfloat16 weights, or DistributedDataParallel."
+    )

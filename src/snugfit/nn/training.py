@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from snugfit.errors import InputError
 from snugfit.nn.blocks import find_blocks
+from snugfit.nn.team import Team
 
 LossFunction = Callable[[Any, Any], Tensor]
 PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -37,6 +38,7 @@ class Training:
     compile: bool = False
     same_masks: bool = False
     hosting: Hosting | None = None
+    team: Team = field(default_factory=Team)
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module) or not isinstance(self.optimizer, Optimizer):
@@ -88,6 +90,13 @@ class Training:
     def weights(self) -> list[Tensor]:
         """The model's, and then any others of the optimizer."""
         return list(dict.fromkeys([*self.model.parameters(), *self.groups()]))
+
+    def names(self) -> list[list[str]]:
+        """Of each of the model's weights. One that is tied has several."""
+        found: dict[Tensor, list[str]] = {}
+        for name, weight in self.model.named_parameters(remove_duplicate=False):
+            found.setdefault(weight, []).append(name)
+        return list(found.values())
 
     def loss(self, batch: Any) -> Tensor:
         kind = "cuda" if self.device.type == "cuda" else "cpu"

@@ -1,5 +1,6 @@
 """`inspect`: how data would be read and what its fit needs, or what a model holds."""
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -56,6 +57,7 @@ def data_facts(data: Dataset, job: Job) -> Facts:
 
 
 def _stored_facts(data: Dataset, job: Job) -> Facts:
+    (data := copy.copy(data)).client = None  # the facts are for one machine
     with open_source(data, None, job) as source:
         with job.loading_kernels():
             load_products(source.layout, {1})  # so that the process holds the kernels' runtime

@@ -2,6 +2,7 @@
 
 import dataclasses
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ from snugfit.data.encoding import texts
 from snugfit.data.encoding.assembly import assemble
 from snugfit.data.encoding.encoders import Entries
 from snugfit.data.encoding.keys import KeyIndex, Tokens
-from snugfit.data.encoding.learning import missing_markers, open_table, survey
+from snugfit.data.encoding.learning import ByParts, missing_markers, open_table, survey
 from snugfit.data.encoding.mismatches import Mismatches
 from snugfit.data.encoding.rows import ReadRows, RowReader
 from snugfit.data.encoding.schema import CellRules, Encoding
@@ -24,7 +25,7 @@ from snugfit.data.tables.dialect import Expected
 from snugfit.data.tables.row_scanner import Syntax, last_row_end
 from snugfit.data.tables.spelling import Spelling
 from snugfit.data.tables.table import Table
-from snugfit.errors import InputError
+from snugfit.errors import InputError, NoRowsError
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
@@ -36,27 +37,41 @@ def load_kernels(job: Job) -> None:
         assemble(1, [(0, Entries(KeyIndex(tokens.keys).places(tokens.keys)))])
 
 
-def convert_for_fit(data: Dataset, out: StoreWriter, job: Job) -> None:
+class Conversion(NamedTuple):
+    encoding: Encoding
+    reader: RowReader
+    float16: bool
+    labelled: bool
+
+    def write(self, table: Table, out: StoreWriter, job: Job) -> None:
+        _write(table, self.encoding, self.reader, self.float16, out, job)
+        if table.blank_rows and not self.labelled:
+            warning = f"warning: {table.blank_rows:,} rows of empty cells get no prediction."
+            job.progress.note(warning)
+
+
+def conversion_for_fit(
+    data: Dataset, job: Job, by_parts: ByParts | None = None
+) -> tuple[Table, Conversion]:
     table = open_table(data)
     if data.target is None:
         raise InputError(
             f"{table.name} is a table, so name its column of labels with --target (in Python, "
             f"Dataset's target). Its columns are {listed(table.columns)}."
         )
-    found = survey(table, data, job)
+    found = survey(table, data, job, by_parts)
     for warning in found.warnings():
         job.progress.note(f"warning: {warning}")
     encoding, fields = found.encoding(), found.fields
-    del found
     reader = RowReader(
         encoding.rules, fields.target, fields.weight, data.skip_unlabelled, learning=True
     )
-    _write(table, encoding, reader, data, out, job)
+    return table, Conversion(encoding, reader, data.float16, labelled=True)
 
 
-def convert_for_model(
-    data: Dataset, encoding: Encoding, labelled: bool, out: StoreWriter, job: Job
-) -> None:
+def conversion_for_model(
+    data: Dataset, encoding: Encoding, labelled: bool
+) -> tuple[Table, Conversion]:
     table, target = table_for_model(data, encoding), encoding.target.field
     if data.target is not None and (labelled or table.has(str(data.target))):
         target = dataclasses.replace(target, name=table.resolve(str(data.target), "--target")[0])
@@ -68,9 +83,7 @@ def convert_for_model(
     reader = RowReader(
         rules, target if reads_target else None, None, data.skip_unlabelled, learning=False
     )
-    _write(table, encoding, reader, data, out, job)
-    if table.blank_rows and not labelled:
-        job.progress.note(f"warning: {table.blank_rows:,} rows of empty cells get no prediction.")
+    return table, Conversion(encoding, reader, data.float16, labelled)
 
 
 def table_for_model(data: Dataset, encoding: Encoding) -> Table:
@@ -83,7 +96,7 @@ def table_for_model(data: Dataset, encoding: Encoding) -> Table:
 
 
 def _write(
-    table: Table, encoding: Encoding, reader: RowReader, data: Dataset, out: StoreWriter, job: Job
+    table: Table, encoding: Encoding, reader: RowReader, float16: bool, out: StoreWriter, job: Job
 ) -> None:
     target = encoding.target
     job.budget.require(encoding.working_bytes, "the table's levels", later=table.least_bytes)
@@ -114,7 +127,7 @@ def _write(
         labels = label_numbers(rows)
         whole = Block(assemble(rows.batch.size, entries), labels, rows.weights)
         try:
-            return encode_blocks(whole, float16=data.float16), labels, rows
+            return encode_blocks(whole, float16=float16), labels, rows
         except Float16RangeError as error:
             raise InputError(f"{rows.batch.place(error.row)}: {error}") from None
 
@@ -130,7 +143,9 @@ def _write(
             for block in blocks:
                 out.append(block)
     if not count:
-        raise InputError(f"{table.name} has no rows to read. Check that it was written to its end.")
+        raise NoRowsError(
+            f"{table.name} has no rows to read. Check that it was written to its end."
+        )
     for warning in watch.warnings(count) if watch else ():
         job.progress.note(f"warning: {warning}")
     job.budget.require(encoding.working_bytes, "the table's levels")
@@ -140,5 +155,5 @@ def _write(
         labels=census.renamed(dict(enumerate(target.labels))),
         label_names=target.labels if target.labels and reader.target else None,
         encoding=encoding,
-        float16=data.float16,
+        float16=float16,
     )

@@ -122,6 +122,9 @@ class DistinctCount:
             merged = np.sort(np.concatenate([self._smallest, keys]))
             self._smallest = merged[np.append(True, merged[1:] != merged[:-1])][: self.KEPT].copy()
 
+    def merge(self, other: "DistinctCount") -> None:
+        self.add(other._smallest)
+
     @property
     def estimate(self) -> int:
         if self._smallest.size < self.KEPT:

@@ -1,8 +1,10 @@
 """Learning an encoding in one pass over a table."""
 
 import math
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from snugfit.data.encoding.values import option, refuse_codes
 from snugfit.data.labels import MAX_DISTINCT, Label, LabelCensus
 from snugfit.data.names import quoted
 from snugfit.data.tables.dialect import Expected
+from snugfit.data.tables.spelling import Spelling
 from snugfit.data.tables.table import Table
 from snugfit.errors import InputError
 from snugfit.runtime.job import Job
@@ -31,12 +34,20 @@ MOST_BUCKETS = 2**22  # over all hashed columns. Fixed: the limit never changes 
 class Survey:
     """All that was learned about a table."""
 
-    table: Table
     fields: Fields
     rules: CellRules
     profiles: list[Profile]
     labels: "LabelProfile"
     rows: int = 0
+    spelling: Spelling = Spelling()  # noqa: RUF009  # immutable
+    headerless_width: int | None = None
+
+    def merge(self, later: "Survey") -> None:
+        ours, theirs = (list(each.labels.census.counts)[:1] for each in (self, later))
+        for profile, other in zip(self.profiles, later.profiles, strict=True):
+            profile.merge(other, swapped=bool(ours) and ours != theirs)
+        self.labels.merge(later.labels, self.fields.target)
+        self.rows += later.rows
 
     def encoders(self) -> list[Any]:
         """Short of buckets, columns get them by the root of their levels, for the fewest clashes.
@@ -59,9 +70,9 @@ class Survey:
             self.encoders(),
             self.labels.target(self.fields.target),
             self.rules,
-            self.table.decimal,
-            self.table.day_first,
-            None if self.table.has_header else self.table.width,
+            self.spelling.decimal,
+            self.spelling.day_first,
+            self.headerless_width,
         )
 
     def warnings(self) -> list[str]:
@@ -93,14 +104,18 @@ class LabelProfile:
             self._booleans = pa.types.is_boolean(rows.batch.cells[column].type)
             self._words.add(labels, None)
             if self._words.overflow:
-                raise InputError(
-                    f"{rows.batch.place(0)} on: the target {quoted(column)} has over "
-                    f"{MAX_DISTINCT} distinct labels. Check --target."
-                )
+                raise InputError(f"{rows.batch.place(0)} on: the {_too_many_labels(column)}")
             labels = labels.keys
         assert labels is not None
         self.census.add(labels, rows.batch.place)
         return (labels != next(iter(self.census.counts))).view(np.uint8)
+
+    def merge(self, later: "LabelProfile", field: Field | None) -> None:
+        self.census.merge(later.census)
+        self._words.merge(later._words, swapped=False)
+        self._booleans |= later._booleans
+        if field and self._words.overflow:
+            raise InputError(f"The {_too_many_labels(field.name)}")
 
     def target(self, field: Field) -> Target:
         keys, words = self._words.sorted_levels()
@@ -112,19 +127,41 @@ class LabelProfile:
         return self.census.renamed(dict(zip(target.keys, target.labels, strict=True)))
 
 
+def _too_many_labels(column: str) -> str:
+    return f"target {quoted(column)} has over {MAX_DISTINCT} distinct labels. Check --target."
+
+
 def open_table(data: Dataset) -> Table:
     target = "" if data.target is None else str(data.target).strip()
     position = int(target) if target.isascii() and target.isdigit() else None
     return Table(data, Expected([target] if target and position is None else [], position))
 
 
-def survey(table: Table, data: Dataset, job: Job) -> Survey:
+# Yields a function's result for each part of a table, in order.
+ByParts = Callable[[Table, Callable[[Table, Job], Survey]], Iterator[Survey]]
+
+
+def survey(table: Table, data: Dataset, job: Job, by_parts: ByParts | None = None) -> Survey:
     rules = CellRules(missing_markers(DEFAULT_MISSING, data), bool(data.keep_case))
     job.progress.stage(f"Surveying {table.name}")
     if not table.has_header:
         table.number_columns(table.width, None)
-    fields = choose_fields(table, data, rules, job)
-    result = Survey(table, fields, rules, list(map(profile_for, fields.features)), LabelProfile())
+    work = partial(_profiled, choose_fields(table, data, rules, job), rules, data.skip_unlabelled)
+    parts = by_parts(table, work) if by_parts else iter([work(table, job)])
+    result = next(parts)
+    for later in parts:
+        result.merge(later)
+    if not result.rows:
+        raise InputError(f"{table.name} has no row with a label. Check --target.")
+    result.spelling = Spelling(table.decimal, table.day_first)
+    result.headerless_width = None if table.has_header else table.width
+    return result
+
+
+def _profiled(
+    fields: Fields, rules: CellRules, skip_unlabelled: bool, table: Table, job: Job
+) -> Survey:
+    result = Survey(fields, rules, list(map(profile_for, fields.features)), LabelProfile())
 
     def read(rows: ReadRows) -> tuple[ReadRows, list[Any]]:
         values = list(map(rows.read, fields.features))
@@ -133,15 +170,13 @@ def survey(table: Table, data: Dataset, job: Job) -> Survey:
                 refuse_codes(field, rows.batch, numbers)
         return rows, values
 
-    reader = RowReader(rules, fields.target, fields.weight, data.skip_unlabelled, learning=True)
+    reader = RowReader(rules, fields.target, fields.weight, skip_unlabelled, learning=True)
     with closing(reader.map(read, table, fields.features, job)) as batches:
         for rows, values in batches:
             classes = result.labels.add(rows, fields.target.name) if fields.target else None
             for profile, read_values in zip(result.profiles, values, strict=True):
                 profile.add(read_values, classes)
             result.rows += rows.batch.size
-    if not result.rows:
-        raise InputError(f"{table.name} has no row with a label. Check --target.")
     return result
 
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -24,6 +24,11 @@ class Profile(ABC):
     @abstractmethod
     def add(self, read: Any, classes: Array | None) -> None:
         """`classes` is 0 for the rows that have the first label seen, and 1 for the rest."""
+
+    def merge(self, later: Self, *, swapped: bool) -> None:
+        """As if its rows had been added here. `swapped`: it saw another label first."""
+        self.rows += later.rows
+        self.holes += later.holes
 
     @abstractmethod
     def encoder(self, buckets_per_level: float) -> Encoder: ...
@@ -72,15 +77,29 @@ class NumberProfile(Profile):
             self._highs[kind] = max(self._highs[kind], float(among.max(initial=-math.inf)))
         if not (numbers := numbers[present]).size:
             return
-        mean, share = float(numbers.mean()), numbers.size / (before + numbers.size)
-        self._squares += (
-            float(((numbers - mean) ** 2).sum()) + (mean - self._mean) ** 2 * before * share
-        )
-        self._mean += (mean - self._mean) * share
+        mean = float(numbers.mean())
+        self._pool(before, numbers.size, mean, float(((numbers - mean) ** 2).sum()))
         if self._whole_numbers:
             self._whole_numbers.add(scrambled(numbers.view(np.uint64)))
             if (numbers % 1).any() or self._whole_numbers.estimate < self.rows / 2:
                 self._whole_numbers = None
+
+    def merge(self, later: Self, *, swapped: bool) -> None:
+        if count := later.rows - later.holes:
+            self._pool(self.rows - self.holes, count, later._mean, later._squares)
+        super().merge(later, swapped=swapped)
+        order = -1 if swapped else 1
+        self._lows = list(map(min, self._lows, later._lows[::order]))
+        self._highs = list(map(max, self._highs, later._highs[::order]))
+        if self._whole_numbers and later._whole_numbers:
+            self._whole_numbers.merge(later._whole_numbers)
+        else:
+            self._whole_numbers = None
+
+    def _pool(self, before: int, count: int, mean: float, squares: float) -> None:
+        share = count / (before + count)
+        self._squares += squares + (mean - self._mean) ** 2 * before * share
+        self._mean += (mean - self._mean) * share
 
     def encoder(self, buckets_per_level: float) -> Encoder:
         if self._binned:
@@ -123,6 +142,12 @@ class TimeProfile(Profile):
             self._range = [min(ends), max(ends)]
             self._has_hours |= bool((present.astype(np.int64) % 24).any())
 
+    def merge(self, later: Self, *, swapped: bool) -> None:
+        super().merge(later, swapped=swapped)
+        if ends := self._range + later._range:
+            self._range = [min(ends), max(ends)]
+        self._has_hours |= later._has_hours
+
     def encoder(self, buckets_per_level: float) -> Encoder:
         first, last = [int(end.astype("M8[Y]").astype(int)) + 1970 for end in self._range] or (
             0,
@@ -154,20 +179,39 @@ class LevelProfile(Profile):
         self.rows += keys.size if tokens.rows is None else int(tokens.rows.max(initial=-1)) + 1
         self.holes += keys.size - int(np.count_nonzero(keys))
         self._entries += keys.size
+        places = self._placed(tokens)
+        if places is not None and classes is not None and not self._words:
+            self._classes_seen[places, classes] = True
+
+    def merge(self, later: Self, *, swapped: bool) -> None:
+        super().merge(later, swapped=swapped)
+        self._entries += later._entries
+        places = self._placed(Tokens(later.keys, later.levels.__getitem__))
+        if later.overflow:
+            if not self.overflow:
+                self._overflow(Tokens(later.keys, str), np.empty(0, np.int64))
+            assert self.overflow is not None
+            self.overflow.merge(later.overflow)
+        elif places is not None:
+            seen = later._classes_seen[[*range(places.size), -1], :: -1 if swapped else 1]
+            self._classes_seen[[*places.tolist(), -1]] |= seen
+
+    def _placed(self, tokens: Tokens) -> Array | None:
+        """Their places among the levels, which grow to hold them. None once there are too many."""
+        keys = tokens.keys
         if self.overflow:
             self.overflow.add(keys)
-            return
+            return None
         places = self._index.places(keys)
         if (unknown := np.flatnonzero((places < 0) & (keys != MISSING))).size:
             firsts = np.sort(unknown[np.unique(keys[unknown], return_index=True)[1]])
             if self.keys.size + firsts.size > self._most_levels:
                 self._overflow(tokens, firsts)
-                return
+                return None
             self._list(tokens, firsts)
             self._index = KeyIndex(self.keys)
             places = self._index.places(keys)
-        if classes is not None and not self._words:
-            self._classes_seen[places, classes] = True
+        return places
 
     def _list(self, tokens: Tokens, firsts: Array) -> None:
         self.keys = np.append(self.keys, tokens.keys[firsts])

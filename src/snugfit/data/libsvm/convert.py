@@ -15,7 +15,7 @@ from snugfit.data.libsvm.parser import Fault, Parsed, parse
 from snugfit.data.rows import Rows
 from snugfit.data.source import MAX_INDEX, Block
 from snugfit.data.store.writer import EncodedBlock, Float16RangeError, StoreWriter, encode_blocks
-from snugfit.errors import InputError
+from snugfit.errors import InputError, NoRowsError
 from snugfit.memory.arrays import Array
 from snugfit.memory.pool import Pool
 from snugfit.runtime.job import TYPICAL_WORK_BYTES, Job
@@ -74,7 +74,7 @@ class _Conversion:
                     rows += chunk.labels.size
                     self._job.advance((done + chunk.file_position) / max(1, sum(sizes)))
         if rows == 0:
-            raise InputError(
+            raise NoRowsError(
                 f"{files[0]} holds no rows{', nor do the other files' if files[1:] else ''}. "
                 "Check the path, and that the file was written to its end."
             )

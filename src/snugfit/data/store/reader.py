@@ -30,7 +30,7 @@ class Store(Source):
         self.name = str(path)
         self.remedy = "Convert the data again."
         self._file = path.open("rb", buffering=0)
-        self._scratch = threading.local()
+        self.scratch = threading.local()  # stores that are read in turn may share it
         self._counting = threading.Lock()
         try:
             self._describe(*self._read_footer(budget))
@@ -150,9 +150,9 @@ class Store(Source):
         self._file.close()
 
     def _thread_scratch(self) -> Array:
-        if not hasattr(self._scratch, "buffer"):
-            self._scratch.buffer = np.empty(self.read_bytes, np.uint8)
-        return self._scratch.buffer
+        if len(getattr(self.scratch, "buffer", ())) < self.read_bytes:
+            self.scratch.buffer = np.empty(self.read_bytes, np.uint8)
+        return self.scratch.buffer
 
     def _inspect(self, block: Block, entries: int) -> None:
         """Kernels check no bounds, and anyone can write a file whose checksums are right."""

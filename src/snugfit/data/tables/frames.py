@@ -1,4 +1,4 @@
-"""pandas, Polars and Arrow tables in memory, a slice at a time."""
+"""pandas, Polars, Arrow and Dask tables, a slice at a time."""
 
 import functools
 from collections.abc import Iterator
@@ -12,14 +12,12 @@ from snugfit.memory.budget import Budget
 
 
 class FramePart(Part):
-    name = "The frame"
-
-    def __init__(self, frame: Any) -> None:
+    def __init__(self, frame: Any, name: str = "The frame") -> None:
         if not hasattr(frame, "__len__"):
             raise InputError(
                 "The frame is lazy. Collect it, or write it to Parquet and pass the path."
             )
-        self._frame = frame
+        self._frame, self.name = frame, name
         names = (
             frame.column_names if isinstance(frame, pa.Table | pa.RecordBatch) else frame.columns
         )
@@ -51,3 +49,18 @@ class FramePart(Part):
         else:
             cells = self._frame.column(column).slice(start, rows)
         return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+
+
+class DaskFramePart(FramePart):
+    """Brought to this process one partition at a time."""
+
+    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+        count = self._frame.npartitions
+        for number, partition in enumerate(self._frame.to_delayed()):
+            part = FramePart(partition.compute(), partition_name(number))
+            for piece in part.pieces(columns, budget):
+                yield piece._replace(share_done=(number + piece.share_done) / count)
+
+
+def partition_name(number: int) -> str:
+    return f"The frame, partition {number}"

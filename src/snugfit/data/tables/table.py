@@ -1,5 +1,6 @@
 """Several files, or a frame, as one table whose columns are known by name."""
 
+import copy
 import re
 import urllib.parse
 from collections.abc import Callable, Generator, Iterator
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from snugfit.data.dataset import Dataset, files_of, is_frame
+from snugfit.data.dataset import Dataset, files_of, is_dask, is_frame
 from snugfit.data.formats import Format, format_of
 from snugfit.data.inputs import InputFile, describe
 from snugfit.data.names import Header, quoted
@@ -19,7 +20,7 @@ from snugfit.data.tables.arrow_runtime import plain_allocator
 from snugfit.data.tables.columnar import ArrowPart, ParquetPart
 from snugfit.data.tables.delimited import DelimitedPart
 from snugfit.data.tables.dialect import Expected
-from snugfit.data.tables.frames import FramePart
+from snugfit.data.tables.frames import DaskFramePart, FramePart
 from snugfit.data.tables.part import (
     BATCH_BYTES,
     BATCH_WORK_BYTES,
@@ -77,7 +78,7 @@ class Table:
         files = files_of(data)
         with plain_allocator():
             parts = (
-                [FramePart(data.source)]
+                [(DaskFramePart if is_dask(data.source) else FramePart)(data.source)]
                 if is_frame(data.source)
                 else [_open(file, data, expected) for file in files]
             )
@@ -186,6 +187,16 @@ class Table:
             self._members[place] = _Member(
                 part, Header(part.columns + partition_names, part.name), partitions
             )
+
+    def of_files(self, places: list[int]) -> "Table":
+        """Some of its files, read as they are among all."""
+        table = copy.copy(self)
+        table._members = [self._members[place] for place in places]
+        return table
+
+    def renamed(self, name: str) -> "Table":
+        self.name = self._members[0].part.name = name
+        return self
 
     def expect_words(self) -> None:
         """Cut smaller batches: text grows far more than other cells when it is encoded."""

@@ -17,6 +17,7 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
+from snugfit.data.dataset import client_of, is_dask, is_frame
 from snugfit.data.formats import reader_bytes
 from snugfit.data.opening import open_source
 from snugfit.errors import InputError
@@ -150,7 +151,8 @@ class LinearEstimator(BaseEstimator):
         )
 
     def _training(self, X: Any, y: Any, weights: Any) -> fitting.Training:
-        if y is not None and not np.ma.is_masked(y):
+        on_workers = client_of(X) and is_dask(y) and y.ndim == 1
+        if y is not None and not on_workers and not np.ma.is_masked(y):
             y = _checked_labels(np.asarray(y), self._several_targets)
         start = (
             self._current_model()
@@ -194,6 +196,7 @@ class LinearEstimator(BaseEstimator):
 
     def _note_feature_names(self, X: Any, *, reset: bool) -> None:
         if reset or not self._model.encoding:  # an encoding matches columns by name itself
+            X = X._meta if is_dask(X) and is_frame(X) else X
             validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
 
     def _collect(self, X: Any, result_of: Callable[[Predictor, Array], Array]) -> Array:

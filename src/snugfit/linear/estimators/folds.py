@@ -26,14 +26,15 @@ def folds_of(
         if not (cv is None or isinstance(cv, numbers.Integral)):
             raise InputError("A Dataset is split at random, so cv must be the number of folds.")
         return DEFAULT_FOLDS if cv is None else int(cv)
-    if training.y.dtype.kind == "f" and not np.isfinite(training.y).all():
-        row = np.argwhere(~np.isfinite(training.y))[0, 0]
+    y = np.asanyarray(training.y)
+    if y.dtype.kind == "f" and not np.isfinite(y).all():
+        row = np.argwhere(~np.isfinite(y))[0, 0]
         raise InputError(f"y, row {row}: the label is NaN or infinity. Mend it, or drop the row.")
-    rows, splitter = len(training.y), check_cv(cv, training.y, classifier=stratified)
+    rows, splitter = len(y), check_cv(cv, y, classifier=stratified)
     featureless = np.empty((rows, 0))
-    size = rows * (_SPLITTING_ROW_BYTES + 2 * splitter.get_n_splits(featureless, training.y))
+    size = rows * (_SPLITTING_ROW_BYTES + 2 * splitter.get_n_splits(featureless, y))
     with job.budget.reserve(size, "the folds"):
-        splits = splitter.split(featureless, training.y)
+        splits = splitter.split(featureless, y)
         if not (folds := [Fold(*(_counts(side, rows).take for side in split)) for split in splits]):
             raise InputError("cv yields no folds. If it is a generator, it may be used up.")
     return folds

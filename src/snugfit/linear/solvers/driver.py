@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from typing import Protocol
 
-from snugfit.data.columns import SAMPLE_BYTES, glance, load_glance_kernels
+from snugfit.data.columns import glance
 from snugfit.errors import InputError, MemoryLimitError
 from snugfit.linear.objective.bounds import Bounds
 from snugfit.linear.solvers import routes
@@ -44,11 +44,7 @@ class Driver:
         self.gap_by_pass: list[float] = []  # of the task that is furthest from its optimum
 
     def solve(self) -> None:
-        source, job = self._workspace.source, self._workspace.job
-        with job.loading_kernels():
-            load_glance_kernels(source.layout)
-        with job.budget.reserve(8 * source.features + 2 * SAMPLE_BYTES, "a look at the features"):
-            self._glance = glance(source)
+        self._glance = glance(self._workspace.source, self._workspace.job)
         if not math.isfinite(self._glance.mean_square):
             raise InputError(OVERFLOW)
         self._place()

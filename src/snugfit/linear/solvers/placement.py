@@ -29,33 +29,48 @@ class Request(NamedTuple):
     memory_limit: LimitSetting = "auto"
 
 
+class Use(NamedTuple):
+    device: str
+    reason: str
+    peak_memory: int
+
+
 class Placement:
     """On the CPU, until `choose` finds a reason for the GPU."""
 
-    def __init__(self, request: Request, job: Job) -> None:
-        """A GPU that is asked for by name and cannot be had is refused here, before any work."""
+    def __init__(self, request: Request, job: Job, *, on_workers: bool = False) -> None:
+        """A GPU that is asked for by name and cannot be had is refused here, before any work.
+
+        If the work is done `on_workers`, each of them makes its own choice.
+        """
         if request.device not in DEVICES:
             raise InputError(
                 f'The device is {request.device!r}. Use "auto", "cpu" or "cuda". '
                 "CUDA_VISIBLE_DEVICES chooses among GPUs."
             )
-        self._request, self._job = request, job
+        self.request, self._job, self._on_workers = request, job, on_workers
         self._gpu: Gpu | None = None
         self.backend: Backend = Cpu()
         self.reason = "as asked"
+        self.seconds = 0.0  # of the CPU's, that a GPU could save
+        self._elsewhere = Use("cpu", "", 0)
         self.host_bytes = 0  # that the GPU's libraries take of the limit
         if request.device == "cuda":
             ceiling_of(request.memory_limit, 0, 0)
-            if obstacle := self._load_libraries():
+            if not on_workers and (obstacle := self._load_libraries()):
                 raise InputError(f'The device is "cuda", but {obstacle}. Or use "auto" or "cpu".')
 
     @property
-    def name(self) -> str:
-        return "cuda" if self._gpu else "cpu"
+    def use(self) -> Use:
+        if self._on_workers:
+            return self._elsewhere
+        if self._gpu:
+            return Use("cuda", self.reason, self._gpu.arena.peak)
+        return Use("cpu", self.reason, 0)
 
-    @property
-    def peak_memory(self) -> int:
-        return self._gpu.arena.peak if self._gpu else 0
+    def hear(self, use: Use) -> None:
+        """From a worker. The report is on the one that used the most of a GPU."""
+        self._elsewhere = max(use, self._elsewhere, key=lambda each: each.peak_memory)
 
     @property
     def bytes_moved(self) -> dict[str, int]:
@@ -66,9 +81,10 @@ class Placement:
 
     def choose(self, source: Source, tasks: int, scores: int, seconds: float) -> None:
         """`seconds` is what the CPU would take for the work that a GPU can do in its place."""
-        if self._gpu or self._request.device == "cpu":
+        self.seconds = seconds
+        if self._gpu or self._on_workers or self.request.device == "cpu":
             return
-        if self._request.device == "cuda":
+        if self.request.device == "cuda":
             self._open(source, tasks, scores)
         elif seconds < WORTHWHILE_SECONDS:
             self.reason = "too small a job to repay any GPU"
@@ -109,7 +125,7 @@ class Placement:
     def _open(self, source: Source, tasks: int, scores: int) -> None:
         from snugfit.linear.backends.gpu.backend import Gpu
 
-        gpu = Gpu(self._request.memory_limit, source, tasks, scores)
+        gpu = Gpu(self.request.memory_limit, source, tasks, scores)
         self.backend = self._gpu = gpu
         self.reason = f"{gpu.name}: {self.reason}"
 

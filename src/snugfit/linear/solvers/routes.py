@@ -23,7 +23,8 @@ def stiffness(task: Task, workspace: Workspace, glance: Glance) -> float:
 def starts_on_duals(task: Task, workspace: Workspace, glance: Glance, room: int) -> bool:
     problem, source = task.problem, workspace.source
     narrow, stiff = is_narrow(source.features, room), stiffness(task, workspace, glance)
-    if problem.scores > 1 or problem.penalty.is_absent:
+    # Workers that merged their duals would take many more passes, and none if sorted by label.
+    if problem.scores > 1 or problem.penalty.is_absent or source.worker_room:
         return False
     if problem.penalty.has_corner:  # the support has no more columns than the data has rows
         return not (narrow or source.layout.dense or is_narrow(source.rows, room))

@@ -37,7 +37,7 @@ class Weigher:
 
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
-        self._first: list[float] | None = None
+        self.scales: list[float] | None = None  # of the loss's terms, once a part has counted
 
     def weight(self, loss: Tensor) -> float:
         terms, is_mean = terms_of(loss), self._rule.is_mean
@@ -48,8 +48,8 @@ class Weigher:
         if is_mean and (total == 0 or (total <= 1 and is_empty_ratio(loss))):
             return 0.0
         scales = [count / total for count in counts] + [f for term in terms for f in term.factors]
-        self._first = self._first or scales
-        if not np.allclose(scales, self._first, 1e-6, 0):
+        self.scales = self.scales or scales
+        if not np.allclose(scales, self.scales, 1e-6, 0):
             raise UnevenError
         return total
 
@@ -77,8 +77,11 @@ def accumulate(
         dtype = loss.dtype
         del loss
     total = total if rule.is_mean else 1.0
-    if not math.isclose(total, expected):
-        for weight in weights:
-            if weight.grad is not None:
-                weight.grad *= expected / total
+    rescale(weights, expected / total)
     return (torch.stack(weighted).sum(0) / total).to(dtype)
+
+
+def rescale(weights: list[Tensor], factor: float) -> None:
+    for weight in [] if math.isclose(factor, 1) else weights:
+        if weight.grad is not None:
+            weight.grad *= factor

@@ -25,21 +25,24 @@ from snugfit.nn.trees import map_tensors
 
 
 def trace_fake(training: Training, batch: Any, *, as_cuda: bool) -> Trace:
-    """Nothing is computed or allocated. `as_cuda` is for a GPU that the model is not on."""
+    """`as_cuda` is for a GPU that the model is not on."""
+    with faked(training, batch) as (weights, batch), _AsCuda() if as_cuda else nullcontext():
+        return _record(training, batch, weights, lambda: None)
+
+
+@contextmanager
+def faked(training: Training, batch: Any) -> Iterator[tuple[list[Tensor], Any]]:
+    """In this block nothing is computed or allocated. Yields the weights and the batch for it."""
 
     def fake(tensor: Tensor, device: torch.device | None = None) -> Tensor:
         device = torch.device("cpu") if tensor.is_meta else device or tensor.device
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
-    with (
-        _quiet(),
-        generators_preserved(training.device),
-        mode,
-        _AsCuda() if as_cuda else nullcontext(),
-    ):
+    with _quiet(), generators_preserved(training.device), mode:
         batch = map_tensors(lambda each: fake(each).requires_grad_(each.requires_grad), batch)
-        return _record(training, batch, partial(fake, device=training.device), fake, lambda: None)
+        with _standing_in(training, partial(fake, device=training.device), fake) as weights:
+            yield weights, batch
 
 
 def trace_real(training: Training, batch: Any, check: Callable[[], None]) -> Trace:
@@ -47,28 +50,36 @@ def trace_real(training: Training, batch: Any, check: Callable[[], None]) -> Tra
         batch = map_tensors(
             lambda each: each.detach().clone().requires_grad_(each.requires_grad), batch
         )
-        return _record(
-            training, batch, lambda each: each.detach().to(training.device), Tensor.clone, check
-        )
+        device = training.device
+        with _standing_in(training, lambda each: each.detach().to(device), Tensor.clone) as weights:
+            return _record(training, batch, weights, check)
 
 
-def _record(
+@contextmanager
+def _standing_in(
     training: Training,
-    batch: Any,
     for_weight: Callable[[Tensor], Tensor],
     for_buffer: Callable[[Tensor], Tensor],
-    check: Callable[[], None],
-) -> Trace:
+) -> Iterator[list[Tensor]]:
     model = training.model
     weights = {
         each: nn.Parameter(for_weight(each), each.requires_grad) for each in training.weights()
     }
     stand_ins: dict[Any, Any] = {each: for_buffer(each) for each in model.buffers()} | weights
     with attributes_preserved(model):
+        training.team.disconnect(model)
         for module in model.modules():
             for own in (module._parameters, module._buffers):
                 own.update({name: stand_ins[t] for name, t in own.items() if t is not None})
-        trace = Recorder(training, list(weights.values()), check).record(batch, count_rows(batch))
+        yield list(weights.values())
+
+
+def _record(
+    training: Training, batch: Any, weights: list[Tensor], check: Callable[[], None]
+) -> Trace:
+    model = training.model
+    with attributes_preserved(model):
+        trace = Recorder(training, weights, check).record(batch, count_rows(batch))
     # A few real rows may miss a layer that others use, and other weights have no stand-in.
     is_outside = np.arange(len(weights)) >= len(list(model.parameters()))
     missed = (trace.weights["ready"] == NEVER) & (is_outside | (not active_fake_mode()))

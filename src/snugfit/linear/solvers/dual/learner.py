@@ -17,9 +17,9 @@ from snugfit.linear.backends.merging import scores_of
 from snugfit.linear.objective.dual_certificate import DualCertificate, Tally
 from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.dual.anchors import Anchors
-from snugfit.linear.solvers.dual.duals import Duals
 from snugfit.linear.solvers.dual.intercept import InterceptRule
 from snugfit.linear.solvers.dual.working_set import WorkingSet, priorities
+from snugfit.linear.solvers.duals import Duals
 from snugfit.linear.solvers.plan import Plan
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array

@@ -35,6 +35,10 @@ class Wish(NamedTuple):
     diagonal: bool = False  # of all the variables, beside the blocks
     held: HeldColumns | None = None  # where the block's columns go, in place of their Gram matrix
 
+    @property
+    def side(self) -> int:
+        return max(block.size for block in self.blocks)
+
 
 class Curvature(NamedTuple):
     blocks: list[Array]
@@ -42,6 +46,21 @@ class Curvature(NamedTuple):
     diagonal: Array | None
     damping: float
     sampled: bool
+
+    def add(self, other: "Curvature") -> None:
+        """That of other rows."""
+        for ours, theirs in zip(
+            (*self.matrices, self.diagonal), (*other.matrices, other.diagonal), strict=True
+        ):
+            if ours is not None:
+                ours += theirs
+
+    def make_up_for_sampling(self) -> None:
+        if self.sampled:
+            assert self.diagonal is not None
+            for block, matrix in zip(self.blocks, self.matrices, strict=True):
+                least = _LEAST_SHARE_SAMPLED * self.diagonal.ravel()[block]
+                np.fill_diagonal(matrix, np.maximum(matrix.diagonal(), least))
 
 
 class Picked(NamedTuple):
@@ -124,13 +143,8 @@ class CurvatureSum:
                     matrix[part, part] = of_one_score
         if self._squares:
             diagonal = np.column_stack([[each.result() for each in self._squares], self._totals])
-        if sampled := wish.keep < math.inf:
-            assert diagonal is not None
-            for block, matrix in zip(wish.blocks, matrices, strict=True):
-                least = _LEAST_SHARE_SAMPLED * diagonal.ravel()[block]
-                np.fill_diagonal(matrix, np.maximum(matrix.diagonal(), least))
         damping = _DAMPING if wish.precise else _ROUGH_DAMPING
-        return Curvature(wish.blocks, matrices, diagonal, damping, sampled)
+        return Curvature(wish.blocks, matrices, diagonal, damping, wish.keep < math.inf)
 
 
 class ColumnDelivery:

@@ -10,6 +10,7 @@ from snugfit.linear.objective.penalty import inner
 from snugfit.linear.solvers.newton.column_set import CrowdedError
 from snugfit.linear.solvers.newton.costs import Schedule
 from snugfit.linear.solvers.newton.curvature import Columns, Wish
+from snugfit.linear.solvers.newton.kinks import Narrowing
 from snugfit.linear.solvers.newton.points import Point, Request, Stepper
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
@@ -21,7 +22,6 @@ _VALUE_NOISE = 1e-9  # where values differ by less, slopes decide
 _BALANCED_SHARE = 0.7  # of the tolerance
 _MOST_BACKTRACKS = 30
 _MOST_IDLE_STEPS = 8
-_NARROWING, _CENTRED = 8.0, 0.02  # kinks narrow once the decrement is this share of their gap
 _FLAT = 1e-12  # without a penalty, an objective below this share of the null model's counts as 0
 
 
@@ -32,6 +32,7 @@ class Descent:
         columns: Columns,
         schedule: Schedule,
         steppers: Iterator[Stepper],
+        kinks: Narrowing,
         polish: bool,
     ) -> None:
         """Each of the `steppers` takes over when the one before is crowded out.
@@ -45,7 +46,7 @@ class Descent:
         self._stepper = next(self._steppers)
         self._polish = polish and not task.has_kinks
         self._probe = 0.5
-        self._width = (task.null_model.loss or 1.0) * max(task.gap, 1e-3) if task.has_kinks else 0.0
+        self._kinks = kinks
 
     def run(self) -> Visits:
         task, decrement, idle = self._task, math.inf, 0
@@ -63,13 +64,13 @@ class Descent:
             self._estimate_gap(here, decrement)
             if task.is_close and not self._gains_digits(here, decrement, last):
                 return None
-            if self._narrow_kinks(here, decrement):
+            if self._kinks.tighten(here, decrement):
                 here, decrement = (yield from self._visit(here.variables, None)), math.inf
                 continue
             self._schedule.stepped(decrement / last if last else 1)
             gap, before = task.gap, here
             here = (yield from self._search(before, step, self._stepper.renewal(before))) or before
-            self._stepper.learn(here, None if here is before else before)
+            self._stepper.learn(here, None if here is before or here.is_recentred else before)
             gained = task.gap < 0.9 * gap or here.value < before.value * (1 - SUM_ROUNDING)
             idle = 0 if gained else idle + 1
         return None
@@ -92,7 +93,9 @@ class Descent:
             return self._needs(here)
 
     def _visit(self, variables: Array, wish: Wish | None) -> Generator[Request, Point, Point]:
-        point = yield Request(variables, self._width, self._probe, wish)
+        point = yield Request(
+            variables, self._kinks.width, self._probe, wish, self._kinks.centres()
+        )
         self._probe = min(max(2 * point.certified.shrinkage, 1e-8), 0.5)
         self._offer(point, point.certified.bounds)
         return point
@@ -112,6 +115,8 @@ class Descent:
         slopes = here.gradient[:, -1] / self._problem.C
         variables[:, -1] -= np.linalg.lstsq(here.intercept_hessian, slopes, 1e-12)[0]
         trial = yield from self._visit(variables, None)
+        if trial.is_recentred:
+            return trial
         if not trial.value <= here.value * (1 + _VALUE_NOISE):
             return here
         self._stepper.learn(trial, here)
@@ -131,7 +136,7 @@ class Descent:
             rise = trial.value - here.value
             if abs(rise) <= _VALUE_NOISE * abs(here.value):
                 rise = (slope - self._slope(trial, here.variables)) / 2
-            if rise <= _ENOUGH_DESCENT * slope:
+            if rise <= _ENOUGH_DESCENT * slope or trial.is_recentred:
                 return trial
             # To the lowest point of the parabola through what is known, within reason.
             length *= min(max(-slope / (2 * (rise - slope)), 0.1), 0.5) if rise < math.inf else 0.01
@@ -155,11 +160,3 @@ class Descent:
         if not self._polish or decrement <= 1e-26 * here.value:
             return False
         return decrement > SUM_ROUNDING * here.value or decrement < last / 4
-
-    def _narrow_kinks(self, here: Point, decrement: float) -> bool:
-        rounding_gap, primal = here.certified.rounding_gap, here.certified.bounds.primal
-        allowed = max(self._task.stopping.tol, SUM_ROUNDING) * primal / 2
-        if rounding_gap <= allowed or decrement > _CENTRED * rounding_gap:
-            return False
-        self._width *= max(1 / _NARROWING, 0.7 * allowed / rounding_gap)
-        return True

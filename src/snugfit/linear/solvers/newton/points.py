@@ -1,5 +1,6 @@
 """What a task asks of a pass, and what it gets back."""
 
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from snugfit.linear.objective.primal_certificate import Certified
@@ -7,11 +8,20 @@ from snugfit.linear.solvers.newton.curvature import Curvature, Wish
 from snugfit.memory.arrays import Array
 
 
+class Centres(Enum):
+    """What a pass does with the duals on which kinks are rounded. See `objective/proximal.py`."""
+
+    START = auto()  # at 0
+    KEEP = auto()
+    MOVE = auto()  # to this point's duals
+
+
 class Request(NamedTuple):
     variables: Array
     width: float  # to round kinks by
     probe: float  # about twice the shrinkage that the certificate will need
     wish: Wish | None
+    centres: Centres | None = None  # None: kinks are rounded by the loss's own rule
 
 
 class Point(NamedTuple):
@@ -22,6 +32,7 @@ class Point(NamedTuple):
     intercept_hessian: Array  # in units of C
     heaviest: float  # the largest C × row weight
     curvature: Curvature | None
+    is_recentred: bool = False  # then its value cannot be compared with that of earlier points
 
     @property
     def total_curvature(self) -> float:

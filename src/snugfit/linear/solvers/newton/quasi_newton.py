@@ -72,7 +72,7 @@ class QuasiNewton:
                 cold = diagonal > 0
                 cold.ravel()[np.concatenate(self._blocks)] = False
                 self._least_diagonal = float(diagonal.sum(where=cold) / max(1, cold.sum()))
-            if self._is_exact or self._task.has_kinks:
+            if self._is_exact or (self._task.has_kinks and not self._has_cold):
                 self._pairs.clear()
 
     def step(self, here: Point) -> Array:
@@ -98,7 +98,8 @@ class QuasiNewton:
             return None
         places, hot = np.concatenate(self._blocks), here.gradient.copy()
         hot.ravel()[places] = 0
-        if inner(hot, hot) / 2 > _COLD_SHARE * self._task.stopping.tol * here.value:
+        rest = inner(hot, hot) / 2 + here.certified.rounding_gap / 2
+        if rest > _COLD_SHARE * self._task.stopping.tol * here.value:
             return None
         return np.subtract(here.gradient, hot, hot)
 

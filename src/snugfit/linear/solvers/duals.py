@@ -15,7 +15,7 @@ _AT_ONCE = 2**16
 
 class Duals:
     def __init__(self, source: Source, spill_dir: Path | None) -> None:
-        self._rows, self._first_rows = source.rows, source.first_rows
+        self._rows, self._first_rows = source.rows, source.block_rows.cumsum() - source.block_rows
         self._vector: Vector = (
             SpilledVector(self._rows, spill_dir) if spill_dir else ResidentVector(self._rows)
         )

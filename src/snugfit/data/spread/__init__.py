@@ -1,0 +1,1 @@
+"""Data that the workers of a Dask cluster parse and keep."""

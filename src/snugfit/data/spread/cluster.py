@@ -1,0 +1,153 @@
+"""Tasks on a Dask cluster, under each worker's limit, with their bytes counted."""
+
+import pickle
+import uuid
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import cloudpickle
+import dask
+import distributed
+
+from snugfit.data.spread import worker
+from snugfit.errors import InputError
+from snugfit.runtime.job import Job
+
+_RESTART_SECONDS = 5  # that a nanny gets to replace a lost worker
+
+
+class Order(NamedTuple):
+    """One task. Dask runs it elsewhere if the worker is gone, or busy with other work."""
+
+    address: str | None  # None: wherever its inputs are
+    given: tuple[Any, ...] = ()
+    inputs: tuple[Any, ...] = ()  # Dask computes these
+
+
+class Done(NamedTuple):
+    address: str
+    result: Any
+    found: bool  # whether the worker had the parts
+
+
+class Cluster:
+    def __init__(self, client: Any, job: Job, stack: ExitStack) -> None:
+        """`stack` ends what was begun on the cluster."""
+        self._job, limit = job, job.budget.limit
+        self._client = stack.enter_context(_connect(client)) if isinstance(client, str) else client
+        if not isinstance(self._client, distributed.Client) or self._client.status != "running":
+            raise InputError(f"The client is {client!r}. Give an open Dask client, or an address.")
+        self.key = uuid.uuid4().hex
+        above = limit.above
+        self._terms = worker.Terms(
+            self.key, limit.ceiling if above is None else f"+{limit.ceiling - above}"
+        )
+        self.bytes_sent = self.bytes_returned = 0
+        self._noted: set[str] = set()
+        self._size = len(self.addresses())
+        self.least_limit = self._inspect_workers()
+        stack.callback(self._release)
+
+    def addresses(self) -> list[str]:
+        while not (found := self._client.nthreads()):
+            self.note("The cluster has no worker. Waiting for one.")
+            self._client.wait_for_workers(1)
+        return sorted(found)
+
+    def await_replacements(self) -> None:
+        with suppress(TimeoutError):
+            self._client.wait_for_workers(self._size, _RESTART_SECONDS)
+        self._size = len(self.addresses())
+
+    def note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self._job.progress.note(text)
+
+    def run(self, work: Callable[..., Any], orders: list[Order]) -> Generator[Done]:
+        """`work(*given, *inputs, job)` for each order. Results come over one at a time."""
+        client, pickled = self._client, cloudpickle.dumps(work)
+        self.bytes_sent += len(pickled) * len({order.address for order in orders})
+        # As a task's result it goes from worker to worker, and Dask makes it again if it is lost.
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": 2**62}):
+            shared = client.submit(bytes, pickled, key=f"snugfit-question-{uuid.uuid4().hex}")
+        del pickled
+        futures = self._submit(shared, orders)
+        try:
+            while futures:
+                reply = self._await(futures[0])
+                futures.pop(0).release()
+                for text in reply.notes:
+                    self.note(text)
+                self.bytes_returned += len(reply.result or b"")
+                done = Done(reply.address, reply.result and pickle.loads(reply.result), True)
+                yield done._replace(found=reply.result is not None)
+                del done, reply
+                self._job.advance(1 - len(futures) / len(orders))
+        finally:
+            for future in (*futures, shared):
+                future.release()
+
+    def _submit(self, shared: Any, orders: list[Order]) -> list[Any]:
+        def arguments(order: Order) -> list[Any]:
+            return [self._terms, shared, *map(cloudpickle.dumps, order.given), *order.inputs]
+
+        def key() -> str:
+            return f"snugfit-{uuid.uuid4().hex}"
+
+        if any(order.inputs for order in orders):  # in one graph, as they may share their sources
+            serve = dask.delayed(worker.serve)
+            return self._client.compute([serve(*arguments(o), dask_key_name=key()) for o in orders])
+        return [
+            self._client.submit(
+                worker.serve,
+                *arguments(order),
+                key=key(),
+                workers=order.address,
+                allow_other_workers=True,
+            )
+            for order in orders
+        ]
+
+    def _await(self, future: Any) -> worker.Reply:
+        try:
+            with self._job.timeline.phase("waiting"), self._job.budget.awaiting_others():
+                return future.result()
+        except distributed.KilledWorker as error:
+            raise InputError(f"One task keeps killing its workers: {error}") from None
+        except distributed.client.FutureCancelledError as error:
+            raise InputError(f"The cluster gave up the work: {error}") from None
+
+    def _inspect_workers(self) -> int:
+        try:
+            found = self._client.run(worker.describe, self._terms, on_error="return")
+        except ModuleNotFoundError as error:
+            found = {"the cluster": error}
+        limits = []
+        for address, answer in found.items():
+            if isinstance(answer, OSError):  # it has just been lost
+                continue
+            if isinstance(answer, Exception) or answer[0] != worker.VERSION:
+                cause = repr(answer) if isinstance(answer, Exception) else f"it has {answer[0]}"
+                raise InputError(
+                    f"snugfit {worker.VERSION} does not run on {address}: {cause}. "
+                    "Install it on the scheduler and on every worker."
+                )
+            limits.append(answer[1])
+        return min(limits, default=0)
+
+    def _release(self) -> None:
+        if self._client.status == "running":
+            with suppress(OSError):
+                self._client.run(worker.release, self.key, on_error="ignore")
+
+
+def _connect(address: str) -> Any:
+    try:
+        return distributed.Client(address, set_as_default=False, timeout=10)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"There is no Dask scheduler at {address!r}: {error}. Check the address, "
+            "which looks like tcp://host:8786."
+        ) from None

@@ -1,0 +1,94 @@
+"""Files that every worker can read, divided among them."""
+
+import dataclasses
+import itertools
+from functools import partial
+from typing import BinaryIO
+
+from snugfit.data import cache
+from snugfit.data.chunks import MAX_LINE_BYTES, codec_of
+from snugfit.data.inputs import InputFile
+from snugfit.data.libsvm.convert import convert_libsvm
+from snugfit.data.spread.cluster import Order
+from snugfit.data.spread.joined import Part
+from snugfit.data.spread.source import Recipe
+from snugfit.data.store.reader import Store
+from snugfit.data.store.writer import StoreWriter
+from snugfit.errors import InputError
+from snugfit.runtime.job import Job
+
+
+def of_store(store: Store, count: int) -> Recipe:
+    """Each worker reads its blocks where they are."""
+    ends = sorted({store.block_rows.size * k // count for k in range(count + 1)})
+    file = InputFile(store.path, store.name)
+    return Recipe(partial(_open, file), [Order(None, (b,)) for b in map(range, ends, ends[1:])])
+
+
+def of_libsvm(files: list[InputFile], float16: bool, count: int) -> Recipe:
+    sizes = [file.path.stat().st_size for file in files]
+    cuts = [sum(sizes) * k // count for k in range(1, count)]
+    pieces = [
+        piece
+        for file, size, start in zip(
+            files, sizes, itertools.accumulate(sizes, initial=0), strict=False
+        )
+        for piece in _cut(file, size, [at - start for at in cuts if start < at < start + size])
+    ]
+    orders = [Order(None, ([pieces[k] for k in group],)) for group in grouped(pieces, count)]
+    return Recipe(partial(_parse, float16), orders)
+
+
+def grouped(files: list[InputFile], count: int) -> list[list[int]]:
+    """Up to `count` runs of places in `files`, of about the same size."""
+    sizes = [len(range(*f.span)) if f.span else f.path.stat().st_size for f in files]
+    total, ends = max(1, sum(sizes)), list(itertools.accumulate(sizes))
+    runs = itertools.groupby(range(len(files)), lambda k: (ends[k] - sizes[k] / 2) * count // total)
+    return [list(run) for _, run in runs]
+
+
+def require_visible(files: list[InputFile]) -> None:
+    for file in files:
+        if not file.path.exists():
+            raise InputError(
+                f"A worker cannot see {file.path}. Put the data on a file system that they all "
+                "have, under the same path."
+            )
+
+
+def whole(store: Store) -> Part:
+    return Part(store, range(store.block_rows.size))
+
+
+def _cut(file: InputFile, size: int, places: list[int]) -> list[InputFile]:
+    """At the end of the line that each place is in."""
+    ends = {0, size}
+    with file.path.open("rb") as text:
+        for place in [] if codec_of(file) else places:
+            text.seek(place)
+            if text.readline(MAX_LINE_BYTES).endswith(b"\n"):
+                ends.add(text.tell())
+    if len(ends) <= 2:
+        return [file]
+    return [
+        dataclasses.replace(
+            file, name=file.name + f" after byte {span[0]:,}" * bool(span[0]), span=span
+        )
+        for span in itertools.pairwise(sorted(ends))
+    ]
+
+
+def _open(file: InputFile, blocks: range, job: Job) -> Part:
+    require_visible([file])
+    return Part(Store(file.path, job.budget), blocks)
+
+
+def _parse(float16: bool, files: list[InputFile], job: Job) -> Part:
+    def write(out: BinaryIO) -> None:
+        stamp = cache.settled_stamp(files)
+        convert_libsvm(files, StoreWriter(out), job, float16)
+        cache.require_unchanged(files, stamp)
+
+    require_visible(files)
+    variant = ["part", float16, [(file.name, file.span) for file in files]]
+    return whole(cache.find(files, variant, job) or cache.add(files, variant, write, job))

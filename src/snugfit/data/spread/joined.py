@@ -1,0 +1,102 @@
+"""A worker's parts as one source, and what each says of itself."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snugfit.data.dataset import Share
+from snugfit.data.labels import LabelCensus
+from snugfit.data.rows import Layout
+from snugfit.data.source import Block, Source
+from snugfit.data.store.reader import Store
+from snugfit.memory.arrays import Array
+
+
+class Summary(NamedTuple):
+    rows: int
+    entries: int
+    blocks: int
+    longest_block: int  # in rows
+    columns: int
+    layout: Layout
+    labels: LabelCensus
+    weighted: bool
+    libsvm_has_index_0: bool | None
+    digest: str
+
+
+class Common(NamedTuple):
+    """What holds for all the parts together."""
+
+    name: str
+    layout: Layout
+    features: int
+    first_index: int | None
+    weighted: bool
+    share: Share | None
+
+
+class Part(NamedTuple):
+    store: Store
+    blocks: range
+
+    def summary(self) -> Summary:
+        store, own = self.store, slice(self.blocks.start, self.blocks.stop)
+        return Summary(
+            int(store.block_rows[own].sum()),
+            int(store.block_entries[own].sum()),
+            len(self.blocks),
+            int(store.block_rows.max()),
+            store.columns,
+            store.layout,
+            LabelCensus() if own.start else store.labels,  # which is of all its blocks
+            store.weighted,
+            store.libsvm_has_index_0,
+            store.content_digest(),
+        )
+
+    def close(self) -> None:
+        self.store.close()
+
+
+class Joined(Source):
+    """Its rows have the numbers that they have in the whole of the data."""
+
+    def __init__(self, parts: list[Part], first_rows: list[int], common: Common) -> None:
+        self.name, self.layout, self.features, self.first_index, self.weighted, self.share = common
+        self._stores = [part.store for part in parts]
+        self._owners = np.repeat(np.arange(len(parts)), [len(part.blocks) for part in parts])
+        self._blocks = np.concatenate([part.blocks for part in parts])
+        sizes = [part.store.block_rows[part.blocks] for part in parts]
+        self.block_rows = np.concatenate(sizes)
+        self.block_entries = np.concatenate([p.store.block_entries[p.blocks] for p in parts])
+        self.first_rows = np.concatenate(
+            [first + rows.cumsum() - rows for first, rows in zip(first_rows, sizes, strict=True)]
+        )
+        self.read_bytes = max(store.read_bytes for store in self._stores)
+        self.labels = LabelCensus()
+        # A table's parts name their labels alike. Each part of an array has only its own.
+        self._names: list[Array | None] = [None] * len(parts)
+        if self._stores[0].encoding:
+            self.label_names = self._stores[0].label_names
+        else:
+            lists = (store.label_names for store in self._stores)
+            self._names = [None if each is None else np.array(each.tolist()) for each in lists]
+        for store in self._stores:
+            store.scratch = self._stores[0].scratch
+
+    def read(self, block: int) -> Block:
+        owner = self._owners[block]
+        found, names = self._stores[owner].read(int(self._blocks[block])), self._names[owner]
+        return found if names is None else found._replace(labels=names[found.labels])
+
+    def prefetch(self, blocks: Any) -> None:
+        for block in blocks:
+            self._stores[self._owners[block]].prefetch([self._blocks[block]])
+
+    def read_so_far(self) -> int:
+        return sum(store.bytes_from_disk for store in self._stores)
+
+    def close(self) -> None:
+        for each in self.row_state.values():
+            each.close()

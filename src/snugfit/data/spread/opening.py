@@ -1,0 +1,75 @@
+"""From a `Dataset` or Dask collections to rows on workers."""
+
+import copy
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from snugfit.data.converting import check_libsvm_options, load_table_reader
+from snugfit.data.dataset import Dataset, client_of, files_of
+from snugfit.data.encoding.schema import Encoding
+from snugfit.data.formats import is_table
+from snugfit.data.inputs import describe
+from snugfit.data.spread.cluster import Cluster
+from snugfit.data.spread.files import of_libsvm, of_store
+from snugfit.data.spread.source import Spread
+from snugfit.data.store.reader import Store
+from snugfit.errors import InputError
+from snugfit.runtime.job import Job
+
+
+def spread_arrays(X: Any, y: Any, weights: Any, job: Job) -> Spread:
+    from snugfit.data.spread.arrays import of_arrays
+
+    with ExitStack() as stack:
+        cluster = Cluster(client_of(X), job, stack)
+        return Spread("X", of_arrays(X, y, weights), cluster, stack)
+
+
+def spread_store(data: Dataset, store: Store, job: Job) -> Spread:
+    with closing(store), ExitStack() as stack:
+        cluster = Cluster(client_of(data), job, stack)
+        store.path = Path(_absolute(data).source[0])
+        spread = Spread(store.name, of_store(store, len(cluster.addresses())), cluster, stack)
+        spread.encoding, spread.float16 = store.encoding, store.float16
+        spread.description_bytes = store.description_bytes
+        return spread
+
+
+def spread_parsed(data: Dataset, labelled: bool, encoding: Encoding | None, job: Job) -> Spread:
+    data = _absolute(data)
+    files = files_of(data)
+    name = describe(files) if files else "The frame"
+    with ExitStack() as stack:
+        cluster = Cluster(client_of(data), job, stack)
+        count = len(cluster.addresses())
+        if encoding or is_table(data):
+            load_table_reader(job)
+            from snugfit.data.spread.tables import of_table
+
+            recipe, encoding = of_table(data, encoding, labelled, cluster, job)
+        else:
+            check_libsvm_options(data)
+            recipe = of_libsvm(files, data.float16, count)
+        if len(recipe.orders) < count:
+            job.progress.note(
+                f"Only {len(recipe.orders)} of the {count} workers get a part of {name}. To use "
+                "them all, give more files or partitions, or convert it to a store."
+            )
+        job.progress.stage(f"Reading {name}")
+        spread = Spread(name, recipe, cluster, stack)
+    spread.encoding, spread.float16 = encoding, data.float16
+    spread.description_bytes = encoding.working_bytes if encoding else 0
+    return spread
+
+
+def _absolute(data: Dataset) -> Dataset:
+    """A worker has a working folder of its own."""
+    if not (files := files_of(data)):
+        return data
+    for file in files:
+        if file.spool:
+            raise InputError(f"Workers cannot read {file}. Save it to a file that they all see.")
+    data = copy.copy(data)
+    data.source = [str(file.path.absolute()) for file in files]
+    return data

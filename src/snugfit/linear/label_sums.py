@@ -1,0 +1,84 @@
+"""Sums over the labels of a share of the rows, for each fold."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from snugfit.data.source import Source
+from snugfit.data.windows import LabelEncoder, LabelWindow, WindowShape, in_order
+from snugfit.errors import InputError
+from snugfit.memory.arrays import Array
+from snugfit.runtime.job import Job
+
+Counts = Callable[[Array], Array]  # from row numbers to how often each row is taken
+
+LABELS_AT_ONCE = 2**15
+_ROW_BYTES = 64
+
+
+class Moments(NamedTuple):
+    totals: Array  # of the weights
+    origin: Array  # which keeps the digits of targets that are large and close together
+    sums: Array
+    squares: Array
+
+    def plus(self, other: "Moments") -> "Moments":
+        shift, totals = other.origin - self.origin, other.totals[:, np.newaxis]
+        squares = self.squares + other.squares + shift * (2 * other.sums + totals * shift)
+        sums = self.sums + other.sums + totals * shift
+        return Moments(self.totals + other.totals, self.origin, sums, squares)
+
+
+class LabelSums(NamedTuple):
+    encode: LabelEncoder
+    columns: Array | None  # a regression's targets, if there are several
+    scores: int
+    folds: list[Counts | None]
+
+    def by_class(self, classes: int, source: Source, job: Job) -> Array:
+        totals = np.zeros((len(self.folds), classes))
+        for _, places, weights in self._weighted(source, job):
+            totals += [np.bincount(places.astype(np.intp), each, classes) for each in weights]
+        return totals
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def moments(self, are_counts: bool, source: Source, job: Job) -> Moments:
+        found = None
+        for numbers, labels, weights in self._weighted(source, job):
+            targets = of_rows(self.columns, labels, numbers).reshape(labels.size, -1)
+            require_range(source, numbers, targets, counts=are_counts)
+            origin = found.origin if found else targets[0].copy()
+            sums = (np.einsum("fi,ik", weights, (targets - origin) ** power) for power in (1, 2))
+            own = Moments(weights.sum(axis=1), origin, *sums)
+            found = found.plus(own) if found else own
+        assert found is not None
+        return found
+
+    def _weighted(self, source: Source, job: Job) -> Iterator[tuple[Array, Array, Array]]:
+        """Row numbers, labels, and a row of weights for each fold."""
+        row_bytes = _ROW_BYTES + 16 * (len(self.folds) + self.scores)
+        blocks = max(1, LABELS_AT_ONCE // int(source.block_rows.max()))
+        shape = WindowShape(blocks, blocks * int(source.block_rows.max()), 0, 0)
+        with job.budget.reserve(row_bytes * shape.rows + source.read_bytes, "the labels"):
+            window = LabelWindow(source, shape, self.encode)
+            for hand in in_order(source.block_rows.size, blocks):
+                window.fill(hand)
+                numbers = window.row_numbers()
+                weights = [window.weights * (fold(numbers) if fold else 1) for fold in self.folds]
+                yield numbers, window.targets, np.array(weights)
+
+
+def of_rows(columns: Array | None, labels: Array, row_numbers: Array) -> Array:
+    return labels if columns is None else columns[row_numbers].astype(float)
+
+
+def require_range(source: Source, row_numbers: Array, targets: Array, *, counts: bool) -> None:
+    if not (sound := np.isfinite(targets) & ((targets >= 0) | (not counts))).all():
+        row, column = np.argwhere(~sound)[0].tolist()
+        label = float(targets[row, column])
+        place = source.labels.first_places.get(label) or f"{source.name}, row {row_numbers[row]}"
+        wanted = "a count of 0 or more" if counts else "a finite number, not NaN or infinity"
+        raise InputError(
+            f"{place}: the label {label:g} must be {wanted}. Mend it, or drop the row."
+        )

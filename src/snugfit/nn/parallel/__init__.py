@@ -1,0 +1,1 @@
+"""Plans that several processes of `torch.distributed` carry out together."""

@@ -1,0 +1,181 @@
+"""Cutting a model into stages of about the same memory, and keeping only this process's."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from snugfit.errors import InputError
+from snugfit.nn.parallel.chain import Chain, find_chain
+from snugfit.nn.parallel.group import Group, device_for
+from snugfit.nn.parallel.pipeline import Pipeline, require_same_batch
+from snugfit.nn.parallel.stage import Stage
+from snugfit.nn.planner import Planner
+from snugfit.nn.room import Room
+from snugfit.nn.stepper import Stepper
+from snugfit.nn.tiers.tier import Tier
+from snugfit.nn.traces import Traces
+from snugfit.nn.training import Training
+
+_PARTS_PER_STAGE = 4  # that a batch is taken to run in, for the balance
+
+
+def as_stage(training: Training, batch: Any, room: Room, tier: Tier) -> Training:
+    group = Group()
+    require_same_batch(group, batch)
+    traces = Traces(training, batch, room.device_type, lambda: None)
+    _check(training, traces)
+    chain, rank = find_chain(training, batch), dist.get_rank()
+    ends = group.gather(_balanced(training, traces, chain, group.size))[0]
+    stretches = list(map(range, [0, *ends], ends))
+    proven = _proven(dataclasses.replace(training, team=group), batch, traces, room, tier)
+    needs = [_names_needed(chain, stretch) for stretch in stretches]
+    for place, stretch in enumerate(stretches):  # a link is its stage's, used or not
+        needs[place] |= _names_in(training, chain, stretch)
+    needs[0] |= set(_tensors(training)).difference(*needs)
+    weights = dict(training.model.named_parameters())
+    holders = {name: [k for k, each in enumerate(needs) if name in each] for name in weights}
+    stage = Stage(training.loss_fn, chain.links, stretches[rank])
+    _keep_only(training, needs[rank], stage.skipped, device_for(training.device))
+    shared = [
+        (weights[name] if rank in ranks else None, tuple(ranks))
+        for name, ranks in holders.items()
+        if ranks[1:]
+    ]
+    team = Pipeline(stage, shared, proven, is_random=traces.whole.is_random)
+    team.training = dataclasses.replace(training, loss_fn=stage.loss, team=team)
+    return team.training
+
+
+def _check(training: Training, traces: Traces) -> None:
+    if traces.is_real:
+        raise InputError(
+            "A pipeline needs a step that can be traced with fake tensors, and this one cannot. "
+            "Try bfloat16 weights, or DistributedDataParallel."
+        )
+    if training.precision == "float16":
+        raise InputError('A pipeline does not scale its loss. Use precision="bfloat16".')
+    if training.same_masks and traces.whole.is_random:
+        raise InputError("Each stage of a pipeline draws its own dropout masks. Drop same_masks.")
+    if len(training.weights()) > len(list(training.model.parameters())):
+        raise InputError("A pipeline trains only the model's weights. Put the others into it.")
+
+
+def _proven(training: Training, batch: Any, traces: Traces, room: Room, tier: Tier) -> Any:
+    """Only the whole model can show that its batch may be split."""
+    stepper = Stepper(training, tier)
+    try:
+        return Planner(training, room, stepper.prove).proven_split(batch, traces)
+    finally:
+        stepper.close(lambda: 0)
+
+
+def _tensors(training: Training) -> dict[str, Tensor]:
+    return dict(training.model.named_parameters()) | dict(training.model.named_buffers())
+
+
+def _names_needed(chain: Chain, stretch: range) -> set[str]:
+    return {each for k in stretch for each in chain.needs[k] if isinstance(each, str)}
+
+
+def _names_in(training: Training, chain: Chain, stretch: range) -> set[str]:
+    """Step k of a chain starts with link k - 1."""
+    prefixes = tuple(f"{chain.links[k - 1].name}." for k in stretch if k)
+    return {name for name in _tensors(training) if name.startswith(prefixes)}
+
+
+def _balanced(training: Training, traces: Traces, chain: Chain, stages: int) -> list[int]:
+    """Where each stage ends in the chain, such that the largest is the smallest."""
+    steps, bytes_of = len(chain.needs), _stage_bytes(training, traces, chain, stages)
+    owners = {name: k for k in range(steps) for name in _names_in(training, chain, range(k, k + 1))}
+
+    def is_closed(stretch: range) -> bool:
+        """Whether its input is all that it takes from other stages."""
+        needs = frozenset().union(*(chain.needs[k] for k in stretch))
+        places = (each + 1 if isinstance(each, int) else owners.get(each) for each in needs)
+        return all(place is None or place in stretch for place in places)
+
+    @functools.cache
+    def best(start: int, left: int) -> tuple[float, list[int]]:
+        options: list[tuple[float, list[int]]] = [(math.inf, [])]
+        for end in [steps] if left == 1 else range(start + 1, steps - left + 2):
+            if is_closed(stretch := range(start, end)):
+                size, ends = best(end, left - 1) if left > 1 else (0.0, [])
+                options.append((max(size, bytes_of(stretch, left)), [end, *ends]))
+        return min(options)
+
+    size, ends = best(0, stages)
+    if size == math.inf:
+        raise InputError(
+            f"The model cannot be cut into {stages} stages: it has {len(chain.links)} blocks that "
+            "return a tensor like their input, and only that tensor may cross a cut. "
+            'Use parallel="fsdp", or fewer processes.'
+        )
+    return ends
+
+
+def _stage_bytes(
+    training: Training, traces: Traces, chain: Chain, stages: int
+) -> Callable[[range, int], float]:
+    """Of a stretch, given how many micro-batches it has under way. One with nothing to train is
+    no stage.
+    """
+    trace, state = traces.whole, traces.setting.optimizer.state
+    names, weights = [each[0] for each in training.names()], trace.weights
+    lasting = dict(zip(names, weights["size"] * (1 + weights["trainable"]) + state, strict=True))
+    trained = {
+        name
+        for name, is_updated in zip(names, traces.setting.optimizer.updated, strict=True)
+        if is_updated
+    }
+    starts = dict(zip(trace.calls["block"].tolist(), trace.calls["start"].tolist(), strict=True))
+    moments = [starts[list(training.blocks).index(link.name)] for link in chain.links]
+    saved = trace.storages[np.unique(trace.saves["storage"][~trace.saves["is_input"]])]
+    steps = np.searchsorted(moments, saved["born"], "right")
+    parts = min(traces.setting.rows, _PARTS_PER_STAGE * stages)
+    activations = np.bincount(steps, saved["size"], len(chain.needs)) / parts
+
+    def bytes_of(stretch: range, under_way: int) -> float:
+        needed = _names_needed(chain, stretch)
+        size = sum(lasting.get(name, 0) for name in needed) if needed & trained else math.inf
+        return size + min(under_way, parts) * activations[stretch].sum()
+
+    return bytes_of
+
+
+def _keep_only(
+    training: Training, names: set[str], skipped: list[str], device: torch.device
+) -> None:
+    """A skipped link is emptied. Other code may still run on what is dropped, so that gets zeros.
+
+    Neither shows in `state_dict`, so those of the stages make up the model's.
+    """
+    model, optimizer = training.model, training.optimizer
+    kept = {tensor for name, tensor in _tensors(training).items() if name in names}
+    emptied = {module for name in skipped for module in model.get_submodule(name).modules()}
+    for module in model.modules():
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is None or (tensor in kept and module not in emptied):
+                continue
+            if module in emptied:
+                setattr(module, name, None)
+                continue
+            if name in module._parameters:
+                tensor = tensor.new_zeros((), device=device).expand(tensor.shape)
+            delattr(module, name)
+            module.register_buffer(name, tensor, persistent=False)
+    for group in optimizer.param_groups:
+        places = [k for k, weight in enumerate(group["params"]) if weight in kept]
+        for key in group.keys() & {"params", "param_names"}:
+            group[key] = [group[key][k] for k in places]
+    for weight in optimizer.state.keys() - kept:
+        del optimizer.state[weight]
+    if device != training.device:
+        model.to(device)
+        optimizer.load_state_dict(optimizer.state_dict())  # which moves it to the weights

@@ -1,0 +1,51 @@
+"""Which kind of team a model is trained by."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from snugfit.errors import InputError
+from snugfit.nn.integrations.hugging_face import without_decoding_cache
+from snugfit.nn.room import Room
+from snugfit.nn.tiers.tier import Tier
+from snugfit.nn.training import Training
+
+
+def in_a_team(
+    training: Training, batch: Any, parallel: str | None, room: Callable[[], tuple[Room, Tier]]
+) -> Training:
+    """`room` is that of the model as it is now."""
+    from snugfit.nn.parallel import replicas, shards
+
+    model = training.model
+    is_replica, is_sharded = (
+        isinstance(model, DistributedDataParallel),
+        isinstance(model, FSDPModule),
+    )
+    if not is_sharded and any(isinstance(each, DTensor) for each in model.parameters()):
+        raise InputError(
+            "Only a part of the model is sharded. Call fully_shard on the whole, last."
+        )
+    if parallel is None:
+        if is_replica:
+            return replicas.as_replica(training)
+        return shards.as_shard(training) if is_sharded else training
+    if parallel not in ("fsdp", "pipeline"):
+        raise InputError(f'parallel is {parallel!r}. Use "fsdp", "pipeline" or None.')
+    if not dist.is_initialized() or dist.get_world_size() < 2:
+        raise InputError(
+            f'parallel="{parallel}" needs several processes. Start them with torchrun, and call '
+            "torch.distributed.init_process_group() first."
+        )
+    if is_replica or (is_sharded and parallel != "fsdp"):
+        raise InputError("The model is parallel already. Drop `parallel`, or pass the plain model.")
+    with without_decoding_cache(model):
+        if parallel == "fsdp":
+            return shards.as_shard(training if is_sharded else shards.sharded(training, batch))
+        from snugfit.nn.parallel.cutting import as_stage
+
+        return as_stage(training, batch, *room())

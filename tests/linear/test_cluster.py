@@ -1,0 +1,200 @@
+"""Fits on Dask. Most use workers that are threads; the last kills one that is a process."""
+
+import json
+import sys
+
+import dask.array as da
+import dask.dataframe as dd
+import distributed
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from typer.testing import CliRunner
+
+import snugfit
+from benchmarks import process
+from snugfit.cli.app import app
+from snugfit.data.encoding import profiles
+from snugfit.data.spread import worker
+from snugfit.linear.solvers.newton import spread_passes
+from snugfit.runtime.progress import PlainLines
+from tests.helpers import labelled, write_libsvm
+from tests.linear.references import CASES, optimum, stated_objective
+
+
+@pytest.fixture
+def client():
+    options = {"processes": False, "dashboard_address": None, "memory_limit": 0}
+    with distributed.Client(n_workers=3, threads_per_worker=1, **options) as client:
+        yield client
+    assert not worker._kept
+
+
+def _assert_same_optimum(model, alone):
+    assert model.report_.converged
+    assert model.report_.bytes_moved["from_workers"] > 0
+    assert (model.report_.rows, model.coef_.shape) == (alone.report_.rows, alone.coef_.shape)
+    gaps = max(model.gap_ + alone.gap_, 1e-9)
+    assert model.report_.objective == pytest.approx(alone.report_.objective, rel=gaps)
+
+
+@pytest.mark.parametrize("name", ["logistic", "multinomial-l1", "hinge", "lasso", "poisson"])
+def test_weighted_parts_sorted_by_label_give_the_peers_optimum(client, name):
+    case = CASES[name]
+    X, y = labelled(case.labels, sparse=name == "lasso")
+    X, y, weights = X[np.argsort(y)], np.sort(y), np.arange(300) % 3
+    parts = da.from_array(X, ((10, 0, 90, 200), 5), asarray=False)
+    model = case.estimator(**case.parameters, tol=1e-3).fit(parts, da.from_array(y, 77), weights)
+    reached = stated_objective(model, X, y, weights)
+    assert -1e-8 <= 1 - optimum(case, X, y, weights) / reached <= model.gap_ <= 1e-3
+    assert model.report_.bytes_moved["to_workers"] > 0
+
+
+def test_frames_with_words_for_labels_are_fitted_and_scored(client):
+    X, y = labelled("classes")
+    X, y = pd.DataFrame(X).add_prefix("x"), pd.Series(np.array(["b", "a", "ccc"])[np.sort(y)])
+    parts, labels = dd.from_pandas(X, 4), dd.from_pandas(y, 4)
+    model, alone = (snugfit.LogisticRegression().fit(*each) for each in ((parts, labels), (X, y)))
+    _assert_same_optimum(model, alone)
+    assert list(model.feature_names_in_) == list(X.columns)
+    np.testing.assert_allclose(model.predict_proba(parts), alone.predict_proba(X), atol=1e-8)
+    assert model.evaluate(parts, labels) == pytest.approx(alone.evaluate(X, y))
+
+
+@pytest.mark.parametrize("model", [snugfit.RidgeCV(), snugfit.LassoCV(alphas=3, cv=2)], ids=repr)
+def test_cross_validation_scores_as_on_one_machine(client, model):
+    X, y = labelled("numbers")
+    y += 1e6 + np.arange(300) / 100
+    spread = clone(model).fit(da.from_array(X, 100), da.from_array(y, 100))
+    for key in ("strengths", "scores"):
+        found, expected = (each.report_.cross_validation[key] for each in (spread, model.fit(X, y)))
+        np.testing.assert_allclose(found, expected, 1e-6)
+
+
+@pytest.mark.parametrize("form", ["text", "store"])
+def test_one_file_is_cut_into_parts_that_agree_on_its_columns(client, cramp, tmp_path, form):
+    X, y = labelled("signs", sparse=True)
+    X = X.toarray()
+    X[:200] = X[:200] != 0  # only the last part has values, the first column and the last
+    X[:250, [0, -1]] = 0
+    path = write_libsvm(tmp_path / "a.svm", X, y, first_index=0)
+    path.write_text("# only a comment\n" * 250 + path.read_text())
+    if form == "store":
+        snugfit.convert(snugfit.Dataset(path), out=(path := tmp_path / "store"))
+    rest, held = snugfit.Dataset(path, client=client).split(0.2)
+    own_rest, own_held = snugfit.Dataset(path).split(0.2)
+    model, alone = (snugfit.LogisticRegression().fit(each) for each in (rest, own_rest))
+    _assert_same_optimum(model, alone)
+    assert model.evaluate(held) == pytest.approx(alone.evaluate(own_held))
+
+
+@pytest.mark.parametrize("form", ["files", "frame"])
+def test_a_table_gets_the_encoding_of_one_machine(client, monkeypatch, tmp_path, form):
+    monkeypatch.setattr(
+        profiles.LevelProfile.__init__, "__kwdefaults__", {"words": False, "most_levels": 150}
+    )
+    monkeypatch.setattr(profiles, "NAMED_LEVELS", 120)
+    rng, rows = np.random.default_rng(0), np.arange(600)
+    frame = pd.DataFrame(
+        {
+            "size": np.where(rows % 7, rng.normal(rows / 100), np.nan),
+            "shop": [f"s{k}" for k in rng.integers(5, size=600) + rows // 100],
+            "early": [f"e{k}" for k in rows % 400],
+            "late": [f"l{k}" for k in np.where(rows < 400, rows % 20, rows)],
+            "together": [f"t{k}" for k in rows // 2],
+            "day": pd.Timestamp("2020-01-01") + pd.to_timedelta(2 * rows, "D"),
+            "leak": (rows > 170) * 1.5,
+            "y": np.where(rows > 170, "yes", "no"),
+        }
+    )
+    for k in range(3):
+        frame[200 * k : 200 * (k + 1)].to_csv(tmp_path / f"{k}.csv", index=False)
+    source = tmp_path if form == "files" else dd.from_pandas(frame, 5)
+    notes = []
+    monkeypatch.setattr(PlainLines, "note", lambda _, text: notes.append(text))
+    data = snugfit.Dataset(source, target="y", client=client)
+    model = snugfit.LogisticRegression(verbose=1).fit(data)
+    alone = snugfit.LogisticRegression().fit(snugfit.Dataset(frame, target="y"))
+    assert list(model.get_feature_names_out()) == list(alone.get_feature_names_out())
+    _assert_same_optimum(model, alone)
+    assert [note for note in notes if '"leak" alone tells' in note]
+    np.testing.assert_allclose(model.decision_function(data), model.decision_function(frame))
+
+
+@pytest.mark.parametrize("name", ["logistic", "hinge"])
+def test_lost_parts_and_repeated_tasks_change_no_optimum(client, force, monkeypatch, name):
+    force("wide")  # where a hinge keeps a number for each row on the workers
+    case, own, calls = CASES[name], spread_passes.LocalPasses.answer, []
+    X, y = labelled("signs")
+
+    def answer(passes, question):
+        calls.append(question.seed)
+        if len(calls) == 8:
+            for key, parts in worker._kept.items():
+                for name in [name for name in parts if name == 0 or 0 in np.ravel(name)]:
+                    spoiled.append(worker._kept[key].pop(name))
+        own(passes, question)
+        return own(passes, question)
+
+    spoiled = []
+    answer.__qualname__, answer.__module__ = own.__qualname__, own.__module__
+    monkeypatch.setattr(spread_passes.LocalPasses, "answer", answer)
+    model = case.estimator(**case.parameters, tol=1e-3)
+    model.fit(da.from_array(X, (100, -1)), y)
+    for each in spoiled:
+        each.close()
+    assert spoiled
+    assert -1e-8 <= 1 - optimum(case, X, y) / stated_objective(model, X, y) <= model.gap_ <= 1e-3
+
+
+def test_workers_sum_gram_matrices_with_the_gpus_kernels(client):
+    X, y = labelled("numbers", rows=60, features=6)
+    model = snugfit.Ridge(device="cuda").fit(da.from_array(X, 60), y)
+    assert (model.report_.device, model.report_.peak_device_memory > 0) == ("cuda", True)
+    np.testing.assert_allclose(model.coef_, snugfit.Ridge().fit(X, y).coef_, atol=1e-6)
+
+
+def test_faults_name_their_place(client, tmp_path):
+    (path := tmp_path / "a.svm").write_text("1 1:1\n0 2:1\n" * 15 + "1 1:x\n")
+    X, y = np.ones((6, 2)), np.arange(6.0)
+    X[4, 1] = np.nan
+    for arguments, words in [
+        ([snugfit.Dataset(path, client=client)], r"a.svm after byte 126, line 10: "),
+        ([da.from_array(X, 3), y], "Partition 1: X, row 1, column 1: the value is NaN"),
+        ([da.ones((6, 2), chunks=3), y[:5]], "y has 5 rows, and X has 6"),
+        ([da.ones((0, 2)), y[:0]], "X has no rows"),
+        ([snugfit.Dataset(path, client=7)], "Give an open Dask client"),
+        ([snugfit.Dataset(path, client="nowhere://")], "There is no Dask scheduler at"),
+    ]:
+        with pytest.raises(snugfit.InputError, match=words):
+            snugfit.Ridge().fit(*arguments)
+
+
+def test_without_a_client_dask_collections_are_read_here():
+    X, y = labelled("numbers")
+    frame, coef = pd.DataFrame(X).assign(y=y), snugfit.Ridge().fit(X, y).coef_
+    np.testing.assert_allclose(snugfit.Ridge().fit(da.from_array(X, 99), y).coef_, coef)
+    whole, cut = (snugfit.Dataset(each, target="y") for each in (frame, dd.from_pandas(frame, 3)))
+    np.testing.assert_allclose(*(snugfit.Ridge().fit(each).coef_ for each in (whole, cut)))
+
+
+def test_the_command_takes_a_scheduler(client, tmp_path):
+    path = write_libsvm(tmp_path / "a.svm", *labelled("signs"))
+    command = ["train", str(path), "--out", str(tmp_path / "m"), "--validation", "0.2", "--json"]
+    spread, alone = (
+        json.loads(CliRunner().invoke(app, command + more, catch_exceptions=False).stdout)
+        for more in (["--scheduler", client.scheduler.address], [])
+    )
+    assert spread["bytes_moved"]["from_workers"] > 0
+    assert spread["validation"] == pytest.approx(alone["validation"])
+
+
+def test_a_worker_is_killed_and_none_passes_its_limit(tmp_path):
+    call = f"killing(Path({str(tmp_path)!r}), 30_000)"
+    script = f"from benchmarks.cluster import *; print(json.dumps({call}))"
+    found = json.loads(process.run(sys.executable, "-c", script).checked().stdout)
+    assert found["lost"] == 1
+    assert found["gap"] <= 1e-4
+    assert abs(found["excess"]) <= 1e-4
+    assert max(found["peaks"]) <= found["limit"] < found["pause"]
