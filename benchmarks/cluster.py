@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import statistics
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,7 +45,8 @@ def killing(folder: Path, rows: int) -> dict:
         def kill(_, name: str) -> None:
             if name == "Pass 4":
                 peaks.extend(client.run(meter.peak).values())
-                os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
+                victim = min(client.run(os.getpid).values())
+                threading.Timer(0.1, os.kill, (victim, signal.SIGKILL)).start()
 
         with mock.patch.multiple(PlainLines, stage=kill, note=lambda _, text: notes.append(text)):
             model = MODELS["Logistic"](verbose=1).fit(snugfit.Dataset(path, client=client))

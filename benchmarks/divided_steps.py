@@ -1,4 +1,4 @@
-"""Three steps of a model that is mostly weights: `LIMIT [fsdp|pipeline]`, alone or under torchrun.
+"""Three steps of a model that is mostly weights: `LIMIT`, or under torchrun `LIMIT WAY`.
 
 Its optimizer is not one that a plan may slice, so its state cannot go to disk.
 """
@@ -32,9 +32,11 @@ def main(limit: str, parallel: str | None = None) -> dict:
         nn.Sequential(nn.Linear(1024, 1024), nn.LayerNorm(1024), nn.Tanh()) for _ in range(40)
     )
     model, batch = nn.Sequential(*layers), torch.randn(2, 16, 1024)
-    if parallel == "fsdp":
+    if parallel in ("ddp", "fsdp"):
         batch = batch.chunk(dist.get_world_size(), 1)[dist.get_rank()]
     optimizer, batch = OwnAdam(model.parameters(), 1e-5), tuple(batch)
+    if parallel == "ddp":
+        model, parallel = nn.parallel.DistributedDataParallel(model), None
     try:
         plan = snugfit.nn.plan(model, optimizer, loss_fn, batch, limit, parallel=parallel)
     except snugfit.MemoryLimitError as error:

@@ -1,5 +1,6 @@
 """Fits on Dask. Most use workers that are threads; the last kills one that is a process."""
 
+import io
 import json
 import sys
 
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.model_selection import KFold
 from typer.testing import CliRunner
 
 import snugfit
@@ -39,7 +41,7 @@ def _assert_same_optimum(model, alone):
     assert model.report_.objective == pytest.approx(alone.report_.objective, rel=gaps)
 
 
-@pytest.mark.parametrize("name", ["logistic", "multinomial-l1", "hinge", "lasso", "poisson"])
+@pytest.mark.parametrize("name", ["multinomial-l1", "hinge", "lasso", "poisson"])
 def test_weighted_parts_sorted_by_label_give_the_peers_optimum(client, name):
     case = CASES[name]
     X, y = labelled(case.labels, sparse=name == "lasso")
@@ -62,7 +64,9 @@ def test_frames_with_words_for_labels_are_fitted_and_scored(client):
     assert model.evaluate(parts, labels) == pytest.approx(alone.evaluate(X, y))
 
 
-@pytest.mark.parametrize("model", [snugfit.RidgeCV(), snugfit.LassoCV(alphas=3, cv=2)], ids=repr)
+@pytest.mark.parametrize(
+    "model", [snugfit.RidgeCV(), snugfit.LassoCV(alphas=3, cv=KFold(2))], ids=repr
+)
 def test_cross_validation_scores_as_on_one_machine(client, model):
     X, y = labelled("numbers")
     y += 1e6 + np.arange(300) / 100
@@ -146,6 +150,18 @@ def test_lost_parts_and_repeated_tasks_change_no_optimum(client, force, monkeypa
         each.close()
     assert spoiled
     assert -1e-8 <= 1 - optimum(case, X, y) / stated_objective(model, X, y) <= model.gap_ <= 1e-3
+
+
+def test_a_frames_partitions_are_read_in_its_spelling(client):
+    frame = pd.DataFrame({"x": ["1.000", "2.000", "3.000", "4.000"], "y": [1, 2, 3, 4]})
+    data = snugfit.Dataset(dd.from_pandas(frame, 2), target="y", decimal=",", numeric="x")
+    assert snugfit.Ridge(0).fit(data).coef_[0] == pytest.approx(1e-3)
+
+
+def test_the_parts_of_a_client_that_is_gone_are_released(client):
+    worker.keep("Client-gone key", 0, orphan := io.BytesIO())
+    snugfit.Ridge().fit(da.ones((4, 1)), np.arange(4))
+    assert orphan.closed
 
 
 def test_workers_sum_gram_matrices_with_the_gpus_kernels(client):

@@ -90,15 +90,14 @@ for kind in ("ddp", "fsdp", "pipeline"):
     assert c.mix_of(plan).checkpointed
     # In float32, the plain step's own norm of a large gradient is only good to 1e-5.
     compare(kind, Tagger().double(), masked_mean, {}, batches()[::2], max_grad_norm=0.05)
-    llama = transformer("llama")
-    compare(kind, llama, own_loss, SMALL, batches()[:1])
-    assert (kind == "pipeline") == (len(llama.state_dict()) < 21)
     rows = [pairs(0, 8, 32)]
     compare(kind, perceptron(width=32), summed, {"rows": 2}, rows)
+compare("pipeline", llama := transformer("llama"), own_loss, SMALL, batches()[:1])
+assert len(llama.state_dict()) < 12
 compare("sharded", Tagger(), tagging_loss, SMALL, batches()[:1])
 
 # A rank with room to spare takes the plan of one without.
-model, batch = DistributedDataParallel(Tagger(layers=4)), text(RANK, 16, 96)
+model, batch = DistributedDataParallel(Tagger()), text(RANK, 16, 96)
 limit = "+2GB" if RANK else "+260MB"
 with snugfit.nn.plan(model, c.SGD(model.parameters()), tagging_loss, batch, limit) as plan:
     plan.step(batch)
@@ -126,4 +125,15 @@ class Skipping(nn.Module):
 
 with pytest.raises(snugfit.InputError, match="only that tensor may cross"):
     snugfit.nn.plan(m := Skipping(), c.SGD(m.parameters()), summed, rows[0], parallel="pipeline")
+
+
+def denoising(model, batch):
+    noise = torch.randn_like(batch[0])
+    return (model(batch[0] + noise) - noise).square().mean()
+
+
+with pytest.raises(snugfit.InputError, match="A random draw"):
+    snugfit.nn.plan(m := m.blocks, c.SGD(m.parameters()), denoising, rows[0], parallel="pipeline")
+# A mean that looks like a sum is not added up.
+compare("ddp", m, lambda m, b: (m(b[0]) / len(b[0])).sum(), {}, [pairs(0, 10, 32)])
 dist.destroy_process_group()

@@ -21,6 +21,14 @@ class Limit:
 
     ceiling: int
     above: int | None = None  # what the process held, if the limit was stated relative to that
+    is_auto: bool = False
+
+    @property
+    def setting(self) -> LimitSetting:
+        """As it was stated, for another process."""
+        if self.above is None:
+            return self.ceiling
+        return "auto" if self.is_auto else f"+{self.ceiling - self.above}"
 
     @classmethod
     def parse(cls, setting: LimitSetting) -> "Limit":
@@ -32,7 +40,7 @@ class Limit:
         else:
             return cls(parse_size(setting, "The memory limit"))
         held = meter.resident()
-        return cls(held + extra, held)
+        return cls(held + extra, held, text == "auto")
 
 
 def ceiling_of(setting: LimitSetting, held: int, spare: int) -> int:

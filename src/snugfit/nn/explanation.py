@@ -101,7 +101,7 @@ def _breakdown(decision: Decision) -> list[str]:
 def _techniques(decision: Decision, training: Training) -> Iterator[str]:
     mix, ledger = decision.mix, decision.chosen.ledger
     tier = "in host memory" if ledger.machine.is_cuda else "on disk"
-    if decision.rule:
+    if decision.rule and ledger.passes > 1:
         rows = "1 row" if mix.rows == 1 else f"up to {mix.rows} rows"
         how = "weighted by the count that the loss divides by" if decision.rule.is_mean else "added"
         yield f"{ledger.passes} micro-batches of {rows}, {how}"

@@ -66,21 +66,26 @@ class Planner:
                 freedom.guesses = guesses < _MOST_GUESSES
             elif not self._agrees(chosen.mix, whole, freedom):
                 continue
-            elif (is_split := any(team.gather(chosen.mix.rows < whole))) and self.split is None:
+            elif (
+                needs_rule := self._needs_rule(chosen.mix, whole, freedom)
+            ) and self.split is None:
                 freedom.floor = PLAIN
                 for_proof = self._prove(batch, traces, freedom, now, to_come + next_batch)
                 to_come //= 2 if self.split else 1  # the proof has loaded the rest
             else:
                 break
         for_step = apart + runtime + next_batch + _MARGIN + int(chosen.worst * _headroom(traces))
-        needed = 0 if found else self._advice(now, max(for_step, for_proof * is_split))
+        # Without the proof, a sum over processes would turn into their mean.
+        is_unproven = team.splits_rows and for_proof > 0 and self.split is None
+        for_proof *= needs_rule or is_unproven
+        needed = 0 if found and not is_unproven else self._advice(now, max(for_step, for_proof))
         return Decision(
             chosen,
             plain,
             base,
             now,
             head=traces.whole.head if chosen.mix.chunked_loss else None,
-            rule=self.split if is_split and isinstance(self.split, Rule) else None,
+            rule=self.split if needs_rule and isinstance(self.split, Rule) else None,
             obstacles=freedom.obstacles,
             is_measured=traces.is_real,
             needed=max(team.gather(needed)) or None,
@@ -109,9 +114,15 @@ class Planner:
         freedom = Freedom.of(self.training, traces, self.room.slow_bytes() + taken)
         if isinstance(self.split, str):
             freedom.forbid_splits(self.split)
+        for obstacle in filter(None, self.training.team.gather(freedom.split_obstacle)):
+            freedom.forbid_splits(obstacle)
         if self.last and self.last.mix.state_offloaded:  # moving it back would cost more
             freedom.state_is_away, freedom.updates = True, freedom.updates[1:] or [Update.SLICED]
         return freedom
+
+    def _needs_rule(self, mix: Mix, whole: int, freedom: Freedom) -> bool:
+        team = self.training.team
+        return any(team.gather(mix.rows < whole)) or (team.splits_rows and freedom.splits)
 
     def _agrees(self, mix: Mix, whole: int, freedom: Freedom) -> bool:
         """Whether all processes have this mix. If not, each is to take up the others' too."""

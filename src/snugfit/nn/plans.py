@@ -129,7 +129,7 @@ class Plan:
         return loss
 
     def close(self) -> None:
-        """The model and the optimizer are plain again."""
+        """The model and the optimizer are plain again, but what was divided stays so."""
         self._is_closed = True
         room = self._room
         # What is left in host memory would be of no use to a GPU.

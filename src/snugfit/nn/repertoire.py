@@ -1,5 +1,6 @@
 """The decisions made so far. One serves any batch that is no larger along any axis."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from snugfit.errors import InputError
@@ -26,7 +27,8 @@ class _Entry(NamedTuple):
 class Repertoire:
     def __init__(self, planner: Planner) -> None:
         self._planner, self._training = planner, planner.training
-        self._entries: list[_Entry] = []
+        self._entries: dict[int, _Entry] = {}  # by numbers that are the same in all processes
+        self._numbers = itertools.count()
         self._modes: object = None
 
     def decision_for(self, batch: Any) -> Decision:
@@ -37,7 +39,7 @@ class Repertoire:
             raise InputError("The batch has no rows.")
         self._notice_changes()
         nearest, is_near = self._nearest(shapes, size)
-        if nearest and (nearest.decision.is_plain or is_near):
+        if nearest and (is_near or all(self._training.team.gather(nearest.decision.is_plain))):
             return nearest.decision
         with without_decoding_cache(self._training.model):
             decision = self._planner.decide(batch)
@@ -49,8 +51,10 @@ class Repertoire:
                 error.add_note("This batch is larger than those before. Plan with the largest.")
             raise error
         if decision.mix.state_offloaded:  # it does not come back
-            self._entries = [each for each in self._entries if each.decision.mix.state_offloaded]
-        self._entries.append(_Entry(shapes, size, decision))
+            self._entries = {
+                k: each for k, each in self._entries.items() if each.decision.mix.state_offloaded
+            }
+        self._entries[next(self._numbers)] = _Entry(shapes, size, decision)
         self._planner.last = decision
         return decision
 
@@ -59,7 +63,7 @@ class Repertoire:
 
     def _nearest(self, shapes: Shapes, size: int) -> tuple[_Entry | None, bool]:
         """The smallest entry that covers the batch of every process, and whether it is near."""
-        own = {k: each.size for k, each in enumerate(self._entries) if each.covers(shapes)}
+        own = {k: each.size for k, each in self._entries.items() if each.covers(shapes)}
         found, sizes = zip(*self._training.team.gather((own, size)), strict=True)
         totals = {
             k: sum(each[k] for each in found) for k in own if all(k in each for each in found)
@@ -75,6 +79,6 @@ class Repertoire:
             [module.training for module in self._training.model.modules()],
             len(self._training.groups()),
         )
-        if modes != self._modes:
+        if any(self._training.team.gather(modes != self._modes)):
             self.forget()
             self._modes, self._planner.split = modes, self._training.team.proven

@@ -17,7 +17,7 @@ class Passes(NamedTuple):
 
     batch: Any
     most_rows: int  # in one of them
-    rule: Any  # for weighing them, if any process splits its batch
+    rule: Any  # for weighing them, if one has been proven
     loss_of: Callable[[Any], Tensor]
     backward: Callable[[Tensor], None]
     weights: list[Tensor]
@@ -29,6 +29,7 @@ class Team:
     gathered_bytes = 0  # of other processes' shares, during a forward pass
     words = ""  # for the printed plan
     proven: Any = None  # how a batch may be split, or why not, if no plan can find that out
+    splits_rows = False  # whether the processes' batches are parts of one
     may_be_plain = offloads = chunks = slices = True
 
     def gather(self, value: Value) -> list[Value]:

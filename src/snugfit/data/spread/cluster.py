@@ -34,20 +34,17 @@ class Done(NamedTuple):
 class Cluster:
     def __init__(self, client: Any, job: Job, stack: ExitStack) -> None:
         """`stack` ends what was begun on the cluster."""
-        self._job, limit = job, job.budget.limit
+        self._job = job
         self._client = stack.enter_context(_connect(client)) if isinstance(client, str) else client
         if not isinstance(self._client, distributed.Client) or self._client.status != "running":
             raise InputError(f"The client is {client!r}. Give an open Dask client, or an address.")
-        self.key = uuid.uuid4().hex
-        above = limit.above
-        self._terms = worker.Terms(
-            self.key, limit.ceiling if above is None else f"+{limit.ceiling - above}"
-        )
+        self.key = f"{self._client.id} {uuid.uuid4().hex}"
+        self._terms = worker.Terms(self.key, job.budget.limit.setting)
         self.bytes_sent = self.bytes_returned = 0
         self._noted: set[str] = set()
         self._size = len(self.addresses())
+        stack.callback(self._release, self.key)
         self.least_limit = self._inspect_workers()
-        stack.callback(self._release)
 
     def addresses(self) -> list[str]:
         while not (found := self._client.nthreads()):
@@ -124,7 +121,7 @@ class Cluster:
             found = self._client.run(worker.describe, self._terms, on_error="return")
         except ModuleNotFoundError as error:
             found = {"the cluster": error}
-        limits = []
+        limits, keys = [], set()
         for address, answer in found.items():
             if isinstance(answer, OSError):  # it has just been lost
                 continue
@@ -135,12 +132,22 @@ class Cluster:
                     "Install it on the scheduler and on every worker."
                 )
             limits.append(answer[1])
+            keys.update(answer[2])
+        if others := keys - {self.key}:  # a client that was killed has left its parts behind
+            alive = self._client.run_on_scheduler(_clients)
+            for key in others:
+                if key.split()[0] not in alive:
+                    self._release(key)
         return min(limits, default=0)
 
-    def _release(self) -> None:
+    def _release(self, key: str) -> None:
         if self._client.status == "running":
-            with suppress(OSError):
-                self._client.run(worker.release, self.key, on_error="ignore")
+            with suppress(OSError, ModuleNotFoundError):
+                self._client.run(worker.release, key, on_error="ignore")
+
+
+def _clients(dask_scheduler: Any) -> list[str]:
+    return list(dask_scheduler.clients)
 
 
 def _connect(address: str) -> Any:

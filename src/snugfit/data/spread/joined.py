@@ -34,6 +34,7 @@ class Common(NamedTuple):
     first_index: int | None
     weighted: bool
     share: Share | None
+    is_table: bool
 
 
 class Part(NamedTuple):
@@ -63,7 +64,9 @@ class Joined(Source):
     """Its rows have the numbers that they have in the whole of the data."""
 
     def __init__(self, parts: list[Part], first_rows: list[int], common: Common) -> None:
-        self.name, self.layout, self.features, self.first_index, self.weighted, self.share = common
+        self.name, self.layout, self.features, self.first_index, self.weighted, self.share, _ = (
+            common
+        )
         self._stores = [part.store for part in parts]
         self._owners = np.repeat(np.arange(len(parts)), [len(part.blocks) for part in parts])
         self._blocks = np.concatenate([part.blocks for part in parts])
@@ -77,7 +80,7 @@ class Joined(Source):
         self.labels = LabelCensus()
         # A table's parts name their labels alike. Each part of an array has only its own.
         self._names: list[Array | None] = [None] * len(parts)
-        if self._stores[0].encoding:
+        if common.is_table:
             self.label_names = self._stores[0].label_names
         else:
             lists = (store.label_names for store in self._stores)

@@ -24,8 +24,8 @@ from snugfit.runtime.threads import Result
 
 _DASK_BYTES = 80 * MB  # of a worker, beyond an ordinary process
 _PIECE_BYTES = 4 * MB
-_MOST_LOSSES = 5  # of one part in a row
-_PAUSE_SECONDS = 0.1
+_MOST_LOSSES = 5  # in one pass
+_PAUSE_SECONDS, _MOST_MISSES = 0.1, 7  # after which a worker that takes no task counts as lost
 
 
 class Recipe(NamedTuple):
@@ -106,9 +106,15 @@ class Spread(Source):
     ) -> Iterator[Result]:
         """Each wanted part is in exactly one of the results."""
         common = Common(
-            self.name, self.layout, self.features, self.first_index, self.weighted, self.share
+            self.name,
+            self.layout,
+            self.features,
+            self.first_index,
+            self.weighted,
+            self.share,
+            self.encoding is not None,
         )
-        visit, losses = partial(_visit, self.cluster.key, common, work), 0
+        visit, losses, misses = partial(_visit, self.cluster.key, common, work), 0, 0
         while asked := [each for each in self._holdings if wanted.intersection(each.parts)]:
             orders = [
                 Order(each.address, ({part: self._first_row[part] for part in each.parts}, piece))
@@ -124,18 +130,20 @@ class Spread(Source):
                     self.bytes_from_disk += done.result[1]
                     yield done.result[0]
                     del done
-            if missed and (losses := losses + self._recover(missed)) > _MOST_LOSSES:
+            is_lost = bool(missed) and self._recover(missed, misses)
+            losses, misses = losses + is_lost, 0 if is_lost else misses + 1
+            if losses > _MOST_LOSSES:
                 raise InputError(
                     f"Workers were lost {losses} times in one pass over {self.name}. See their "
                     "logs. If they run out of memory, give them more, or less other work."
                 )
 
-    def _recover(self, missed: list[tuple[_Holding, str]]) -> bool:
+    def _recover(self, missed: list[tuple[_Holding, str]], misses: int) -> bool:
         """Given where each one's task ran. Returns whether any was lost."""
-        alive = self.cluster.addresses()
+        alive = self.cluster.addresses() if misses < _MOST_MISSES else []
         lost = [each for each, ran in missed if each.address == ran or each.address not in alive]
-        if not lost:  # an idle worker took the task from the busy one that has the parts
-            time.sleep(_PAUSE_SECONDS)
+        if not lost:  # an idle worker took the task from a busy or paused one
+            time.sleep(_PAUSE_SECONDS * 2**misses)
             return False
         for holding in lost:
             self.cluster.note(f"Worker {holding.address} is lost. Its part is being read again.")
@@ -190,6 +198,7 @@ def _load_and_keep(
     except InputError as error:
         raise InputError(f"{within.format(number)}{error}") from None
     summary = part.summary()
+    part.store.encoding = None  # which may take megabytes for each part
     worker.keep(key, number, part)
     return summary
 

@@ -31,7 +31,10 @@ def of_table(
     def orders(table: Table) -> list[Order]:
         if is_dask(data.source):
             partitions = enumerate(data.source.to_delayed())
-            return [Order(None, (partition_name(k),), (each,)) for k, each in partitions]
+            return [
+                Order(None, ((partition_name(k), table.spelling),), (each,))
+                for k, each in partitions
+            ]
         groups = zip(addresses * 2, grouped(files, len(addresses)), strict=False)
         return [Order(at, ([files[k] for k in run], table.of_files(run))) for at, run in groups]
 
@@ -52,7 +55,7 @@ def of_table(
 
 
 def _on_table(work: Callable[[Table, Job], Any], whence: Any, held: Any, job: Job) -> Any:
-    """Given files and their table, or a name and a frame."""
+    """Given files and their table, or a name with a spelling, and a frame."""
     load_table_reader(job)
     if isinstance(held, Table):
         files: list[InputFile] = whence
@@ -61,7 +64,7 @@ def _on_table(work: Callable[[Table, Job], Any], whence: Any, held: Any, job: Jo
         result = work(held, job)
         cache.require_unchanged(files, stamp)
         return result
-    return work(open_table(Dataset(held)).renamed(whence), job)
+    return work(open_table(Dataset(held)).as_part_of(*whence), job)
 
 
 def _store(conversion: Conversion, table: Table, job: Job) -> Part:

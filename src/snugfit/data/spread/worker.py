@@ -1,6 +1,7 @@
 """What runs on a Dask worker: one job for each task, and the parts that it keeps between them."""
 
 import pickle
+import resource
 import sys
 from collections import deque
 from dataclasses import dataclass
@@ -17,8 +18,10 @@ from snugfit.runtime.progress import Progress
 
 VERSION = sys.modules["snugfit"].__version__
 _BELOW_THE_PAUSE = 0.95
+_MANY_PARTS = 200
 
 _kept: dict[str, dict[object, Any]] = {}  # by client's key
+_limits: dict[str, int] = {}
 _released: deque[str] = deque(maxlen=1000)  # a task may outlast the release of its key
 
 
@@ -47,9 +50,9 @@ class _Notes(Progress):
         self.notes.append(text)
 
 
-def describe(terms: Terms, dask_worker: Any) -> tuple[str, int]:
-    """snugfit's version here, and the limit."""
-    return VERSION, _limit(terms, dask_worker)
+def describe(terms: Terms, dask_worker: Any) -> tuple[str, int, list[str]]:
+    """snugfit's version here, the limit, and the keys that have parts."""
+    return VERSION, _limit(terms, dask_worker), list(_kept)
 
 
 def serve(terms: Terms, work: bytes, *inputs: Any) -> Reply:
@@ -58,6 +61,7 @@ def serve(terms: Terms, work: bytes, *inputs: Any) -> Reply:
     limit = _limit(terms, worker)
     try:
         with start_job(limit, worker.state.nthreads, progress) as job:
+            job.budget.require(len(work), "what the client sends")
             given = [pickle.loads(each) if isinstance(each, bytes) else each for each in inputs]
             result = cloudpickle.dumps(pickle.loads(work)(*given, job))
     except LostError:
@@ -77,6 +81,10 @@ def keep(key: str, name: object, source: Any) -> None:
     if earlier := _kept.setdefault(key, {}).get(name):
         earlier.close()
     _kept[key][name] = source
+    if len(_kept[key]) == _MANY_PARTS:  # each is an open file
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
+        )
     if key in _released:
         release(key)
 
@@ -90,13 +98,18 @@ def kept(key: str, name: object) -> Any:
 
 def release(key: str) -> None:
     _released.append(key)
+    _limits.pop(key, None)
     for source in _kept.pop(key, {}).values():
         source.close()
 
 
 def _limit(terms: Terms, worker: Any) -> int:
-    stated = Limit.parse(terms.memory_limit).ceiling
-    return min(stated, _dask_limit(worker) or Limit.parse("auto").ceiling)
+    """Settled once, or one that is relative would climb."""
+    if terms.key not in _limits:
+        most = _dask_limit(worker) or Limit.parse("auto").ceiling
+        is_auto = terms.memory_limit == "auto"
+        _limits[terms.key] = most if is_auto else min(most, Limit.parse(terms.memory_limit).ceiling)
+    return _limits[terms.key]
 
 
 def _dask_limit(worker: Any) -> int:

@@ -6,18 +6,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from snugfit.data.tables.part import Cells, Part, Piece, Slice, bytes_of, numbered
+from snugfit.data.tables.part import BATCH_BYTES, Cells, Part, Piece, Slice, bytes_of, numbered
 from snugfit.errors import InputError
 from snugfit.memory.budget import Budget
 
+_FETCHED_BYTES = 2 * BATCH_BYTES
+
 
 class FramePart(Part):
-    def __init__(self, frame: Any, name: str = "The frame") -> None:
+    def __init__(self, frame: Any, name: str = "The frame", first_row: int = 0) -> None:
         if not hasattr(frame, "__len__"):
             raise InputError(
                 "The frame is lazy. Collect it, or write it to Parquet and pass the path."
             )
-        self._frame, self.name = frame, name
+        self._frame, self.name, self._first_row = frame, name, first_row
         names = (
             frame.column_names if isinstance(frame, pa.Table | pa.RecordBatch) else frame.columns
         )
@@ -30,7 +32,7 @@ class FramePart(Part):
 
         done, total = 0, len(self._frame)
         for size, cells in self.slices(take, total):
-            ready = functools.partial(numbered, self.name, done, cells, size)
+            ready = functools.partial(numbered, self.name, self._first_row + done, cells, size)
             done += size
             yield Piece(ready, done / total)
 
@@ -52,14 +54,19 @@ class FramePart(Part):
 
 
 class DaskFramePart(FramePart):
-    """Brought to this process one partition at a time."""
+    """Brought to this process a few rows at a time."""
 
     def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
         count = self._frame.npartitions
         for number, partition in enumerate(self._frame.to_delayed()):
-            part = FramePart(partition.compute(), partition_name(number))
-            for piece in part.pieces(columns, budget):
-                yield piece._replace(share_done=(number + piece.share_done) / count)
+            partition = partition.persist()
+            rows, _ = partition.shape.compute()
+            size = partition.memory_usage(deep=True).sum().compute()
+            step = max(1, rows * _FETCHED_BYTES // max(1, int(size)))
+            for start in range(0, rows, step):
+                some = partition.iloc[start : start + step].compute()
+                for piece in FramePart(some, partition_name(number), start).pieces(columns, budget):
+                    yield piece._replace(share_done=(number + start / rows) / count)
 
 
 def partition_name(number: int) -> str:

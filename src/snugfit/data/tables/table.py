@@ -194,8 +194,15 @@ class Table:
         table._members = [self._members[place] for place in places]
         return table
 
-    def renamed(self, name: str) -> "Table":
-        self.name = self._members[0].part.name = name
+    @property
+    def spelling(self) -> Spelling:
+        """Of the first file, or of the frame."""
+        return self._members[0].part.spelling
+
+    def as_part_of(self, name: str, spelling: Spelling) -> "Table":
+        """A frame that is a partition of another is read as that one is."""
+        part = self._members[0].part
+        self.name, part.name, part.spelling = name, name, spelling
         return self
 
     def expect_words(self) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import check_cv
 
+from snugfit.data.dataset import client_of
 from snugfit.errors import InputError
 from snugfit.linear.cross_validation import DEFAULT_FOLDS, STREAMED, Fold, Scorer
 from snugfit.linear.estimators.plain import plain_with
@@ -26,6 +27,8 @@ def folds_of(
         if not (cv is None or isinstance(cv, numbers.Integral)):
             raise InputError("A Dataset is split at random, so cv must be the number of folds.")
         return DEFAULT_FOLDS if cv is None else int(cv)
+    if client_of(training.X) and (cv is None or isinstance(cv, numbers.Integral)):
+        return DEFAULT_FOLDS if cv is None else int(cv)  # a splitter's would travel in each pass
     y = np.asanyarray(training.y)
     if y.dtype.kind == "f" and not np.isfinite(y).all():
         row = np.argwhere(~np.isfinite(y))[0, 0]

@@ -3,15 +3,19 @@
 It is read off one fake forward pass, in which each storage carries the set of what it came from.
 """
 
+import pickle
+import random
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from snugfit.errors import InputError
 from snugfit.nn.blocks import wrapped_forward
 from snugfit.nn.tracing.lifetimes import Lifetimes, Storage
 from snugfit.nn.tracing.operators import Call, strided
@@ -45,7 +49,8 @@ def find_chain(training: Training, batch: Any) -> Chain:
 
     def observe(call: Call, _: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         changed = [*outputs, *call.written()]
-        origins.update(dict.fromkeys(map(lifetimes.storage_of, changed), of(inputs)))
+        drawn = {len(needs) - 1} if call.is_random else set()  # another stage would draw otherwise
+        origins.update(dict.fromkeys(map(lifetimes.storage_of, changed), of(inputs) | drawn))
 
     def enter(_: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         needs.append(of([args[0]]))
@@ -58,9 +63,19 @@ def find_chain(training: Training, batch: Any) -> Chain:
             origins[lifetimes.storage_of(tensor)] = frozenset([name])
         for link in links:
             stack.enter_context(model.get_submodule(link.name).register_forward_pre_hook(enter))
+        before = _other_generators()
         with lifetimes:
             loss = training.loss(batch)
+        if _other_generators() != before:
+            raise InputError(
+                "The step draws from Python's or NumPy's generator, and each stage of a pipeline "
+                "would draw otherwise. Draw in the loader, and put the numbers into the batch."
+            )
         return Chain(links, [*needs, of([loss])])
+
+
+def _other_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _find_links(training: Training, batch: Any) -> list[Link]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,10 +25,13 @@ from snugfit.nn.traces import Traces
 from snugfit.nn.training import Training
 
 _PARTS_PER_STAGE = 4  # that a batch is taken to run in, for the balance
+_CUT = weakref.WeakSet[Any]()
 
 
 def as_stage(training: Training, batch: Any, room: Room, tier: Tier) -> Training:
     group = Group()
+    if training.model in _CUT:
+        raise InputError("The model has been cut into stages already. Build and load it anew.")
     require_same_batch(group, batch)
     traces = Traces(training, batch, room.device_type, lambda: None)
     _check(training, traces)
@@ -42,6 +46,7 @@ def as_stage(training: Training, batch: Any, room: Room, tier: Tier) -> Training
     weights = dict(training.model.named_parameters())
     holders = {name: [k for k, each in enumerate(needs) if name in each] for name in weights}
     stage = Stage(training.loss_fn, chain.links, stretches[rank])
+    _CUT.add(training.model)
     _keep_only(training, needs[rank], stage.skipped, device_for(training.device))
     shared = [
         (weights[name] if rank in ranks else None, tuple(ranks))
@@ -114,8 +119,8 @@ def _balanced(training: Training, traces: Traces, chain: Chain, stages: int) -> 
     if size == math.inf:
         raise InputError(
             f"The model cannot be cut into {stages} stages: it has {len(chain.links)} blocks that "
-            "return a tensor like their input, and only that tensor may cross a cut. "
-            'Use parallel="fsdp", or fewer processes.'
+            "return a tensor like their input, and only that tensor may cross a cut. A random draw "
+            'that both sides use belongs in the batch. Or use parallel="fsdp", or fewer processes.'
         )
     return ends
 

@@ -100,7 +100,7 @@ class Pipeline(Group):
         trace, passes = ledger.trace, ledger.passes
         born, sizes = trace.storages["born"], trace.storages["size"]
         saved = sizes[(born < trace.backward_start) & (ledger.died >= trace.backward_start)].sum()
-        waiting = min(passes, self.size - self._rank) - 1
+        waiting = (passes if passes < self.size else self.size - self._rank) - 1
         ledger.hold(Kind.ACTIVATIONS, 0, trace.end - 1, waiting * saved)
         ledger.hold_always(
             Kind.WORKSPACE, _COPIES_AT_THE_CUTS * self._stage.row_bytes * ledger.setting.rows
@@ -110,7 +110,9 @@ class Pipeline(Group):
     def make(self, passes: Passes) -> Tensor:
         require_same_batch(self, passes.batch)
         rows = count_rows(passes.batch)
-        each = max(k for k in range(1, min(passes.most_rows, rows) + 1) if rows % k == 0)
+        # With fewer parts than stages, each would hold all their activations at once.
+        most = min(passes.most_rows, max(1, rows // self.size)) if passes.rule else rows
+        each = max(k for k in range(1, most + 1) if rows % k == 0)
         parts = split(passes.batch, each)  # all alike, as the schedule needs
         schedule, nothing = self._schedule_for(parts), torch.empty(len(parts), 0)
         self._runner.begin(passes, parts)

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from snugfit.errors import InputError
 from snugfit.nn.blocks import wrapped_forward
+from snugfit.nn.ledger import Kind, Ledger
 from snugfit.nn.parallel.rows import OwnRows
 from snugfit.nn.team import Passes
 from snugfit.nn.training import LossFunction, Training
@@ -20,13 +21,20 @@ from snugfit.nn.trees import map_tensors
 class _Replica(OwnRows):
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         super().__init__(wrapper.process_group)
-        self._wrapper = wrapper
+        self._wrapper, self._has_exchanged = wrapper, False
         self.words = f"Each of {self.size} processes has this plan. They exchange gradients once."
+
+    def account(self, ledger: Ledger) -> None:
+        """The wrapper's buckets are allocated, but on a CPU take no memory until they are used."""
+        if not (self._has_exchanged or ledger.machine.is_cuda):
+            weights = ledger.trace.weights
+            ledger.hold_always(Kind.GRADIENTS, weights["size"][weights["trainable"]].sum())
 
     def make(self, passes: Passes) -> Tensor:
         with torch.no_grad():  # it shares the buffers now, and then not between the two passes
             self.exchanging(torch.empty(0))
-        return super().make(passes)
+        loss, self._has_exchanged = super().make(passes), True
+        return loss
 
     def exchanging(self, loss: Tensor) -> Tensor:
         """The wrapper takes the loss for its module's output, and so awaits its backward pass."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from snugfit.nn.batches import split
 from snugfit.nn.parallel.group import Group
 from snugfit.nn.team import Passes
-from snugfit.nn.techniques.loss_terms import form_of, is_sum, terms_of
+from snugfit.nn.techniques.loss_terms import form_of, terms_of
 from snugfit.nn.techniques.micro_batches import Rule, UnevenError, Weigher, rescale
 
 
@@ -26,6 +26,8 @@ class _Told(NamedTuple):
 
 class OwnRows(Group):
     """The library averages the gradients over the processes."""
+
+    splits_rows = True
 
     def make(self, passes: Passes) -> Tensor:
         parts, weigher = split(passes.batch, passes.most_rows), None
@@ -46,7 +48,7 @@ class OwnRows(Group):
             if rule.is_mean:
                 total, expected = total + counted, expected or counted * rounds
             else:
-                total = expected = 1 if all(map(is_sum, terms)) else self.size
+                total = expected = 1 if passes.rule else self.size  # only a proof shows a sum
             weighted += sum(each.loss * each.weight for each in told if each.weight)
             like, factor = loss.detach(), self.size * (own.weight or 0) / (expected or 1)
             loss = loss * factor if factor else silenced(loss)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-_MEAN, _SUM = 1, 2  # ATen's codes for those reductions
+_MEAN = 1  # ATen's code for that reduction
 _PASSING = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze")
 
 
@@ -24,11 +24,6 @@ def terms_of(loss: Tensor) -> list[Term]:
 def form_of(terms: list[Term]) -> tuple[tuple[bool, int], ...]:
     """What must stay the same from batch to batch."""
     return tuple((term.divisor is None, len(term.factors)) for term in terms)
-
-
-def is_sum(term: Term) -> bool:
-    node = term.node
-    return node.name().startswith("SumBackward") or getattr(node, "_saved_reduction", 0) == _SUM
 
 
 def is_empty_ratio(loss: Tensor) -> bool:
