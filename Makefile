@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-all lint bench clean
 
 demo: .venv/demo $(DEMO)/clicks.svm $(DEMO)/held-out.svm $(DEMO)/flights.csv
 	@ls -lh $(DEMO)/clicks.svm
@@ -13,7 +14,10 @@ demo: .venv/demo $(DEMO)/clicks.svm $(DEMO)/held-out.svm $(DEMO)/flights.csv
 	$(BIN)/snugfit inspect $(DEMO)/flights.model
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m 'not thorough'
+
+test-all: .venv/dev
+	$(PYTEST)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,15 +1,23 @@
 import gc
+import math
 import os
+import signal
 from pathlib import Path
 
 import pytest
 
+from snugfit.data import arrays, source
+from snugfit.linear.solvers import plan, routes
+from snugfit.linear.solvers.newton import column_set, costs, sizes
+
+PLAN = plan.Plan
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # planning compiles many times
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
 
 def pytest_collection_finish():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
     gc.freeze()  # or every collection would search the frameworks' millions of objects
 
 
@@ -19,3 +27,39 @@ def cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SNUGFIT_CACHE_DIR", str(folder))
     monkeypatch.delenv("SNUGFIT_CACHE_SIZE", raising=False)
     return folder
+
+
+@pytest.fixture
+def cramp(monkeypatch):
+    """Blocks of 8 rows, and a way to override the plan, so that small data has to stream."""
+    monkeypatch.setattr(source, "BLOCK_ROWS", 8)
+    monkeypatch.setattr(arrays, "BLOCK_ROWS", 8)
+
+    def override(window_bytes, fast=None, spill=False):
+        def cramped(shape, threads, *_):
+            return PLAN(shape if fast is None else shape._replace(fast=fast), threads, spill, 3000)
+
+        monkeypatch.setattr(plan, "WINDOW_BYTES", window_bytes)
+        monkeypatch.setattr(plan, "Plan", cramped)
+
+    return override
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Send small data down a route that only large data takes."""
+
+    def choose(route):
+        if route != "chosen":
+            monkeypatch.setattr(routes, "starts_on_duals", lambda *_: route == "dual")
+            monkeypatch.setattr(routes, "patience", lambda *_: math.inf)
+            monkeypatch.setattr(costs.Costs, "is_tiny", lambda *_: False)
+        if route in ("sampled", "wide"):
+            monkeypatch.setattr(costs.Costs, "is_cheap", lambda *_: False)
+            monkeypatch.setattr(column_set, "_FIRST_COLUMNS", 2)
+        if (
+            route == "wide"
+        ):  # most features have only their diagonal, and a support outgrows its set
+            monkeypatch.setattr(sizes, "side_within", lambda *_: 5)
+
+    return choose

@@ -1,14 +1,23 @@
 """Generated problems, and answers worked out without snugfit."""
 
+import io
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+
 import numpy as np
+import pytest
 import scipy.sparse
 import scipy.special
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC, LinearSVC
 
+from benchmarks.process import Run
+from snugfit.cli import app
 from snugfit.data.opening import open_source
 from snugfit.data.windows import Window, WindowShape
 from snugfit.runtime.job import start_job
+
+thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
 EPSILON = 0.3
 LOSS_FORMULAS = {
@@ -99,6 +108,16 @@ def assert_same_matrix(left, right):
     left, right = scipy.sparse.csr_matrix(left), scipy.sparse.csr_matrix(right)
     assert left.shape == right.shape
     assert (left != right).nnz == 0
+
+
+def command(*arguments):
+    """As `process.snugfit`, but in this process, which is seconds faster and measures nothing."""
+    out, err = (io.TextIOWrapper(io.BytesIO(), write_through=True) for _ in range(2))
+    with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ending:
+        app.run(list(map(str, arguments)))
+    return Run(
+        ending.value.code, 0, 0, 0, *(each.buffer.getvalue().decode() for each in (out, err))
+    )
 
 
 def write_libsvm(path, X, y, first_index=1):

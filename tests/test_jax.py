@@ -87,6 +87,7 @@ def test_a_plain_plan_never_splits_a_larger_batch():
     _assert_same(planned(*larger), jax.jit(jax.value_and_grad(mean_loss))(*larger))
 
 
+@pytest.mark.thorough
 def test_a_refusal_gives_its_cause_and_a_limit_that_fits():
     params, batch = problem(depth=1)
     limit = f"+{planning._UNSEEN_ON_A_CPU + 2_500_000}"

@@ -14,6 +14,7 @@ import pytest
 
 import snugfit
 from benchmarks import clicks, parquet, process
+from tests.helpers import thorough
 
 MB = 10**6
 
@@ -89,7 +90,7 @@ def test_memory_does_not_grow_with_rows(tmp_path):
     [
         "--model lasso --alpha 1e-3",
         "--model ridge --cv 2 --strengths 10,100",
-        "--model poisson --alpha 0 --max-passes 6",
+        thorough("--model poisson --alpha 0 --max-passes 6"),
     ],
 )
 def test_regressions_on_a_million_features(tmp_path, options):
@@ -104,7 +105,7 @@ def test_regressions_on_a_million_features(tmp_path, options):
     "fit",
     [
         "LogisticRegression(C=0.01, tol=0.01, memory_limit='+100MB').fit(data)",
-        "LassoCV(alphas=8, eps=0.1, cv=3, memory_limit='+120MB').fit(data)",
+        thorough("LassoCV(alphas=8, eps=0.1, cv=3, memory_limit='+120MB').fit(data)"),
         "RidgeCV(memory_limit='+120MB').fit(data)",
     ],
 )
@@ -147,7 +148,7 @@ print(meter.peak() - before)
     assert (tmp_path / "m").stat().st_size > 80 * MB
 
 
-@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("order", ["C", thorough("F")])
 def test_a_memory_map_larger_than_the_limit(tmp_path, order):
     X = np.random.default_rng(0).standard_normal((250_000, 200), np.float32)
     np.save(path := tmp_path / "X.npy", np.asarray(X, order=order))
@@ -166,7 +167,7 @@ print(model.report_.memory_limit, model.coef_.argmax())
     assert strongest == 0
 
 
-@pytest.mark.parametrize("form", ["csv", "parquet", "arrow", "feather"])
+@pytest.mark.parametrize("form", ["csv", "parquet", thorough("arrow"), thorough("feather")])
 def test_a_table_in_one_huge_group_keeps_to_the_limit(tmp_path, form):
     path = clicks.csv_file(tmp_path, 400_000)
     if form != "csv":
@@ -190,7 +191,9 @@ def test_a_table_in_one_huge_group_keeps_to_the_limit(tmp_path, form):
         file.unlink()
 
 
-@pytest.mark.parametrize("name", ["wide.csv", "wide.parquet", "long.parquet", "long.arrow"])
+@pytest.mark.parametrize(
+    "name", ["wide.csv", thorough("wide.parquet"), "long.parquet", thorough("long.arrow")]
+)
 def test_very_wide_tables_and_rows_that_turn_long(tmp_path, name):
     if name.startswith("wide"):
         frame = pd.DataFrame(np.random.default_rng(0).integers(9, size=(400, 3000))).add_prefix("v")

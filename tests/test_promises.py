@@ -3,13 +3,17 @@
 A folder of fixtures is never made again. A new format version gets a new folder.
 """
 
+import inspect
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 
 import snugfit
+from snugfit.cli.app import app
 
 VERSIONS = sorted((Path(__file__).parent / "fixtures").iterdir())
 
@@ -49,6 +53,33 @@ def test_the_public_names_for_networks():
         "watch",
     ]
     assert [name for name in dir(nn.Plan) if name[0] != "_"] == ["close", "predicted_peak", "step"]
+
+
+def test_every_flag_and_parameter_that_was_released_is_still_there():
+    """A new one goes into the file. None is ever taken out of it."""
+    released = json.loads((Path(__file__).parent / "surface.json").read_text())
+    found = surface()
+    assert found.keys() == released.keys()
+    for name, parts in released.items():
+        assert sorted(found[name]) == sorted(parts), name
+
+
+def surface():
+    import snugfit.jax
+    import snugfit.nn
+
+    found = {
+        f"snugfit {name}": [flag for p in each.params for flag in (*p.opts, *p.secondary_opts)]
+        for name, each in typer.main.get_command(app).commands.items()
+    }
+    for package in (snugfit, snugfit.nn, snugfit.jax):
+        for name in set(package.__all__) - {"InputError", "Plan", "Watch"}:
+            parameters = inspect.signature(getattr(package, name)).parameters.values()
+            found[f"{package.__name__}.{name}"] = [
+                p.name if p.kind == p.KEYWORD_ONLY else f"{place}: {p.name}"
+                for place, p in enumerate(parameters)
+            ]
+    return found
 
 
 def test_the_public_names():

@@ -12,7 +12,7 @@ from sklearn import metrics
 
 import snugfit
 from benchmarks import process
-from tests.helpers import labelled, objective, problem, reference_optimum, write_libsvm
+from tests.helpers import command, labelled, objective, problem, reference_optimum, write_libsvm
 
 X, y = problem(sparse=True)
 
@@ -48,7 +48,7 @@ def test_convert_train_predict_evaluate(tmp_path, data):
 )
 def test_the_svm(tmp_path, data, options, loss):
     options = ["--model", "svm", "--no-intercept", *options]
-    process.snugfit("train", data, "--out", tmp_path / "m", *options).checked()
+    command("train", data, "--out", tmp_path / "m", *options).checked()
     model = snugfit.load(tmp_path / "m")
     reached = objective(loss, 1, X, y, model.coef_, model.intercept_)
     assert reached == pytest.approx(reference_optimum(loss, 1, X, y, False), rel=1e-4)
@@ -81,24 +81,22 @@ def test_each_model_is_the_estimators(tmp_path, options, kind, estimator):
     X, y = labelled(kind, sparse=True)
     data, model = write_libsvm(tmp_path / "data.svm", X, y), tmp_path / "m"
     outputs = ["--out", model, "--report", tmp_path / "r.html", "--validation", data, "--json"]
-    ran = process.snugfit("train", data, *options.split(), *outputs).checked()
+    ran = command("train", data, *options.split(), *outputs).checked()
     for name, value in estimator.fit(X, y).evaluate(X, y).items():
         assert json.loads(ran.stdout)["validation"][name] == (value and pytest.approx(value, 1e-4))
     np.testing.assert_allclose(snugfit.load(model).coef_, estimator.coef_, atol=1e-3)
     if kind in ("counts", "classes"):
-        header, *rows = csv.reader(
-            process.snugfit("predict", model, data).checked().stdout.splitlines()
-        )
+        header, *rows = csv.reader(command("predict", model, data).checked().stdout.splitlines())
         numbers = np.array(rows, float)
         np.testing.assert_allclose(numbers[:, 0], estimator.predict(X), 1e-6)
         assert header[1:] == [f"probability_{k}" for k in getattr(estimator, "classes_", [])]
-        assert "index " in process.snugfit("inspect", model).checked().stdout
+        assert "index " in command("inspect", model).checked().stdout
 
 
 def test_cross_validation_shows_its_scores_and_takes_the_best(tmp_path):
     data = write_libsvm(tmp_path / "data.svm", *labelled("numbers", sparse=True))
     options = ["--model", "ridge", "--cv", 4, "--strengths", "1e5,1,1e3", "--out", tmp_path / "m"]
-    lines = process.snugfit("train", data, *options).checked().stdout.splitlines()
+    lines = command("train", data, *options).checked().stdout.splitlines()
     errors = [float(line.split()[1]) for line in lines[1:4]]
     assert errors[1] < errors[2] < errors[0]
     assert lines[2].endswith("chosen")
@@ -106,7 +104,7 @@ def test_cross_validation_shows_its_scores_and_takes_the_best(tmp_path):
 
 
 def test_a_fit_that_stops_short_warns(tmp_path, data):
-    ran = process.snugfit("train", data, "--out", tmp_path / "m", "--max-passes", 3, "--json")
+    ran = command("train", data, "--out", tmp_path / "m", "--max-passes", 3, "--json")
     report = json.loads(ran.checked().stdout)
     assert not report["converged"]
     assert (
@@ -125,7 +123,7 @@ def test_a_fit_that_stops_short_warns(tmp_path, data):
         ("1 1:1\n0 2:1\n", ["--alpha", "2"], "--alpha does not apply to --model logistic"),
         ("", [], "bad.svm holds no rows"),
         ("1 1:1\n0 99999999999:1\n", [], "bad.svm, line 2: the index"),
-        ("1 1:1\n0 2000000000:1\n", ["--memory-limit", "1GB"], "2,000,000,000"),
+        ("1 1:1\n0 2000000000:1\n", ["--memory-limit", "+1GB"], "2,000,000,000"),
         ("1 1:1\n0 2:1\n", ["--memory-limit", "100MB"], "Raise the limit to"),
         ("1 1:1\n0 2:1\n", ["--memory-limit", "plenty"], "not a size"),
         ("1 1:1\n0 2:1\n", ["missing.svm"], "missing.svm does not exist"),
@@ -134,7 +132,7 @@ def test_a_fit_that_stops_short_warns(tmp_path, data):
 )
 def test_a_fault_gives_one_message_and_no_output(tmp_path, text, options, message):
     (tmp_path / "bad.svm").write_text(text)
-    ran = process.snugfit("train", tmp_path / "bad.svm", "--out", tmp_path / "m", *options)
+    ran = command("train", tmp_path / "bad.svm", "--out", tmp_path / "m", *options)
     (line,) = (line for line in ran.stderr.splitlines() if not line.startswith("Compiling"))
     assert line.startswith("error: ")
     assert message in line
@@ -142,16 +140,16 @@ def test_a_fault_gives_one_message_and_no_output(tmp_path, text, options, messag
     assert [path.name for path in tmp_path.iterdir()] == ["bad.svm"]
 
 
-@pytest.mark.parametrize("command", ["train", "convert"])
-def test_an_input_is_never_overwritten(data, command):
+@pytest.mark.parametrize("name", ["train", "convert"])
+def test_an_input_is_never_overwritten(data, name):
     before = data.read_bytes()
-    assert "both an input and the output" in process.snugfit(command, data, "--out", data).stderr
+    assert "both an input and the output" in command(name, data, "--out", data).stderr
     assert data.read_bytes() == before
 
 
 def test_a_label_that_looks_like_a_formula_stays_text(tmp_path, data):
     snugfit.LinearSVC().fit(X, np.where(y > 0, "=1+1", 'a,"b"')).save(tmp_path / "m")
-    rows = list(csv.reader(process.snugfit("predict", tmp_path / "m", data).stdout.splitlines()))
+    rows = list(csv.reader(command("predict", tmp_path / "m", data).stdout.splitlines()))
     assert rows[0] == ["prediction", "score"]
     assert {label for label, _ in rows[1:]} == {"'=1+1", 'a,"b"'}
 

@@ -90,7 +90,7 @@ def test_killed_at_20_random_moments_a_fit_ends_at_the_same_optimum(tmp_path, ca
                 resumed_from += map(int, re.findall(r"from pass (\d+)", line))
                 if kill % 3 == 0:  # so that it gets somewhere, and never near the end
                     next(line for line in child.stderr if line.startswith("pass"))
-                time.sleep(rng.uniform(0, 0.8) * min(a_pass, 0.05))  # it was timed under load
+                time.sleep(rng.uniform(0, 0.8) * a_pass)
             child.send_signal(
                 [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT][kill % 4]
             )

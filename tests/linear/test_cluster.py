@@ -12,16 +12,14 @@ import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.model_selection import KFold
-from typer.testing import CliRunner
 
 import snugfit
 from benchmarks import process
-from snugfit.cli.app import app
 from snugfit.data.encoding import profiles
 from snugfit.data.spread import worker
 from snugfit.linear.solvers.newton import spread_passes
 from snugfit.runtime.progress import PlainLines
-from tests.helpers import labelled, write_libsvm
+from tests.helpers import command, labelled, write_libsvm
 from tests.linear.references import CASES, optimum, stated_objective
 
 
@@ -176,7 +174,7 @@ def test_faults_name_their_place(client, tmp_path):
     X, y = np.ones((6, 2)), np.arange(6.0)
     X[4, 1] = np.nan
     for arguments, words in [
-        ([snugfit.Dataset(path, client=client)], r"a.svm after byte 126, line 10: "),
+        ([snugfit.Dataset(path, client=client)], "a.svm, line 31: "),
         ([da.from_array(X, 3), y], "Partition 1: X, row 1, column 1: the value is NaN"),
         ([da.ones((6, 2), chunks=3), y[:5]], "y has 5 rows, and X has 6"),
         ([da.ones((0, 2)), y[:0]], "X has no rows"),
@@ -197,9 +195,9 @@ def test_without_a_client_dask_collections_are_read_here():
 
 def test_the_command_takes_a_scheduler(client, tmp_path):
     path = write_libsvm(tmp_path / "a.svm", *labelled("signs"))
-    command = ["train", str(path), "--out", str(tmp_path / "m"), "--validation", "0.2", "--json"]
+    options = ["train", path, "--out", tmp_path / "m", "--validation", 0.2, "--json"]
     spread, alone = (
-        json.loads(CliRunner().invoke(app, command + more, catch_exceptions=False).stdout)
+        json.loads(command(*options, *more).checked().stdout)
         for more in (["--scheduler", client.scheduler.address], [])
     )
     assert spread["bytes_moved"]["from_workers"] > 0

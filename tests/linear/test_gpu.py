@@ -40,6 +40,7 @@ from tests.helpers import (
     labelled,
     objective,
     reference_optimum,
+    thorough,
     write_libsvm,
 )
 from tests.linear.references import CASES, stated_objective
@@ -97,7 +98,7 @@ def test_the_kernels_alone_reach_the_optimum_of_the_cpu(request, force, name, ro
     _assert_at_the_optimum(model, best, X, y)
 
 
-@pytest.mark.parametrize("kind", ["binary", "float16"])
+@pytest.mark.parametrize("kind", ["binary", thorough("float16")])
 def test_disk_memory_and_device_work_at_once_and_a_stopped_fit_goes_on(
     cramp, force, tmp_path, kind
 ):

@@ -15,7 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import snugfit
 from benchmarks import clicks, flights, nist
-from tests.helpers import labelled
+from tests.helpers import labelled, thorough
 from tests.linear.references import TIGHT, stated_objective
 
 MODELS = {
@@ -87,7 +87,7 @@ def test_a_very_weak_penalty(name, separable):
     _certified(MODELS[name](C=1e4), X, np.sign(X[:, 0] - X[:, 1]) if separable else y)
 
 
-@pytest.mark.parametrize("name", ["logistic", "l1", "svm", "hinge", "poisson"])
+@pytest.mark.parametrize("name", ["logistic", "l1", "svm", thorough("hinge"), "poisson"])
 def test_one_positive_in_ten_thousand(name):
     X, scores = labelled("numbers", rows=100_000, features=6)
     _certified(MODELS[name](), X, 1 * (scores > np.quantile(scores, 0.9999)))

@@ -89,17 +89,32 @@ for kind in ("ddp", "fsdp", "pipeline"):
     assert c.mix_of(plan).rows == 2
     assert c.mix_of(plan).checkpointed
     # In float32, the plain step's own norm of a large gradient is only good to 1e-5.
-    compare(kind, Tagger().double(), masked_mean, {}, batches()[::2], max_grad_norm=0.05)
+    compare(
+        kind,
+        Tagger(layers=1 + (kind == "pipeline")).double(),
+        masked_mean,
+        {},
+        batches()[2:],
+        max_grad_norm=0.05,
+    )
     rows = [pairs(0, 8, 32)]
     compare(kind, perceptron(width=32), summed, {"rows": 2}, rows)
 compare("pipeline", llama := transformer("llama"), own_loss, SMALL, batches()[:1])
 assert len(llama.state_dict()) < 12
-compare("sharded", Tagger(), tagging_loss, SMALL, batches()[:1])
+for use in (lambda: llama.save_pretrained("nowhere"), lambda: llama(**text())):
+    with pytest.raises(snugfit.InputError, match="only one stage"):
+        use()
+compare("sharded", model := Tagger(), tagging_loss, SMALL, batches()[:1])
+with torch.no_grad():
+    model(text()["input_ids"])
+assert hasattr(model.state_dict()["head.weight"], "full_tensor"), "FSDP2 has lost its hooks"
 
 # A rank with room to spare takes the plan of one without.
 model, batch = DistributedDataParallel(Tagger()), text(RANK, 16, 96)
 limit = "+2GB" if RANK else "+260MB"
 with snugfit.nn.plan(model, c.SGD(model.parameters()), tagging_loss, batch, limit) as plan:
+    with pytest.raises(snugfit.InputError, match="no rows in process 1"):
+        plan.step(take_rows(batch, slice(1 - RANK)))
     plan.step(batch)
 dist.all_gather_object(mixes := [None, None], c.mix_of(plan))
 assert mixes[0] == mixes[1]

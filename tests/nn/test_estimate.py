@@ -8,7 +8,6 @@ from torch.profiler import ProfilerActivity, profile
 from typer.testing import CliRunner
 
 import snugfit.nn
-from benchmarks import process
 from snugfit.cli.app import app
 from snugfit.nn.machine import Machine
 from tests.nn import comparing as c
@@ -90,7 +89,7 @@ def test_the_command_plans_for_a_gpu_that_is_not_there(tmp_path):
 
     transformers.LlamaConfig(num_hidden_layers=3).save_pretrained(tmp_path)
     options = ["--batch", "8", "--seq", "2048", "--device", "cuda", "--json", "--memory-limit"]
-    tight = json.loads(process.snugfit("estimate", tmp_path, *options, "12GB").checked().stdout)
+    tight = json.loads(_command(tmp_path, *options, "12GB"))
     weights = 4 * (2 * 32000 * 4096 + 3 * (4 * 4096**2 + 3 * 4096 * 11008))
     assert tight["estimate"]["weights"] == pytest.approx(weights, rel=0.01)
     assert tight["fits"]

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from benchmarks import process
+from tests.helpers import thorough
 from tests.nn.models import Tagger
 
 MB = 10**6
@@ -36,18 +37,20 @@ def _train(setup, limit):
     return ran.peak, json.loads(ran.stdout)
 
 
-def test_the_advised_limit_and_a_looser_one_hold_and_are_predicted():
+@pytest.mark.parametrize("more", [thorough(-40), 0, thorough(250)])
+def test_the_advised_limit_and_those_near_it_hold_and_are_predicted(more):
     setup = "model, batch = Tagger(0.1, width=256, layers=3, words=40_000), text(0, 8, 96)"
     needed = _train(setup, 100 * MB)[1]["needed"]
-    peak, refused = _train(setup, needed - 40 * MB)
-    assert peak <= needed - 40 * MB < refused["needed"]
-    for limit in (needed, needed + 250 * MB):
-        peak, result = _train(setup, limit)
+    peak, result = _train(setup, limit := needed + more * MB)
+    assert peak <= limit
+    if more < 0:
+        assert result["needed"] > limit
+    else:
         assert "The plain step would" in result["words"]
-        assert peak <= limit
         assert result["predicted"] == pytest.approx(peak, rel=0.1)
 
 
+@pytest.mark.thorough
 def test_sparse_gradients_grow_with_the_batch():
     setup = """
 import warnings; warnings.filterwarnings("ignore", "Sparse invariant")

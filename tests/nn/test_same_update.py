@@ -10,6 +10,7 @@ from torch import nn
 
 import snugfit.nn
 from snugfit.nn.mix import Streamed, Update
+from tests.helpers import thorough
 from tests.nn import comparing as c
 from tests.nn.comparing import assert_same_steps, mix_of
 from tests.nn.models import (
@@ -41,7 +42,7 @@ def test_each_technique(name):
 
 
 @pytest.mark.parametrize("techniques", [c.ALL_BUT_SPLIT, c.ALL_BUT_EARLY], ids=["whole", "split"])
-@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "distilbert"])
+@pytest.mark.parametrize("name", ["gpt2", thorough("llama"), "t5", thorough("distilbert")])
 def test_the_mixes_on_transformers(name, techniques):
     model = transformer(name, dropout=0.0 if "rows" in techniques else 0.1)
     if name == "t5":  # in float32, rounding flips a ReLU in the second step

@@ -10,7 +10,7 @@ import pytest
 from sklearn import metrics
 
 import snugfit
-from benchmarks import process
+from tests.helpers import command as run
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def trained(tmp_path, orders):
     options = ["--target", "returned", "--ignore", "=id", "--validation", 0.25, "--json"]
     outputs = ["--out", tmp_path / "m", "--report", tmp_path / "r.html"]
     return hostile, json.loads(
-        process.snugfit("train", tmp_path / "t.csv", *options, *outputs).checked().stdout
+        run("train", tmp_path / "t.csv", *options, *outputs).checked().stdout
     )
 
 
@@ -33,7 +33,7 @@ def test_predictions_keep_order_and_ids_and_text_stays_text(tmp_path, trained):
         (tmp_path / "t.csv").read_text().replace("No\n", "No\n,,,,,,,\n")
     )
     command = ["predict", tmp_path / "m", tmp_path / "t.csv", "--keep", "=id,<script>,price"]
-    header, *rows = csv.reader(process.snugfit(*command).checked().stdout.splitlines())
+    header, *rows = csv.reader(run(*command).checked().stdout.splitlines())
     ids, cities, prices, labels, probabilities = zip(*rows, strict=True)
     assert header == ["'=id", "<script>", "price", "prediction", "probability"]
     assert list(ids) == list(frame["=id"])
@@ -41,7 +41,7 @@ def test_predictions_keep_order_and_ids_and_text_stays_text(tmp_path, trained):
     assert min(float(price) for price in prices if price) == frame["price"].min() < 0
     np.testing.assert_allclose(np.array(probabilities, float), expected)
 
-    process.snugfit(*command, "--out", tmp_path / "p.parquet").checked()
+    run(*command, "--out", tmp_path / "p.parquet").checked()
     written = pd.read_parquet(tmp_path / "p.parquet")
     assert list(written["<script>"].fillna("")) == list(frame["<script>"].fillna(""))
     np.testing.assert_allclose(written["probability"], expected)
@@ -73,10 +73,10 @@ def test_the_page_is_self_contained_and_text_stays_text(tmp_path, trained):
 
 
 def test_inspect_shows_a_model_and_data(tmp_path, trained):
-    shown = process.snugfit("inspect", tmp_path / "m").checked().stdout
+    shown = run("inspect", tmp_path / "m").checked().stdout
     assert "certified" in shown
     assert "note has torn" in shown
-    shown = process.snugfit("inspect", tmp_path / "t.csv", "--target", "returned").checked().stdout
+    shown = run("inspect", tmp_path / "t.csv", "--target", "returned").checked().stdout
     assert 'Column "=id" looks like a row id' in shown
     assert "4 levels, one-hot" in shown
 
@@ -106,7 +106,5 @@ def test_a_validation_file_that_lacks_a_column_is_refused_before_the_fit(tmp_pat
     orders.to_csv(tmp_path / "t.csv")
     orders.drop(columns="zip").to_csv(tmp_path / "v.csv")
     options = ["--target", "returned", "--validation", tmp_path / "v.csv", "--out", tmp_path / "m"]
-    assert (
-        'v.csv has no column "zip"' in process.snugfit("train", tmp_path / "t.csv", *options).stderr
-    )
+    assert 'v.csv has no column "zip"' in run("train", tmp_path / "t.csv", *options).stderr
     assert not (tmp_path / "m").exists()

@@ -60,12 +60,19 @@ def main() -> None:
     if sys.argv[1:2] not in (["estimate"], ["watch"]) and not on_dask:  # others' code may need it
         sys.meta_path.insert(0, _WithoutPandas())
     try:
-        app(prog_name="snugfit")
-    except (InputError, MemoryLimitError) as error:
-        sys.exit(f"error: {error}")
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        sys.exit(f"error: {place}{error.strerror or error}.")
+        run(sys.argv[1:])
     finally:
         if "triton" not in sys.modules:  # which would list each frozen object as a leak
             gc.freeze()  # spares the exit a slow search through Numba's many objects
+
+
+def run(arguments: list[str]) -> None:
+    """It ends by `SystemExit`."""
+    try:
+        return app(arguments, prog_name="snugfit")
+    except (InputError, MemoryLimitError) as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename}: " * bool(error.filename) + f"{error.strerror or error}."
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(1)

@@ -110,7 +110,7 @@ class _ArraySource(Source):
         ) as granted:
             threads = (granted - unread) // max(1, self.read_bytes) or 1
             firsts = range(0, self.block_rows.size, _BLOCKS_PER_CHECK)
-            all_ones = list(ordered_map(self._check_blocks, firsts, threads))
+            all_ones = list(ordered_map(self._check_blocks, firsts, min(threads, len(firsts))))
         if all(all_ones) and not self.layout.dense:
             self.layout = Layout(dense=False, value_type=None)
 

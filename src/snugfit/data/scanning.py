@@ -38,7 +38,7 @@ class Scanner:
             return window, prepare(number, window)
 
         timeline = self._job.timeline
-        loading = closing(ordered_map(load, range(len(hands)), self._threads))
+        loading = closing(ordered_map(load, range(len(hands)), min(self._threads, len(hands))))
         with timeline.phase("waiting"), loading as loaded:
             for done, (window, prepared) in enumerate(loaded, 1):
                 with timeline.phase("solving"):

@@ -1,6 +1,8 @@
 """How much memory this process holds, and how much more the machine could give it."""
 
 import ctypes
+import functools
+import os
 import re
 import resource
 from pathlib import Path
@@ -19,7 +21,10 @@ _CGROUP_FILES = {
 
 
 def resident() -> int:
-    return int(psutil.Process().memory_info().rss)
+    return int(_process(os.getpid()).memory_info().rss)
+
+
+_process = functools.cache(psutil.Process)
 
 
 def peak() -> int:

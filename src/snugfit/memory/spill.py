@@ -4,6 +4,8 @@ import errno
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -55,25 +57,30 @@ class SpilledVector:
     """Items of eight bytes in a file that has no name, so not even a kill leaves it behind."""
 
     def __init__(self, length: int, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        if (free := shutil.disk_usage(folder).free) < 8 * length:
-            advice = (
-                f"{format_size(8 * length)} has to go to disk, and {format_size(free)} is free. "
-                "Free some space, raise the memory limit, or set SNUGFIT_CACHE_DIR"
-            )
-            raise OSError(errno.ENOSPC, advice, str(folder))
         self._folder = folder
-        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        self._file.truncate(8 * length)
+        with self._advising(), ExitStack() as stack:
+            folder.mkdir(parents=True, exist_ok=True)
+            if (free := shutil.disk_usage(folder).free) < 8 * length:
+                sizes = f"{format_size(8 * length)} has to go to disk, and {format_size(free)}"
+                raise OSError(errno.ENOSPC, f"{sizes} is free")
+            self._file = stack.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0))
+            self._file.truncate(8 * length)
+            stack.pop_all()
 
     def read(self, start: int, out: Array) -> None:
         os.preadv(self._file.fileno(), [out.data], 8 * start)
 
     def write(self, start: int, values: Array) -> None:
-        try:
+        with self._advising():
             write_at(self._file.fileno(), values.data, 8 * start)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self._folder)) from error
 
     def close(self) -> None:
         self._file.close()
+
+    @contextmanager
+    def _advising(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            advice = "Raise the memory limit, or set SNUGFIT_CACHE_DIR to a folder with room"
+            raise OSError(error.errno, f"{error.strerror}. {advice}", str(self._folder)) from error

@@ -35,8 +35,9 @@ class Repertoire:
         shapes, size = shapes_of(batch), batch_bytes(batch)
         if not shapes:
             raise InputError("The batch holds no tensor. Convert it before it goes to loss_fn.")
-        if not count_rows(batch):
-            raise InputError("The batch has no rows.")
+        if not all(rows := self._training.team.gather(count_rows(batch))):
+            where = f" in process {rows.index(0)}. Drop the last batch" * (len(rows) > 1)
+            raise InputError(f"The batch has no rows{where}.")
         self._notice_changes()
         nearest, is_near = self._nearest(shapes, size)
         if nearest and (is_near or all(self._training.team.gather(nearest.decision.is_plain))):

@@ -128,7 +128,7 @@ def _sample(table: Table, names: list[str], rules: CellRules, job: Job) -> dict[
                 break
     if not seen:
         raise InputError(
-            f"{table.name} has a header and no rows. Check that it was written to its end."
+            f"{table.name} has a header and no rows. Check that it is whole, and not filtered away."
         )
     return samples
 

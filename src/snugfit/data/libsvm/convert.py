@@ -1,5 +1,6 @@
 """LIBSVM files to a store: chunks are parsed on all threads and written in order."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from contextlib import closing
@@ -101,15 +102,23 @@ class _Conversion:
             return _parse(chunk, scratch, self._float16)
 
     def _append(self, chunk: _ParsedChunk, file: InputFile, first_line: int) -> None:
+        start = file.span[0] if file.span else 0
         if chunk.fault:
-            raise InputError(f"{file}, line {first_line + chunk.lines}: {chunk.fault}")
+            line = _lines_before(file, start) + first_line + chunk.lines
+            raise InputError(f"{file}, line {line}: {chunk.fault}")
+        name = f"{file} from byte {start:,} on" if start else file  # counting would read it all
         self._labels.add(
-            chunk.labels, lambda row: f"{file}, line {first_line + int(chunk.label_lines[row])}"
+            chunk.labels, lambda row: f"{name}, line {first_line + int(chunk.label_lines[row])}"
         )
         self._columns = max(self._columns, chunk.columns)
         self._has_index_0 |= chunk.has_index_0
         for block in chunk.blocks:
             self._writer.append(block)
+
+
+def _lines_before(file: InputFile, start: int) -> int:
+    pieces = read_pieces(dataclasses.replace(file, span=(0, start)), CHUNK_BYTES) if start else ()
+    return sum(piece.count(b"\n") for piece, _ in pieces)
 
 
 def _parse(chunk: Chunk, scratch: Parsed, float16: bool = False) -> _ParsedChunk:

@@ -70,12 +70,7 @@ def _cut(file: InputFile, size: int, places: list[int]) -> list[InputFile]:
                 ends.add(text.tell())
     if len(ends) <= 2:
         return [file]
-    return [
-        dataclasses.replace(
-            file, name=file.name + f" after byte {span[0]:,}" * bool(span[0]), span=span
-        )
-        for span in itertools.pairwise(sorted(ends))
-    ]
+    return [dataclasses.replace(file, span=span) for span in itertools.pairwise(sorted(ends))]
 
 
 def _open(file: InputFile, blocks: range, job: Job) -> Part:

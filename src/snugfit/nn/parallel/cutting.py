@@ -154,6 +154,13 @@ def _stage_bytes(
     return bytes_of
 
 
+def _refuse(*_args: Any, **_kwargs: Any) -> None:
+    raise InputError(
+        "This process has only one stage of the model. Save the stages with "
+        "torch.distributed.checkpoint, and load that into a whole model."
+    )
+
+
 def _keep_only(
     training: Training, names: set[str], skipped: list[str], device: torch.device
 ) -> None:
@@ -164,6 +171,10 @@ def _keep_only(
     model, optimizer = training.model, training.optimizer
     kept = {tensor for name, tensor in _tensors(training).items() if name in names}
     emptied = {module for name in skipped for module in model.get_submodule(name).modules()}
+    for name in skipped:
+        vars(model.get_submodule(name))["forward"] = _refuse
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = _refuse
     for module in model.modules():
         for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
             if tensor is None or (tensor in kept and module not in emptied):

@@ -1,5 +1,6 @@
 """A team whose processes are a group of `torch.distributed`."""
 
+import sys
 from typing import Any
 
 import torch
@@ -13,9 +14,14 @@ class Group(Team):
         self.group, self.size = group, dist.get_world_size(group)
 
     def gather(self, value: Value) -> list[Value]:
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self.group)
-        return values
+        caller, found = sys._getframe(1), list[Any]([None] * self.size)
+        dist.all_gather_object(found, ((caller.f_code.co_name, caller.f_lineno), value), self.group)
+        if len({place for place, _ in found}) > 1:
+            raise RuntimeError(
+                "The processes are out of step: one has met an error, or has skipped a step. "
+                "All must make the same calls, and an error in one has to end them all."
+            )
+        return [each for _, each in found]
 
 
 def device_for(current: torch.device) -> torch.device:

@@ -24,6 +24,7 @@ from snugfit.nn.training import Training
 class _Shard(Sharded, OwnRows):
     def __init__(self, model: Any) -> None:
         OwnRows.__init__(self)
+        model._get_fsdp_state()._lazy_init()  # or the proof would, and take its hooks away again
         mesh = next(model.parameters()).device_mesh
         if mesh.size() != self.size or "tp" in (mesh.mesh_dim_names or ()):
             raise InputError("A plan needs a model that FSDP2 alone divides among all processes.")
