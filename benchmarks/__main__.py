@@ -10,6 +10,7 @@ from benchmarks import (
     cluster,
     columns,
     divided,
+    edges,
     family,
     networks,
     nist,
@@ -25,6 +26,8 @@ from benchmarks import (
 BENCHMARKS = {
     "text": race.from_text,
     "memory": race.in_memory,
+    "edges": edges.start_and_limit,
+    "interrupts": edges.interrupts,
     "scale": scale.tenfold,
     "billion": billion.under_a_gigabyte,
     "workers": cluster.speed,

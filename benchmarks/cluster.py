@@ -19,6 +19,8 @@ from snugfit.memory import meter
 from snugfit.runtime.progress import PlainLines
 
 MB = 10**6
+# The scheduler serves HTTP even so, and clusters that start together would race for its usual port.
+NO_DASHBOARD = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
 WORKER_MEMORY = 700 * MB
 MODELS = {
     "Logistic": lambda **given: snugfit.LogisticRegression(C=0.1, **given),
@@ -31,7 +33,7 @@ MODELS = {
 def cluster(workers: int):
     import distributed
 
-    options = {"threads_per_worker": 1, "memory_limit": WORKER_MEMORY, "dashboard_address": None}
+    options = {"threads_per_worker": 1, "memory_limit": WORKER_MEMORY, **NO_DASHBOARD}
     with distributed.Client(n_workers=workers, host="127.0.0.1", **options) as client:
         yield client
 

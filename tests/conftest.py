@@ -12,6 +12,7 @@ from snugfit.linear.solvers.newton import column_set, costs, sizes
 
 PLAN = plan.Plan
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # planning compiles many times
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs the GPU too
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 

@@ -14,6 +14,10 @@ from snugfit.jax.accumulation import Rows
 from snugfit.jax.probe import ranks_rows, unlike_rows
 from snugfit.jax.rematerialisation import rematerialised
 
+ON_A_CPU = jax.default_backend() == "cpu"
+UNSEEN = planning._UNSEEN_ON_A_CPU * ON_A_CPU
+jax.config.update("jax_default_matmul_precision", "highest")  # a GPU's default keeps 10 bits
+
 
 def problem(rows=13, tokens=64, width=32, depth=12):
     rng = np.random.default_rng(0)
@@ -54,7 +58,7 @@ def _temporaries(function, *arguments):
 def _at_a_quarter(loss_fn, params, batch, **options):
     plain = jax.jit(jax.value_and_grad(loss_fn))
     whole = _temporaries(plain, params, batch)
-    beside = planning._UNSEEN_ON_A_CPU + sum(each.nbytes for each in params.values())
+    beside = UNSEEN + sum(each.nbytes for each in params.values())
     planned = snugfit.jax.plan(loss_fn, params, batch, f"+{beside + whole // 4}", **options)
     assert _temporaries(planned, params, batch) <= whole / 4
     _assert_same(planned(params, batch), plain(params, batch))
@@ -90,7 +94,7 @@ def test_a_plain_plan_never_splits_a_larger_batch():
 @pytest.mark.thorough
 def test_a_refusal_gives_its_cause_and_a_limit_that_fits():
     params, batch = problem(depth=1)
-    limit = f"+{planning._UNSEEN_ON_A_CPU + 2_500_000}"
+    limit = f"+{UNSEEN + 2_500_000}"
     with pytest.raises(snugfit.MemoryLimitError, match="not split, as that changes the result"):
         snugfit.jax.plan(mean_loss, params, batch, limit)
     with pytest.raises(snugfit.MemoryLimitError) as refusal:
@@ -121,6 +125,20 @@ def test_checkpoints_in_a_function_without_a_loop_change_nothing():
     _assert_same(jax.jit(again)(*arguments), jax.jit(jax.value_and_grad(unrolled))(*arguments))
 
 
+@pytest.mark.skipif(ON_A_CPU, reason="needs an accelerator")
+def test_a_device_holds_what_was_predicted():
+    script = """
+from tests.test_jax import *
+params, batch = problem(256, 256, 128)
+planned = snugfit.jax.plan(mean_loss, params, batch, "500MB", count=count)
+jax.block_until_ready(planned(params, batch))
+print(jax.devices()[0].memory_stats()["peak_bytes_in_use"], planned.predicted_peak)
+"""
+    peak, predicted = map(int, process.run(sys.executable, "-c", script).checked().stdout.split())
+    assert 0.9 * predicted < peak <= 500e6
+
+
+@pytest.mark.skipif(not ON_A_CPU, reason="it measures the host")
 def test_a_process_grows_by_less_than_the_limit():
     script = """
 import pathlib, jax, snugfit.jax

@@ -15,6 +15,7 @@ from sklearn.model_selection import KFold
 
 import snugfit
 from benchmarks import process
+from benchmarks.cluster import NO_DASHBOARD
 from snugfit.data.encoding import profiles
 from snugfit.data.spread import worker
 from snugfit.linear.solvers.newton import spread_passes
@@ -25,7 +26,7 @@ from tests.linear.references import CASES, optimum, stated_objective
 
 @pytest.fixture
 def client():
-    options = {"processes": False, "dashboard_address": None, "memory_limit": 0}
+    options = {"processes": False, "memory_limit": 0, **NO_DASHBOARD}
     with distributed.Client(n_workers=3, threads_per_worker=1, **options) as client:
         yield client
     assert not worker._kept

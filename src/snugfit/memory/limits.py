@@ -51,6 +51,10 @@ def ceiling_of(setting: LimitSetting, held: int, spare: int) -> int:
     return held + parse_size(text[1:], what) if text.startswith("+") else parse_size(setting, what)
 
 
+def check_device_limit(setting: LimitSetting) -> None:
+    ceiling_of(setting, 0, 0)
+
+
 def parse_size(size: LimitSetting, what: str) -> int:
     """Bytes from a number or a text. MB and GB are powers of 1000, MiB and GiB of 1024."""
     try:

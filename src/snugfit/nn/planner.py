@@ -64,16 +64,13 @@ class Planner:
             if traces.confirm(chosen.mix.rows, chunked=chosen.mix.chunked_loss):
                 guesses += 1
                 freedom.guesses = guesses < _MOST_GUESSES
-            elif not self._agrees(chosen.mix, whole, freedom):
-                continue
-            elif (
-                needs_rule := self._needs_rule(chosen.mix, whole, freedom)
-            ) and self.split is None:
+            elif self._agrees(chosen.mix, whole, freedom):
+                needs_rule = self._needs_rule(chosen.mix, whole, freedom)
+                if self.split is not None or not needs_rule:
+                    break
                 freedom.floor = PLAIN
                 for_proof = self._prove(batch, traces, freedom, now, to_come + next_batch)
                 to_come //= 2 if self.split else 1  # the proof has loaded the rest
-            else:
-                break
         for_step = apart + runtime + next_batch + _MARGIN + int(chosen.worst * _headroom(traces))
         # Without the proof, a sum over processes would turn into their mean.
         is_unproven = team.splits_rows and for_proof > 0 and self.split is None

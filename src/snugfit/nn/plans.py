@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -55,9 +56,7 @@ def plan(
     A model that is under DistributedDataParallel or FSDP2 already needs no argument.
     """
     training = Training(model, optimizer, loss_fn, precision, max_grad_norm, compile, same_masks)
-    if parallel is not None or (
-        torch.distributed.is_available() and torch.distributed.is_initialized()
-    ):
+    if parallel is not None or (dist.is_available() and dist.is_initialized()):
         from snugfit.nn.parallel.joining import in_a_team
 
         memory_limit = Limit.parse(memory_limit).ceiling  # "+1GB" is above the undivided model

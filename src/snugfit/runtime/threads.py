@@ -1,13 +1,13 @@
 """Running work ahead on helper threads, with results in order."""
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from snugfit.errors import InputError
+from snugfit.memory.system import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -15,12 +15,11 @@ Result = TypeVar("Result")
 
 def thread_count(n_jobs: int | None) -> int:
     """Threads for `n_jobs`: None and -1 are all cores, -2 all but one, and so on."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     if n_jobs == 0:
         raise InputError("The number of threads is 0. Give 1 or more, or -1 for all cores.")
     if n_jobs is not None and n_jobs > 0:
         return n_jobs
-    return max(1, (cores or 1) + 1 + (n_jobs or -1))
+    return max(1, usable_cores() + 1 + (n_jobs or -1))
 
 
 def in_flight(threads: int) -> int:

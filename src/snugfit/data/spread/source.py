@@ -3,7 +3,7 @@
 import collections
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +13,9 @@ import xxhash
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout
 from snugfit.data.source import MESSAGE_COPIES, Block, Source
-from snugfit.data.spread import worker
+from snugfit.data.spread import visits
 from snugfit.data.spread.cluster import Cluster, Order
-from snugfit.data.spread.joined import Common, Joined, Part, Summary
+from snugfit.data.spread.joined import Common, Part, Summary
 from snugfit.errors import InputError, NoRowsError
 from snugfit.memory.budget import ORDINARY_PROCESS
 from snugfit.memory.limits import MB
@@ -95,7 +95,7 @@ class Spread(Source):
             for number, summary in self._summaries.items():
                 for start in range(0, summary.blocks, step):
                     piece = number, slice(start, start + step)
-                    for results in self._ask(partial(_listed, work), {number}, piece):
+                    for results in self._ask(partial(visits.listed, work), {number}, piece):
                         yield from results
 
     def close(self) -> None:
@@ -114,7 +114,7 @@ class Spread(Source):
             self.share,
             self.encoding is not None,
         )
-        visit, losses, misses = partial(_visit, self.cluster.key, common, work), 0, 0
+        visit, losses, misses = partial(visits.visit, self.cluster.key, common, work), 0, 0
         while asked := [each for each in self._holdings if wanted.intersection(each.parts)]:
             orders = [
                 Order(each.address, ({part: self._first_row[part] for part in each.parts}, piece))
@@ -160,7 +160,9 @@ class Spread(Source):
             loads[address := min(loads, key=loads.__getitem__)] += 1
             order = self._recipe.orders[number]
             orders[number] = Order(address, (number, *order.given), order.inputs)
-        load = partial(_load_and_keep, self.cluster.key, self._recipe.load, self._recipe.within)
+        load = partial(
+            visits.load_and_keep, self.cluster.key, self._recipe.load, self._recipe.within
+        )
         with closing(self.cluster.run(load, list(orders.values()))) as replies:
             for number, (address, summary, _) in zip(orders, replies, strict=True):
                 if self._summaries.get(number, summary) != summary:
@@ -183,53 +185,3 @@ class Spread(Source):
             )
         kinds = [each.layout.value_type for each in summaries if each.layout.value_type]
         return Layout(dense.pop(), np.result_type(*kinds) if kinds else None)
-
-
-# These run on a worker.
-
-
-def _load_and_keep(
-    key: str, load: Callable[..., Part], within: str, number: int, *arguments: Any
-) -> Summary | None:
-    try:
-        part = load(*arguments)
-    except NoRowsError:
-        return None
-    except InputError as error:
-        raise InputError(f"{within.format(number)}{error}") from None
-    summary = part.summary()
-    part.store.encoding = None  # which may take megabytes for each part
-    worker.keep(key, number, part)
-    return summary
-
-
-def _visit(
-    key: str,
-    common: Common,
-    work: Callable[[Source, Job], Result],
-    first_rows: dict[int, int],
-    piece: tuple[int, slice] | None,
-    job: Job,
-) -> tuple[Result, int]:
-    """Returns the bytes read too. A `piece` is some blocks of one part."""
-    if piece:
-        store, blocks = worker.kept(key, piece[0])
-        own = blocks[piece[1]]
-        first = first_rows[piece[0]] + int(store.block_rows[blocks.start : own.start].sum())
-        source = Joined([Part(store, own)], [first], common)
-    else:
-        source = _joined(key, first_rows, common)
-    before = source.read_so_far()
-    return work(source, job), source.read_so_far() - before
-
-
-def _joined(key: str, first_rows: dict[int, int], common: Common) -> Joined:
-    with suppress(worker.LostError):
-        return worker.kept(key, tuple(first_rows))
-    source = Joined([worker.kept(key, n) for n in first_rows], list(first_rows.values()), common)
-    worker.keep(key, tuple(first_rows), source)
-    return source
-
-
-def _listed(work: Callable[[Source, Job], Iterable[Result]], source: Source, job: Job) -> Any:
-    return list(work(source, job))

@@ -1,5 +1,6 @@
 """A table's files or partitions. Their surveys are merged, so that all get one encoding."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -35,7 +36,7 @@ def of_table(
                 Order(None, ((partition_name(k), table.spelling),), (each,))
                 for k, each in partitions
             ]
-        groups = zip(addresses * 2, grouped(files, len(addresses)), strict=False)
+        groups = zip(itertools.cycle(addresses), grouped(files, len(addresses)), strict=False)
         return [Order(at, ([files[k] for k in run], table.of_files(run))) for at, run in groups]
 
     def by_parts(table: Table, work: Callable[[Table, Job], Survey]) -> Iterator[Survey]:
@@ -49,9 +50,8 @@ def of_table(
     else:
         table, conversion = conversion_for_fit(data, job, by_parts)
     cache.require_unchanged(files, stamp)
-    return Recipe(
-        partial(_on_table, partial(_store, conversion)), orders(table)
-    ), conversion.encoding
+    load = partial(_on_table, partial(_store, conversion))
+    return Recipe(load, orders(table)), conversion.encoding
 
 
 def _on_table(work: Callable[[Table, Job], Any], whence: Any, held: Any, job: Job) -> Any:

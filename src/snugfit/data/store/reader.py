@@ -18,6 +18,7 @@ from snugfit.data.store.format import HEADER, RECORD, TRAILER, TYPES, VERSION, d
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
+from snugfit.memory.system import will_read
 
 
 class DamagedStoreError(InputError):
@@ -116,13 +117,10 @@ class Store(Source):
         self._mirrored = np.zeros(self._index.size, bool)
 
     def prefetch(self, blocks: Iterable[int]) -> None:
-        if hasattr(os, "posix_fadvise"):
-            for block in blocks:
-                if not self._mirrored[block]:
-                    start, end = self._bounds[block : block + 2].tolist()
-                    os.posix_fadvise(
-                        self._file.fileno(), start, end - start, os.POSIX_FADV_WILLNEED
-                    )
+        for block in blocks:
+            if not self._mirrored[block]:
+                start, end = self._bounds[block : block + 2].tolist()
+                will_read(self._file.fileno(), start, end - start)
 
     def read(self, block: int) -> Block:
         start, end = self._bounds[block : block + 2].tolist()

@@ -11,7 +11,7 @@ from snugfit.errors import InputError, MemoryLimitError
 from snugfit.linear.backends.backend import Backend
 from snugfit.linear.backends.cpu import Cpu
 from snugfit.memory import meter
-from snugfit.memory.limits import MB, LimitSetting, ceiling_of
+from snugfit.memory.limits import MB, LimitSetting, check_device_limit
 from snugfit.runtime.job import Job
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Placement:
         self._elsewhere = Use("cpu", "", 0)
         self.host_bytes = 0  # that the GPU's libraries take of the limit
         if request.device == "cuda":
-            ceiling_of(request.memory_limit, 0, 0)
+            check_device_limit(request.memory_limit)
             if not on_workers and (obstacle := self._load_libraries()):
                 raise InputError(f'The device is "cuda", but {obstacle}. Or use "auto" or "cpu".')
 

@@ -12,13 +12,12 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from snugfit.memory import pages
+from snugfit.memory import pages, system
 from snugfit.memory.pages import Span
 from snugfit.memory.spill import write_at
 from snugfit.memory.sweeper import Sweeper
 from snugfit.nn.tiers.tier import Stashed, span_of
 
-_OWN_FILES = "/proc/self/fd/"
 _MAPPED_NEARBY = 2 * 2**20  # touching a page of a file may map this much around it
 _READ_AHEAD = 64 * 2**20
 
@@ -39,16 +38,16 @@ class Disk:
 
     def new_home(self, like: Tensor) -> Tensor:
         with self._naming_the_folder(), self._new_file() as file:
-            os.posix_fallocate(file.fileno(), 0, like.nbytes)  # or a full disk would be a SIGBUS
+            system.allocate_on_disk(file.fileno(), like.nbytes)
             storage: Any = torch.UntypedStorage.from_file(
-                f"{_OWN_FILES}{file.fileno()}", True, like.nbytes
+                f"{system.OPEN_FILES}{file.fileno()}", True, like.nbytes
             )
         self._homes.add(storage)
         strides = torch.empty_like(like, device="meta").stride()
         return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, strides)
 
     def is_home(self, tensor: Tensor) -> bool:
-        return (tensor.untyped_storage().filename or "").startswith(_OWN_FILES)
+        return (tensor.untyped_storage().filename or "").startswith(system.OPEN_FILES)
 
     def adopt(self, tensor: Tensor) -> bool:
         span = span_of(tensor)
@@ -132,7 +131,7 @@ class _OnDisk:
     def load(self) -> Tensor:
         descriptor, ahead = self._file.fileno(), min(self._start, _READ_AHEAD)
         if ahead:
-            os.posix_fadvise(descriptor, self._start - ahead, ahead, os.POSIX_FADV_WILLNEED)
+            system.will_read(descriptor, self._start - ahead, ahead)
         data = torch.empty(self._size, dtype=torch.uint8)
         for at in range(0, self._size, _READ_AHEAD):
             os.preadv(descriptor, [data.numpy()[at : at + _READ_AHEAD].data], self._start + at)

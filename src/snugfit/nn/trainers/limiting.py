@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from snugfit.errors import InputError
-from snugfit.memory.limits import Limit, LimitSetting, ceiling_of
+from snugfit.memory.limits import Limit, LimitSetting, check_device_limit
 from snugfit.nn.trainers.hosted import Limits
 from snugfit.nn.trainers.hugging_face import TrainerGuest
 from snugfit.nn.trainers.lightning import add_limit
@@ -25,7 +25,7 @@ def limit(
     The arguments are those of `plan`. The plan is made, and printed, at the first batch.
     """
     Limit.parse(memory_limit)
-    ceiling_of(device_memory_limit, 0, 0)
+    check_device_limit(device_memory_limit)
     limits = Limits(memory_limit, device_memory_limit, spill_dir, same_masks)
     for kind in type(target).__mro__:
         if (kind.__module__, kind.__name__) == ("transformers.trainer", "Trainer"):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from snugfit.memory import heap, meter
-from snugfit.memory.limits import Limit, LimitSetting, ceiling_of
+from snugfit.memory.limits import Limit, LimitSetting, ceiling_of, check_device_limit
 
 
 class Reading(NamedTuple):
@@ -15,7 +15,7 @@ class Reading(NamedTuple):
 
 class Gauge:
     def __init__(self, memory_limit: LimitSetting, device_memory_limit: LimitSetting) -> None:
-        ceiling_of(device_memory_limit, 0, 0)
+        check_device_limit(device_memory_limit)
         self._device_limit = device_memory_limit
         self.ceiling, self.is_stated = Limit.parse(memory_limit).ceiling, memory_limit != "auto"
         self.gpu: torch.device | None = None
