@@ -22,6 +22,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every collection would search the frameworks' millions of objects
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports what is still frozen at exit as leaks
+
+
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
