@@ -65,6 +65,18 @@ def prefetch(_context: Any, array: Any, _index: Any) -> Any:
     return types.void(array, types.uint64), generate
 
 
+@intrinsic
+def eight_bytes(_context: Any, array: Any, _index: Any) -> Any:
+    """The bytes from `array[index]` on as one number, the first lowest. No bound is checked."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(64).as_pointer())
+        return builder.load(address, align=1)
+
+    return types.uint64(array, types.uint64), generate
+
+
 class _FirstCompile(event.Listener):
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel
+from snugfit.runtime.kernels import eight_bytes, inlined, kernel
 
-_ONE = np.uint64(1)
+_ONE, _EIGHT = np.uint64(1), np.uint64(8)
+_EACH_BYTE = 0x0101_0101_0101_0101
 _TAB, _LF, _CR, _SPACE, _HASH, _PLUS, _MINUS, _POINT, _ZERO, _COLON = b"\t\n\r #+-.0:"
 _E, _Q, _I, _D = b"eqid"
 _LOWER_CASE_BIT = 0x20
@@ -84,8 +86,28 @@ def _digits(text: Array, at: Any, number: Any) -> tuple[Any, Any]:
 
 
 @inlined
+def _index(text: Array, at: Any) -> tuple[Any, Any]:
+    """As `_digits`. Up to seven are read at once, since a loop would mispredict their count."""
+    if at + _EIGHT > np.uint64(text.size):
+        return _digits(text, at, 0)
+    word = eight_bytes(text, at) ^ np.uint64(_ZERO * _EACH_BYTE)
+    above_nine = (word | (word + np.uint64(118 * _EACH_BYTE))) & np.uint64(128 * _EACH_BYTE)
+    count = trailing_zeros(above_nine) // _EIGHT
+    if count == 0 or count == _EIGHT:
+        return _digits(text, at, 0)
+    word <<= _EIGHT * (_EIGHT - count)
+    # Neighbours join into numbers of two digits, then of four, then of eight.
+    word = (word * np.uint64(10) + (word >> _EIGHT)) & np.uint64(0x00FF_00FF_00FF_00FF)
+    word = (word * np.uint64(100) + (word >> np.uint64(16))) & np.uint64(0x0000_FFFF_0000_FFFF)
+    word = (word * np.uint64(10_000) + (word >> np.uint64(32))) & np.uint64(0xFFFF_FFFF)
+    return np.int64(word), at + count
+
+
+@inlined
 def _number(text: Array, start: Any, number_end: Array) -> tuple[float, Any]:
     """The decimal number that fills the word at `start`, or NaN, and where it ends."""
+    if _is_digit(text[start]) and text[start + _ONE] == _SPACE:
+        return np.float64(np.int64(text[start]) - _ZERO), start + _ONE
     first = start + np.uint64(text[start] == _MINUS or text[start] == _PLUS)
     mantissa, at = _digits(text, first, 0)
     digits, exponent = np.int64(at - first), np.int64(0)
@@ -170,7 +192,7 @@ def parse(text: Array, max_index: int, out: Parsed) -> tuple[int, int, Fault, An
             row_start, previous, ascending = entries, -1, True
             while not _ends_word(text[at]):
                 word = at
-                index, at = _digits(text, at, 0)
+                index, at = _index(text, at)
                 if at == word or text[at] != _COLON:
                     return rows, lines, Fault.PAIR, np.int64(word)
                 if index > max_index:

@@ -76,13 +76,21 @@ def _read(rows: Rows, row: Any, table: Array, zone: Zone) -> tuple[float, float,
         return dot, square, square
     start = rows.offsets[row]
     dot = square = response = 0.0
+    if zone[0] == zone[1]:
+        for entry in range(start, rows.offsets[row + ONE]):
+            value, at = value_of(rows.values, entry), _TWO * column_of(rows.indices, entry, start)
+            rated = value * table[at + ONE]
+            dot += rated * table[at]
+            square += value * value
+            response += value * rated
+        return dot, square, response
     for entry in range(start, rows.offsets[row + ONE]):
         value, at = value_of(rows.values, entry), _TWO * column_of(rows.indices, entry, start)
         rated = value * table[at + ONE]
         beyond = shrink(table[at], zone[0], zone[1])
         dot += rated * beyond
         square += value * value
-        response += value * rated * ((beyond != 0) | (zone[0] == zone[1]))
+        response += value * rated * (beyond != 0)
     return dot, square, response
 
 
