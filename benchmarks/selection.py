@@ -94,7 +94,8 @@ def _fit(store: snugfit.Dataset, rule: Rule, seconds: float, seed: int = 0) -> R
         window_bytes = LEAST_WINDOW_BYTES if selecting else resident // windows
         window = WindowShape.within(data, window_bytes, ROW_BYTES)
         working_set = resident - windows * window.size if selecting else 0
-        plan = Plan(Shape(1, window, working_set, 0), job.threads, spill=False, resident_bytes=0)
+        shape = Shape(1, window, working_set, 0, anchored=(False,))
+        plan = Plan(shape, job.threads, spill=False, resident_bytes=0)
         job.progress = watch = _Watch(seconds)
         start = time.perf_counter()
         workspace = Workspace(data, np.sign, job, seed, Placement(Request("cpu"), job))

@@ -7,7 +7,7 @@ import scipy.sparse
 from sklearn.datasets import load_svmlight_file
 
 from snugfit import Dataset, InputError
-from snugfit.data.libsvm import convert
+from snugfit.data.libsvm import convert, parser
 from tests.helpers import assert_same_matrix, problem, read_all, write_libsvm
 
 CLEAN = "1 1:0.5 3:2\n-1 2:-1.25\n-1\n1 1:1 2:1 3:100\n"
@@ -60,6 +60,15 @@ def test_values_are_rounded_exactly_as_python_rounds_them(tmp_path):
     words += ["9007199254740993", "4.9e-324", "1.7976931348623157e308", "0." + "0" * 400 + "1e401"]
     X, _ = read_all(Dataset(_file(tmp_path, "".join(f"1 1:{word}\n" for word in words))))
     assert X.toarray().ravel().tolist() == list(map(float, words))
+
+
+@pytest.mark.parametrize("digits", range(1, 11))
+def test_indices_of_every_length_up_to_the_end_of_the_text(digits):
+    index = int("1908273645"[:digits])
+    for pair in (f"{index}:1", f"{index:010}:1", f"{index}:1 #padding"):
+        text = np.frombuffer(f"1 {pair}\n".encode(), np.uint8)
+        rows, _, fault, _ = parser.parse(text, 2**31 - 1, out := parser.Parsed.for_text(text.size))
+        assert (rows, fault, out.indices[0]) == (1, parser.Fault.NONE, index)
 
 
 def test_a_shuffled_line_longer_than_a_chunk(tmp_path):

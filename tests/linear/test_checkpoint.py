@@ -8,12 +8,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.sparse
 from sklearn.exceptions import ConvergenceWarning
 
 import snugfit
 from benchmarks import clicks, process
 from snugfit import InputError, LinearSVC, LogisticRegression
 from snugfit.linear.solvers import checkpoint
+from snugfit.linear.solvers.dual import solver
 from snugfit.runtime.progress import Progress
 from tests.helpers import labelled, objective, problem, reference_optimum
 
@@ -47,6 +49,25 @@ def test_anchored_weights_and_several_classes_go_on_to_the_same_bits(tmp_path, f
     with mock.patch.object(Progress, "passed", stop), pytest.raises(KeyboardInterrupt):
         model.set_params(checkpoint=tmp_path).fit(X, y)
     np.testing.assert_array_equal(model.fit(X, y).coef_, unbroken)
+
+
+def test_anchors_save_a_mild_fit_passes_and_may_come_or_go_when_it_resumes(tmp_path):
+    wide, y = clicks.matrix(60_000)
+    X = scipy.sparse.csr_matrix((wide.data, wide.indices % 2**15, wide.indptr))
+    X.sum_duplicates()
+
+    def fit(anchored, **settings):
+        with mock.patch.object(solver, "ENTRIES_TO_ANCHOR", 0 if anchored else X.nnz + 1):
+            return LogisticRegression(C=0.1, tol=1e-6, random_state=0, **settings).fit(X, y)
+
+    plain = fit(False).report_
+    assert fit(True).report_.passes < plain.passes
+    for first in (False, True):
+        with pytest.warns(ConvergenceWarning):
+            fit(first, checkpoint=tmp_path / str(first), max_iter=3)
+        model = fit(not first, checkpoint=tmp_path / str(first))
+        reached = objective("logistic", 0.1, X, 2 * y - 1, model.coef_, model.intercept_)
+        assert reached == pytest.approx(plain.objective, rel=2e-6)
 
 
 def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch):

@@ -71,8 +71,10 @@ def _glance(source: Source, job: Job) -> Glance:
         return Glance(float(squares) / sample.count, float(np.einsum("i,i", means, means)))
 
 
-def square_sums(source: Source, scanner: Scanner, shape: WindowShape, shifts: Array) -> SquareSums:
-    """Σ (x - shift)² over the rows, in one pass."""
+def square_sums(
+    source: Source, scanner: Scanner, shape: WindowShape, shifts: Array, every: int = 1
+) -> SquareSums:
+    """Σ (x - shift)² over the rows of one block in `every`."""
     total = SquareSums(source.layout, shifts)
     apart = sums_apart(source.features, shape)
 
@@ -83,7 +85,8 @@ def square_sums(source: Source, scanner: Scanner, shape: WindowShape, shifts: Ar
         sums.add(window.rows, _used(window))
         return sums
 
-    with closing(scanner.scan(in_order(source.block_rows.size, shape.blocks), prepare)) as windows:
+    hands = [every * hand for hand in in_order(source.block_rows[::every].size, shape.blocks)]
+    with closing(scanner.scan(hands, prepare)) as windows:
         for window, sums in windows:
             if sums:
                 total.merge(sums)

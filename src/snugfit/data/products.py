@@ -57,12 +57,12 @@ class SquareSums:
 
     def __init__(self, layout: Layout, shifts: Array) -> None:
         self._shifts = shifts
-        self._total = 0.0
+        self.weight = 0.0
         self._squares = None if layout.value_type is None else np.zeros(shifts.size)
         self._stored = None if layout.dense else np.zeros(shifts.size)
 
     def add(self, rows: Rows, weights: Array) -> None:
-        self._total += float(weights.sum())
+        self.weight += float(weights.sum())
         if self._squares is not None and self._stored is None:
             dense = as_matrix(rows, weights.size, self._shifts.size)
             _add_dense_squares(dense, weights, self._shifts, self._squares)
@@ -72,18 +72,18 @@ class SquareSums:
             sum_rows(Rows(rows.offsets, rows.indices, None), weights, self._stored)
 
     def merge(self, other: "SquareSums") -> None:
-        self._total += other._total
+        self.weight += other.weight
         for ours, theirs in ((self._squares, other._squares), (self._stored, other._stored)):
             if ours is not None and theirs is not None:
                 ours += theirs
 
     @property
     def stored(self) -> Array | float:
-        return self._total if self._stored is None else self._stored
+        return self.weight if self._stored is None else self._stored
 
     def result(self) -> Array:
         squares = self.stored * (1 - self._shifts) ** 2 if self._squares is None else self._squares
-        return squares + np.maximum(self._total - self.stored, 0) * self._shifts**2
+        return squares + np.maximum(self.weight - self.stored, 0) * self._shifts**2
 
 
 def as_matrix(rows: Rows, count: int, features: int) -> Array:

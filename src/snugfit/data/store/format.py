@@ -39,7 +39,7 @@ def _narrowest(array: Array, candidates: tuple[str, ...]) -> Array:
 
 
 def _unsigned(array: Array) -> Array:
-    return array.astype(np.min_scalar_type(max(2**8, int(array.max(initial=0)))))
+    return np.ascontiguousarray(array, np.min_scalar_type(max(2**8, int(array.max(initial=0)))))
 
 
 def encode(block: Block) -> tuple[bytes, list[int]]:

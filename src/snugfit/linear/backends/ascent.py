@@ -69,6 +69,14 @@ def ascend(problem: Problem, batch: Batch, order: Array, live: Live, stride: flo
 
 
 @inlined
+def _terms(rows: Rows, entry: Any, start: Any, table: Array) -> tuple[float, float, float]:
+    """One entry's share of what `_read` returns, if the zone is empty."""
+    value, at = value_of(rows.values, entry), _TWO * column_of(rows.indices, entry, start)
+    rated = value * table[at + ONE]
+    return rated * table[at], value * value, value * rated
+
+
+@inlined
 def _read(rows: Rows, row: Any, table: Array, zone: Zone) -> tuple[float, float, float]:
     """x·w, x·x, and how much x·w changes as x is added to the pulls."""
     if zone is None:
@@ -77,13 +85,16 @@ def _read(rows: Rows, row: Any, table: Array, zone: Zone) -> tuple[float, float,
     start = rows.offsets[row]
     dot = square = response = 0.0
     if zone[0] == zone[1]:
-        for entry in range(start, rows.offsets[row + ONE]):
-            value, at = value_of(rows.values, entry), _TWO * column_of(rows.indices, entry, start)
-            rated = value * table[at + ONE]
-            dot += rated * table[at]
-            square += value * value
-            response += value * rated
-        return dot, square, response
+        # Two sums of each kind, since an addition has to wait for the one before it.
+        end, more_dot, more_response = rows.offsets[row + ONE], 0.0, 0.0
+        odd = (end - start) & ONE
+        if odd:
+            dot, square, response = _terms(rows, start, start, table)
+        for entry in range(start + odd, end, _TWO):
+            a, b = _terms(rows, entry, start, table), _terms(rows, entry + ONE, start, table)
+            dot, more_dot, square = dot + a[0], more_dot + b[0], square + (a[1] + b[1])
+            response, more_response = response + a[2], more_response + b[2]
+        return dot + more_dot, square, response + more_response
     for entry in range(start, rows.offsets[row + ONE]):
         value, at = value_of(rows.values, entry), _TWO * column_of(rows.indices, entry, start)
         rated = value * table[at + ONE]

@@ -57,6 +57,8 @@ class Penalty(NamedTuple):
                 return corner
             return corner + (pulls - inside - self.l2 * coef) ** 2 / (2 * self.l2)
 
+        if not np.any(errors):
+            return float(gaps(pulls).sum())
         return float(np.maximum(gaps(pulls - errors), gaps(pulls + errors)).sum())
 
     def feasible_share(self, furthest_reach: float) -> float:

@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     size: int  # in bytes, of all but the windows
     thread_size: int = 0
     history: int = 0  # steps that L-BFGS remembers
+    anchored: tuple[bool, ...] = ()  # for each task of dual ascent
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ That term vanishes at the optimum. Meanwhile it makes the weights a smooth funct
 and keeps the frequent or large features, which make a row's step stiff, from moving much.
 """
 
+from typing import Any
+
 import numpy as np
 
 from snugfit.data.products import SquareSums
@@ -12,10 +14,14 @@ from snugfit.linear.backends.ascent import Live
 from snugfit.linear.objective.penalty import pieces
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
+from snugfit.runtime.kernels import kernel, shrink
 
 # A feature's hold, with l2, starts as at most this share of its own curvature, and as no more than
 # brings a typical row's stiffness down to 1.
 _OF_CURVATURE = 0.4
+# A frequent feature is held up to this many times as firmly, as far as this share. Its noise is in
+# many scores, and so would keep the gap open.
+_FIRMER_IF_FREQUENT, _OF_CURVATURE_IF_FREQUENT = 20, 0.03
 # An anchor that creeps one way is let go a notch in each pass. If it turns, it goes back two.
 _NOTCH, _MOST_NOTCHES = 0.75, 48
 # In a long fit, one that keeps turning may go back past its start. That calms the pulls, whose
@@ -26,13 +32,16 @@ _NOTCH_FACTORS = _NOTCH ** np.arange(-2.0, 2)
 
 class Anchors:
     def __init__(self, task: Task, sums: SquareSums, rows: int) -> None:
-        """They start at the task's weights."""
+        """They start at the task's weights. The `sums` may be of a sample of the `rows`."""
+        sampled = sums.weight or rows
         penalty, squares, counts = task.problem.penalty, sums.result(), np.asarray(sums.stored)
-        curvature = task.problem.C * task.view.total_weight / rows * task.null_model.curvature
-        entries_per_row = float(counts.sum()) / rows
-        self._l2, self._table = penalty.l2, np.empty((squares.size, 2))
+        curvature = task.problem.C * task.view.total_weight / sampled * task.null_model.curvature
+        entries_per_row = float(counts.sum()) / sampled
+        self._l2, self._table = float(penalty.l2), np.empty((squares.size, 2))
         for part in pieces(squares.size):
-            shares = np.minimum(_OF_CURVATURE, entries_per_row / np.maximum(counts[part], 1))
+            rarity = entries_per_row / np.maximum(counts[part] * (rows / sampled), 1)
+            firmer = np.minimum(_OF_CURVATURE_IF_FREQUENT, _FIRMER_IF_FREQUENT * rarity)
+            shares = rarity.clip(firmer, _OF_CURVATURE)
             totals = np.maximum(curvature * squares[part] * shares, penalty.l2)
             totals[totals == 0] = 1  # a feature that no row has
             self._table[part, 0] = (totals - penalty.l2) * task.coef[0, part]
@@ -44,19 +53,28 @@ class Anchors:
 
     def move(self, anchors: Array, passes: int) -> Array:
         """Set `anchors` to the live weights. Returns C Σ a x."""
-        assert self.live.zone is not None
         pulls = np.empty(anchors.size)
         firmest = -min(passes // _PASSES_PER_FIRMER_NOTCH, _MOST_FIRMER_NOTCHES)
-        for part in pieces(anchors.size):
-            (held, rates), (notches, last) = self._table[part].T, self.history[:, part]
-            holds = 1 / rates - self._l2
-            pulls[part] = held - holds * anchors[part]
-            weights = (held - held.clip(*self.live.zone)) * rates
-            signs = np.sign(weights - anchors[part]).astype(np.int8)
-            turns = signs * last
-            change = (notches + turns - (turns <= 0)).clip(firmest, _MOST_NOTCHES) - notches
-            holds *= _NOTCH_FACTORS.take(change + 2)
-            notches += change
-            last[:], anchors[part] = signs, weights
-            rates[:], held[:] = 1 / (holds + self._l2), pulls[part] + holds * weights
+        _move(self._table, self.history, anchors, pulls, self._l2, self.live.zone, firmest)
         return pulls
+
+
+def load_anchor_kernels(zone: tuple[float, float]) -> None:
+    _move(np.empty((0, 2)), np.empty((2, 0), np.int8), np.empty(0), np.empty(0), 0.0, zone, 0)
+
+
+@kernel
+def _move(
+    table: Array, history: Array, anchors: Array, pulls: Array, l2: float, zone: Any, firmest: int
+) -> None:
+    for j in range(anchors.size):
+        held, rate, notches = table[j, 0], table[j, 1], history[0, j]
+        hold = 1 / rate - l2
+        pulls[j] = held - hold * anchors[j]
+        weight = shrink(held, zone[0], zone[1]) * rate
+        sign = (weight > anchors[j]) - (weight < anchors[j])
+        turn = sign * history[1, j]
+        now = min(max(notches + turn - (turn <= 0), firmest), _MOST_NOTCHES)
+        hold *= _NOTCH_FACTORS[now - notches + 2]
+        history[0, j], history[1, j], anchors[j] = now, sign, weight
+        table[j, 0], table[j, 1] = pulls[j] + hold * weight, 1 / (hold + l2)

@@ -7,6 +7,7 @@ them against a frozen copy of the weights, which yields the certificate and each
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from snugfit.data.source import Source
 from snugfit.data.windows import Window, deal
 from snugfit.linear.backends.ascent import Batch, Live, ascend, live_scores
 from snugfit.linear.solvers.checkpoint import Fill, State
+from snugfit.linear.solvers.dual.anchors import load_anchor_kernels
 from snugfit.linear.solvers.dual.learner import Approach, Learner, Prepared
 from snugfit.linear.solvers.dual.working_set import ROW_BYTES
 from snugfit.linear.solvers.plan import Plan, Shape, reserve_plan, window_within
@@ -25,7 +27,10 @@ from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 
-STIFFNESS_TO_ANCHOR = 2.0
+# Anchors save a stiff fit most of its passes, and a mild one about two.
+STIFFNESS_TO_ANCHOR, STIFFNESS_TO_ANCHOR_WITH_ROOM = 2.0, 0.3
+ENTRIES_PER_FEATURE_TO_ANCHOR, ENTRIES_TO_ANCHOR = 20, 10**7
+BLOCKS_PER_SURVEYED_BLOCK = 11  # for a mild fit, which holds only its frequent features
 FEATURE_BYTES = 2 * 8  # for each task: the live and the frozen weights
 ANCHORED_FEATURE_BYTES = 3 * 8 + 2
 SURVEY_FEATURE_BYTES = 5 * 8
@@ -44,13 +49,15 @@ class DualAscent:
         self._workspace = workspace
         self._rng = np.random.default_rng(workspace.seed)
         self._scanner = Scanner(source, self._shape, workspace.encode, plan.threads, workspace.job)
-        pairs = list(zip(self.tasks, approaches, strict=False))
+        self._anchored = list(plan.shape.anchored[: plan.shape.tasks])
+        self._needed = list(map(partial(_is_anchored, source, False), self.tasks, approaches))
         sums = None
-        if any(_is_anchored(*pair, source) for pair in pairs):
-            sums = square_sums(source, self._scanner, self._shape, np.zeros(source.features))
+        if any(self._anchored):
+            every = 1 if any(self._needed) else BLOCKS_PER_SURVEYED_BLOCK
+            sums = square_sums(source, self._scanner, self._shape, np.zeros(source.features), every)
         self.learners = [
-            Learner(*pair, workspace, plan, sums if _is_anchored(*pair, source) else None)
-            for pair in pairs
+            Learner(task, approach, workspace, plan, sums if anchored else None)
+            for task, approach, anchored in zip(tasks, approaches, self._anchored, strict=False)
         ]
 
     def run_pass(self, tasks: list[Task]) -> None:
@@ -75,9 +82,11 @@ class DualAscent:
     def snapshot(self) -> tuple[State, Iterator[Array]]:
         states, vectors = zip(*(learner.snapshot() for learner in self.learners), strict=True)
         state = {"generator": self._rng.bit_generator.state, "learners": states}
-        return state, itertools.chain(*vectors)
+        return state | {"anchored": self._anchored}, itertools.chain(*vectors)
 
     def restore(self, state: State, fill: Fill) -> None:
+        if state.get("anchored", self._needed) != self._anchored:  # saved under another limit
+            return
         self._rng.bit_generator.state = state["generator"]
         for learner, saved in zip(self.learners, state["learners"], strict=True):
             learner.restore(saved, fill)
@@ -91,23 +100,31 @@ def open_dual_ascent(
     tasks: list[Task], approaches: list[Approach], workspace: Workspace, room: int
 ) -> Iterator[DualAscent]:
     source, backend = workspace.source, workspace.backend
-    anchored = [_is_anchored(*pair, source) for pair in zip(tasks, approaches, strict=True)]
+
+    def anchored_within(room: int) -> tuple[bool, ...]:
+        cost = source.features * (len(tasks) * ANCHORED_FEATURE_BYTES + SURVEY_FEATURE_BYTES)
+        spare = cost <= room // 2 and not backend.is_remote
+        return tuple(map(partial(_is_anchored, source, spare), tasks, approaches))
+
     with workspace.job.loading_kernels():
-        for task, is_anchored in zip(tasks, anchored, strict=True):
-            load_kernels(task, source, is_anchored)
-    each = source.features * (ANCHORED_FEATURE_BYTES if any(anchored) else FEATURE_BYTES)
-    each += source.features * MERGING_FEATURE_BYTES * backend.is_remote
-    survey = source.features * SURVEY_FEATURE_BYTES * any(anchored)
+        for anchored in {anchored_within(0), anchored_within(room)}:
+            for task, is_anchored in zip(tasks, anchored, strict=True):
+                load_kernels(task, source, is_anchored)
     all_rows = ROW_BYTES * source.rows + source.layout.entry_bytes * source.entries
 
     def shape_for(room: int) -> Shape:
+        anchored = anchored_within(room)
+        each = source.features * (ANCHORED_FEATURE_BYTES if any(anchored) else FEATURE_BYTES)
+        each += source.features * MERGING_FEATURE_BYTES * backend.is_remote
+        survey = source.features * SURVEY_FEATURE_BYTES * any(anchored)
         count = min(len(tasks), max(1, room // 2 // (each + LEAST_WORKING_SET_BYTES)))
         count = min(count, max(1, backend.room // (2 * backend.least_for_rows(source))))
         room = max(0, room - count * each - survey)
         window = window_within(source, room, ROW_BYTES + TASK_ROW_BYTES * (count - 1))
         working_set = min(room // 2, HOST_BYTES_PER_DEVICE_BYTE * backend.room) // count
         working_set = min(max(working_set, LEAST_WORKING_SET_BYTES), 2 * all_rows)
-        return Shape(count, window, working_set, survey + count * (each + working_set))
+        size = survey + count * (each + working_set)
+        return Shape(count, window, working_set, size, anchored=anchored)
 
     with reserve_plan(workspace, room, shape_for, row_state_bytes=8) as plan, ExitStack() as stack:
         solver = DualAscent(tasks, approaches, workspace, plan)
@@ -126,8 +143,14 @@ def load_kernels(task: Task, source: Source, anchored: bool) -> None:
     live_scores(rows, live.table, live.zone, 0.0, nothing)
     if anchored:
         load_column_kernels(source.layout)
+        load_anchor_kernels(task.problem.penalty.dead_zone)
 
 
-def _is_anchored(task: Task, approach: Approach, source: Source) -> bool:
-    stiff = approach.stiffness > STIFFNESS_TO_ANCHOR and not source.layout.dense
+def _is_anchored(source: Source, spare_room: bool, task: Task, approach: Approach) -> bool:
+    large = source.entries >= max(
+        ENTRIES_TO_ANCHOR, ENTRIES_PER_FEATURE_TO_ANCHOR * source.features
+    )
+    worthwhile = spare_room and large and not task.has_kinks
+    least = STIFFNESS_TO_ANCHOR_WITH_ROOM if worthwhile else STIFFNESS_TO_ANCHOR
+    stiff = approach.stiffness > least and not source.layout.dense
     return stiff or task.problem.penalty.has_corner
