@@ -38,20 +38,13 @@ def _emptied(folder: Path) -> Path:
 
 def start_and_limit(folder: Path, rows: int, repeats: int) -> None:
     text, out = clicks.libsvm_file(folder, rows), ["--out", folder / "m", "--json"]
+    under = [text, "-C", 0.1, "--memory-limit"]
     jobs = {
         "heart_scale, first run ever": [HEART_SCALE],
         "heart_scale": [HEART_SCALE],
-        "Click log, 320MB": [text, "-C", 0.1, "--memory-limit", "320MB"],
-        "Click log, 512MB": [text, "-C", 0.1, "--memory-limit", "512MB"],
-        "Click log, 512MB, one thread": [
-            text,
-            "-C",
-            0.1,
-            "--memory-limit",
-            "512MB",
-            "--threads",
-            1,
-        ],
+        "Click log, 320MB": [*under, "320MB"],
+        "Click log, 512MB": [*under, "512MB"],
+        "Click log, 512MB, one thread": [*under, "512MB", "--threads", 1],
     }
     runs = {name: [] for name in jobs}
     for _ in range(repeats):
@@ -69,20 +62,12 @@ def start_and_limit(folder: Path, rows: int, repeats: int) -> None:
 
 
 def interrupts(folder: Path, rows: int, _repeats: int) -> None:
-    wide = snugfit.convert(*fashion.relu_features(16_000, 3000), out=folder / "wide.store").source[
-        0
-    ]
+    wide, csv = folder / "wide.store", clicks.csv_file(folder, rows // 4)
+    snugfit.convert(*fashion.relu_features(16_000, 3000), out=wide)
     page = ["--validation", 0.1, "--report", folder / "r.html", "--checkpoint", folder / "fresh"]
     jobs = {
         "Text, first run ever": [clicks.libsvm_file(folder, rows), "-C", 0.1],
-        "CSV, checkpoints, a page": [
-            clicks.csv_file(folder, rows // 4),
-            "--target",
-            "click",
-            "-C",
-            0.1,
-            *page,
-        ],
+        "CSV, checkpoints, a page": [csv, "--target", "click", "-C", 0.1, *page],
         "A weak lasso": [wide, "--model", "lasso", "--alpha", 2e-5],
     }
     table = []
