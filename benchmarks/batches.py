@@ -12,9 +12,8 @@ import numpy as np
 
 from snugfit.data.opening import open_source
 from snugfit.data.rows import Rows
-from snugfit.linear.backends.ascent import Batch, Live
+from snugfit.linear.backends.ascent import Batch, Live, scores_of
 from snugfit.linear.backends.gpu.backend import Gpu
-from snugfit.linear.backends.merging import scores_of
 from snugfit.linear.objective.hinge import Hinge
 from snugfit.linear.objective.penalty import Penalty
 from snugfit.linear.objective.problem import Problem

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks import plots
 from benchmarks.table import print_table
 
 NAMES = "distilgpt2,DistilBERT,T5-small,ResNet-50,ViT-base,Llama-58M"
@@ -145,19 +146,4 @@ def against_hand_settings(folder: Path, _rows: int, repeats: int) -> None:
         [tool, label, f"{size}", f"{ratio:.2f}×"] for tool, label, size, ratio in sorted(results)
     ]
     print_table(f"{name}, 8 × 256", ["Tool", "Setting", "Peak RSS, MB", "Time"], rows)
-    _plot(results, folder.parent / "time-against-memory.png")
-
-
-def _plot(results: list[tuple[str, str, int, float]], out: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for tool, marker in (("By hand", "s"), ("snugfit", "o")):
-        points = [(size, ratio) for its, _, size, ratio in results if its == tool]
-        axes.scatter(*zip(*points, strict=True), marker=marker, label=tool)
-    axes.set(xlabel="Peak RSS, MB", ylabel="Time over the plain step's", xlim=0, ylim=(0, 1.6))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
-    figure.savefig(out, dpi=110)
-    print(f"\nThe plot is {out}.")
+    plots.time_against_memory(results, folder.parent / "time-against-memory.png")

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import snugfit
-from benchmarks import clicks, contenders, process
+from benchmarks import clicks, contenders, plots, process
 from benchmarks.contenders import C
 from benchmarks.table import print_table
 
@@ -126,8 +126,11 @@ class Race:
             )
         return entries
 
-    def report(self, title: str, entries: dict[str, Callable[[], Outcome]], repeats: int) -> None:
-        """Time the entries in turn, `repeats` times over. The first is the yardstick."""
+    def report(self, title: str, entries: dict[str, Callable[[], Outcome]], repeats: int) -> list:
+        """Time the entries in turn, `repeats` times over. The first is the yardstick.
+
+        Returns the name, seconds and peak of each that came within the tolerance.
+        """
         outcomes: dict[str, list[Outcome]] = {name: [] for name in entries}
         for _ in range(repeats):
             for name, fit in entries.items():
@@ -152,6 +155,11 @@ class Race:
             for name, runs in outcomes.items()
         ]
         print_table(title, ["Tool", "Seconds", "Ratio", "Peak RSS, MB", "From the optimum"], rows)
+        return [
+            (name, seconds[name], max(o.peak for o in runs) / 1e6)
+            for name, runs in outcomes.items()
+            if min(map(self.distance, runs)) <= TOLERANCE
+        ]
 
 
 def from_text(folder: Path, rows: int, repeats: int) -> None:
@@ -171,7 +179,10 @@ def from_text(folder: Path, rows: int, repeats: int) -> None:
     entries |= race.libraries(race.text)
     if ALL_PEERS:
         entries["Vowpal Wabbit --bfgs, 40 passes"] = lambda: race.vowpal_wabbit(40)
-    race.report(f"{rows:,} clicks from text, process start to exit", entries, repeats)
+    title = f"{rows:,} clicks from text, process start to exit"
+    results = race.report(title, entries, repeats)
+    distinct = [each for each in results if not each[0].startswith("snugfit,")]
+    plots.race(distinct, title, folder.parent / "clicks-from-text.png")
 
 
 def in_memory(folder: Path, rows: int, repeats: int) -> None:

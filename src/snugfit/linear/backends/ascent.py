@@ -68,6 +68,12 @@ def ascend(problem: Problem, batch: Batch, order: Array, live: Live, stride: flo
     tally.largest_square = max(tally.largest_square, square)
 
 
+def scores_of(batch: Batch, live: Live) -> Array:
+    scores = np.empty(batch.targets.size)
+    _live_scores(batch.rows, live.table, live.zone, live.intercept, scores)
+    return scores
+
+
 @inlined
 def _terms(rows: Rows, entry: Any, start: Any, table: Array) -> tuple[float, float, float]:
     """One entry's share of what `_read` returns, if the zone is empty."""
@@ -190,7 +196,7 @@ def _ascend(
 
 
 @kernel
-def live_scores(rows: Rows, table: Array, zone: Zone, intercept: float, out: Array) -> None:
+def _live_scores(rows: Rows, table: Array, zone: Zone, intercept: float, out: Array) -> None:
     """out[i] = xᵢ·w + b, for as many rows as `out` has."""
     for row in range(out.size):
         if row + _WEIGHTS_AHEAD < out.size:

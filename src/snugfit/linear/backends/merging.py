@@ -7,18 +7,12 @@ pulls are then moved by exactly that change, as the certificate requires.
 import numpy as np
 
 from snugfit.data.rows import sum_rows
-from snugfit.linear.backends.ascent import Batch, Live, live_scores
+from snugfit.linear.backends.ascent import Batch, Live, scores_of
 from snugfit.linear.objective.penalty import inner, pieces
 from snugfit.linear.objective.problem import Problem
 from snugfit.memory.arrays import Array
 
 _SHARES = 0.6 ** np.arange(8)
-
-
-def scores_of(batch: Batch, live: Live) -> Array:
-    scores = np.empty(batch.targets.size)
-    live_scores(batch.rows, live.table, live.zone, live.intercept, scores)
-    return scores
 
 
 def merge_duals(problem: Problem, batch: Batch, proposed: Array, live: Live, stride: float) -> None:

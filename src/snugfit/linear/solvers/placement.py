@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 DEVICES = ("auto", "cpu", "cuda")
 WORTHWHILE_SECONDS = 20  # loading PyTorch, compiling and the transfers have to be repaid
-# Of the process's memory. These are allowances: they have not been measured with CUDA.
+# Of the process's memory. Both are well above what one machine took, since builds differ.
 LIBRARY_BYTES = 1200 * MB  # PyTorch, Triton and the driver
 WORKING_BYTES = 300 * MB  # what loads with the first launches, and the pinned buffers
 

@@ -12,8 +12,7 @@ import numpy as np
 from snugfit.data.columns import Glance
 from snugfit.data.products import SquareSums, times
 from snugfit.data.windows import Window
-from snugfit.linear.backends.ascent import Batch, Live, ascend
-from snugfit.linear.backends.merging import scores_of
+from snugfit.linear.backends.ascent import Batch, Live, ascend, scores_of
 from snugfit.linear.objective.dual_certificate import DualCertificate, Tally
 from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.dual.anchors import Anchors

@@ -17,7 +17,7 @@ from snugfit.data.rows import copy_rows
 from snugfit.data.scanning import Scanner
 from snugfit.data.source import Source
 from snugfit.data.windows import Window, deal
-from snugfit.linear.backends.ascent import Batch, Live, ascend, live_scores
+from snugfit.linear.backends.ascent import Batch, Live, ascend, scores_of
 from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.dual.anchors import load_anchor_kernels
 from snugfit.linear.solvers.dual.learner import Approach, Learner, Prepared
@@ -139,8 +139,8 @@ def load_kernels(task: Task, source: Source, anchored: bool) -> None:
     live = Live(nothing, task.problem.penalty.dead_zone if anchored else None)
     times(rows, 0, np.empty((1, 1)))
     copy_rows(rows, no_rows, rows, 0)
-    ascend(task.problem, Batch(rows, nothing, nothing, nothing), no_rows, live, 0.0)
-    live_scores(rows, live.table, live.zone, 0.0, nothing)
+    ascend(task.problem, batch := Batch(rows, nothing, nothing, nothing), no_rows, live, 0.0)
+    scores_of(batch, live)
     if anchored:
         load_column_kernels(source.layout)
         load_anchor_kernels(task.problem.penalty.dead_zone)
