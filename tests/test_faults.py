@@ -1,6 +1,7 @@
 """Each fault ends in the right result or in one message, and leaves nothing behind."""
 
 import itertools
+import re
 import resource
 import signal
 import subprocess
@@ -160,10 +161,30 @@ def test_ctrl_c_at_any_point_of_a_command(data, tmp_path, monkeypatch, cramp, fo
         assert snugfit.load(out).report_.converged
 
 
-def test_a_table_of_too_many_columns_is_refused_within_the_limit(tmp_path):
-    (path := tmp_path / "t.csv").write_text((",".join(map(str, range(100_000))) + "\n") * 3)
-    ran = process.snugfit("inspect", path, "--memory-limit", "400MB")
-    assert "100,000 columns, past the limit of 20,000" in ran.stderr
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        (
+            "columns.csv",
+            lambda: (",".join(map(str, range(100_000))) + "\n") * 3,
+            "100,000 columns, past the limit of 20,000",
+        ),
+        ("line.svm", lambda: "0 1:1\n1" + " 1:1" * 10**7, "line 2: .*16MiB"),
+        ("index.svm", lambda: "0 1:1\n1 99999999999:1\n", "line 2: .*limit of 2,147,483,647"),
+        ("classes.svm", lambda: "".join(f"{n % 1500} 1:1\n" for n in range(9000)), "1,?000"),
+    ],
+    ids=["columns", "line", "index", "classes"],
+)
+def test_input_past_a_stated_limit_is_refused_within_the_memory_limit(
+    tmp_path, name, text, message
+):
+    (path := tmp_path / name).write_text(text())
+    target = ["--target", 0] * name.endswith("csv")
+    ran = process.snugfit(
+        "train", path, *target, "--memory-limit", "400MB", "--out", tmp_path / "m"
+    )
+    assert ran.status == 1
+    assert re.search(message, ran.stderr)
     assert ran.peak <= 400 * 10**6
 
 
