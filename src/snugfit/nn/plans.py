@@ -112,7 +112,7 @@ class Plan:
         """One whole optimizer step, from clean gradients. Returns the batch's loss, detached."""
         if self._is_closed:
             raise InputError("The plan is closed. Make a new one with snugfit.nn.plan.")
-        peak = max(self._room.peak(), self._room.ceiling)
+        earlier_peak = self._room.peak()
         try:
             with self._enforced(), self._tier.in_step(), self._training.team.running():
                 loss = self._backward(batch)
@@ -124,7 +124,7 @@ class Plan:
         finally:
             self._stepper.reset()
         self._planner.stepped()
-        self._warn_if_above(peak)
+        self._warn_if_over_the_limit(earlier_peak)
         return loss
 
     def close(self) -> None:
@@ -172,8 +172,8 @@ class Plan:
                 buffer.copy_(before)
         raise AssertionError  # the last try returns or raises
 
-    def _warn_if_above(self, peak: int) -> None:
-        if self._room.peak() > peak:
+    def _warn_if_over_the_limit(self, earlier_peak: int) -> None:
+        if self._room.peak() > max(earlier_peak, self._room.ceiling):
             warnings.warn(
                 f"This step took {format_size(self._room.peak())}, over the limit of "
                 f"{format_size(self._room.ceiling)}. Something that the plan does not know of "

@@ -72,7 +72,7 @@ class Stepper:
         with (
             _no_graph_left_behind(),
             without_decoding_cache(training.model),
-            self._lazy(decision.head),
+            lazy_output(training.model, decision.head),
             self._fusion.applied(),
             self._saving(mix, batch) as loss_of,
             early.inside_backward() if early else nullcontext(),
@@ -119,7 +119,7 @@ class Stepper:
             stack.enter_context(generators_preserved(training.device))
             stack.enter_context(attributes_preserved(training.model))
             stack.enter_context(training.team.running())
-            stack.enter_context(self._lazy(head, with_gradients=False))
+            stack.enter_context(lazy_output(training.model, head, with_gradients=False))
             return prove_split(training.loss, batch, rows, torch.finfo(coarsest).eps)
 
     def close(self, room: Callable[[], float]) -> None:
@@ -143,10 +143,6 @@ class Stepper:
         self._is_updating = True
         self.update_slices()
         training.optimizer.step()  # schedulers and hooks wait for this call in any case
-
-    def _lazy(self, head: str | None, *, with_gradients: bool = True) -> Any:
-        layer: Any = head is not None and self._training.model.get_submodule(head)
-        return lazy_output(layer, with_gradients=with_gradients) if layer else nullcontext()
 
     @contextmanager
     def _saving(self, mix: Mix, batch: Any) -> Iterator[Callable[[Any], Tensor]]:

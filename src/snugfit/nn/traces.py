@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from snugfit.errors import InputError
@@ -39,8 +38,8 @@ class Traces:
             if training.device.type == "meta":
                 raise InputError(
                     "The model has no weights, and its step cannot be traced without them: "
-                    f"{type(error).__name__}: {str(error).partition(chr(10))[0]} "
-                    "Some operators are traced only in bfloat16, so try that dtype."
+                    f"{_in_a_line(error)} Some operators are traced only in bfloat16, "
+                    "so try that dtype."
                 ) from error
             if training.team.share < 1:
                 raise untraceable(error) from error
@@ -102,9 +101,7 @@ class Traces:
 
     def _take(self, rows: int, head: str | None) -> Trace:
         training, batch = self._training, take_rows(self._batch, slice(rows))
-        with ExitStack() as stack:
-            layer: Any = head is not None and training.model.get_submodule(head)
-            lazy = stack.enter_context(lazy_output(layer)) if layer else None
+        with lazy_output(training.model, head) as lazy:
             if self.is_real:
                 trace = trace_real(training, batch, self._check)
             else:
@@ -117,6 +114,9 @@ class Traces:
 def untraceable(error: Exception) -> InputError:
     return InputError(
         "A model that is divided among processes has to be traced with fake tensors, and this one "
-        f"fails: {type(error).__name__}: {str(error).partition(chr(10))[0]} "
-        "Try bfloat16 weights, or DistributedDataParallel."
+        f"fails: {_in_a_line(error)} Try bfloat16 weights, or DistributedDataParallel."
     )
+
+
+def _in_a_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]

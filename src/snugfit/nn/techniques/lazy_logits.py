@@ -42,7 +42,14 @@ class Head:
 
 
 @contextmanager
-def lazy_output(layer: nn.Linear, *, with_gradients: bool = True) -> Iterator[Head]:
+def lazy_output(
+    model: nn.Module, name: str | None, *, with_gradients: bool = True
+) -> Iterator[Head | None]:
+    """Make the linear layer of this name lazy, if one is named."""
+    if name is None:
+        yield None
+        return
+    layer: Any = model.get_submodule(name)
     head = Head(layer, with_gradients)
 
     def lazily(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:

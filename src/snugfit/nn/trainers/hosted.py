@@ -42,7 +42,7 @@ class HostedPlan(Plan):
 
     def loss(self, batch: Any) -> Tensor:
         """The weights' gradients stay as they are until its backward pass."""
-        weights, peak = self._training.weights(), max(self._room.peak(), self._room.ceiling)
+        weights, earlier_peak = self._training.weights(), self._room.peak()
         self._repertoire.decision_for(batch)  # while the earlier gradients can still be counted
         earlier = [weight.grad for weight in weights]
         try:
@@ -52,7 +52,7 @@ class HostedPlan(Plan):
         finally:
             for weight, gradient in zip(weights, earlier, strict=True):
                 weight.grad = gradient
-        self._warn_if_above(peak)
+        self._warn_if_over_the_limit(earlier_peak)
         scale = self._hosting.loss_scale() if self._hosting.loss_scale else 1.0
         return _HandOver.apply(value.requires_grad_(), found, scale)
 

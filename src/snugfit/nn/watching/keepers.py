@@ -3,16 +3,58 @@
 import gc
 import sys
 from collections import deque
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from snugfit.nn.watching.account import Account
 from snugfit.nn.watching.places import Place, frames_from, is_users, users_place
 
 _CONTAINERS = (list, dict, deque)
 _DEPTH = 2
+_MOST_HUNTS, _LONGEST_HUNT = 3, 2000
+_EXPLAINED = 0.05  # of the growth, by the tensors that a line keeps
+
+
+class Hunts:
+    """A hunt lasts as long as the run has, since a leak may come once an epoch."""
+
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._hunt: Hunt | None = None
+        self._begun = self._next_step = 0
+
+    def stepped(self) -> bool:
+        """Note the keeper in the account once it is found. Returns whether a hunt begins."""
+        account = self._account
+        if self._hunt:
+            account.keeper = self._hunt.keeper(_EXPLAINED * account.growth())
+            if account.keeper or account.joins_graphs or account.steps >= self._next_step:
+                self.end()
+        elif self._is_time():
+            self._begun += 1
+            self._next_step = account.steps + min(account.steps, _LONGEST_HUNT)
+            with suppress(RuntimeError):  # another thread has changed a container
+                self._hunt = Hunt()
+            return True
+        return False
+
+    def end(self) -> None:
+        if self._hunt:
+            self._hunt.stop()
+        self._hunt = None
+
+    def _is_time(self) -> bool:
+        account = self._account
+        if account.keeper or self._begun >= (1 if account.joins_graphs else _MOST_HUNTS):
+            return False
+        if account.steps < self._next_step:
+            return False
+        self._next_step = account.steps + 1 + account.steps // 8
+        return account.growth() > 0
 
 
 class Hunt:

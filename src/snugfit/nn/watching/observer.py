@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from snugfit.memory.limits import format_size
 from snugfit.nn.watching.account import WARM_UP, Account
 from snugfit.nn.watching.findings import holders
 from snugfit.nn.watching.gauge import Gauge
-from snugfit.nn.watching.keepers import Hunt
+from snugfit.nn.watching.keepers import Hunts
 from snugfit.nn.watching.loop import Loop
 from snugfit.nn.watching.outlets import Ranges, Scalars
 from snugfit.nn.watching.probe import Moment, Probe
@@ -22,8 +22,7 @@ from snugfit.nn.watching.sampler import Sampler
 
 _MOST_SHARE = 0.005  # of the time, for exact readings
 _FIRST_LATER_PROBE, _MOST_PASSES_PROBED = 256, 16
-_LEAST_STEPS_READ, _LONGEST_HUNT = 20, 2000
-_MOST_HUNTS, _EXPLAINED = 3, 0.05  # of the growth, by the tensors that a line keeps
+_LEAST_STEPS_READ = 20
 _MOSTLY = 0.9  # of what is held. If less is alive, that is worth saying
 _ALLOCATION_FAILS = ("can't allocate memory", "out of memory", "bad_alloc")
 
@@ -34,8 +33,8 @@ class Observer:
         self._loop = Loop(model, optimizer, self)
         self._device = torch.device("cpu")
         self._probe: Probe | None = None
-        self._hunt: Hunt | None = None
-        self._hunts, self._next_hunt, self._next_probe, self._next_floor = 0, 0, 2, 0.0
+        self._hunts = Hunts(self._account)
+        self._next_probe, self._next_floor = 2, 0.0
         self.ranges: Ranges | None = None
         self.scalars: Scalars | None = None
 
@@ -45,7 +44,7 @@ class Observer:
         self._sampler = Sampler(self._loop, self._gauge, self._passed_the_limit)
         stack.callback(self._sampler.stop)
         stack.callback(self._end_probe)
-        stack.callback(self._end_hunt)
+        stack.callback(self._hunts.end)
         _running.add(self)
         stack.callback(_running.discard, self)
 
@@ -108,7 +107,7 @@ class Observer:
             self._note_floor(start)
         if account.steps == 1:
             account.sizes = _layer_sizes(list(self._loop.models))
-        begins_hunt = self._hunt_on()
+        begins_hunt = self._hunts.stepped()
         is_due = account.steps + 1 == self._next_probe
         if is_due:
             self._next_probe = max(_FIRST_LATER_PROBE, 4 * self._next_probe)
@@ -123,35 +122,6 @@ class Observer:
             start = time.thread_time()
             self._account.floors.add((self._account.steps, self._gauge.allocated()))
             self._next_floor = now + (time.thread_time() - start) / _MOST_SHARE
-
-    def _hunt_on(self) -> bool:
-        """A hunt lasts as long as the run has, since a leak may come once an epoch."""
-        account = self._account
-        if self._hunt:
-            account.keeper = self._hunt.keeper(_EXPLAINED * account.growth())
-            if account.keeper or account.joins_graphs or account.steps >= self._next_hunt:
-                self._end_hunt()
-        elif self._is_time_to_hunt():
-            self._hunts += 1
-            self._next_hunt = account.steps + min(account.steps, _LONGEST_HUNT)
-            with suppress(RuntimeError):  # another thread has changed a container
-                self._hunt = Hunt()
-            return True
-        return False
-
-    def _end_hunt(self) -> None:
-        if self._hunt:
-            self._hunt.stop()
-        self._hunt = None
-
-    def _is_time_to_hunt(self) -> bool:
-        account = self._account
-        if account.keeper or self._hunts >= (1 if account.joins_graphs else _MOST_HUNTS):
-            return False
-        if account.steps < self._next_hunt:
-            return False
-        self._next_hunt = account.steps + 1 + account.steps // 8
-        return account.growth() > 0
 
     def _begin_probe(self) -> None:
         """Not inside a mode that the loop has entered, whose end would end the probe instead."""
@@ -197,7 +167,7 @@ def _leave_the_child_alone() -> None:
     """A loader's worker would otherwise keep a probe for its whole life."""
     for observer in _running:
         observer._end_probe()
-        observer._end_hunt()
+        observer._hunts.end()
 
 
 _running: set[Observer] = set()

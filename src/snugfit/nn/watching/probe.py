@@ -61,7 +61,7 @@ class Probe(TorchDispatchMode):
         self._phase, self._most = Phase.OTHER, 0
         self.timeline = Series(highest)  # seconds, and the bytes of each category
         self.small_operators = Counter[str]()  # element-wise ones of the forward pass, by module
-        self.small_seconds = self.forward_seconds = self.copy_seconds = self.own_seconds = 0.0
+        self.small_seconds = self.forward_seconds = self.copy_seconds = 0.0
         self.joins_graphs: Place | None = None  # where an earlier step's graph was added to
         self._sort_lasting()
         self.peak = self.now()
@@ -100,7 +100,6 @@ class Probe(TorchDispatchMode):
             self.copy_seconds += end - start
         self._note_operator(func, inputs, outputs, end - start)
         self._note_memory(inputs, outputs, end)
-        self.own_seconds += time.perf_counter() - end
         return out
 
     def _note_operator(

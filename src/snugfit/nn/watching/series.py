@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 Row = tuple[float, ...]
 
+_MOST_ROWS = 256
+
 
 class Series:
-    def __init__(self, merge: Callable[[Row, Row], Row], most: int = 256) -> None:
-        self._merge, self._most = merge, most
+    def __init__(self, merge: Callable[[Row, Row], Row]) -> None:
+        self._merge = merge
         self.rows: list[Row] = []
         self._each, self._in_last = 1, 1  # how many added rows a kept one stands for
 
@@ -16,7 +18,7 @@ class Series:
             self.rows[-1] = self._merge(self.rows[-1], row)
             self._in_last += 1
             return
-        if len(self.rows) == self._most:
+        if len(self.rows) == _MOST_ROWS:
             self.rows = list(map(self._merge, self.rows[::2], self.rows[1::2]))
             self._each *= 2
         self.rows.append(row)
