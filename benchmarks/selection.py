@@ -22,10 +22,11 @@ from snugfit.data.windows import WindowShape, in_order
 from snugfit.linear.objective.hinge import Hinge
 from snugfit.linear.objective.problem import Problem
 from snugfit.linear.solvers.driver import Driver
+from snugfit.linear.solvers.dual.anchors import Anchoring
 from snugfit.linear.solvers.dual.learner import Approach
 from snugfit.linear.solvers.dual.solver import DualAscent, load_kernels
 from snugfit.linear.solvers.dual.working_set import ROW_BYTES
-from snugfit.linear.solvers.placement import Placement, Request
+from snugfit.linear.solvers.placement import DeviceRequest, Placement
 from snugfit.linear.solvers.plan import LEAST_WINDOW_BYTES, Plan, Shape
 from snugfit.linear.solvers.task import Stopping, Task, View, Workspace
 from snugfit.runtime.job import start_job
@@ -94,12 +95,12 @@ def _fit(store: snugfit.Dataset, rule: Rule, seconds: float, seed: int = 0) -> R
         window_bytes = LEAST_WINDOW_BYTES if selecting else resident // windows
         window = WindowShape.within(data, window_bytes, ROW_BYTES)
         working_set = resident - windows * window.size if selecting else 0
-        shape = Shape(1, window, working_set, 0, anchored=(False,))
-        plan = Plan(shape, job.threads, spill=False, resident_bytes=0)
+        plan = Plan(Shape(1, window, working_set, 0), job.threads, spill=False, resident_bytes=0)
         job.progress = watch = _Watch(seconds)
         start = time.perf_counter()
-        workspace = Workspace(data, np.sign, job, seed, Placement(Request("cpu"), job))
-        solver = rule.solver([task], [Approach(glance(data, job), 0, math.inf)], workspace, plan)
+        workspace = Workspace(data, np.sign, job, seed, Placement(DeviceRequest("cpu"), job))
+        approach = Approach(glance(data, job), Anchoring.NEVER, math.inf)
+        solver = rule.solver([task], [approach], workspace, plan)
         if not selecting:
             solver.repeat(rule.epochs)
         with suppress(_OutOfTimeError):

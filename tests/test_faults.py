@@ -169,7 +169,11 @@ def test_ctrl_c_at_any_point_of_a_command(data, tmp_path, monkeypatch, cramp, fo
             lambda: (",".join(map(str, range(100_000))) + "\n") * 3,
             "100,000 columns, past the limit of 20,000",
         ),
-        ("line.svm", lambda: "0 1:1\n1" + " 1:1" * 10**7, "line 2: .*16MiB"),
+        (
+            "line.svm",
+            lambda: "0 1:1\n1" + " 1:1" * 10**7,
+            "line 2: .*16MiB|too small for a row of over",
+        ),
         ("index.svm", lambda: "0 1:1\n1 99999999999:1\n", "line 2: .*limit of 2,147,483,647"),
         ("classes.svm", lambda: "".join(f"{n % 1500} 1:1\n" for n in range(9000)), "1,?000"),
     ],

@@ -14,8 +14,9 @@ from sklearn.exceptions import ConvergenceWarning
 import snugfit
 from benchmarks import clicks, process
 from snugfit import InputError, LinearSVC, LogisticRegression
-from snugfit.linear.solvers import checkpoint
-from snugfit.linear.solvers.dual import solver
+from snugfit.data.source import BLOCK_ROWS
+from snugfit.linear.solvers import checkpoint, routes
+from snugfit.linear.solvers.dual.solver import BLOCKS_PER_SURVEYED_BLOCK
 from snugfit.runtime.progress import Progress
 from tests.helpers import labelled, objective, problem, reference_optimum
 
@@ -56,18 +57,23 @@ def test_anchors_save_a_mild_fit_passes_and_may_come_or_go_when_it_resumes(tmp_p
     X = scipy.sparse.csr_matrix((wide.data, wide.indices % 2**15, wide.indptr))
     X.sum_duplicates()
 
-    def fit(anchored, **settings):
-        with mock.patch.object(solver, "ENTRIES_TO_ANCHOR", 0 if anchored else X.nnz + 1):
-            return LogisticRegression(C=0.1, tol=1e-6, random_state=0, **settings).fit(X, y)
+    def fit(anchored, weights=None, **settings):
+        with mock.patch.object(routes, "LARGE_ENTRIES", 0 if anchored else X.nnz + 1):
+            return LogisticRegression(C=0.1, tol=1e-6, random_state=0, **settings).fit(
+                X, y, weights
+            )
 
     plain = fit(False).report_
     assert fit(True).report_.passes < plain.passes
     for first in (False, True):
         with pytest.warns(ConvergenceWarning):
-            fit(first, checkpoint=tmp_path / str(first), max_iter=3)
+            fit(first, checkpoint=tmp_path / str(first), max_iter=7)
         model = fit(not first, checkpoint=tmp_path / str(first))
         reached = objective("logistic", 0.1, X, 2 * y - 1, model.coef_, model.intercept_)
         assert reached == pytest.approx(plain.objective, rel=2e-6)
+        assert model.report_.passes <= plain.passes + 2
+    unsurveyed = np.arange(y.size) // BLOCK_ROWS % BLOCKS_PER_SURVEYED_BLOCK > 0
+    assert fit(True, unsurveyed * 1.0).report_.passes <= plain.passes
 
 
 def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ def train(
         from snugfit.linear.curves import Curves
         from snugfit.linear.evaluation import evaluate
         from snugfit.linear.model_file import save_model
-        from snugfit.linear.solvers.placement import Request
+        from snugfit.linear.solvers.placement import DeviceRequest
         from snugfit.report.html import Quality, write_page
         from snugfit.report.summaries import aligned, fit_lines, metrics_lines, search_text
 
@@ -77,7 +77,10 @@ def train(
             check_validation(training, held_out, job)
         settings = settings_of(chosen, tol, max_passes)
         rows = fitting.Training(
-            training, seed=seed, checkpoint=checkpoint, device=Request(device, device_memory_limit)
+            training,
+            seed=seed,
+            checkpoint=checkpoint,
+            device=DeviceRequest(device, device_memory_limit),
         )
         if chosen["cv"]:
             fitted = cross_validate(rows, settings, search_of(chosen, settings.l1_ratio), job)

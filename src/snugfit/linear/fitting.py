@@ -14,7 +14,7 @@ from snugfit.linear.model import FitReport, LinearModel
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.checkpoint import Checkpoint, checkpoint_file
 from snugfit.linear.solvers.driver import Driver
-from snugfit.linear.solvers.placement import Placement, Request
+from snugfit.linear.solvers.placement import DeviceRequest, Placement
 from snugfit.linear.solvers.task import Stopping, Task, Workspace
 from snugfit.linear.targets import Output, Targets
 from snugfit.memory import meter
@@ -37,7 +37,7 @@ class Training(NamedTuple):
     seed: int = 0
     checkpoint: PathLike | None = None
     start: LinearModel | None = None
-    device: Request = Request()
+    device: DeviceRequest = DeviceRequest()
 
 
 class Order(NamedTuple):

@@ -93,7 +93,7 @@ class Budget:
         Freed memory piles up in malloc, so this returns it once the limit is near. It refuses the
         job if what cannot be sized in advance has grown into the limit's margin.
         """
-        ceiling = self.limit.ceiling - MARGIN
+        ceiling = self._ceiling() - MARGIN
         if meter.resident() > ceiling - self._reserved * 2 // 3:
             meter.return_freed_memory()
             if (excess := meter.resident() - ceiling) > 0:
@@ -101,7 +101,7 @@ class Budget:
 
     def tidy(self) -> None:
         """Return the freed memory that has piled up in malloc, once that reaches the margin."""
-        if meter.resident() > self.limit.ceiling - MARGIN:
+        if meter.resident() > self._ceiling() - MARGIN:
             meter.return_freed_memory()
 
     def nominal_room(self, known_bytes: int) -> int:

@@ -17,11 +17,11 @@ class Feature(NamedTuple):
     coefficient: float  # in the column's own units
 
 
-def strongest_features(model: LinearModel, count: int = STRONGEST) -> list[Feature]:
+def strongest_features(model: LinearModel) -> list[Feature]:
     effects, best = model.coef.ravel(), np.empty(0, np.int64)
     for start in range(0, effects.size, _AT_ONCE):
         candidates = np.append(best, start + np.flatnonzero(effects[start : start + _AT_ONCE]))
-        best = candidates[np.argsort(-np.abs(effects[candidates]), kind="stable")[:count]]
+        best = candidates[np.argsort(-np.abs(effects[candidates]), kind="stable")[:STRONGEST]]
     scales = model.encoding.scales() if model.encoding else {}
     owners = list(map(show_label, model.classes)) or [f"target {k}" for k in range(len(model.coef))]
 

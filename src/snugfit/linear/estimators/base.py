@@ -27,7 +27,7 @@ from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.model_file import save_model
 from snugfit.linear.prediction import score_windows
 from snugfit.linear.settings import Settings
-from snugfit.linear.solvers.placement import Request
+from snugfit.linear.solvers.placement import DeviceRequest
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import LimitSetting
 from snugfit.runtime.files import PathLike
@@ -160,7 +160,7 @@ class LinearEstimator(BaseEstimator):
             else None
         )
         seed = check_random_state(self.random_state).randint(2**31)
-        device = Request(self.device, self.device_memory_limit)
+        device = DeviceRequest(self.device, self.device_memory_limit)
         return fitting.Training(X, y, weights, seed, self.checkpoint, start, device)
 
     def _fit(self, training: fitting.Training, settings: Settings, job: Job) -> LinearModel:

@@ -111,7 +111,7 @@ class Driver:
         approaches = [
             Approach(
                 self._glance,
-                routes.stiffness(task, workspace, self._glance),
+                routes.anchoring(task, workspace, self._glance),
                 routes.patience(task, workspace, room) if may_stall else math.inf,
             )
             for task in tasks

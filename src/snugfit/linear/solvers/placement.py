@@ -24,7 +24,7 @@ LIBRARY_BYTES = 1200 * MB  # PyTorch, Triton and the driver
 WORKING_BYTES = 300 * MB  # what loads with the first launches, and the pinned buffers
 
 
-class Request(NamedTuple):
+class DeviceRequest(NamedTuple):
     device: str = "auto"
     memory_limit: LimitSetting = "auto"
 
@@ -38,7 +38,7 @@ class Use(NamedTuple):
 class Placement:
     """On the CPU, until `choose` finds a reason for the GPU."""
 
-    def __init__(self, request: Request, job: Job, *, on_workers: bool = False) -> None:
+    def __init__(self, request: DeviceRequest, job: Job, *, on_workers: bool = False) -> None:
         """A GPU that is asked for by name and cannot be had is refused here, before any work.
 
         If the work is done `on_workers`, each of them makes its own choice.

@@ -29,7 +29,7 @@ class Shape(NamedTuple):
     size: int  # in bytes, of all but the windows
     thread_size: int = 0
     history: int = 0  # steps that L-BFGS remembers
-    anchored: tuple[bool, ...] = ()  # for each task of dual ascent
+    spare_anchors: bool = False  # room for those that dual ascent could do without
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,16 @@
 import math
 
 from snugfit.data.columns import Glance
+from snugfit.linear.solvers.dual.anchors import Anchoring
 from snugfit.linear.solvers.newton.costs import NARROW, Costs, is_narrow, side_within
 from snugfit.linear.solvers.newton.quasi_newton import block_side
 from snugfit.linear.solvers.task import Task, Workspace
 
 # A stiffness is a row's pull on its own score. Dual ascent takes about that many passes or more.
 _EASY, _WORTH_A_TRY, _HOPELESS = 0.5, 30.0, 1000.0
+# Anchors save a stiff fit most of its passes, and a large, mild one about two.
+_NEEDS_ANCHORS, _GAINS_FROM_ANCHORS = 2.0, 0.3
+LARGE_ENTRIES, _LARGE_ENTRIES_PER_FEATURE = 10**7, 20
 # Dual ascent hands over once it looks like needing more passes than this.
 _PATIENCE_IF_NARROW, _PATIENCE_IF_WIDE, _PATIENCE_AT_A_KINK = 20, 80, 1000
 _PASSES_OF_INNER_WORK, _GRAMS, _ROWS_PER_VARIABLE = 30, 5, 20  # in a typical fit
@@ -33,6 +37,17 @@ def starts_on_duals(task: Task, workspace: Workspace, glance: Glance, room: int)
     if narrow:
         return stiff <= _EASY and not task.warm and not Costs(source, 1).is_cheap(source.features)
     return not source.layout.dense or stiff <= _WORTH_A_TRY
+
+
+def anchoring(task: Task, workspace: Workspace, glance: Glance) -> Anchoring:
+    source = workspace.source
+    stiff = 0.0 if source.layout.dense else stiffness(task, workspace, glance)
+    if stiff > _NEEDS_ANCHORS or task.problem.penalty.has_corner:
+        return Anchoring.ALWAYS
+    if stiff <= _GAINS_FROM_ANCHORS or task.has_kinks or workspace.backend.is_remote:
+        return Anchoring.NEVER
+    large = source.entries >= max(LARGE_ENTRIES, _LARGE_ENTRIES_PER_FEATURE * source.features)
+    return Anchoring.WITH_ROOM if large else Anchoring.NEVER
 
 
 def gpu_work(task: Task, workspace: Workspace, glance: Glance, room: int) -> float:

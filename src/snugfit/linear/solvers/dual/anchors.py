@@ -5,6 +5,7 @@ That term vanishes at the optimum. Meanwhile it makes the weights a smooth funct
 and keeps the frequent or large features, which make a row's step stiff, from moving much.
 """
 
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from snugfit.data.products import SquareSums
 from snugfit.linear.backends.ascent import Live
 from snugfit.linear.objective.penalty import pieces
+from snugfit.linear.solvers.checkpoint import Fill
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import kernel, shrink
@@ -28,6 +30,12 @@ _NOTCH, _MOST_NOTCHES = 0.75, 48
 # noise would keep an L1 penalty's gap open.
 _PASSES_PER_FIRMER_NOTCH, _MOST_FIRMER_NOTCHES = 8, 4
 _NOTCH_FACTORS = _NOTCH ** np.arange(-2.0, 2)
+
+
+class Anchoring(Enum):
+    NEVER = auto()
+    WITH_ROOM = auto()
+    ALWAYS = auto()
 
 
 class Anchors:
@@ -51,12 +59,28 @@ class Anchors:
         # How much x·w changes as a typical row is added to the pulls, as a share of x·x.
         self.response = float(np.einsum("i,i", squares, self._table[:, 1]) / (squares.sum() or 1))
 
+    def rest_at(self, weights: Array) -> None:
+        """Take over from an ascent without anchors, whose weights are its pulls."""
+        np.divide(weights, self._table[:, 1], self._table[:, 0])
+
     def move(self, anchors: Array, passes: int) -> Array:
         """Set `anchors` to the live weights. Returns C Σ a x."""
         pulls = np.empty(anchors.size)
         firmest = -min(passes // _PASSES_PER_FIRMER_NOTCH, _MOST_FIRMER_NOTCHES)
         _move(self._table, self.history, anchors, pulls, self._l2, self.live.zone, firmest)
         return pulls
+
+
+def read_pulls(fill: Fill, pulls: Array, scratch: Array) -> None:
+    """From what was saved with anchors, for an ascent without. Its penalty is ½ ‖w‖²."""
+    parts = list(pieces(pulls.size))
+    for part in parts:
+        fill(table := np.empty((pulls[part].size, 2)))
+        pulls[part], scratch[part] = table[:, 0], 1 / table[:, 1] - 1
+    for part in parts:
+        fill(anchors := np.empty_like(pulls[part]))
+        pulls[part] -= scratch[part] * anchors
+    fill(scratch.view(np.int8)[: 2 * pulls.size])  # their history
 
 
 def load_anchor_kernels(zone: tuple[float, float]) -> None:

@@ -13,9 +13,10 @@ from snugfit.data.columns import Glance
 from snugfit.data.products import SquareSums, times
 from snugfit.data.windows import Window
 from snugfit.linear.backends.ascent import Batch, Live, ascend, scores_of
+from snugfit.linear.backends.backend import Backend
 from snugfit.linear.objective.dual_certificate import DualCertificate, Tally
 from snugfit.linear.solvers.checkpoint import Fill, State
-from snugfit.linear.solvers.dual.anchors import Anchors
+from snugfit.linear.solvers.dual.anchors import Anchoring, Anchors, read_pulls
 from snugfit.linear.solvers.dual.intercept import InterceptRule
 from snugfit.linear.solvers.dual.working_set import WorkingSet, priorities
 from snugfit.linear.solvers.duals import Duals
@@ -34,8 +35,20 @@ PASSES_TO_JUDGE = 6  # the pace is that of up to this many passes, after as many
 
 class Approach(NamedTuple):
     glance: Glance
-    stiffness: float
+    anchoring: Anchoring
     patience: float  # the task is given up if it looks like needing more passes than this
+
+    def is_anchored(self, spare_room: bool) -> bool:
+        return (
+            self.anchoring is not Anchoring.NEVER
+            if spare_room
+            else self.anchoring is Anchoring.ALWAYS
+        )
+
+
+def wants_working_set(backend: Backend, task: Task, anchored: bool) -> bool:
+    """With anchors, a smooth loss converges as fast on the CPU without one."""
+    return backend.is_remote or not anchored or task.has_kinks
 
 
 class Prepared(NamedTuple):
@@ -57,7 +70,7 @@ class Learner:
         """With the features' `sums`, the weights are anchored."""
         self.task, self._problem = task, task.problem
         self._workspace = workspace
-        self._patience = approach.patience
+        self._approach = approach
         self._rng = np.random.default_rng(workspace.seed)
         self._duals = Duals(workspace.source, workspace.job.spill_dir if plan.spill else None)
         self._frozen = task.coef[0].copy()
@@ -72,8 +85,7 @@ class Learner:
         self._solver = backend.row_solver(
             task.problem, self._live, source, self._rng, plan.shape.tasks
         )
-        # With anchors, a smooth loss converges as fast on the CPU without a working set.
-        wanted = backend.is_remote or not self._anchors or task.has_kinks
+        wanted = wants_working_set(backend, task, bool(self._anchors))
         self._working_set_bytes = plan.shape.fast * wanted
         self._working_set = WorkingSet(source, plan.shape.fast) if backend.is_remote else None
         self._moving = np.empty(0, np.int64)  # the members that are not at rest
@@ -138,7 +150,7 @@ class Learner:
         task, bounds = self.task, self._certificate.bounds()
         task.offer(self._frozen, self._frozen_intercept, bounds)
         task.finished = task.is_close
-        task.stalled |= not task.finished and self._passes_to_go() > self._patience
+        task.stalled |= not task.finished and self._passes_to_go() > self._approach.patience
         self._intercept.learn_curvature(self._live)
         self._save_members()
         if self._updating and not task.finished:
@@ -153,12 +165,19 @@ class Learner:
             "generator": self._rng.bit_generator.state,
             "last_gap": self._last_gap,
             "working_set": self._working_set is not None,
+            "anchored": self._anchors is not None,
         }
         return state, itertools.chain(self._vectors(), self._duals.snapshot())
 
     def restore(self, state: State, fill: Fill) -> None:
-        for vector in self._vectors():
-            fill(vector)
+        if state.get("anchored", self._approach.is_anchored(False)) == bool(self._anchors):
+            for vector in self._vectors():
+                fill(vector)
+        elif self._anchors:  # it was saved under a lower limit
+            fill(self._frozen)
+            self._anchors.rest_at(self._frozen)
+        else:
+            read_pulls(fill, self._live.table, self._frozen)
         self._duals.restore(fill)
         self._live.intercept, self._live.tally = state["intercept"], Tally(**state["tally"])
         self._intercept.curvature = state["intercept_curvature"]
@@ -177,7 +196,7 @@ class Learner:
 
     def _passes_to_go(self) -> float:
         gaps = [*self.task.gap_by_pass, self.task.gap]
-        span = int(min(PASSES_TO_JUDGE, self._patience / PASSES_TO_JUDGE))
+        span = int(min(PASSES_TO_JUDGE, self._approach.patience / PASSES_TO_JUDGE))
         if len(gaps) < 2 * span:
             return 0.0
         if self._problem.penalty.has_corner:  # one strong pull can hold its gap up for many passes

@@ -12,24 +12,21 @@ from functools import partial
 import numpy as np
 
 from snugfit.data.columns import load_column_kernels, square_sums
-from snugfit.data.products import times
+from snugfit.data.products import SquareSums, times
 from snugfit.data.rows import copy_rows
 from snugfit.data.scanning import Scanner
 from snugfit.data.source import Source
 from snugfit.data.windows import Window, deal
 from snugfit.linear.backends.ascent import Batch, Live, ascend, scores_of
 from snugfit.linear.solvers.checkpoint import Fill, State
-from snugfit.linear.solvers.dual.anchors import load_anchor_kernels
-from snugfit.linear.solvers.dual.learner import Approach, Learner, Prepared
+from snugfit.linear.solvers.dual.anchors import Anchoring, load_anchor_kernels
+from snugfit.linear.solvers.dual.learner import Approach, Learner, Prepared, wants_working_set
 from snugfit.linear.solvers.dual.working_set import ROW_BYTES
 from snugfit.linear.solvers.plan import Plan, Shape, reserve_plan, window_within
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 
-# Anchors save a stiff fit most of its passes, and a mild one about two.
-STIFFNESS_TO_ANCHOR, STIFFNESS_TO_ANCHOR_WITH_ROOM = 2.0, 0.3
-ENTRIES_PER_FEATURE_TO_ANCHOR, ENTRIES_TO_ANCHOR = 20, 10**7
 BLOCKS_PER_SURVEYED_BLOCK = 11  # for a mild fit, which holds only its frequent features
 FEATURE_BYTES = 2 * 8  # for each task: the live and the frozen weights
 ANCHORED_FEATURE_BYTES = 3 * 8 + 2
@@ -49,15 +46,12 @@ class DualAscent:
         self._workspace = workspace
         self._rng = np.random.default_rng(workspace.seed)
         self._scanner = Scanner(source, self._shape, workspace.encode, plan.threads, workspace.job)
-        self._anchored = list(plan.shape.anchored[: plan.shape.tasks])
-        self._needed = list(map(partial(_is_anchored, source, False), self.tasks, approaches))
-        sums = None
-        if any(self._anchored):
-            every = 1 if any(self._needed) else BLOCKS_PER_SURVEYED_BLOCK
-            sums = square_sums(source, self._scanner, self._shape, np.zeros(source.features), every)
+        approaches = approaches[: plan.shape.tasks]
+        anchored = [each.is_anchored(plan.shape.spare_anchors) for each in approaches]
+        sums = self._survey(approaches) if any(anchored) else None
         self.learners = [
-            Learner(task, approach, workspace, plan, sums if anchored else None)
-            for task, approach, anchored in zip(tasks, approaches, self._anchored, strict=False)
+            Learner(task, approach, workspace, plan, sums if its_anchored else None)
+            for task, approach, its_anchored in zip(self.tasks, approaches, anchored, strict=True)
         ]
 
     def run_pass(self, tasks: list[Task]) -> None:
@@ -82,14 +76,22 @@ class DualAscent:
     def snapshot(self) -> tuple[State, Iterator[Array]]:
         states, vectors = zip(*(learner.snapshot() for learner in self.learners), strict=True)
         state = {"generator": self._rng.bit_generator.state, "learners": states}
-        return state | {"anchored": self._anchored}, itertools.chain(*vectors)
+        return state, itertools.chain(*vectors)
 
     def restore(self, state: State, fill: Fill) -> None:
-        if state.get("anchored", self._needed) != self._anchored:  # saved under another limit
-            return
         self._rng.bit_generator.state = state["generator"]
         for learner, saved in zip(self.learners, state["learners"], strict=True):
             learner.restore(saved, fill)
+
+    def _survey(self, approaches: list[Approach]) -> SquareSums:
+        source = self._workspace.source
+        survey = partial(square_sums, source, self._scanner, self._shape, np.zeros(source.features))
+        if all(each.anchoring is not Anchoring.ALWAYS for each in approaches):
+            sample = survey(BLOCKS_PER_SURVEYED_BLOCK)
+            if sample.weight:
+                return sample
+            del sample  # there is room for one
+        return survey()
 
     def _deal(self) -> list[Array]:
         return deal(self._workspace.source.block_rows.size, self._shape.blocks, self._rng)
@@ -101,30 +103,33 @@ def open_dual_ascent(
 ) -> Iterator[DualAscent]:
     source, backend = workspace.source, workspace.backend
 
-    def anchored_within(room: int) -> tuple[bool, ...]:
-        cost = source.features * (len(tasks) * ANCHORED_FEATURE_BYTES + SURVEY_FEATURE_BYTES)
-        spare = cost <= room // 2 and not backend.is_remote
-        return tuple(map(partial(_is_anchored, source, spare), tasks, approaches))
+    each_anchored = source.features * ANCHORED_FEATURE_BYTES
+    whole_survey = source.features * SURVEY_FEATURE_BYTES
+
+    def has_spare(room: int) -> bool:
+        return len(tasks) * each_anchored + whole_survey <= room // 2
 
     with workspace.job.loading_kernels():
-        for anchored in {anchored_within(0), anchored_within(room)}:
-            for task, is_anchored in zip(tasks, anchored, strict=True):
-                load_kernels(task, source, is_anchored)
+        for task, approach in zip(tasks, approaches, strict=True):
+            for anchored in {approach.is_anchored(has_spare(each)) for each in (0, room)}:
+                load_kernels(task, source, anchored)
     all_rows = ROW_BYTES * source.rows + source.layout.entry_bytes * source.entries
 
     def shape_for(room: int) -> Shape:
-        anchored = anchored_within(room)
-        each = source.features * (ANCHORED_FEATURE_BYTES if any(anchored) else FEATURE_BYTES)
+        spare = has_spare(room)
+        anchored = [approach.is_anchored(spare) for approach in approaches]
+        each = each_anchored if any(anchored) else source.features * FEATURE_BYTES
         each += source.features * MERGING_FEATURE_BYTES * backend.is_remote
-        survey = source.features * SURVEY_FEATURE_BYTES * any(anchored)
+        survey = whole_survey * any(anchored)
         count = min(len(tasks), max(1, room // 2 // (each + LEAST_WORKING_SET_BYTES)))
         count = min(count, max(1, backend.room // (2 * backend.least_for_rows(source))))
         room = max(0, room - count * each - survey)
         window = window_within(source, room, ROW_BYTES + TASK_ROW_BYTES * (count - 1))
         working_set = min(room // 2, HOST_BYTES_PER_DEVICE_BYTE * backend.room) // count
         working_set = min(max(working_set, LEAST_WORKING_SET_BYTES), 2 * all_rows)
+        working_set *= any(map(partial(wants_working_set, backend), tasks, anchored))
         size = survey + count * (each + working_set)
-        return Shape(count, window, working_set, size, anchored=anchored)
+        return Shape(count, window, working_set, size, spare_anchors=spare)
 
     with reserve_plan(workspace, room, shape_for, row_state_bytes=8) as plan, ExitStack() as stack:
         solver = DualAscent(tasks, approaches, workspace, plan)
@@ -144,13 +149,3 @@ def load_kernels(task: Task, source: Source, anchored: bool) -> None:
     if anchored:
         load_column_kernels(source.layout)
         load_anchor_kernels(task.problem.penalty.dead_zone)
-
-
-def _is_anchored(source: Source, spare_room: bool, task: Task, approach: Approach) -> bool:
-    large = source.entries >= max(
-        ENTRIES_TO_ANCHOR, ENTRIES_PER_FEATURE_TO_ANCHOR * source.features
-    )
-    worthwhile = spare_room and large and not task.has_kinks
-    least = STIFFNESS_TO_ANCHOR_WITH_ROOM if worthwhile else STIFFNESS_TO_ANCHOR
-    stiff = approach.stiffness > least and not source.layout.dense
-    return stiff or task.problem.penalty.has_corner

@@ -14,7 +14,7 @@ from snugfit.linear.objective.problem import Problem
 from snugfit.linear.solvers.newton.gradient_pass import Answer, Question
 from snugfit.linear.solvers.newton.passes import LocalPasses, load_pass_kernels
 from snugfit.linear.solvers.newton.sizes import worker_shape
-from snugfit.linear.solvers.placement import Placement, Request, Use
+from snugfit.linear.solvers.placement import DeviceRequest, Placement, Use
 from snugfit.linear.solvers.plan import reserve_plan
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
@@ -28,7 +28,7 @@ class _Brief(NamedTuple):
 
     encode: LabelEncoder
     problems: list[Problem]
-    device: Request
+    device: DeviceRequest
     seconds_per_row: float  # that a GPU could save in the whole fit
     sides: tuple[int, ...] = ()  # of the Gram matrices
     centred: bool = False
@@ -74,7 +74,9 @@ def _on_a_worker(
     work: Callable[[LocalPasses], Result], brief: _Brief, source: Source, job: Job
 ) -> tuple[Result, Use]:
     count, scores = len(brief.problems), max(problem.scores for problem in brief.problems)
-    with closing(Placement(brief.device if brief.sides else Request("cpu"), job)) as placement:
+    with closing(
+        Placement(brief.device if brief.sides else DeviceRequest("cpu"), job)
+    ) as placement:
         placement.choose(source, count, scores, brief.seconds_per_row * source.rows)
         workspace = Workspace(source, brief.encode, job, 0, placement)
         load_pass_kernels(workspace, brief.problems, centred=brief.centred)
