@@ -1,4 +1,4 @@
-"""A loop with two faults, for `watch` to find. It writes watch.html.
+"""A loop that loads slowly and leaks, for `watch` to find. It writes watch.html.
 
 python examples/watch_a_loop.py [STEPS]
 """

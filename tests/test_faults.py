@@ -161,6 +161,20 @@ def test_ctrl_c_at_any_point_of_a_command(data, tmp_path, monkeypatch, cramp, fo
         assert snugfit.load(out).report_.converged
 
 
+def test_ctrl_c_while_the_command_imports():
+    script = """
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupt(event, details):
+    if event == "import" and details[0] == "typer":
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(interrupt)
+runpy.run_module("snugfit", run_name="__main__")
+"""
+    ran = process.run(sys.executable, "-c", script)
+    assert (ran.status, ran.stderr) == (130, "")
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [

@@ -1,3 +1,17 @@
-from snugfit.cli.app import main
+"""The command. Its imports take a while, and Ctrl-C may come during them."""
 
-main()
+import signal
+import sys
+
+
+def main() -> None:
+    try:
+        from snugfit.cli import app
+
+        app.main()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+if __name__ == "__main__":
+    main()

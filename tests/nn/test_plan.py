@@ -236,3 +236,13 @@ def test_blocks_are_found_from_the_module_tree():
     ]
     stages = [f"resnet.encoder.stages.{stage}.layers.{k}" for stage in (0, 1) for k in (0, 1)]
     assert list(find_blocks(transformer("resnet")))[1:5] == stages
+
+
+def test_a_criterion_or_a_loader_in_the_wrong_place_is_explained():
+    model, rows = torch.nn.Linear(2, 2), torch.ones(4, 2)
+    parts = model, torch.optim.SGD(model.parameters())
+    for call in (snugfit.nn.plan, snugfit.nn.estimate):
+        with pytest.raises(snugfit.InputError, match="criterion"):
+            call(*parts, torch.nn.CrossEntropyLoss(), rows)
+        with pytest.raises(snugfit.InputError, match="not the loader"):
+            call(*parts, lambda model, batch: model(batch).sum(), torch.utils.data.DataLoader(rows))

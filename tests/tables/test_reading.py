@@ -72,6 +72,8 @@ SPELLINGS = {
     "space, then quote": lambda f: _csv(f, quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "quoted newlines": lambda f: _csv(_respelled(f, "note", lambda _, v: v.replace(" ", '\n" ,'))),
     "blank rows": lambda f: _csv(f).replace("No\n", "No\n\n,,,,,,\n  \n,,\n"),
+    "joined by cat": lambda f: _csv(f[:150]) + _csv(f[150:300]) + "\ufeff" + _csv(f[300:]),
+    "joined by cat, crlf": lambda f: (_csv(f[:9]) + _csv(f[9:])).replace("\n", "\r\n"),
     "title": lambda f: 'Orders, as exported\n\n"by ""the"" shop",,,,,,\n' + _csv(f),
     "trailing separator": lambda f: _csv(f).replace("\n", ",\n"),
     "trailing separator in rows": lambda f: re.sub("(Yes|No)\n", "\\1,\n", _csv(f)),

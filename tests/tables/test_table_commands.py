@@ -108,3 +108,43 @@ def test_a_validation_file_that_lacks_a_column_is_refused_before_the_fit(tmp_pat
     options = ["--target", "returned", "--validation", tmp_path / "v.csv", "--out", tmp_path / "m"]
     assert 'v.csv has no column "zip"' in run("train", tmp_path / "t.csv", *options).stderr
     assert not (tmp_path / "m").exists()
+
+
+SALES = "brand,litres,sold\n" + "".join(f"b{k % 7},{k % 31},{k % 2}\n" for k in range(300))
+
+
+def _train_on(folder, text, *options):
+    (folder / "t.csv").write_text(text)
+    return run("train", folder / "t.csv", "--target", "sold", "--out", folder / "m", *options)
+
+
+@pytest.mark.parametrize("row", ["Total,4400,150\n", '"GRAND TOTAL:",,150', ",Sum,150\r\n,,\r\n"])
+def test_a_last_row_of_totals_is_refused_but_for_predictions(tmp_path, row):
+    assert "line 302: the last row starts with" in _train_on(tmp_path, SALES + row).stderr
+    _train_on(tmp_path, SALES).checked()
+    (tmp_path / "new.csv").write_text(SALES + "Total,4400,1\n")
+    assert "the last row" in run("evaluate", tmp_path / "m", tmp_path / "new.csv").stderr
+    assert run("predict", tmp_path / "m", tmp_path / "new.csv").stdout.count("\n") == 302
+
+
+def test_rows_that_only_resemble_totals_or_the_header_are_data(tmp_path):
+    for text in (
+        SALES.replace("b3", "Total") + "Total,5,1\n",
+        SALES + '"b\nbrand,litres,sold\nTotal",5,1\n',
+    ):
+        assert json.loads(_train_on(tmp_path, text, "--json").checked().stdout)["rows"] == 301
+    assert any(
+        "litres,sold" in name for name in snugfit.load(tmp_path / "m").get_feature_names_out()
+    )
+
+
+def test_slips_with_labels_files_and_names_are_explained(tmp_path):
+    ran = _train_on(tmp_path, SALES + "b1,5,11\n").checked()
+    assert 'line 302: the label "11" is in only 1 of the rows' in ran.stderr
+    assert "one of 3 classes" in ran.stdout
+    assert "warning" not in _train_on(tmp_path, SALES).stderr
+    (tmp_path / "new.csv").write_text(SALES.replace(",0\n", ",no\n"))
+    assert "as in training" in run("evaluate", tmp_path / "m", tmp_path / "new.csv").stderr
+    assert "a table's name" in _train_on(tmp_path, SALES, "--out", tmp_path / "new.csv").stderr
+    assert "is JSON" in _train_on(tmp_path, '{"brand": "b1", "sold": 0}\n' * 9).stderr
+    assert "is LIBSVM" in _train_on(tmp_path, "1 3:1 7:0.5\n0 2:1 4:1\n").stderr

@@ -21,7 +21,7 @@ from snugfit.cli.options import (
 )
 from snugfit.cli.running import running
 from snugfit.data.dataset import Dataset, files_of
-from snugfit.data.formats import is_store
+from snugfit.data.formats import TABLE_SUFFIXES, is_store
 from snugfit.errors import InputError
 from snugfit.runtime.files import check_writable
 
@@ -56,6 +56,8 @@ def train(
     """Fit a linear model, certify it and save it."""
     chosen = {name: options.pop(name) for name in MODEL}
     check_model_options(chosen)
+    if out.suffix.lower() in (*TABLE_SUFFIXES, ".parquet"):
+        raise InputError(f"--out is for the model, and {out} is a table's name. Choose another.")
     if report and report.resolve() == out.resolve():
         raise InputError(f"--out and --report are both {out}. Give each its own file.")
     training, held_out = _split(Dataset(data, client=scheduler, **options), validation)
@@ -71,7 +73,7 @@ def train(
         from snugfit.linear.model_file import save_model
         from snugfit.linear.solvers.placement import DeviceRequest
         from snugfit.report.html import Quality, write_page
-        from snugfit.report.summaries import aligned, fit_lines, metrics_lines, search_text
+        from snugfit.report.summaries import aligned, fit_lines, metrics_lines, search_text, subject
 
         if held_out and held_out.source != training.source:
             check_validation(training, held_out, job)
@@ -90,7 +92,8 @@ def train(
         result = dataclasses.asdict(fitted.report) | {
             "settings": dataclasses.asdict(fitted.settings)
         }
-        lines = {"model": fitted.settings.describe()} | fit_lines(fitted.report)
+        lines = {"model": fitted.settings.describe(), "predicts": subject(fitted.classes)}
+        lines |= fit_lines(fitted.report)
         if held_out or report:
             curves = Curves()
             try:

@@ -19,7 +19,7 @@ from snugfit.runtime.files import remove_abandoned, write_atomically
 from snugfit.runtime.job import Job
 
 DEFAULT_SIZE = "20GB"
-READER_REVISION = 1  # raise it when the same text would now give another store
+READER_REVISION = 2  # raise it when the same text would now give another store
 
 
 def cache_limit() -> int:

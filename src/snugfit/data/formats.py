@@ -11,7 +11,7 @@ from snugfit.errors import InputError
 from snugfit.memory.limits import MB
 
 STORE_MAGIC = b"\x89SNUGFIT"
-_TABLE_SUFFIXES = {".csv", ".tsv", ".psv", ".tab"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".psv", ".tab"}
 _COMPRESSED_SUFFIXES = {".gz", ".bz2", ".zst"}
 # Measured growth of resident memory, rounded up.
 _PYARROW_BYTES, _PANDAS_BYTES = 56 * MB, 48 * MB
@@ -55,7 +55,7 @@ def is_table(data: Dataset) -> bool:
         is_frame(data.source)
         or data.target is not None
         or data.separator is not None
-        or any(format_of(f) is not Format.TEXT or _TABLE_SUFFIXES & {*f.suffixes} for f in files)
+        or any(format_of(f) is not Format.TEXT or TABLE_SUFFIXES & {*f.suffixes} for f in files)
     )
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from snugfit.data.labels import MAX_DISTINCT, Label, show_label
-from snugfit.data.names import folded, listed
+from snugfit.data.labels import MAX_DISTINCT, Label, LabelCensus, show_label
+from snugfit.data.names import folded, listed, quoted
 from snugfit.data.source import Source
 from snugfit.errors import InputError
 from snugfit.linear.label_sums import LABELS_AT_ONCE, Counts, LabelSums, Moments, of_rows
@@ -18,6 +18,7 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 _FEW_CLASSES = 100
+_STRAY_ROWS, _STRAY_SHARE = 5, 0.03  # of an average class
 
 
 class Output(NamedTuple):
@@ -34,6 +35,7 @@ class Targets:
         self._source, self._settings, self._job, self.columns = source, settings, job, columns
         if settings.family.classifies:
             self.classes = _classes(source)
+            _warn_of_a_stray_class(source.labels, job)
             self.scores = 1 if len(self.classes) == 2 else len(self.classes)
         else:
             require_numbers(source)
@@ -164,6 +166,18 @@ def require_numbers(source: Source) -> None:
         )
 
 
+def _warn_of_a_stray_class(census: LabelCensus, job: Job) -> None:
+    counts = census.counts
+    rarest = min(counts, key=counts.__getitem__)
+    few = min(_STRAY_ROWS, _STRAY_SHARE * sum(counts.values()) / len(counts))
+    if len(counts) > 2 and counts[rarest] <= few:
+        job.progress.note(
+            f"warning: {census.first_places[rarest]}: the label {quoted(show_label(rarest))} is in "
+            f"only {counts[rarest]} of the rows, and makes one of {len(counts)} classes. "
+            "Mend it if it is a slip."
+        )
+
+
 def _is_number(label: Label) -> bool:
     return str(label).lstrip("+-").replace(".", "", 1).isdigit()
 
@@ -188,12 +202,13 @@ def _classes(source: Source) -> list[Label]:
         raise InputError(
             f"{census.first_places[fractions[0]]}: the label {fractions[0]} makes the labels look "
             "continuous, which a classifier cannot take. Mend it, or "
-            "choose a regression."
+            "choose a regression, such as --model ridge."
         )
     if census.overflowed:
         raise InputError(
             f"{source.name} has over {MAX_DISTINCT} distinct labels, which is the most classes "
-            "that a classifier takes. Check the target, or choose a regression."
+            "that a classifier takes. Check the target, or choose a regression, such as "
+            "--model ridge."
         )
     if len(census.counts) > max(_FEW_CLASSES, source.rows / 2):
         raise InputError(

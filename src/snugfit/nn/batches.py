@@ -4,10 +4,17 @@ import statistics
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 
+from snugfit.errors import InputError
 from snugfit.nn.trees import map_tensors, tensors_in
 
 Shapes = tuple[tuple[int, ...], ...]
+
+
+def refuse_a_loader(batch: Any) -> None:
+    if isinstance(batch, DataLoader):
+        raise InputError("This takes one batch, not the loader. Pass next(iter(loader)).")
 
 
 def count_rows(batch: Any) -> int:

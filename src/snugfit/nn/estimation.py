@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from snugfit.errors import InputError
-from snugfit.nn.batches import batch_bytes
+from snugfit.nn.batches import batch_bytes, refuse_a_loader
 from snugfit.nn.explanation import name_of, table
 from snugfit.nn.forecast import Forecast, forecast
 from snugfit.nn.ledger import Kind
@@ -63,6 +63,7 @@ def estimate(
     precision: str | None = None,
 ) -> Estimate:
     """The model may be on the meta device, and `device` may be "cuda" where there is none."""
+    refuse_a_loader(batch)
     training = Training(model, optimizer, loss_fn, precision)
     return estimate_from(
         Traces(training, batch, device_type(training, device), lambda: None), training, batch

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from snugfit.errors import InputError
 from snugfit.memory.limits import MB, Limit, LimitSetting, format_size
 from snugfit.memory.spill import cache_folder
+from snugfit.nn.batches import refuse_a_loader
 from snugfit.nn.explanation import explain
 from snugfit.nn.planner import Planner
 from snugfit.nn.preserving import Generators
@@ -55,6 +56,7 @@ def plan(
     `parallel`, "fsdp" or "pipeline", divides the model among the processes of `torch.distributed`.
     A model that is under DistributedDataParallel or FSDP2 already needs no argument.
     """
+    refuse_a_loader(batch)
     training = Training(model, optimizer, loss_fn, precision, max_grad_norm, compile, same_masks)
     if parallel is not None or (dist.is_available() and dist.is_initialized()):
         from snugfit.nn.parallel.joining import in_a_team

@@ -46,9 +46,10 @@ class Training:
                 "Give a torch.nn.Module and then its optimizer, not "
                 f"{type(self.model).__name__} and {type(self.optimizer).__name__}."
             )
-        if not callable(self.loss_fn):
+        if not callable(self.loss_fn) or type(self.loss_fn).__module__ == nn.MSELoss.__module__:
             raise InputError(
-                "loss_fn must be a function, which is called as loss_fn(model, batch)."
+                "loss_fn must be a function, which is called as loss_fn(model, batch), such as "
+                "lambda model, batch: criterion(model(batch[0]), batch[1])."
             )
         if self.precision not in (None, *PRECISIONS):
             raise InputError(f'precision is {self.precision!r}. Use "bfloat16", "float16" or None.')

@@ -58,10 +58,10 @@ def _kept_columns(
     if not keep:
         return None, []
     if not model.encoding or is_store(files_of(data)):
-        raise InputError("--keep copies columns from a table, and this data is none. Drop it.")
+        raise InputError("--keep copies columns from a table, and this data is not one. Drop it.")
     if share_of(data) or data.skip_unlabelled:
         raise InputError("keep needs every row, so the Dataset can be neither split nor thinned.")
-    table = table_for_model(data, model.encoding)
+    table = table_for_model(data, model.encoding, labelled=False)
     kept = list(dict.fromkeys(name for given in keep for name in table.resolve(given, "--keep")))
     table.require(kept, "which --keep names")
     if clash := set(kept) & set(taken):

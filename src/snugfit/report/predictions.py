@@ -12,7 +12,18 @@ from snugfit.linear.model import LinearModel, model_of
 from snugfit.runtime.files import PathLike, check_writable, write_atomically
 from snugfit.runtime.job import Job, start_job
 
-_NOT_WRITTEN = (".gz", ".bz2", ".zst", ".zip", ".xlsx", ".tsv", ".arrow", ".feather")
+_NOT_WRITTEN = (
+    ".gz",
+    ".bz2",
+    ".zst",
+    ".zip",
+    ".xlsx",
+    ".tsv",
+    ".arrow",
+    ".feather",
+    ".json",
+    ".jsonl",
+)
 
 
 def write_predictions(model: Any, data: Any, *, out: PathLike, keep: Columns = None) -> None:

@@ -106,7 +106,7 @@ def data_text(facts: dict[str, Any]) -> str:
         counts = [f"{show_label(label)} ({count:,})" for label, count in labels[:_LABELS_SHOWN]]
         lines["labels"] = ", ".join(counts + ["..."] * bool(labels[_LABELS_SHOWN:]))
     lines["memory"] = (
-        f"about {format_size(facts['least_memory'])} at the least, "
+        f"about {format_size(facts['least_memory'])} will do for a first fit, "
         f"{format_size(facts['resident_memory'])} to hold all the data"
     )
     lines["disk"] = f"about {format_size(facts['disk'])} for the parsed data"

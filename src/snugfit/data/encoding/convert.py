@@ -72,7 +72,7 @@ def conversion_for_fit(
 def conversion_for_model(
     data: Dataset, encoding: Encoding, labelled: bool
 ) -> tuple[Table, Conversion]:
-    table, target = table_for_model(data, encoding), encoding.target.field
+    table, target = table_for_model(data, encoding, labelled), encoding.target.field
     if data.target is not None and (labelled or table.has(str(data.target))):
         target = dataclasses.replace(target, name=table.resolve(str(data.target), "--target")[0])
     table.require(encoding.columns, "which the model needs")
@@ -86,11 +86,11 @@ def conversion_for_model(
     return table, Conversion(encoding, reader, data.float16, labelled)
 
 
-def table_for_model(data: Dataset, encoding: Encoding) -> Table:
+def table_for_model(data: Dataset, encoding: Encoding, labelled: bool) -> Table:
     target, spelling = encoding.target.field.name, Spelling(encoding.decimal, encoding.day_first)
     if encoding.headerless_width is None:
-        return Table(data, Expected([*encoding.columns, target]), spelling)
-    table = Table(data, Expected([], headerless=True), spelling)
+        return Table(data, Expected([*encoding.columns, target], labelled=labelled), spelling)
+    table = Table(data, Expected([], headerless=True, labelled=labelled), spelling)
     table.number_columns(encoding.headerless_width, target)
     return table
 

@@ -35,7 +35,7 @@ class RowReader(NamedTuple):
         reader = FieldReader(self.rules, learning=self.learning)
         # "None" is a common name for a class, and "Yes" and "yes" are always one.
         label_rules = CellRules([m for m in self.rules.missing if m != "none"], keep_case=False)
-        label_reader = FieldReader(label_rules, learning=self.learning)
+        label_reader = FieldReader(label_rules, learning=self.learning, labels=True)
 
         def run(batch: Batch) -> Result | None:
             batch, labels = self._labelled(batch, label_reader)

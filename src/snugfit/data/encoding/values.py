@@ -57,8 +57,9 @@ def _text_at(batch: Batch, column: str, row: int) -> str:
 
 
 class FieldReader:
-    def __init__(self, rules: CellRules, *, learning: bool) -> None:
+    def __init__(self, rules: CellRules, *, learning: bool, labels: bool = False) -> None:
         self.rules = rules
+        self._labels = labels
         self._learning = learning  # a fitted model's kinds can no longer be changed
         self._sentinels = [found.by_mark for found in map(quantity, rules.missing) if found]
         self._sentinels += [
@@ -141,6 +142,8 @@ class FieldReader:
     def _refusal(self, field: Field, batch: Batch, row: int, error: CellError) -> InputError:
         if isinstance(error, AmbiguousCellError):
             return cell_error(batch, field.name, row, str(error))
+        if self._labels and not self._learning:
+            return cell_error(batch, field.name, row, f"{error}. Label the rows as in training")
         advice = f"Pass {option('--missing', _text_at(batch, field.name, row))}"
         if self._learning:
             advice += f" or {option('--categorical', field.name)}"

@@ -16,9 +16,11 @@ import pyarrow.csv
 from snugfit.data import chunks
 from snugfit.data.dataset import Dataset
 from snugfit.data.inputs import InputFile
+from snugfit.data.names import quoted
 from snugfit.data.tables.dialect import Expected, find_dialect, spelling_of
 from snugfit.data.tables.part import BATCH_CELLS, Part, Piece, RawBatch
 from snugfit.data.tables.row_scanner import Syntax, last_row_end, row_table
+from snugfit.data.tables.strays import Strays
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
@@ -45,6 +47,7 @@ class DelimitedPart(Part):
             dialect.padded_quotes,
             0 if options.quotes or dialect.width == 1 else dialect.width,
         )
+        self._strays, self._labelled = Strays(head, dialect, self._syntax), expected.labelled
         self.has_header = dialect.names is not None
         self.columns = dialect.names or list(map(str, range(dialect.width)))
         if any("\N{REPLACEMENT CHARACTER}" in name for name in self.columns):
@@ -73,9 +76,21 @@ class DelimitedPart(Part):
                     to_skip - len(breaks),
                 )
             if text:
+                text = self._strays.without_headers(text)
+                if position >= size and self._labelled:
+                    self._refuse_totals(text, line)
                 chunk = _Chunk(text, self.name, line, self._syntax, len(self.columns))
                 yield Piece(functools.partial(chunk.parse, columns), position / size)
                 line += _lines_in(text)
+
+    def _refuse_totals(self, text: bytes, first_line: int) -> None:
+        if found := self._strays.total_in(text):
+            start, word = found
+            raise InputError(
+                f"{self.name}, line {first_line + _lines_in(text[:start])}: the last row starts "
+                f"with {quoted(word)}, so it looks like a summary of the others. Remove it or, if "
+                "it is data, move it to the top."
+            )
 
     def _find_cut(self, text: bytes) -> int:
         if self._syntax.quotes and b'"' in text:
@@ -173,7 +188,8 @@ class _Chunk:
         for row in np.flatnonzero(widths != self._width).tolist():
             if not self._is_blank(row):
                 return InputError(
-                    f"{self._place_at(starts[row])}: the row has {widths[row]} cells, and the "
+                    f"{self._place_at(starts[row])}: the row has {widths[row]} "
+                    f"cell{'' if widths[row] == 1 else 's'}, and the "
                     f"table has {self._width} columns. Mend or remove the row, quote cells with "
                     f"{chr(self._syntax.separator)!r}, or pass --separator."
                 )

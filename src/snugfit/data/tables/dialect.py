@@ -29,6 +29,7 @@ class Expected(NamedTuple):
     names: list[str]  # some of its columns
     target_position: int | None = None  # if the target was given so, there may be no header
     headerless: bool = False  # as the model's training data was
+    labelled: bool = True  # a row that is not data would then spoil the result
 
 
 class Dialect(NamedTuple):
@@ -55,6 +56,13 @@ def find_dialect(
         raise InputError(
             f"{name} is not UTF-8 text. If it is UTF-16, pass --encoding utf-16. {NOT_TEXT} "
             "Save a workbook as CSV."
+        )
+    if re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', text):
+        raise InputError(f"{name} is JSON, which snugfit does not read. Save it as CSV or Parquet.")
+    if not options.separator and re.match(r"[-+0-9.]+( +[0-9]+:[-+0-9.eE]+){2,} *[\r\n]", text):
+        raise InputError(
+            f"{name} is LIBSVM text, whose labels come first and which has no named columns. "
+            "Drop --target, and any .csv in its name."
         )
     stated = re.match(r'"?sep=(.)"?\r?\n', text)  # Excel's own note
     separators = options.separator or (stated[1] if stated else SEPARATORS)

@@ -39,7 +39,7 @@ def holders(moment: Moment) -> str:
 
     modules = largest(moment.by_module, _NAMED)
     text = f"Tensors held: {largest(moment.by_category, 5) or 'none'}."
-    return text + f" The most activations are of {modules}." * bool(modules)
+    return text + f" Activations by module: {modules}." * bool(modules)
 
 
 def _out_of_memory(account: Account) -> Finding | None:
