@@ -134,7 +134,7 @@ def tables(rng, folder):
     assert last_row_end(clean[:cut], Syntax(ord(separator), True, False))[0] in ends, clean[:cut]
     (path := folder / "t.csv").write_bytes(changed := mutated(rng, clean))
     try:
-        X, _ = read_all(snugfit.Dataset(path, target="y"), n_jobs=1)
+        X, _ = read_all(snugfit.Dataset(path, target="y"), encode=np.zeros_like, n_jobs=1)
     except snugfit.InputError:
         assert changed != clean, clean
     else:

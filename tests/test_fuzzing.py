@@ -7,7 +7,7 @@ import pytest
 from tests.fuzzing import TARGETS
 
 COUNTS = {"libsvm": 1000, "cells": 500, "tables": 10, "stores": 20}
-FOUND = {}
+FOUND = {"stores": [106, 150, 424, 595, 2591, 8380]}
 
 
 @pytest.mark.parametrize("name", TARGETS)

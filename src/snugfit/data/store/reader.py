@@ -13,7 +13,7 @@ import xxhash
 from snugfit.data.encoding.schema import JSON_GROWTH, Encoding
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout, kernel_type
-from snugfit.data.source import MAX_INDEX, Block, Source
+from snugfit.data.source import BLOCK_ENTRIES, MAX_INDEX, Block, Source
 from snugfit.data.store.format import HEADER, RECORD, TRAILER, TYPES, VERSION, decode
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
@@ -77,7 +77,7 @@ class Store(Source):
         sizes = np.diff(self._bounds)
         self.columns = self.features = int(description["columns"])
         if (
-            self.block_rows.min() < 1
+            not 1 <= self.block_rows.min() <= self.block_rows.max() <= BLOCK_ENTRIES
             or (sizes < self.block_entries).any()
             or min(self.block_entries.min(), self._bounds.min()) < 0
             or not 0 <= self.columns <= MAX_INDEX + 1
@@ -100,6 +100,17 @@ class Store(Source):
             description["more_labels"],
             description["first_missing_label"],
         )
+        self._inspect_description()
+
+    def _inspect_description(self) -> None:
+        counts, has_index_0 = self.labels.counts, self.libsvm_has_index_0
+        if not (
+            (has_index_0 is None or (isinstance(has_index_0, bool) and not self.layout.dense))
+            and all(isinstance(count, int) and 0 < count <= self.rows for count in counts.values())
+            and any(all(isinstance(x, kind) for x in counts) for kind in (str, int | float))
+            and (self.labels.first_missing or self._index["types"][:, 3].all())
+        ):
+            raise ValueError
 
     def count_from(self, first_index: int) -> None:
         """Take this LIBSVM index as column 0. An index below it wraps round to a huge column."""
@@ -165,6 +176,7 @@ class Store(Source):
                 sound = indices.min() > 0  # type: ignore[union-attr]
         if self.label_names is not None:
             self.label_names[block.labels]  # raises unless each is a place in the list
+        sound = sound and (block.weights is None or bool((block.weights >= 0).all()))
         ordered = offsets.dtype.kind in "iu" and (offsets[1:] >= offsets[:-1]).all()
         if not (sound and ordered and offsets[0] == 0 and offsets[-1] == entries):
             raise ValueError
