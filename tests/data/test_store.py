@@ -58,7 +58,7 @@ def test_right_checksums_do_not_get_a_wrong_block_to_a_kernel(tmp_path, offsets,
     with (tmp_path / "store").open("wb") as file:
         writer = StoreWriter(file)
         writer.append(
-            EncodedBlock.of(Block(Rows(np.array(offsets), np.array(indices), None), None))
+            EncodedBlock.of(Block(Rows(np.array(offsets), np.array(indices), None), np.ones(2)))
         )
         writer.finish(dense=False, columns=2, labels=LabelCensus())
     with pytest.raises(InputError, match="block 0 makes no sense"):
