@@ -21,8 +21,8 @@ from snugfit.runtime.kernels import kernel, shrink
 # A feature's hold, with l2, starts as at most this share of its own curvature, and as no more than
 # brings a typical row's stiffness down to 1.
 _OF_CURVATURE = 0.4
-# A frequent feature is held up to this many times as firmly, as far as this share. Its noise is in
-# many scores, and so would keep the gap open.
+# In a mild fit, a frequent feature is held up to this many times as firmly, as far as this share.
+# Its noise is in many scores, and so would keep the gap open. A stiff fit has too far to go.
 _FIRMER_IF_FREQUENT, _OF_CURVATURE_IF_FREQUENT = 20, 0.03
 # An anchor that creeps one way is let go a notch in each pass. If it turns, it goes back two.
 _NOTCH, _MOST_NOTCHES = 0.75, 48
@@ -39,16 +39,17 @@ class Anchoring(Enum):
 
 
 class Anchors:
-    def __init__(self, task: Task, sums: SquareSums, rows: int) -> None:
+    def __init__(self, task: Task, sums: SquareSums, rows: int, anchoring: Anchoring) -> None:
         """They start at the task's weights. The `sums` may be of a sample of the `rows`."""
         sampled = sums.weight or rows
         penalty, squares, counts = task.problem.penalty, sums.result(), np.asarray(sums.stored)
         curvature = task.problem.C * task.view.total_weight / sampled * task.null_model.curvature
         entries_per_row = float(counts.sum()) / sampled
         self._l2, self._table = float(penalty.l2), np.empty((squares.size, 2))
+        times = _FIRMER_IF_FREQUENT if anchoring is Anchoring.WITH_ROOM else 1
         for part in pieces(squares.size):
             rarity = entries_per_row / np.maximum(counts[part] * (rows / sampled), 1)
-            firmer = np.minimum(_OF_CURVATURE_IF_FREQUENT, _FIRMER_IF_FREQUENT * rarity)
+            firmer = np.minimum(_OF_CURVATURE_IF_FREQUENT, times * rarity)
             shares = rarity.clip(firmer, _OF_CURVATURE)
             totals = np.maximum(curvature * squares[part] * shares, penalty.l2)
             totals[totals == 0] = 1  # a feature that no row has

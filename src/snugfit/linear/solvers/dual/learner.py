@@ -74,7 +74,8 @@ class Learner:
         self._rng = np.random.default_rng(workspace.seed)
         self._duals = Duals(workspace.source, workspace.job.spill_dir if plan.spill else None)
         self._frozen = task.coef[0].copy()
-        self._anchors = Anchors(task, sums, workspace.source.used_rows) if sums else None
+        rows = workspace.source.used_rows
+        self._anchors = Anchors(task, sums, rows, approach.anchoring) if sums else None
         self._live = self._anchors.live if self._anchors else Live(np.zeros(self._frozen.size))
         response = self._anchors.response if self._anchors else 1.0
         self._live.intercept = float(
