@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel, prefetch
+from snugfit.runtime.kernels import inlined, kernel, prefetch, unvectorised
 
 ONE = np.uint64(1)
 _ENTRIES_PER_CACHE_LINE = np.uint64(16)
@@ -54,7 +54,7 @@ def kernel_type(stored: np.dtype[Any]) -> np.dtype[Any]:
 def column_of(indices: Array | None, entry: Any, row_start: Any) -> Any:
     if indices is None:
         return entry - row_start
-    return np.uint64(indices[entry])
+    return unvectorised(np.uint64(indices[entry]))  # gather instructions are slower than loads
 
 
 @inlined

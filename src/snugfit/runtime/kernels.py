@@ -66,6 +66,20 @@ def prefetch(_context: Any, array: Any, _index: Any) -> Any:
 
 
 @intrinsic
+def unvectorised(_context: Any, _value: Any) -> Any:
+    """The same number, by way of an empty instruction that keeps its loop from being vectorised."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        identity = ir.FunctionType(ir.IntType(64), [ir.IntType(64)])
+        call = builder.asm(identity, "", "=r,0", arguments, side_effect=False)
+        call.attributes.add("readnone")
+        call.attributes.add("nounwind")
+        return call
+
+    return types.uint64(types.uint64), generate
+
+
+@intrinsic
 def eight_bytes(_context: Any, array: Any, _index: Any) -> Any:
     """The bytes from `array[index]` on as one number, the first lowest. No bound is checked."""
 
