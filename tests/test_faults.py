@@ -1,5 +1,6 @@
 """Each fault ends in the right result or in one message, and leaves nothing behind."""
 
+import ctypes
 import itertools
 import re
 import resource
@@ -10,14 +11,16 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 
 import snugfit
 from benchmarks import process
+from snugfit.data.libsvm.parser import Fault
 from snugfit.data.store import format as store_format
 from snugfit.data.store import writer
-from snugfit.runtime.job import Job
+from snugfit.runtime.job import Job, start_job
 from snugfit.runtime.progress import PlainLines
 from snugfit.runtime.timeline import Timeline
 from tests.helpers import assert_same_matrix, command, labelled, read_all, write_libsvm
@@ -159,6 +162,39 @@ def test_ctrl_c_at_any_point_of_a_command(data, tmp_path, monkeypatch, cramp, fo
         ran = command(*arguments)
         assert (ran.status, ran.stdout) == (130, "")
         assert snugfit.load(out).report_.converged
+
+
+def test_ctrl_c_inside_a_kernel_stays_an_interrupt():
+    send = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(("raise", ctypes.CDLL(None)))
+
+    @numba.njit
+    def interrupted(number):
+        return send(number), Fault.NONE  # as the parser's does, this result runs Python code
+
+    with pytest.raises(KeyboardInterrupt), start_job():
+        interrupted(int(signal.SIGINT))
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143)])
+def test_a_signal_inside_a_finaliser_is_not_lost(data, tmp_path, name, status):
+    script = f"""
+import signal, time
+from snugfit.__main__ import main
+from snugfit.runtime.job import Job
+signal.signal(signal.SIGINT, signal.default_int_handler)
+class Doomed:
+    def __del__(self):
+        signal.raise_signal(signal.{name})
+def loading_kernels(job, usual=Job.loading_kernels):
+    Doomed()
+    time.sleep(0.5)
+    return usual(job)
+Job.loading_kernels = loading_kernels
+main()
+"""
+    ran = process.run(sys.executable, "-c", script, "train", data, "--out", tmp_path / "m")
+    assert (ran.status, ran.stderr) == (status, "")
+    assert not (tmp_path / "m").exists()
 
 
 def test_ctrl_c_while_the_command_imports():

@@ -12,6 +12,7 @@ from snugfit.memory.budget import Budget
 from snugfit.memory.limits import MB, Limit, LimitSetting
 from snugfit.memory.spill import cache_folder
 from snugfit.runtime.files import PathLike
+from snugfit.runtime.interrupts import interruptible
 from snugfit.runtime.progress import Progress
 from snugfit.runtime.threads import thread_count
 from snugfit.runtime.timeline import Timeline
@@ -77,7 +78,7 @@ def start_job(
 ) -> Iterator[Job]:
     timeline = Timeline()
     threads, later_bytes = thread_count(n_jobs), TYPICAL_WORK_BYTES + reader_bytes
-    with Budget(Limit.parse(memory_limit)) as budget:
+    with interruptible(), Budget(Limit.parse(memory_limit)) as budget:
         if not Job._numba_ready:
             startup = FIRST_KERNEL_BYTES + (0 if "numba" in sys.modules else NUMBA_IMPORT_BYTES)
             later = COMPILE_BYTES + SECOND_COMPILE_BYTES + later_bytes
