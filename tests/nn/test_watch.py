@@ -158,6 +158,35 @@ def test_a_leak_once_an_epoch_with_two_optimizers():
     assert "(`outputs.append(model(torch.ones(512, 64)))`)" in watch.findings[0].evidence
 
 
+def _evidence_of_a_leak(model, optimizer):
+    outputs = []
+    with snugfit.nn.watch() as watch:
+        for step in range(16):
+            _train(model, optimizer, 1)
+            outputs.append(torch.ones(250_000))
+            if step == 8:
+                gc.collect()  # as Python may at any time
+    return "".join(each.evidence for each in watch.findings if each.kind == "leak")
+
+
+def test_garbage_from_before_the_loop_does_not_hide_a_leak():
+    small, cycle = _small(), [torch.ones(5_000_000)]
+    cycle.append(cycle)
+    gc.collect()  # which makes it old, so that only a full collection frees it
+    del cycle
+    assert "(`outputs.append(torch.ones(250_000))`)" in _evidence_of_a_leak(*small)
+
+
+def test_a_tensor_whose_graph_cannot_be_read_does_not_hide_a_leak():
+    weight = torch.ones(3, requires_grad=True)
+    with torch.no_grad():
+        views = [weight[k] for k in range(3)]
+        weight += 1
+    with pytest.raises(RuntimeError, match="view was created in no_grad"):
+        _ = views[-1].grad_fn
+    assert "(`outputs.append(torch.ones(250_000))`)" in _evidence_of_a_leak(*_small())
+
+
 def test_it_watches_a_plan():
     (model, optimizer), batch = _small(), torch.ones(8, 64)
     with (

@@ -3,7 +3,6 @@
 import gc
 import sys
 from collections import deque
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -37,8 +36,7 @@ class Hunts:
         elif self._is_time():
             self._begun += 1
             self._next_step = account.steps + min(account.steps, _LONGEST_HUNT)
-            with suppress(RuntimeError):  # another thread has changed a container
-                self._hunt = Hunt()
+            self._hunt = Hunt()
             return True
         return False
 
@@ -64,7 +62,7 @@ class Hunt:
         self._suspects = [
             each
             for each in gc.get_objects()
-            if issubclass(type(each), _CONTAINERS) and _ends_in_tensors(each, _DEPTH)
+            if issubclass(type(each), _CONTAINERS) and _size(each) > 2 and _last_weight(each)
         ]
         self._first_sizes = self._sizes = list(map(_size, self._suspects))
         self._growers: dict[int, Place | None] = {}
@@ -84,7 +82,7 @@ class Hunt:
         """Where the container that has gained the most was added to, if it gained `least` bytes."""
         grown = [k for k in self._growers if self._sizes[k] > self._first_sizes[k]]
         gains = {
-            k: (self._sizes[k] - self._first_sizes[k]) * _weight(_last(self._suspects[k]), _DEPTH)
+            k: (self._sizes[k] - self._first_sizes[k]) * _last_weight(self._suspects[k])
             for k in grown
         }
         most = max(gains, key=gains.__getitem__, default=None)
@@ -121,8 +119,11 @@ def _last(container: Any) -> Any:
     )
 
 
-def _ends_in_tensors(container: Any, depth: int) -> bool:
-    return _size(container) > 2 and _weight(_last(container), depth) > 0
+def _last_weight(container: Any) -> int:
+    try:
+        return _weight(_last(container), _DEPTH)
+    except RuntimeError:  # another thread has changed it, or a stale view will not show its graph
+        return 0
 
 
 def _weight(item: Any, depth: int) -> int:

@@ -1,5 +1,6 @@
 """Filling an account as a loop runs, and choosing the steps to look at closely."""
 
+import gc
 import os
 import sys
 import time
@@ -72,6 +73,7 @@ class Observer:
 
     def began(self) -> None:
         start, weights = time.perf_counter(), self._loop.weights()
+        gc.collect()  # earlier garbage, freed in the middle of the loop, would cancel a leak
         self._device = weights[0].device
         if self._device.type == "cuda":
             self._gauge.turn_to(self._device)
