@@ -12,6 +12,8 @@ from torch import nn
 import snugfit.nn
 from benchmarks import process
 from snugfit.memory import heap
+from snugfit.nn.watching.account import Account
+from snugfit.nn.watching.keepers import Hunts
 from tests.nn.comparing import ALL_BUT_EARLY, forcing
 
 SCRIPT = Path(__file__).with_name("faulty_loop.py")
@@ -185,6 +187,34 @@ def test_a_tensor_whose_graph_cannot_be_read_does_not_hide_a_leak():
     with pytest.raises(RuntimeError, match="view was created in no_grad"):
         _ = views[-1].grad_fn
     assert "(`outputs.append(torch.ones(250_000))`)" in _evidence_of_a_leak(*_small())
+
+
+@pytest.mark.parametrize(("kept", "line"), [(240, "total += loss"), (250_000, "notes.append(")])
+def test_a_list_is_blamed_beside_a_joined_graph_only_if_it_leaks_more(kept, line):
+    (model, optimizer), total, notes = _small(), 0, []
+    with snugfit.nn.watch() as watch:
+        for _ in range(24):
+            (loss := model(torch.ones(8, 64)).sum()).backward()
+            notes.append(torch.zeros(kept))
+            optimizer.step()
+            optimizer.zero_grad()
+            total += loss
+    (leak,) = (each for each in watch.findings if each.kind == "leak")
+    assert line in leak.evidence
+
+
+def test_a_dip_in_memory_does_not_put_the_blame_on_a_small_list():
+    account, notes = Account(steps=8), [torch.zeros(1)] * 3
+    account.growth = lambda: 1e6 if account.steps == 8 else 0.0
+    hunts = Hunts(account)
+    try:
+        assert hunts.stepped()
+        notes.append(torch.zeros(1))
+        account.steps += 1
+        hunts.stepped()
+    finally:
+        hunts.end()
+    assert account.keeper is None
 
 
 def test_it_watches_a_plan():

@@ -16,6 +16,7 @@ _CONTAINERS = (list, dict, deque)
 _DEPTH = 2
 _MOST_HUNTS, _LONGEST_HUNT = 3, 2000
 _EXPLAINED = 0.05  # of the growth, by the tensors that a line keeps
+_EXPLAINED_BESIDE_A_GRAPH = 0.5  # a joined graph is a leak already, of only a few kB a step
 
 
 class Hunts:
@@ -25,18 +26,21 @@ class Hunts:
         self._account = account
         self._hunt: Hunt | None = None
         self._begun = self._next_step = 0
+        self._first_growth = 0.0
 
     def stepped(self) -> bool:
         """Note the keeper in the account once it is found. Returns whether a hunt begins."""
         account = self._account
         if self._hunt:
-            account.keeper = self._hunt.keeper(_EXPLAINED * account.growth())
+            share = _EXPLAINED_BESIDE_A_GRAPH if account.joins_graphs else _EXPLAINED
+            # After a dip the growth reads 0, which any list would explain.
+            account.keeper = self._hunt.keeper(share * max(self._first_growth, account.growth()))
             if account.keeper or account.joins_graphs or account.steps >= self._next_step:
                 self.end()
         elif self._is_time():
             self._begun += 1
             self._next_step = account.steps + min(account.steps, _LONGEST_HUNT)
-            self._hunt = Hunt()
+            self._hunt, self._first_growth = Hunt(), account.growth()
             return True
         return False
 
