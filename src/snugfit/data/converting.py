@@ -16,6 +16,7 @@ from snugfit.data.store.writer import EncodedBlock, StoreWriter
 from snugfit.errors import InputError
 from snugfit.memory.limits import LimitSetting
 from snugfit.runtime.files import PathLike, check_writable, write_atomically
+from snugfit.runtime.forks import loading_lock
 from snugfit.runtime.job import Job, start_job
 
 
@@ -103,9 +104,9 @@ def check_validation(training: Dataset, validation: Dataset, job: Job) -> None:
 def load_table_reader(job: Job) -> None:
     """PyArrow is large, so it is imported only for a table, and only if there is room."""
     job.budget.require(arrow_import_bytes(), "PyArrow", later=job.later_bytes)
-    from snugfit.data.encoding.convert import load_kernels
-    from snugfit.data.tables.part import BATCH_WORK_BYTES
-
+    with loading_lock:
+        from snugfit.data.encoding.convert import load_kernels
+        from snugfit.data.tables.part import BATCH_WORK_BYTES
     load_kernels(job)
     job.budget.require(BATCH_WORK_BYTES, "a table's first rows", later=job.later_bytes)
 

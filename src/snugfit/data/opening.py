@@ -18,6 +18,7 @@ from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
 from snugfit.errors import InputError
 from snugfit.memory.limits import MB
+from snugfit.runtime.forks import loading_lock
 from snugfit.runtime.job import Job
 
 _DASK_BYTES = 80 * MB
@@ -63,8 +64,8 @@ def open_source(
 def _open_arrays(
     X: Any, y: Any, weights: Any, labelled: bool, trained: Trained | None, job: Job
 ) -> Source:
-    from snugfit.data.arrays import open_arrays  # SciPy's sparse module is slow to import
-
+    with loading_lock:
+        from snugfit.data.arrays import open_arrays  # SciPy's sparse module is slow to import
     if trained and trained.encoding:
         raise InputError(
             "The model was trained on a table. Pass a Dataset, or a frame that holds its columns "

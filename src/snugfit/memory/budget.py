@@ -1,5 +1,6 @@
 """Room under a limit, shared out among the jobs of one process."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,17 @@ RUN_TO_RUN = 4 * MB  # how much more the same program may hold on its next run
 ORDINARY_PROCESS = 320 * MB  # imports and freshly compiled kernels stay below this
 
 _ledger = threading.Condition()
-_open_budgets: list["Budget"] = []
+_open_budgets: set["Budget"] = set()
+
+
+def _start_afresh() -> None:
+    """A forked child has neither the parent's jobs nor the thread that may hold the lock."""
+    global _ledger
+    _ledger = threading.Condition()
+    _open_budgets.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
 
 
 class Budget:
@@ -32,12 +43,12 @@ class Budget:
 
     def __enter__(self) -> Self:
         with _ledger:
-            _open_budgets.append(self)
+            _open_budgets.add(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         with _ledger:
-            _open_budgets.remove(self)
+            _open_budgets.discard(self)
             _ledger.notify_all()
 
     def require(self, size: int, purpose: str, *, later: int = 0, wait: bool = True) -> int:
@@ -116,11 +127,11 @@ class Budget:
 
     def _ceiling(self) -> int:
         """Each limit is on the whole process, so the lowest of the running jobs' binds them all."""
-        running = [budget for budget in _open_budgets if not budget._waiting]
+        running = [budget for budget in _open_budgets.copy() if not budget._waiting]
         return min(budget.limit.ceiling for budget in (self, *running))
 
     def _room(self) -> int:
-        reserved = sum(budget._reserved for budget in _open_budgets)
+        reserved = sum(budget._reserved for budget in {self, *_open_budgets})
         return self._ceiling() - MARGIN - meter.resident() - reserved
 
     def _refusal(self, shortfall: int, purpose: str) -> MemoryLimitError:

@@ -1,6 +1,7 @@
 """BLAS on one thread while a fit runs: snugfit's own threads share out the work."""
 
 import functools
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -20,8 +21,12 @@ def serial_blas() -> Iterator[None]:
     # threadpoolctl lets only the thread that set a limit lift it, so one is kept for that.
     with ThreadPoolExecutor(1, "snugfit") as keeper:
         keeper.submit(_limit, limit := ExitStack()).result()
+        process = os.getpid()
         yield
-        keeper.submit(limit.close).result()
+        if os.getpid() == process:
+            keeper.submit(limit.close).result()
+        else:  # a forked child has no keeper, so any thread may lift the limit
+            limit.close()
 
 
 def _limit(stack: ExitStack) -> None:

@@ -1,7 +1,6 @@
 """One call's limit, threads and progress, handed down to every layer that does its work."""
 
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from snugfit.memory.budget import Budget
 from snugfit.memory.limits import MB, Limit, LimitSetting
 from snugfit.memory.spill import cache_folder
 from snugfit.runtime.files import PathLike
+from snugfit.runtime.forks import loading_lock
 from snugfit.runtime.interrupts import interruptible
 from snugfit.runtime.progress import Progress
 from snugfit.runtime.threads import thread_count
@@ -24,8 +24,6 @@ COMPILE_BYTES = 40 * MB
 SECOND_COMPILE_BYTES = 24 * MB  # a first run compiles the reader, then the solver
 # Before the data is read, a refusal allows for the least buffers and a million features.
 TYPICAL_WORK_BYTES = 40 * MB
-
-_loading = threading.Lock()
 
 
 @dataclass
@@ -56,7 +54,7 @@ class Job:
 
         if not Job._numba_ready:
             self.budget.require(FIRST_KERNEL_BYTES, "snugfit's kernels", later=self.later_bytes)
-        with self.timeline.phase("kernels"), _loading, before_compiling(self._allow_compiling):
+        with self.timeline.phase("kernels"), loading_lock, before_compiling(self._allow_compiling):
             yield
             Job._numba_ready = True
 

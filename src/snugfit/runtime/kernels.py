@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,13 +11,22 @@ from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
+from llvmlite.binding import ffi
 from numba.core import cgutils, event, types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
+
+from snugfit.runtime.forks import wait_for_compiler
+from snugfit.runtime.kernel_cache import KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+
+wait_for_compiler(global_compiler_lock)
+# Finalisers take LLVM's lock on any thread and under any other lock, so a fork cannot wait for it.
+os.register_at_fork(after_in_child=lambda: setattr(ffi.lib._lock, "_lock", threading.RLock()))
 
 
 @functools.cache
@@ -34,7 +44,9 @@ def kernel(function: Function) -> Function:
     # Numba names its cache files after the function and watches only that function's file.
     # With this digest in the name, a change to a callee in another file misses the cache too.
     function.__qualname__ += f"_{_kernel_sources_digest()}"
-    return cast(Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+    compiled._cache = KernelCache(function)
+    return cast(Function, compiled)
 
 
 def inlined(function: Function) -> Function:

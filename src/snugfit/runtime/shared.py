@@ -1,31 +1,37 @@
 """Settings of the whole process, which several jobs may want at once."""
 
 import functools
-import threading
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+from snugfit.runtime.forks import settings_lock
 
 
 def shared_setting(
     setting: Callable[[], Iterator[None]],
 ) -> Callable[[], AbstractContextManager[None]]:
-    """As `contextmanager`, but only the first user sets it, and only the last restores it."""
-    lock, restore, users = threading.Lock(), ExitStack(), 0
+    """As `contextmanager`, but only the first user sets it, and only the last restores it.
+
+    A forked child restores it at once, since its users stay behind in the parent.
+    """
+    restore, users = ExitStack(), set[object]()
 
     @contextmanager
     @functools.wraps(setting)
     def use() -> Iterator[None]:
-        nonlocal users
-        with lock:
+        with settings_lock:
             if not users:
                 restore.enter_context(contextmanager(setting)())
-            users += 1
+            users.add(user := object())
         try:
             yield
         finally:
-            with lock:
-                users -= 1
+            with settings_lock:
+                users.discard(user)
                 if not users:
                     restore.close()
 
+    os.register_at_fork(after_in_child=users.clear)
+    os.register_at_fork(after_in_child=restore.close)
     return use
