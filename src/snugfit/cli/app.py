@@ -11,6 +11,7 @@ import typer
 import snugfit
 from snugfit.cli import commands, watch
 from snugfit.cli.estimate import estimate
+from snugfit.cli.streams import guard_streams
 from snugfit.cli.train import train
 from snugfit.errors import InputError, MemoryLimitError
 
@@ -52,6 +53,7 @@ class _WithoutPandas:
 
 
 def main() -> None:
+    guard_streams()
     # Unwinding, unlike the default, removes files that are half written.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Parquet's pages come from this pool whatever is set later, and mimalloc never returns them.
@@ -69,7 +71,12 @@ def main() -> None:
 def run(arguments: list[str]) -> None:
     """It ends by `SystemExit`."""
     try:
-        return app(arguments, prog_name="snugfit")
+        try:
+            return app(arguments, prog_name="snugfit")
+        finally:
+            sys.stdout.flush()  # at the exit, a failure would be a traceback
+    except BrokenPipeError:
+        sys.exit(1)  # the reader has what it wanted, as `head` does
     except (InputError, MemoryLimitError) as error:
         message = str(error)
     except OSError as error:

@@ -1,9 +1,8 @@
 """What a running job tells whoever is watching."""
 
-import sys
-
 from snugfit.memory import meter
 from snugfit.memory.limits import format_size
+from snugfit.runtime.messages import say
 
 
 class Progress:
@@ -32,7 +31,7 @@ class PlainLines(Progress):
         self._limit = limit
 
     def note(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        say(text)
 
     def passed(self, number: int, gap: float) -> None:
         memory = f"{format_size(meter.resident())} of {format_size(self._limit)}"

@@ -1,6 +1,5 @@
 """A limit inside Hugging Face's `Trainer`."""
 
-import sys
 from functools import wraps
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from snugfit.errors import InputError
 from snugfit.nn.trainers.hosted import HostedPlan, Limits, check_one_process
 from snugfit.nn.training import Hosting, Training
+from snugfit.runtime.messages import say
 
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
 
@@ -47,7 +47,7 @@ class TrainerGuest:
             self._close()
             self._optimizer = self._trainer.optimizer
             self._plan = HostedPlan(self._training(model), self._limits, batch)
-            print(self._plan, file=sys.stderr)
+            say(self._plan)
         return self._plan.loss(batch)
 
     def _training(self, model: Any) -> Training:

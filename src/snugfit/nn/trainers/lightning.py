@@ -1,7 +1,6 @@
 """A limit inside a Lightning module's training."""
 
 import importlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +13,7 @@ from snugfit.nn.techniques.micro_batches import UnevenError
 from snugfit.nn.trainers.hosted import HostedPlan, Limits, check_one_process
 from snugfit.nn.training import Hosting, Training
 from snugfit.nn.trees import map_tensors
+from snugfit.runtime.messages import say
 
 _PRECISIONS = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}
 
@@ -94,7 +94,7 @@ class _Guest:
             same_masks=self._limits.same_masks,
             hosting=self._hosting,
         )
-        print(plan := HostedPlan(training, self._limits, batch), file=sys.stderr)
+        say(plan := HostedPlan(training, self._limits, batch))
         return plan
 
     def _loss(self, module: Any, batch: Any) -> Any:

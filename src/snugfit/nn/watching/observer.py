@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 import time
 from contextlib import ExitStack
 
@@ -20,6 +19,7 @@ from snugfit.nn.watching.loop import Loop
 from snugfit.nn.watching.outlets import Ranges, Scalars
 from snugfit.nn.watching.probe import Moment, Probe
 from snugfit.nn.watching.sampler import Sampler
+from snugfit.runtime.messages import say
 
 _MOST_SHARE = 0.005  # of the time, for exact readings
 _FIRST_LATER_PROBE, _MOST_PASSES_PROBED = 256, 16
@@ -162,7 +162,7 @@ class Observer:
         except RuntimeError:  # the loop has changed a dict meanwhile
             moment = Moment({}, {}, self._loop.phase)
         self._account.failure = how, moment
-        print(f"snugfit: {how} {holders(moment)}", file=sys.stderr)
+        say(f"snugfit: {how} {holders(moment)}")
 
 
 def _leave_the_child_alone() -> None:

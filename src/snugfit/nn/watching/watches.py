@@ -1,6 +1,5 @@
 """The block that a loop is watched in."""
 
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +16,7 @@ from snugfit.nn.watching.observer import Observer
 from snugfit.nn.watching.outlets import Ranges, Scalars
 from snugfit.nn.watching.telling import summary, write_page
 from snugfit.runtime.files import PathLike, check_writable
+from snugfit.runtime.messages import say
 
 
 def watch(
@@ -77,10 +77,10 @@ class Watch:
             if error:
                 self._observer.failed(error)
         self._final = self._observer.account()
-        print(self, file=sys.stderr)
+        say(self)
         if self._report is not None and (self._final.probe or self._final.failure):
             write_page(self._final, self.findings, self._report)
-            print(f"The timeline is in {self._report}.", file=sys.stderr)
+            say(f"The timeline is in {self._report}.")
 
     def __str__(self) -> str:
         return summary(self._account(), self.findings)

@@ -1,0 +1,44 @@
+"""The command's standard streams, any of which may be closed, full or a broken pipe."""
+
+import io
+import os
+import sys
+from typing import Any
+
+_STDOUT = 1
+
+
+class _Output(io.FileIO):
+    """After a failed write it discards the rest. Only the loss of results is an error."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            with io.FileIO(os.devnull, "w") as null:
+                os.dup2(null.fileno(), self.fileno())
+            if self.fileno() == _STDOUT:
+                raise OSError(error.errno, error.strerror, "standard output") from None
+            return super().write(data)
+
+
+def guard_streams() -> None:
+    """A closed stream becomes the null device, or the next file opened would get its number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.FileIO(0, closefd=False))
+    sys.stdout, sys.stderr = _guarded(sys.stdout, 1), _guarded(sys.stderr, 2)
+
+
+def _guarded(usual: Any, descriptor: int) -> io.TextIOWrapper:
+    raw = _Output(descriptor, "w", closefd=False)
+    if usual is None:
+        return io.TextIOWrapper(raw, errors="backslashreplace")
+    return io.TextIOWrapper(
+        raw if usual.write_through else io.BufferedWriter(raw),
+        usual.encoding,
+        usual.errors,
+        line_buffering=usual.line_buffering,
+        write_through=usual.write_through,
+    )

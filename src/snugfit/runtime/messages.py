@@ -1,0 +1,19 @@
+"""Messages on stderr. The work matters more than they do, so they never fail."""
+
+import os
+import sys
+from contextlib import suppress
+
+
+def say(message: object) -> None:
+    """Write a line, or drop it if stderr is closed, full or a broken pipe."""
+    if (stream := sys.stderr) is None:
+        return
+    is_original = stream is sys.__stderr__
+    with suppress(OSError, ValueError):
+        if is_original:
+            # Python's buffer would keep a failed line and fail the exit with it, and a fork
+            # would inherit its lock.
+            os.write(stream.fileno(), f"{message}\n".encode(stream.encoding, "backslashreplace"))
+        else:
+            print(message, file=stream, flush=True)
