@@ -5,6 +5,8 @@ import functools
 import os
 import re
 import resource
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -29,9 +31,11 @@ _process = functools.cache(psutil.Process)
 
 def peak() -> int:
     """The most that this process has held since it started."""
-    if _STATUS.exists():  # On Linux, ru_maxrss would start at the parent's size.
-        return 1024 * int(re.findall(rb"VmHWM:\s*(\d+)", _STATUS.read_bytes())[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes on macOS
+    if found := re.search(r"VmHWM:\s*(\d+)", _read(_STATUS)):
+        return 1024 * int(found[1])
+    # For macOS and gVisor. On Linux this starts at the parent's size, so it comes second.
+    unit = 1 if sys.platform == "darwin" else 1024
+    return max(unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, resident())
 
 
 def return_freed_memory() -> None:
@@ -47,10 +51,8 @@ def available() -> int:
 
 
 def _container_headrooms() -> list[int]:
-    if not _CGROUP_MEMBERSHIP.exists():
-        return []
     headrooms = []
-    for line in _CGROUP_MEMBERSHIP.read_text().splitlines():
+    for line in _read(_CGROUP_MEMBERSHIP).splitlines():
         _, controller, path = line.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
@@ -59,13 +61,16 @@ def _container_headrooms() -> list[int]:
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
             folder = _CGROUP_ROOT / controller / ancestor
-            if not (folder / limit_file).exists():
-                continue
-            limit = (folder / limit_file).read_text().strip()
-            if limit != "max":
-                stat = (folder / "memory.stat").read_text()
+            if (limit := _read(folder / limit_file)).isdigit():
+                stat = _read(folder / "memory.stat")
                 cache = sum(map(int, re.findall(rf"^{cache_entries} (\d+)", stat, re.MULTILINE)))
-                headrooms.append(
-                    max(0, int(limit) - int((folder / usage_file).read_text()) + cache)
-                )
+                usage = int(_read(folder / usage_file) or resident())
+                headrooms.append(max(0, int(limit) - usage + cache))
     return headrooms
+
+
+def _read(path: Path) -> str:
+    """Empty if the file is missing or hidden, as many are in a sandbox such as gVisor."""
+    with suppress(OSError):
+        return path.read_text(errors="surrogateescape").strip()
+    return ""

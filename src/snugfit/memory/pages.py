@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from snugfit.memory.arrays import Array
 
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+_PAGEMAP = Path("/proc/self/pagemap")
 _libc = ctypes.CDLL(None)
 
 
@@ -31,13 +33,17 @@ def file_mappings() -> list[Span]:
 
 
 def resident_bytes(span: Span) -> int:
-    pages = int(np.count_nonzero(_flags(span) & _PRESENT))
+    if (flags := _flags(span)) is None:  # the cautious guess: a file's pages are still to be read
+        is_mapped = any(each.start <= span.start < each.end for each in file_mappings())
+        return 0 if is_mapped else span.end - span.start
+    pages = int(np.count_nonzero(flags & _PRESENT))
     return min(pages * mmap.PAGESIZE, span.end - span.start)
 
 
 def changed_pages(span: Span) -> Array:
     """The addresses of those in a private mapping of a file that now exist nowhere else."""
-    flags = _flags(span)
+    if (flags := _flags(span)) is None:  # any may be, so none can be dropped
+        return np.arange(span.start - span.start % mmap.PAGESIZE, span.end, mmap.PAGESIZE)
     changed = (flags & (_PRESENT | _SWAPPED) != 0) & (flags & _OF_A_FILE == 0)
     return (span.start // mmap.PAGESIZE + np.flatnonzero(changed)) * mmap.PAGESIZE
 
@@ -55,8 +61,10 @@ def drop(span: Span) -> None:
     _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(span.end - start), mmap.MADV_DONTNEED)
 
 
-def _flags(span: Span) -> Array:
+def _flags(span: Span) -> Array | None:
+    """None where the kernel does not tell, as under gVisor."""
     first, end = span.start // mmap.PAGESIZE, -(-span.end // mmap.PAGESIZE)
-    with Path("/proc/self/pagemap").open("rb", buffering=0) as table:
+    with suppress(OSError), _PAGEMAP.open("rb", buffering=0) as table:
         table.seek(8 * first)
         return np.frombuffer(table.read(8 * (end - first)), np.uint64)
+    return None
