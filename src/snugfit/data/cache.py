@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,12 +14,17 @@ from snugfit.data.store.format import VERSION
 from snugfit.data.store.reader import DamagedStoreError, Store
 from snugfit.errors import InputError
 from snugfit.memory.limits import format_size, parse_size
+from snugfit.memory.memory_file import MemoryFile
 from snugfit.memory.spill import cache_folder
 from snugfit.runtime.files import remove_abandoned, write_atomically
 from snugfit.runtime.job import Job
 
 DEFAULT_SIZE = "20GB"
 READER_REVISION = 2  # raise it when the same text would now give another store
+
+
+class _UnwritableCacheError(InputError):
+    pass
 
 
 def cache_limit() -> int:
@@ -51,14 +56,29 @@ def add(
     files: list[InputFile], variant: object, write: Callable[[BinaryIO], None], job: Job
 ) -> Store:
     """The store that `write` makes, kept for `find` if there is room."""
+    try:
+        return _add_on_disk(files, variant, write, job)
+    except _UnwritableCacheError as error:
+        if files:
+            raise
+        try:
+            return _in_memory(write, job)
+        except OSError:
+            raise error from None
+
+
+def _add_on_disk(
+    files: list[InputFile], variant: object, write: Callable[[BinaryIO], None], job: Job
+) -> Store:
     limit, keep = cache_limit(), _can_be_kept(files)
     entry = _entry(files, variant) if keep else _folder() / f"{secrets.token_hex(16)}.store"
-    if keep:
-        paths, stamp, _ = entry.name.split("-")
-        for other in _folder().glob(f"{paths}-*.store"):
-            if other.name.split("-")[1] != stamp:
-                other.unlink(missing_ok=True)
-    _shrink_to(limit)
+    with suppress(OSError):  # writing will say what is wrong with the folder
+        if keep:
+            paths, stamp, _ = entry.name.split("-")
+            for other in _folder().glob(f"{paths}-*.store"):
+                if other.name.split("-")[1] != stamp:
+                    other.unlink(missing_ok=True)
+        _shrink_to(limit)
     _write_entry(entry, write)
     store = _open(entry, job)
     if keep and store.disk_bytes > limit:
@@ -69,6 +89,17 @@ def add(
     if not keep or store.disk_bytes > limit:
         entry.unlink(missing_ok=True)  # the open file lives on until this job closes it
     _shrink_to(limit)
+    return store
+
+
+def _in_memory(write: Callable[[BinaryIO], None], job: Job) -> Store:
+    """Rows that came from memory need no disk, if a quarter of the room holds them."""
+    with ExitStack() as stack:
+        file = stack.enter_context(MemoryFile(job.budget.require(0, "the encoded rows") // 4))
+        write(file)
+        file.count_as_resident()
+        store = Store(Path("the encoded rows"), job.budget, file)
+        stack.pop_all()
     return store
 
 
@@ -121,7 +152,7 @@ def _write_entry(entry: Path, write: Callable[[BinaryIO], None]) -> None:
     except OSError as error:
         if error.filename is None or not entry.is_relative_to(error.filename):
             raise
-        raise InputError(
+        raise _UnwritableCacheError(
             f"The cache in {_folder()} cannot be written: {error.strerror}. "
             "Set SNUGFIT_CACHE_DIR to a writable folder with room for the parsed data."
         ) from error

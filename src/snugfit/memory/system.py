@@ -1,6 +1,7 @@
 """The other calls that only Linux has. Elsewhere, hints do nothing."""
 
 import os
+import tempfile
 
 
 def usable_cores() -> int:
@@ -15,6 +16,14 @@ def will_read(descriptor: int, start: int, size: int) -> None:
 def allocate_on_disk(descriptor: int, size: int) -> None:
     """A mapped file needs this, or a full disk would be a SIGBUS."""
     os.posix_fallocate(descriptor, 0, size)
+
+
+def nameless_file() -> int:
+    """The descriptor of a new file that, on Linux, needs no file system."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("snugfit")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 OPEN_FILES = "/proc/self/fd/"  # where a file without a name has a path

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -26,11 +26,12 @@ class DamagedStoreError(InputError):
 
 
 class Store(Source):
-    def __init__(self, path: Path, budget: Budget) -> None:
+    def __init__(self, path: Path, budget: Budget, file: BinaryIO | None = None) -> None:
+        """An open `file` is read in place of `path`, and closed with the store."""
         self.path = path
         self.name = str(path)
         self.remedy = "Convert the data again."
-        self._file = path.open("rb", buffering=0)
+        self._file = file or path.open("rb", buffering=0)
         self.scratch = threading.local()  # stores that are read in turn may share it
         self._counting = threading.Lock()
         try:
