@@ -32,10 +32,13 @@ def after_last_line(text: bytes) -> int:
 def whole_rows(
     file: InputFile,
     pieces: Iterator[tuple[bytes, int]],
-    budget: Budget,
+    budget: Budget | None,
     find_cut: Callable[[bytes], int] = after_last_line,
 ) -> Iterator[Chunk]:
-    """Each chunk ends with a line break, and the last gets one if the file has none."""
+    """Each chunk ends with a line break, and the last gets one if the file has none.
+
+    Without a `budget`, the caller finds the room for long rows.
+    """
     unfinished, position = b"", 0
     for piece, position in pieces:
         text = unfinished + piece
@@ -46,9 +49,11 @@ def whole_rows(
             yield Chunk(None, position)
             return
         size = _BYTES_PER_LONG_LINE_BYTE * (len(unfinished) + CHUNK_BYTES) - _LONG_LINE_ALLOWANCE
-        if size > 0:
+        if budget and size > 0:
             purpose = f"a row of over {format_size(len(unfinished))} in {file}"
-            budget.require(size, purpose, later=size, wait=False)
+            # The advice is for the longest row allowed, and threads take half of any new room.
+            later = 2 * _BYTES_PER_LONG_LINE_BYTE * MAX_LINE_BYTES - size
+            budget.require(size, purpose, later=later, wait=False)
     if unfinished:
         yield Chunk(unfinished + b"\n", position)
 

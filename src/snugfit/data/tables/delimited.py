@@ -62,7 +62,7 @@ class DelimitedPart(Part):
         size = max(1, self._file.path.stat().st_size)
         line, to_skip = 1, self._lines_before_data
         pieces = chunks.read_pieces(self._file, self.batch_bytes, self._encoding)
-        for text, position in chunks.whole_rows(self._file, pieces, budget, self._find_cut):
+        for text, position in chunks.whole_rows(self._file, pieces, None, self._find_cut):
             if text is None:
                 raise InputError(
                     f"{self.name}, line {line}: the row is longer than the limit of "
@@ -80,7 +80,7 @@ class DelimitedPart(Part):
                 if position >= size and self._labelled:
                     self._refuse_totals(text, line)
                 chunk = _Chunk(text, self.name, line, self._syntax, len(self.columns))
-                yield Piece(functools.partial(chunk.parse, columns), position / size)
+                yield Piece(functools.partial(chunk.parse, columns), position / size, len(text))
                 line += _lines_in(text)
 
     def _refuse_totals(self, text: bytes, first_line: int) -> None:

@@ -34,6 +34,7 @@ class Piece(NamedTuple):
 
     read: Callable[[], RawBatch]
     share_done: float  # of the part
+    text_bytes: int = 0  # if it is cut from text, where one long row can make it any size
 
 
 class Part(ABC):

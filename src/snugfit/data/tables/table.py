@@ -1,6 +1,7 @@
 """Several files, or a frame, as one table whose columns are known by name."""
 
 import copy
+import itertools
 import re
 import urllib.parse
 from collections.abc import Callable, Generator, Iterator
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from snugfit.data.chunks import MAX_LINE_BYTES
 from snugfit.data.dataset import Dataset, files_of, is_dask, is_frame
 from snugfit.data.formats import Format, format_of
 from snugfit.data.inputs import InputFile, describe
@@ -33,10 +35,15 @@ from snugfit.data.tables.spelling import Spelling
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
+from snugfit.memory.limits import format_size
 from snugfit.runtime.job import Job
 from snugfit.runtime.threads import Result, in_flight, ordered_map, threads_within
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_WORDS_BATCH_BYTES = BATCH_BYTES // 4
+# A refusal advises for the worst that may follow: the longest row allowed, read as words, beside
+# what is left of the last.
+_LONGEST_ROW_WORK = BATCH_WORK_BYTES * (MAX_LINE_BYTES // _WORDS_BATCH_BYTES) * 3 // 2
 
 
 @dataclass
@@ -84,6 +91,7 @@ class Table:
             )
         self.name = describe(files) if files else parts[0].name
         self._batch_bytes = BATCH_WORK_BYTES + COLUMN_WORK_BYTES * len(parts[0].columns)
+        self._usual_bytes = BATCH_BYTES  # of text, for which `BATCH_WORK_BYTES` is enough
         partitions = [_partitions(file) for file in files] or [{}]
         self._members = [_member(*pair) for pair in zip(parts, partitions, strict=True)]
         # A folder such as run=3 above all the files tells none of them apart.
@@ -207,12 +215,14 @@ class Table:
 
     def expect_words(self) -> None:
         """Cut smaller batches: text grows far more than other cells when it is encoded."""
+        self._usual_bytes = _WORDS_BATCH_BYTES
         for member in self._members:
-            member.part.batch_bytes = min(member.part.batch_bytes, BATCH_BYTES // 4)
+            member.part.batch_bytes = min(member.part.batch_bytes, _WORDS_BATCH_BYTES)
 
     def read(self, names: list[str], budget: Budget) -> Iterator[Batch]:
         """The named columns on this thread alone. The caller has reserved `least_bytes`."""
-        for finish, _ in self._batches(names, budget):
+        for finish, piece in self._batches(names, budget):
+            self._require_room(piece, self.least_bytes, budget)
             yield finish()
             budget.confirm(f"reading {self.name}", later=BATCH_WORK_BYTES)
 
@@ -230,33 +240,49 @@ class Table:
             # A finished batch that waits its turn holds about half of what it took.
             return self.least_bytes + self._batch_bytes * (threads + in_flight(threads) - 2) // 2
 
-        def run(item: tuple[Callable[[], Batch], float]) -> tuple[Result | None, int, float]:
+        def run(item: tuple[Callable[[], Batch], Piece]) -> tuple[Result | None, int, float]:
+            self._require_room(item[1], room, job.budget)
             batch = item[0]()
-            return work(batch) if batch.size else None, batch.blank_rows, item[1]
+            return work(batch) if batch.size else None, batch.blank_rows, item[1].share_done
+
+        def run_all(threads: int) -> Generator[tuple[Result | None, int, float]]:
+            """A batch with a long row runs alone, and has the room of all the threads."""
+            batches = self._batches(names, job.budget)
+            for is_long, items in itertools.groupby(batches, lambda item: self._is_long(item[1])):
+                yield from ordered_map(run, items, 1 if is_long else threads)
 
         with (
             plain_allocator(),
             job.budget.reserve(
                 cost(1), f"reading {self.name}", most=cost(most_threads), later=self._batch_bytes
             ) as room,
+            closing(run_all(threads_within(room, cost, most_threads))) as done,
         ):
-            threads = threads_within(room, cost, most_threads)
-            with closing(ordered_map(run, self._batches(names, job.budget), threads)) as done:
-                for result, blank_rows, share in done:
-                    self.blank_rows += blank_rows
-                    if result is not None:
-                        yield result
-                    job.budget.confirm(f"reading {self.name}", later=BATCH_WORK_BYTES)
-                    job.advance(share)
+            for result, blank_rows, share in done:
+                self.blank_rows += blank_rows
+                if result is not None:
+                    yield result
+                job.budget.confirm(f"reading {self.name}", later=BATCH_WORK_BYTES)
+                job.advance(share)
+
+    def _is_long(self, piece: Piece) -> bool:
+        return piece.text_bytes > 2 * self._usual_bytes
+
+    def _require_room(self, piece: Piece, reserved: int, budget: Budget) -> None:
+        if self._is_long(piece):
+            size = BATCH_WORK_BYTES * piece.text_bytes // self._usual_bytes
+            row = f"a row of about {format_size(piece.text_bytes)} in {self.name}"
+            purpose = f"{row}, which may take {format_size(size)}"
+            budget.require(size - reserved, purpose, later=_LONGEST_ROW_WORK - size, wait=False)
 
     def _batches(
         self, names: list[str], budget: Budget
-    ) -> Iterator[tuple[Callable[[], Batch], float]]:
+    ) -> Iterator[tuple[Callable[[], Batch], Piece]]:
         for number, member in enumerate(self._members):
             positions = {name: member.header.find(name) or 0 for name in names}
             for piece in member.part.pieces(member.own(positions), budget):
                 share = (number + piece.share_done) / len(self._members)
-                yield partial(member.batch, piece, positions), share
+                yield partial(member.batch, piece, positions), piece._replace(share_done=share)
 
 
 def _open(file: InputFile, data: Dataset, expected: Expected) -> Part:
