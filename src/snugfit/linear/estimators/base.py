@@ -102,7 +102,7 @@ class LinearEstimator(BaseEstimator):
         """Fit a `Dataset`, or an array, memory map or sparse matrix `X` with labels `y`."""
         settings, training = self._settings(), self._training(X, y, sample_weight)
         with self._job(X) as job:
-            model = self._fit(training, settings, job)
+            model = fitting.fit(training, settings, job)
         return self._finish(model, X)
 
     def predict(self, X: Any) -> Array:
@@ -162,9 +162,6 @@ class LinearEstimator(BaseEstimator):
         seed = check_random_state(self.random_state).randint(2**31)
         device = DeviceRequest(self.device, self.device_memory_limit)
         return fitting.Training(X, y, weights, seed, self.checkpoint, start, device)
-
-    def _fit(self, training: fitting.Training, settings: Settings, job: Job) -> LinearModel:
-        return fitting.fit(training, settings, job)
 
     def _finish(self, model: LinearModel, X: Any) -> Self:
         self._note_feature_names(X, reset=True)

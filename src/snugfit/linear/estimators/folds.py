@@ -21,7 +21,7 @@ _SPLITTING_ROW_BYTES = 80  # that a splitter takes while it runs
 
 
 def folds_of(
-    cv: Any, training: Training, job: Job, *, stratified: bool = False
+    cv: Any, training: Training, job: Job, params: dict[str, Any], *, stratified: bool = False
 ) -> int | list[Fold]:
     if training.y is None or not np.ndim(training.y):
         if not (cv is None or isinstance(cv, numbers.Integral)):
@@ -35,9 +35,9 @@ def folds_of(
         raise InputError(f"y, row {row}: the label is NaN or infinity. Mend it, or drop the row.")
     rows, splitter = len(y), check_cv(cv, y, classifier=stratified)
     featureless = np.empty((rows, 0))
-    size = rows * (_SPLITTING_ROW_BYTES + 2 * splitter.get_n_splits(featureless, y))
+    size = rows * (_SPLITTING_ROW_BYTES + 2 * splitter.get_n_splits(featureless, y, **params))
     with job.budget.reserve(size, "the folds"):
-        splits = splitter.split(featureless, y)
+        splits = splitter.split(featureless, y, **params)
         if not (folds := [Fold(*(_counts(side, rows).take for side in split)) for split in splits]):
             raise InputError("cv yields no folds. If it is a generator, it may be used up.")
     return folds

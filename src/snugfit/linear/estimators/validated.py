@@ -2,10 +2,16 @@
 
 import numbers
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.metrics import get_scorer
+from sklearn.utils.metadata_routing import (
+    MetadataRouter,
+    MethodMapping,
+    _raise_for_params,
+    process_routing,
+)
 
 from snugfit.errors import InputError
 from snugfit.linear.cross_validation import Search, cross_validate
@@ -21,11 +27,24 @@ from snugfit.runtime.job import Job
 
 
 class _Validated(LinearEstimator):
-    def _search(self, training: Training, job: Job) -> Search:
-        raise NotImplementedError
+    cv: Any
 
-    def _fit(self, training: Training, settings: Settings, job: Job) -> LinearModel:
-        return cross_validate(training, settings, self._search(training, job), job)
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> Self:
+        """As the plain estimator's. With metadata routing, `params` such as `groups` go to `cv`."""
+        _raise_for_params(params, self, "fit")
+        params = params and process_routing(self, "fit", **params).splitter.split
+        settings, training = self._settings(), self._training(X, y, sample_weight)
+        with self._job(X) as job:
+            model = cross_validate(training, settings, self._search(training, job, params), job)
+        return self._finish(model, X)
+
+    def get_metadata_routing(self) -> Any:
+        to_split = MethodMapping().add(caller="fit", callee="split")
+        router = MetadataRouter(type(self).__name__).add_self_request(self)
+        return router.add(splitter=self.cv, method_mapping=to_split)
+
+    def _search(self, training: Training, job: Job, params: dict[str, Any]) -> Search:
+        raise NotImplementedError
 
     def _tried(self) -> tuple[Array, Array]:
         """The strengths by ratio, and their scores by ratio, strength and fold."""
@@ -76,11 +95,11 @@ class LogisticRegressionCV(LogisticClassifier, _Validated):
             )
         return self._settings_of("logistic", "logistic", 1.0, class_weight=self.class_weight)
 
-    def _search(self, training: Training, job: Job) -> Search:
+    def _search(self, training: Training, job: Job, params: dict[str, Any]) -> Search:
         count = isinstance(self.Cs, numbers.Integral)
         Cs = np.logspace(-4, 4, max(0, self.Cs)) if count else self.Cs
         ratios = dict.fromkeys(map(self._l1_ratio, np.ravel(self.l1_ratios).tolist()))
-        folds = folds_of(self.cv, training, job, stratified=True)
+        folds = folds_of(self.cv, training, job, params, stratified=True)
         return Search(Cs, list(ratios), folds, scoring_of(self.scoring or "accuracy"))
 
     def _adopt(self, model: LinearModel) -> None:
@@ -125,8 +144,8 @@ class RidgeCV(_Validated, LinearRegressor):
     def _settings(self) -> Settings:
         return self._settings_of("ridge", "squared", 1.0)
 
-    def _search(self, training: Training, job: Job) -> Search:
-        folds = None if self.cv is None else folds_of(self.cv, training, job)
+    def _search(self, training: Training, job: Job, params: dict[str, Any]) -> Search:
+        folds = None if self.cv is None else folds_of(self.cv, training, job, params)
         usual = "neg_mean_squared_error" if folds is None or training.y is None else "r2"
         return Search(np.ravel(self.alphas), [0.0], folds, scoring_of(self.scoring or usual))
 
@@ -146,14 +165,14 @@ class _SparseCV(_Validated, SparseRegressor):
     cv: Any = None
     precompute: Any = "auto"
 
-    def _search(self, training: Training, job: Job) -> Search:
+    def _search(self, training: Training, job: Job, params: dict[str, Any]) -> Search:
         alphas = (
             self.alphas
             if isinstance(self.alphas, numbers.Integral)
             else np.sort(np.ravel(self.alphas))[::-1]
         )
         ratios = np.ravel(getattr(self, "l1_ratio", 1.0)).tolist()
-        return Search(alphas, ratios, folds_of(self.cv, training, job), eps=self.eps)
+        return Search(alphas, ratios, folds_of(self.cv, training, job, params), eps=self.eps)
 
     def _adopt(self, model: LinearModel) -> None:
         super()._adopt(model)
