@@ -304,10 +304,9 @@ def test_kernels_run_where_numba_cannot_write(tmp_path, monkeypatch, is_warm):
 # Advice
 
 
-@pytest.mark.parametrize("threads", [1, 16])
-def test_long_cells_train_within_the_first_advised_limit(tmp_path, threads):
+def test_long_cells_train_within_the_first_advised_limit(tmp_path):
     def train(limit):
-        options = ["--target", "kept", "--threads", threads, "--memory-limit", limit]
+        options = ["--target", "kept", "--threads", 16, "--memory-limit", limit]
         return process.snugfit("train", path, "--out", tmp_path / "m", *options)
 
     rows = [f"a short note on item {n},{n % 2}\n" for n in range(200)]

@@ -271,8 +271,7 @@ class Table:
     def _require_room(self, piece: Piece, reserved: int, budget: Budget) -> None:
         if self._is_long(piece):
             size = BATCH_WORK_BYTES * piece.text_bytes // self._usual_bytes
-            row = f"a row of about {format_size(piece.text_bytes)} in {self.name}"
-            purpose = f"{row}, which may take {format_size(size)}"
+            purpose = f"a row of about {format_size(piece.text_bytes)} in {self.name}"
             budget.require(size - reserved, purpose, later=_LONGEST_ROW_WORK - size, wait=False)
 
     def _batches(
