@@ -26,7 +26,8 @@ VALUES += [(False, "f4", True), (True, "u1", False), (False, "u1", False)]
 
 def launch_each_kernel():
     zones = itertools.cycle([None, (-1.0, 1.0)])
-    for loss, (dense, kind, half), zone in zip(LOSSES.values(), VALUES, zones, strict=False):
+    losses = [loss for loss in LOSSES.values() if loss.gpu_step]
+    for loss, (dense, kind, half), zone in zip(losses, itertools.cycle(VALUES), zones):
         layout = Layout(dense, kind and np.dtype(kind))
         source = SimpleNamespace(
             layout=layout, float16=half, rows=4000, features=1000, entries=160_000

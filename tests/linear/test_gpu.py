@@ -159,9 +159,9 @@ def _apply(numbers, given, FORMULA: tl.constexpr):
     tl.store(at + 256, gap)
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", [name for name, loss in LOSSES.items() if loss.gpu_step])
 def test_a_formula_has_its_losss_gap_and_ascends(name):
-    rng, loss = np.random.default_rng(0), LOSSES[name](*[EPSILON] * ("epsilon" in name))
+    rng, loss = np.random.default_rng(0), LOSSES[name](*[EPSILON] * len(LOSSES[name]._fields))
     targets = rng.choice([-1.0, 1.0], 256) if name in MARGIN_LOSSES else rng.poisson(2, 256) * 1.0
     scores, stiffness = rng.normal(0, 2, 256), rng.lognormal(0, 2, 256)
     duals = loss.slopes(targets, rng.normal(0, 2, 256), 0.1).duals
@@ -175,6 +175,16 @@ def test_a_formula_has_its_losss_gap_and_ascends(name):
         loss.step(loss, *each) for each in zip(targets, scores, duals, stiffness, strict=True)
     ]
     np.testing.assert_allclose(new, wanted, 1e-4, 1e-4)
+
+
+def test_a_loss_without_a_formula_steps_on_the_cpu(force, monkeypatch):
+    X, y = labelled("signs", sparse=True)
+    force("dual")
+    monkeypatch.delitem(FORMULAS, Hinge)
+    model = snugfit.LinearSVC(loss="hinge", **ON_CUDA).fit(X, y)
+    reached = objective("hinge", 1.0, X, y, model.coef_, model.intercept_)
+    assert 1 - reference_optimum("hinge", 1.0, X, y, True) / reached <= model.gap_ <= model.tol
+    assert model.report_.bytes_moved["memory_to_device"] == 0
 
 
 def test_pages_hold_the_members_and_only_new_rows_cross_the_bus():

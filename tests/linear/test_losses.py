@@ -53,6 +53,8 @@ def test_slopes_match_differences(name):
         values = below.smoothed, above.smoothed
     np.testing.assert_allclose(at.duals, (values[0] - values[1]) / (2 * h), 1e-5, 1e-7)
     np.testing.assert_allclose(at.curvature, (below.duals - above.duals) / (2 * h), 1e-5, 1e-7)
+    assert loss.is_smooth == (at.smoothed is None)
+    assert loss.is_quadratic == (np.ptp(at.curvature) == 0)
     assert at.smoothed is not None or at.curvature.max() <= loss.most_curvature
 
 

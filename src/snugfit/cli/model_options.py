@@ -69,16 +69,15 @@ def check_model_options(given: dict[str, Any]) -> None:
 
 
 def settings_of(given: dict[str, Any], tol: float, max_passes: int) -> "Settings":
-    from snugfit.linear.settings import FAMILIES, Settings
+    from snugfit.linear.objective.problem import FAMILIES
+    from snugfit.linear.settings import Settings
 
     model = given["model"]
-    family, chosen = (
-        FAMILIES[model],
-        {name: given[name] for name in ("loss", "l1_ratio", "epsilon")},
-    )
+    family = FAMILIES[model]
+    chosen = {name: given[name] for name in ("loss", "l1_ratio", "epsilon")}
     usual = Settings(
         model.value,
-        family.losses[0],
+        next(iter(family.losses)),
         1.0 if given[family.strength] is None else given[family.strength],
         _L1_RATIOS.get(model, 0.0),
         class_weight=_class_weight(given["class_weight"]),

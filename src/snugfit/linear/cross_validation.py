@@ -29,14 +29,8 @@ STREAMED: dict[str, tuple[measures.Measure, int]] = {
     "neg_log_loss": (measures.log_losses, -1),
     "neg_mean_squared_error": (measures.squared_errors, -1),
     "neg_mean_absolute_error": (measures.absolute_errors, -1),
-    "neg_mean_poisson_deviance": (measures.deviances, -1),
 }
-_USUAL_SCORING = {
-    "logistic": "neg_log_loss",
-    "svm": "accuracy",
-    "svr": "neg_mean_absolute_error",
-    "poisson": "neg_mean_poisson_deviance",
-}
+_OWN_DEVIANCE = measures.deviances, -1  # a loss's usual scoring, if that is none of those
 _SCORER_COPIES = 6  # of the held-out scores and labels
 
 # Takes a model and its held-out scores, targets and weights, if any. Higher is better.
@@ -59,7 +53,7 @@ class Search(NamedTuple):
 def cross_validate(training: Training, settings: Settings, search: Search, job: Job) -> LinearModel:
     """The model of all the rows at the best penalty. Its report has the scores."""
     settings = checked(settings)
-    scoring = search.scoring or _USUAL_SCORING.get(settings.model, "neg_mean_squared_error")
+    scoring = search.scoring or settings.loss_function().usual_scoring
     with open_fitter(training, settings, job) as fitter:
         paths = grid(fitter, settings, search.strengths, search.l1_ratios, search.eps)
         candidates = [each for path in paths for each in path]
@@ -81,9 +75,8 @@ def cross_validate(training: Training, settings: Settings, search: Search, job: 
         "scores": scores.reshape(len(paths), len(paths[0]), -1).tolist(),
         "gap": gap,
     }
-    return dataclasses.replace(
-        model, report=dataclasses.replace(model.report, cross_validation=account)
-    )
+    report = dataclasses.replace(model.report, cross_validation=account)
+    return dataclasses.replace(model, report=report)
 
 
 def _random_folds(count: int) -> list[Fold]:
@@ -110,13 +103,10 @@ def _by_folds(
         gap = max(gap, *(model.report.gap for model in models))
         tests = [folds[place % len(folds)].test for place in places]
         for part, held in _turns(fitter, len(models), scoring):
-            with score_windows(models[part], source, job, encode=encode, spare=(held, held)) as (
-                windows,
-                _,
-            ):
-                scores[places[part]] = _judge(
-                    fitter, [each.predictor for each in models[part]], tests[part], windows, scoring
-                )
+            predictors = [each.predictor for each in models[part]]
+            scored = score_windows(models[part], source, job, encode=encode, spare=(held, held))
+            with scored as (windows, _):
+                scores[places[part]] = _judge(fitter, predictors, tests[part], windows, scoring)
     return scores.reshape(-1, len(folds)), gap
 
 
@@ -132,9 +122,8 @@ def _leaving_one_out(fitter: Fitter, candidates: list[Settings], scoring: str | 
             fitter.workspace.job.budget.reserve(held, "the held-out scores"),
             closing(left_out(fitter, alphas, candidates[0].fit_intercept)) as windows,
         ):
-            scores[part, 0] = _judge(
-                fitter, models[part], [np.ones_like] * len(alphas), windows, scoring
-            )
+            all_rows: list[Counts] = [np.ones_like] * len(alphas)
+            scores[part, 0] = _judge(fitter, models[part], all_rows, windows, scoring)
     return scores
 
 
@@ -166,7 +155,7 @@ def _judge(
             scores, weights = window.scores[rows, k * width : (k + 1) * width], counts[test][rows]
             sums[k, 1] += weights.sum()
             if isinstance(scoring, str):
-                measure, sign = STREAMED[scoring]
+                measure, sign = STREAMED.get(scoring, _OWN_DEVIANCE)
                 sums[k, 0] += sign * (weights @ measure(model, scores, targets[rows]))
             else:
                 held[k].append((scores, targets[rows], weights))

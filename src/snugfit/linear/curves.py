@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from snugfit.linear.objective.logistic import probabilities
 from snugfit.memory.arrays import Array
 
 ROC_POINTS = 200
@@ -16,8 +15,7 @@ class Curves:
         self._bins = np.zeros((3, CALIBRATION_BINS))  # rows, predicted positives, true positives
         self._below: list[tuple[int, int]] = [(0, 0)]  # negatives and positives under a threshold
 
-    def add_scores(self, scores: Array, positive: Array) -> None:
-        predicted = probabilities(scores)
+    def add_probabilities(self, predicted: Array, positive: Array) -> None:
         bins = np.minimum(predicted * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
         for total, weights in zip(self._bins, (None, predicted, positive), strict=True):
             total += np.bincount(bins, weights, CALIBRATION_BINS)
@@ -30,15 +28,11 @@ class Curves:
             changes = np.flatnonzero(np.append(scores[0] != last_score, scores[1:] != scores[:-1]))
             before = positives + np.cumsum(positive) - positive
             stretches = (seen + changes) // step
-            for at in changes[
-                np.diff(stretches, prepend=sum(self._below[-1]) // step) > 0
-            ].tolist():
+            is_new = np.diff(stretches, prepend=sum(self._below[-1]) // step) > 0
+            for at in changes[is_new].tolist():
                 self._below.append((seen + at - int(before[at]), int(before[at])))
-            seen, positives, last_score = (
-                seen + keys.size,
-                positives + int(positive.sum()),
-                scores[-1],
-            )
+            seen, last_score = seen + keys.size, scores[-1]
+            positives += int(positive.sum())
             yield keys
         self._below.append((seen - positives, positives))
 

@@ -52,12 +52,11 @@ def _of_classifier(model: LinearModel, source: Source, job: Job, curves: Curves 
 
     def counted(window: Scored) -> Array:
         scores, places = window[:2]
-        sums[:] += [
-            each(model.predictor, scores, places).sum()
-            for each in (measures.hits, measures.log_losses)
-        ]
-        if curves and ranks:
-            curves.add_scores(scores[:, 0], places > 0)
+        sums[0] += measures.hits(model.predictor, scores, places).sum()
+        if model.has_probabilities:
+            sums[1] += measures.log_losses(model.predictor, scores, places).sum()
+            if curves and ranks:
+                curves.add_probabilities(model.predictor.probabilities(scores)[:, 1], places > 0)
         return rank_keys(scores[:, 0], places > 0)
 
     with score_windows([model], source, job, encode=encode, spare=spare) as (windows, room):
@@ -81,28 +80,28 @@ def _of_classifier(model: LinearModel, source: Source, job: Job, curves: Curves 
 
 
 def _of_regression(model: LinearModel, source: Source, job: Job) -> Metrics:
-    counts, spread, sums = model.settings.loss == "poisson", measures.Spread(), np.zeros(4)
+    predictor, moments, sums = model.predictor, measures.RunningMoments(), np.zeros(4)
+    loss, errors = predictor.loss, (measures.squared_errors, measures.absolute_errors)
     with score_windows([model], source, job, encode=lambda labels: labels) as (windows, _):
         for scores, targets, _, numbers in windows:
-            require_range(source, numbers, targets[:, np.newaxis], counts=counts)
-            spread.add(targets)
-            errors = (measures.squared_errors, measures.absolute_errors)
-            sums[:2] += [each(model.predictor, scores, targets).sum() for each in errors]
-            if counts:
+            require_range(source, numbers, targets[:, np.newaxis], counts=loss.least_target == 0)
+            moments.add(targets)
+            sums[:2] += [each(predictor, scores, targets).sum() for each in errors]
+            if loss.has_deviance:
                 sums[2:] += [
-                    measures.deviances(model.predictor, s, targets).sum()
-                    for s in (scores, 0 * scores)
+                    measures.deviances(predictor, s, targets).sum() for s in (scores, 0 * scores)
                 ]
-    squared, absolute, deviance, deviance_of_ones = (sums / spread.count).tolist()
-    variance, mean = spread.squares / spread.count, spread.mean
+    squared, absolute, deviance, deviance_at_zero = (sums / moments.count).tolist()
+    variance = moments.squares / moments.count
     metrics: Metrics = {
         "rows": source.used_rows,
         "rmse": math.sqrt(squared),
         "mae": absolute,
         "r2": 1 - squared / variance if variance else None,
     }
-    if counts:
-        of_mean = deviance_of_ones - 2 * (1 - mean + mean * math.log(mean or 1))
+    if loss.has_deviance:
+        # As with a variance: the deviance from a constant is that from the mean, plus the mean's.
+        of_mean = deviance_at_zero - 2 * loss.value(np.array([moments.mean]), np.zeros(1)).item()
         metrics |= {"deviance": deviance, "d2": 1 - deviance / of_mean if variance else None}
     return metrics
 

@@ -5,9 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from snugfit.linear.model import Predictor
-from snugfit.linear.objective.logistic import Logistic
-from snugfit.linear.objective.multinomial import Multinomial
-from snugfit.linear.objective.poisson import Poisson
 from snugfit.memory.arrays import Array
 
 # As in scikit-learn. Else one row of a class that a fold lacks would outweigh all the others.
@@ -22,8 +19,8 @@ def hits(model: Predictor, scores: Array, targets: Array) -> Array:
 
 def log_losses(model: Predictor, scores: Array, targets: Array) -> Array:
     if len(model.classes) == 2:
-        return np.minimum(Logistic().value(2 * targets - 1, scores[:, 0]), _MOST_LOG_LOSS)
-    return np.minimum(Multinomial().value(targets, scores), _MOST_LOG_LOSS)
+        scores, targets = scores[:, 0], 2 * targets - 1
+    return np.minimum(model.loss.value(targets, scores), _MOST_LOG_LOSS)
 
 
 def squared_errors(model: Predictor, scores: Array, targets: Array) -> Array:
@@ -35,10 +32,10 @@ def absolute_errors(model: Predictor, scores: Array, targets: Array) -> Array:
 
 
 def deviances(model: Predictor, scores: Array, targets: Array) -> Array:
-    return 2 * Poisson().value(targets, scores[:, 0])
+    return 2 * model.loss.value(targets, scores[:, 0])
 
 
-class Spread:
+class RunningMoments:
     """The mean of numbers and their sum of squares about it, as they stream by."""
 
     def __init__(self) -> None:

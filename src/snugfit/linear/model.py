@@ -9,7 +9,7 @@ from snugfit.data.encoding.schema import Encoding
 from snugfit.data.labels import Label
 from snugfit.data.opening import Trained
 from snugfit.errors import InputError
-from snugfit.linear.objective import logistic, multinomial
+from snugfit.linear.objective.loss import Loss
 from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
 
@@ -45,20 +45,22 @@ class Predictor(NamedTuple):
     classes: list[Label]
     settings: Settings
 
+    @property
+    def loss(self) -> Loss:
+        return self.settings.loss_function(multi_class=len(self.classes) > 2)
+
     def class_places(self, scores: Array) -> Array:
-        return (
-            (scores[:, 0] > 0).view(np.uint8) if len(self.classes) == 2 else scores.argmax(axis=1)
-        )
+        if len(self.classes) == 2:
+            return (scores[:, 0] > 0).view(np.uint8)
+        return scores.argmax(axis=1)
 
     def predictions(self, scores: Array) -> Array:
         if self.classes:
             return np.array(self.classes)[self.class_places(scores)]
-        return np.exp(scores) if self.settings.loss == "poisson" else scores
+        return self.loss.predictions(scores)
 
     def probabilities(self, scores: Array) -> Array:
-        if len(self.classes) == 2:
-            return logistic.probabilities(scores * [-1, 1])
-        return multinomial.probabilities(scores)
+        return self.loss.probabilities(scores)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class LinearModel:
 
     @property
     def has_probabilities(self) -> bool:
-        return self.settings.loss == "logistic"
+        return self.predictor.loss.probabilities is not None
 
     @property
     def predictor(self) -> Predictor:

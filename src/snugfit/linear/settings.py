@@ -5,35 +5,13 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from snugfit.data.labels import Label
 from snugfit.errors import InputError
-from snugfit.linear.objective.multinomial import Multinomial
+from snugfit.linear.objective.loss import Loss
 from snugfit.linear.objective.penalty import Penalty
-from snugfit.linear.objective.problem import LOSSES, Problem
-
-
-class Family(NamedTuple):
-    """The objective is C Σ loss + penalty, or scale · Σ loss + alpha · penalty."""
-
-    losses: tuple[str, ...]
-    strength: str  # its name
-    classifies: bool = False
-    averages: bool = False  # the scale is 1 over the total weight
-    factor: float = 1.0  # on the whole objective
-
-
-# Each is the objective of scikit-learn's estimator of that name.
-FAMILIES = {
-    "logistic": Family(("logistic",), "C", classifies=True),
-    "svm": Family(("hinge", "squared_hinge"), "C", classifies=True),
-    "svr": Family(("epsilon_insensitive", "squared_epsilon_insensitive"), "C"),
-    "ridge": Family(("squared",), "alpha", factor=2.0),
-    "lasso": Family(("squared",), "alpha", averages=True),
-    "elasticnet": Family(("squared",), "alpha", averages=True),
-    "poisson": Family(("poisson",), "alpha", averages=True),
-}
+from snugfit.linear.objective.problem import FAMILIES, Family, Problem
 
 
 @dataclass(frozen=True)
@@ -68,50 +46,49 @@ class Settings:
             return C
         return 1 / (C * total_weight) if self.family.averages else 1 / C
 
+    def loss_function(self, *, multi_class: bool = False) -> Loss:
+        kind = self.family.losses[self.loss]
+        if multi_class and kind.multi_class:
+            kind = kind.multi_class
+        return kind(*(getattr(self, name) for name in kind._fields))
+
     def problem(self, total_weight: float, scores: int) -> tuple[Problem, float]:
         """The problem, and what to multiply its objective by to get the stated one."""
-        family, loss_type = self.family, LOSSES[self.loss]
-        loss = Multinomial() if scores > 1 else loss_type(**self._loss_parameters())
+        family, penalty = self.family, Penalty(self.l1_ratio, 1 - self.l1_ratio, self.positive)
         scale = 1 / total_weight if family.averages else 1.0
         if not self.is_penalised:
-            absent = Penalty(0.0, 0.0, self.positive)
-            return Problem(loss, 1.0, self.fit_intercept, absent, scores), scale * family.factor
-        C, unit = (
-            (self.strength, 1.0)
-            if family.strength == "C"
-            else (scale / self.strength, self.strength)
-        )
-        penalty = Penalty(self.l1_ratio, 1 - self.l1_ratio, self.positive)
+            C, unit, penalty = 1.0, scale, Penalty(0.0, 0.0, self.positive)
+        elif family.strength == "C":
+            C, unit = self.strength, 1.0
+        else:
+            C, unit = scale / self.strength, self.strength
+        loss = self.loss_function(multi_class=scores > 1)
         return Problem(loss, C, self.fit_intercept, penalty, scores), unit * family.factor
 
     def describe(self) -> str:
-        named = f" ({self.loss} loss)" if self.family.losses[1:] else ""
+        named = f" ({self.loss} loss)" if len(self.family.losses) > 1 else ""
         parts = [self.model + named, f"{self.family.strength}={self.strength:g}"]
         parts += [f"l1_ratio={self.l1_ratio:g}"] * (self.l1_ratio > 0 and self.model != "lasso")
         return ", ".join(parts + [f"epsilon={self.epsilon:g}"] * (self.epsilon > 0))
-
-    def _loss_parameters(self) -> dict[str, float]:
-        return {"epsilon": self.epsilon} if self.model == "svr" else {}
 
 
 def checked(settings: Settings) -> Settings:
     """The same in plain Python types, or an error that names the parameter."""
     family, name = settings.family, settings.family.strength
-    if settings.loss not in family.losses:
+    if not (isinstance(settings.loss, str) and settings.loss in family.losses):
         choices = " or ".join(f'"{loss}"' for loss in family.losses)
         raise InputError(f"loss is {settings.loss!r}, and must be {choices}.")
     if name == "alpha":
-        strength = _number(
-            name, settings.strength, "a finite number of 0 or more", lambda x: 0 <= x < math.inf
-        )
-    elif settings.model == "logistic":
+        strength = _non_negative(name, settings.strength)
+    elif family.takes_infinite_C:
         strength = _number(name, settings.strength, "a number above 0", lambda x: x > 0)
     else:
         strength = _number(
             name, settings.strength, "a finite number above 0", lambda x: 0 < x < math.inf
         )
-    if settings.l1_ratio and settings.loss in ("hinge", "epsilon_insensitive"):
-        raise InputError(f'An L1 penalty needs a smooth loss. Choose "squared_{settings.loss}".')
+    if settings.l1_ratio and not family.losses[settings.loss].is_smooth:
+        smooth = (f'"{loss}"' for loss, kind in family.losses.items() if kind.is_smooth)
+        raise InputError(f"An L1 penalty needs a smooth loss. Choose {next(smooth, 'L2')}.")
     if not (isinstance(settings.max_iter, numbers.Integral) and settings.max_iter >= 1):
         raise InputError(
             f"max_iter is {settings.max_iter!r}, and must be a whole number of 1 or more."
@@ -120,9 +97,7 @@ def checked(settings: Settings) -> Settings:
         settings,
         strength=strength,
         l1_ratio=_number("l1_ratio", settings.l1_ratio, "from 0 to 1", lambda x: 0 <= x <= 1),
-        epsilon=_number(
-            "epsilon", settings.epsilon, "a finite number of 0 or more", lambda x: 0 <= x < math.inf
-        ),
+        epsilon=_non_negative("epsilon", settings.epsilon),
         tol=_number(
             "tol", settings.tol, "a relative gap: at least 0 and below 1", lambda x: 0 <= x < 1
         ),
@@ -139,6 +114,10 @@ def _number(name: str, value: Any, wanted: str, is_valid: Callable[[Any], bool])
     return float(value)
 
 
+def _non_negative(name: str, value: Any) -> float:
+    return _number(name, value, "a finite number of 0 or more", lambda x: 0 <= x < math.inf)
+
+
 def _flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise InputError(f"{name} is {value!r}, and must be True or False.")
@@ -153,12 +132,7 @@ def _class_weight(given: Any) -> str | list[tuple[Label, float]] | None:
     return [
         (
             label.item() if hasattr(label, "item") else label,
-            _number(
-                f"class_weight[{label!r}]",
-                weight,
-                "a finite number of 0 or more",
-                lambda x: 0 <= x < math.inf,
-            ),
+            _non_negative(f"class_weight[{label!r}]", weight),
         )
         for label, weight in dict(given).items()
     ]

@@ -33,6 +33,7 @@ class Targets:
         """`columns` are a regression's targets, if there are several."""
         source.labels.require_all()
         self._source, self._settings, self._job, self.columns = source, settings, job, columns
+        self._loss = settings.loss_function()
         if settings.family.classifies:
             self.classes = _classes(source)
             _warn_of_a_stray_class(source.labels, job)
@@ -41,9 +42,7 @@ class Targets:
             require_numbers(source)
             self.classes, self.scores = [], 1 if columns is None else columns.shape[1]
         self.encode = partial(encoded_labels, classes=self.classes)
-
-    def of_rows(self, labels: Array, row_numbers: Array) -> Array:
-        return of_rows(self.columns, labels, row_numbers)
+        self.of_rows = partial(of_rows, columns)
 
     def digest(self) -> list[Label] | str:
         """Of what the source's own digest leaves out."""
@@ -75,7 +74,7 @@ class Targets:
 
     def _moments(self, folds: list[Counts | None]) -> list[tuple[float, Array, Array]]:
         """Each fold's weight, and its targets' means and deviations."""
-        work = partial(self._sums(folds).moments, self._settings.loss == "poisson")
+        work = partial(self._sums(folds).moments, self._loss.least_target == 0)
         with np.errstate(over="ignore", invalid="ignore"):
             totals, origin, sums, squares = reduce(
                 Moments.plus, self._source.gather(work, self._job)
@@ -90,16 +89,12 @@ class Targets:
 
     def _by_target(self, moments: tuple[float, Array, Array], fold: Counts | None) -> list[Output]:
         total, means, deviations = moments
-        outputs = []
-        for score, (mean, deviation) in enumerate(
-            zip(means.tolist(), deviations.tolist(), strict=True)
-        ):
-            if self._settings.loss == "poisson" and mean == 0 and self._settings.fit_intercept:
+        outputs, least = [], self._loss.least_target
+        for score, mean in enumerate(means.tolist()):
+            if mean == least and self._settings.fit_intercept:
                 raise InputError("The counts are all 0, so no intercept is low enough. Check them.")
-            spread = min(deviation, mean) if self._settings.loss == "poisson" else deviation
-            view = View(
-                np.array([mean - spread, mean + spread]), np.full(2, total / 2), counts_of=fold
-            )
+            step = min(deviations[score], mean - least)
+            view = View(np.array([mean - step, mean + step]), np.full(2, total / 2), counts_of=fold)
             if self.columns is not None:
                 view.targets_of = partial(_column, self.columns, score)
             outputs.append(Output(view, [score]))
@@ -124,12 +119,9 @@ class Targets:
             return [Output(view(2.0 * places - 1, factors), [0])]
         if not self._settings.fit_intercept:
             present = places.tolist()  # else an absent class's intercept is -∞
-        if self._settings.model == "logistic":
-            return [
-                Output(
-                    view(np.searchsorted(present, places) % len(present) * 1.0, factors), present
-                )
-            ]
+        if self._loss.multi_class:
+            among_present = np.searchsorted(present, places) % len(present)
+            return [Output(view(among_present.astype(float), factors), present)]
         # As in LIBLINEAR, a class's weight counts only where it stands against the rest.
         return [
             Output(view(np.where(places == k, 1.0, -1), np.where(places == k, factors, 1)), [k])
@@ -157,12 +149,10 @@ def require_numbers(source: Source) -> None:
     if words := [label for label in source.labels.counts if isinstance(label, str)]:
         places = source.labels.first_places
         label = next((word for word in words if not _is_number(word)), words[0])
-        remedy = (
-            "If all are amounts, name the target in --numeric" if source.encoding else "Convert y"
-        )
+        in_a_table = "If all are amounts, name the target in --numeric"
         raise InputError(
             f"{places[label]}: the label {label!r} is text, and a regression needs numbers. "
-            f"Mend it, or choose a classifier. {remedy}."
+            f"Mend it, or choose a classifier. {in_a_table if source.encoding else 'Convert y'}."
         )
 
 

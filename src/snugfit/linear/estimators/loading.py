@@ -2,7 +2,7 @@
 
 from snugfit.linear.estimators import classifiers, regressors
 from snugfit.linear.estimators.base import LinearEstimator
-from snugfit.linear.estimators.plain import ESTIMATOR_NAMES, construct
+from snugfit.linear.estimators.plain import construct
 from snugfit.linear.model_file import load_model
 from snugfit.runtime.files import PathLike
 
@@ -11,6 +11,6 @@ def load(path: PathLike) -> LinearEstimator:
     """Read a fitted estimator from a file that `save` or `snugfit train` wrote. Runs no code."""
     model = load_model(path)
     home = classifiers if model.classes else regressors
-    estimator = construct(getattr(home, ESTIMATOR_NAMES[model.settings.model]), model.settings)
+    estimator = construct(getattr(home, model.settings.family.estimator), model.settings)
     estimator._adopt(model)
     return estimator

@@ -11,16 +11,6 @@ from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
 
-ESTIMATOR_NAMES = {
-    "logistic": "LogisticRegression",
-    "svm": "LinearSVC",
-    "svr": "LinearSVR",
-    "ridge": "Ridge",
-    "lasso": "Lasso",
-    "elasticnet": "ElasticNet",
-    "poisson": "PoissonRegressor",
-}
-
 
 def fitted_attributes(model: LinearModel) -> dict[str, Any]:
     found, report = _weights(model.predictor, *model.in_original_units()), model.report
@@ -63,10 +53,10 @@ def plain_with(predictor: Predictor, coef: Array, intercept: Array) -> Any:
     from sklearn import linear_model, svm
 
     settings = predictor.settings
-    name = ESTIMATOR_NAMES[settings.model]
+    name = settings.family.estimator
     plain = construct(getattr(linear_model, name, None) or getattr(svm, name), settings)
     vars(plain).update(_weights(predictor, coef, intercept))
-    if settings.model == "poisson":
+    if hasattr(plain, "_get_loss"):  # a generalised linear model
         plain._base_loss = plain._get_loss()  # which its own `fit` would have set
     if settings.model == "logistic" and settings.l1_ratio:
         plain.solver = "saga"  # so that its parameters are ones that it could fit

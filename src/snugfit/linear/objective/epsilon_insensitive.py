@@ -1,21 +1,22 @@
 """The error beyond ε, max(0, |y - s| - ε). Its dual lies from -1 to 1."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.linear.objective.hinge import rounded_ramp
-from snugfit.linear.objective.loss import Slopes
+from snugfit.linear.objective.hinge import smoothed_ramp
+from snugfit.linear.objective.loss import Pair, RowLoss, Slopes
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined, shrink
 
 
-class EpsilonInsensitive(NamedTuple):
+class Tolerance(NamedTuple):
     epsilon: float = 0.0
 
-    @property
-    def most_curvature(self) -> float:
-        return np.inf
+
+class EpsilonInsensitive(Tolerance, RowLoss):
+    is_smooth = False
+    usual_scoring = "neg_mean_absolute_error"
 
     def value(self, targets: Array, scores: Array) -> Array:
         return np.maximum(np.abs(targets - scores) - self.epsilon, 0)
@@ -24,12 +25,9 @@ class EpsilonInsensitive(NamedTuple):
         return targets * duals - self.epsilon * np.abs(duals)
 
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
-        above = rounded_ramp(targets - scores - self.epsilon, width)
-        below = rounded_ramp(scores - targets - self.epsilon, width)
+        above = smoothed_ramp(targets - scores - self.epsilon, width)
+        below = smoothed_ramp(scores - targets - self.epsilon, width)
         return Slopes(above[1] - below[1], above[2] + below[2], above[0] + below[0])
-
-    def best_constant(self, mean_target: Array) -> Array:
-        return mean_target
 
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
         errors = targets - scores
@@ -38,7 +36,15 @@ class EpsilonInsensitive(NamedTuple):
 
     @staticmethod
     @inlined
-    def step(loss: Any, target: float, score: float, dual: float, stiffness: float) -> float:
-        stiffness = max(stiffness, 1e-300)  # a row may be empty
-        pull = shrink(stiffness * dual + target - score, -loss.epsilon, loss.epsilon)
-        return min(max(pull / stiffness, -1.0), 1.0)
+    def step(loss: Tolerance, target: float, score: float, dual: float, curvature: float) -> float:
+        curvature = max(curvature, 1e-300)  # a row may be empty
+        correlation = shrink(curvature * dual + target - score, -loss.epsilon, loss.epsilon)
+        return min(max(correlation / curvature, -1.0), 1.0)
+
+    @staticmethod
+    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
+        epsilon, error, valid = np.take(given, 0), target - score, np.clip(dual, -1.0, 1.0)
+        gap = np.maximum(np.abs(error) - epsilon, 0.0) + epsilon * np.abs(valid) - valid * error
+        correlation = curvature * dual + error
+        new = dual + (error - np.clip(correlation, -epsilon, epsilon)) / curvature
+        return np.where(np.abs(correlation) > epsilon, np.clip(new, -1.0, 1.0), 0.0), gap

@@ -1,18 +1,15 @@
 """The hinge loss, max(0, 1 - ys). Its dual is a = yp, with p from 0 to 1."""
 
-from typing import Any, NamedTuple
-
 import numpy as np
 
-from snugfit.linear.objective.loss import Slopes
+from snugfit.linear.objective.loss import NoParameters, Pair, RowLoss, Slopes
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined
 
 
-class Hinge(NamedTuple):
-    @property
-    def most_curvature(self) -> float:
-        return np.inf
+class Hinge(NoParameters, RowLoss):
+    is_smooth = False
+    usual_scoring = "accuracy"
 
     def value(self, targets: Array, scores: Array) -> Array:
         return np.maximum(1 - targets * scores, 0)
@@ -21,11 +18,8 @@ class Hinge(NamedTuple):
         return targets * duals
 
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
-        value, slope, curvature = rounded_ramp(1 - targets * scores, width)
+        value, slope, curvature = smoothed_ramp(1 - targets * scores, width)
         return Slopes(targets * slope, curvature, value)
-
-    def best_constant(self, mean_target: Array) -> Array:
-        return mean_target
 
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
         beyond_margin = targets * scores - 1
@@ -33,12 +27,18 @@ class Hinge(NamedTuple):
 
     @staticmethod
     @inlined
-    def step(_: Any, target: float, score: float, dual: float, stiffness: float) -> float:
-        p = target * dual + (1 - target * score) / max(stiffness, 1e-300)  # a row may be empty
+    def step(_: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:
+        p = target * dual + (1 - target * score) / max(curvature, 1e-300)  # a row may be empty
         return target * min(max(p, 0.0), 1.0)
 
+    @staticmethod
+    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
+        p, short = target * dual, 1 - target * score
+        gap = np.maximum(short, 0.0) - np.clip(p, 0.0, 1.0) * short
+        return target * np.clip(p + short / curvature, 0.0, 1.0), gap
 
-def rounded_ramp(z: Array, width: float) -> tuple[Array, Array, Array]:
+
+def smoothed_ramp(z: Array, width: float) -> tuple[Array, Array, Array]:
     """max(0, z) as max over p of pz + width·log(4p(1 - p)), with its two derivatives.
 
     These are an interior-point method's barriers, on which Newton's method is safe at any width.

@@ -1,28 +1,26 @@
 """The logistic loss, log(1 + exp(-ys)). Its dual is a = yp, with p from 0 to 1."""
 
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.linear.objective.loss import Slopes
+from snugfit.linear.objective.loss import TINY, NoParameters, Pair, RowLoss, Slopes
+from snugfit.linear.objective.multinomial import Multinomial
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined
 
-_TINY = np.finfo(np.float64).tiny
 
-
-class Logistic(NamedTuple):
-    @property
-    def most_curvature(self) -> float:
-        return 0.25
+class Logistic(NoParameters, RowLoss):
+    most_curvature = 0.25
+    usual_scoring = "neg_log_loss"
+    multi_class = Multinomial
 
     def value(self, targets: Array, scores: Array) -> Array:
         return np.log1p(np.exp(-np.abs(scores))) - np.minimum(targets * scores, 0)
 
     def dual_value(self, targets: Array, duals: Array) -> Array:
         p = targets * duals
-        return -p * np.log(np.maximum(p, _TINY)) - (1 - p) * np.log1p(np.maximum(-p, 2**-53 - 1))
+        return -p * np.log(np.maximum(p, TINY)) - (1 - p) * np.log1p(np.maximum(-p, 2**-53 - 1))
 
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
         shrunk = np.exp(-np.abs(scores))
@@ -33,22 +31,28 @@ class Logistic(NamedTuple):
     def best_constant(self, mean_target: Array) -> Array:
         return 2 * np.arctanh(mean_target.clip(1e-15 - 1, 1 - 1e-15))
 
-    def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
-        return np.zeros(scores.size)
+    def probabilities(self, scores: Array) -> Array:
+        shrunk = np.exp(-np.abs(scores))
+        return np.where(scores * [-1, 1] > 0, 1, shrunk) / (1 + shrunk)
 
     @staticmethod
     @inlined
-    def step(_: Any, target: float, score: float, dual: float, stiffness: float) -> float:
+    def step(_: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:
         # A Newton step towards the wanted p, with the entropy's least curvature on the way
         # there. That makes it an ascent, with one exponential and no inner loop.
         p = target * dual
         wanted = 1 / (1 + math.exp(target * score))
         flattest = min(max(0.5, min(p, wanted)), max(p, wanted))
-        p += (wanted - p) / (1 + stiffness * flattest * (1 - flattest))
+        p += (wanted - p) / (1 + curvature * flattest * (1 - flattest))
         return target * min(max(p, 0.0), 1.0)
 
-
-def probabilities(scores: Array) -> Array:
-    """Of the positive class."""
-    shrunk = np.exp(-np.abs(scores))
-    return np.where(scores > 0, 1, shrunk) / (1 + shrunk)
+    @staticmethod
+    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
+        p = np.clip(target * dual, 0.0, 1.0)
+        margin = np.clip(target * score + curvature * (p - target * dual), -60.0, 60.0)
+        wanted, rest = 1 / (1 + np.exp(margin)), 1 / (1 + np.exp(-margin))
+        flattest = np.clip(0.5, np.minimum(p, wanted), np.maximum(p, wanted))
+        gap = p * np.log(np.maximum(p, 1e-30) / wanted)
+        gap += (1 - p) * np.log(np.maximum(1 - p, 1e-30) / rest)
+        p += (wanted - p) / (1 + curvature * flattest * (1 - flattest))
+        return target * np.clip(p, 0.0, 1.0), gap

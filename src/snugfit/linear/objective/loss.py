@@ -1,4 +1,4 @@
-"""What a loss provides. A new one is a named tuple with these methods, in a file of its own.
+"""What a loss provides. Each is a named tuple of its parameters that also derives from `Loss`.
 
 With targets y and scores s = x·w + b, the primal and dual objectives are
 
@@ -9,11 +9,16 @@ Each sum is weighted by the rows' weights, and * is the convex conjugate. A row'
 the slope of its loss at the optimum. A loss's lowest value is 0, so that a = 0 is always valid.
 """
 
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from numba.extending import overload
 
 from snugfit.memory.arrays import Array
+
+TINY = np.finfo(np.float64).tiny
+Pair = tuple[Array, Array]
 
 
 class Slopes(NamedTuple):
@@ -21,38 +26,59 @@ class Slopes(NamedTuple):
 
     duals: Array
     curvature: Array
-    smoothed: Array | None = None  # for a loss with kinks, the value that these are the slopes of
+    smoothed: Array | None = None  # for a non-smooth loss, the value that these are the slopes of
     coupling: Array | None = None  # for a loss of several scores
 
 
-class Loss(Protocol):
-    @property
-    def most_curvature(self) -> float:
-        """Of the loss as a function of its scores. Infinite at a kink."""
+class NoParameters(NamedTuple):
+    """For a loss that takes none. Another's fields have the names of fields of `Settings`."""
 
+
+class Loss(ABC):
+    most_curvature = np.inf  # as a function of the scores
+    is_smooth = True
+    is_quadratic = False
+    least_target = -np.inf
+    has_deviance = False  # which is twice the value
+    usual_scoring = "neg_mean_squared_error"  # of cross-validation, by scikit-learn's name
+    multi_class: ClassVar[Any] = None  # the loss for over two classes. None is one against the rest
+    probabilities: ClassVar[Any] = None  # or a method, from scores to a column for each class
+
+    @abstractmethod
     def value(self, targets: Array, scores: Array) -> Array: ...
 
+    @abstractmethod
     def dual_value(self, targets: Array, duals: Array) -> Array:
         """Minus the loss's convex conjugate at -a."""
 
+    @abstractmethod
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
-        """Kinks are rounded over about `width`. The duals are valid all the same."""
+        """A non-smooth loss is smoothed over about `width`. The duals are valid all the same."""
 
     def best_constant(self, mean_target: Array) -> Array:
         """A good score for a model without features."""
+        return mean_target
+
+    def predictions(self, scores: Array) -> Array:
+        """A regression's inverse link."""
+        return scores
 
 
-class RowLoss(Loss, Protocol):
+class RowLoss(Loss):
     """A loss of one score, which dual coordinate ascent can take."""
+
+    gpu_step: ClassVar[Any] = None  # or a static method, as `backends/gpu/formulas.py` describes
 
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
         """How far a score may move before its dual would. 0 for a dual that is not at a bound."""
+        return np.zeros(scores.size)
 
     @staticmethod
-    def step(loss: Any, target: float, score: float, dual: float, stiffness: float) -> float:
+    @abstractmethod
+    def step(loss: Any, target: float, score: float, dual: float, curvature: float) -> float:
         """The next dual, at which D is no lower. Compiled.
 
-        A change of 1 in the dual changes the row's own score by `stiffness`.
+        A change of 1 in the dual changes the row's own score by `curvature`.
         """
 
 
@@ -65,16 +91,16 @@ def row_gaps(
     return values - loss.dual_value(targets, duals) + products
 
 
-def step(loss: RowLoss, target: float, score: float, dual: float, stiffness: float) -> float:
+def step(loss: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:
     """`loss.step`, for kernels. Choosing by the loss's type keeps them in the disk cache."""
-    return loss.step(loss, target, score, dual, stiffness)
+    return loss.step(loss, target, score, dual, curvature)
 
 
 @overload(step)
-def _compiled_step(loss: Any, target: Any, score: Any, dual: Any, stiffness: Any) -> Any:
+def _compiled_step(loss: Any, target: Any, score: Any, dual: Any, curvature: Any) -> Any:
     chosen = loss.instance_class.step
 
-    def run(loss: Any, target: Any, score: Any, dual: Any, stiffness: Any) -> Any:
-        return chosen(loss, target, score, dual, stiffness)
+    def run(loss: Any, target: Any, score: Any, dual: Any, curvature: Any) -> Any:
+        return chosen(loss, target, score, dual, curvature)
 
     return run

@@ -3,20 +3,14 @@
 Its dual is the row's class, one-hot, less a vector of probabilities.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from snugfit.linear.objective.loss import Slopes
+from snugfit.linear.objective.loss import TINY, Loss, NoParameters, Slopes
 from snugfit.memory.arrays import Array
 
-_TINY = np.finfo(np.float64).tiny
 
-
-class Multinomial(NamedTuple):
-    @property
-    def most_curvature(self) -> float:
-        return 0.5
+class Multinomial(NoParameters, Loss):
+    most_curvature = 0.5
 
     def value(self, targets: Array, scores: Array) -> Array:
         own = _own_class(targets)
@@ -28,11 +22,11 @@ class Multinomial(NamedTuple):
 
     def dual_value(self, targets: Array, duals: Array) -> Array:
         missed = duals[_own_class(targets)]
-        others = (duals * np.log(np.maximum(-duals, _TINY))).sum(axis=1, where=duals < 0)
+        others = (duals * np.log(np.maximum(-duals, TINY))).sum(axis=1, where=duals < 0)
         return others - (1 - missed) * np.log1p(np.maximum(-missed, 2**-53 - 1))
 
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
-        own, shares = _own_class(targets), probabilities(scores)
+        own, shares = _own_class(targets), self.probabilities(scores)
         duals = -shares
         duals[own] = 0
         duals[own] = np.minimum(-duals.sum(axis=1), 1)  # 1 - p would lose a small one
@@ -42,13 +36,12 @@ class Multinomial(NamedTuple):
 
     def best_constant(self, mean_target: Array) -> Array:
         """The mean is that of the one-hot classes."""
-        logs = np.log(np.maximum(mean_target, _TINY))
+        logs = np.log(np.maximum(mean_target, TINY))
         return logs - logs.mean()
 
-
-def probabilities(scores: Array) -> Array:
-    odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-    return odds / odds.sum(axis=1, keepdims=True)
+    def probabilities(self, scores: Array) -> Array:
+        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+        return odds / odds.sum(axis=1, keepdims=True)
 
 
 def _own_class(targets: Array) -> tuple[Array, Array]:

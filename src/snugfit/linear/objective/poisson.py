@@ -4,22 +4,20 @@ The formulas are in s - log y and a / y, which keeps their digits when counts ar
 """
 
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.linear.objective.loss import Slopes
+from snugfit.linear.objective.loss import TINY, NoParameters, Pair, RowLoss, Slopes
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined
 
-_TINY = np.finfo(np.float64).tiny
 _LARGEST_SCORE = 300.0  # where a step's exponential is cut off
 
 
-class Poisson(NamedTuple):
-    @property
-    def most_curvature(self) -> float:
-        return np.inf
+class Poisson(NoParameters, RowLoss):
+    least_target = 0.0
+    has_deviance = True
+    usual_scoring = "neg_mean_poisson_deviance"
 
     def value(self, targets: Array, scores: Array) -> Array:
         units = targets + (targets == 0)
@@ -31,7 +29,7 @@ class Poisson(NamedTuple):
         log_ratios = np.where(
             2 * means > units,
             np.log1p(np.maximum((targets - units - duals) / units, -0.5)),
-            np.log(np.maximum(means / units, _TINY)),
+            np.log(np.maximum(means / units, TINY)),
         )
         return duals * (np.log(units) - 1) - means * log_ratios
 
@@ -40,14 +38,23 @@ class Poisson(NamedTuple):
         return Slopes(targets - means, means)
 
     def best_constant(self, mean_target: Array) -> Array:
-        return np.log(np.maximum(mean_target, _TINY))
+        return np.log(np.maximum(mean_target, TINY))
 
-    def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
-        return np.zeros(scores.size)
+    def predictions(self, scores: Array) -> Array:
+        return np.exp(scores)
 
     @staticmethod
     @inlined
-    def step(_: Any, target: float, score: float, dual: float, stiffness: float) -> float:
+    def step(_: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:
         # As for the logistic loss: Newton, with the least curvature on the way to the wanted mean.
         mean, wanted = target - dual, math.exp(min(score, _LARGEST_SCORE))
-        return min(dual + (mean - wanted) / (1 + stiffness * max(mean, wanted)), target)
+        return min(dual + (mean - wanted) / (1 + curvature * max(mean, wanted)), target)
+
+    @staticmethod
+    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
+        valid = np.minimum(dual, target)
+        score = np.clip(score + curvature * (valid - dual), -60.0, 60.0)
+        mean, wanted = target - valid, np.exp(score)
+        gap = wanted - mean + mean * (np.log(np.maximum(mean, 1e-30)) - score)
+        new = valid + (mean - wanted) / (1 + curvature * np.maximum(mean, wanted))
+        return np.minimum(new, target), gap

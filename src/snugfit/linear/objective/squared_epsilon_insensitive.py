@@ -1,20 +1,16 @@
 """The squared error beyond ε, max(0, |y - s| - ε)²."""
 
-from typing import Any, NamedTuple
-
 import numpy as np
 
-from snugfit.linear.objective.loss import Slopes
+from snugfit.linear.objective.epsilon_insensitive import Tolerance
+from snugfit.linear.objective.loss import Pair, RowLoss, Slopes
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined, shrink
 
 
-class SquaredEpsilonInsensitive(NamedTuple):
-    epsilon: float = 0.0
-
-    @property
-    def most_curvature(self) -> float:
-        return 2.0
+class SquaredEpsilonInsensitive(Tolerance, RowLoss):
+    most_curvature = 2.0
+    usual_scoring = "neg_mean_absolute_error"
 
     def value(self, targets: Array, scores: Array) -> Array:
         return np.maximum(np.abs(targets - scores) - self.epsilon, 0) ** 2
@@ -27,14 +23,20 @@ class SquaredEpsilonInsensitive(NamedTuple):
         beyond = errors - errors.clip(-self.epsilon, self.epsilon)
         return Slopes(2 * beyond, 2.0 * (np.abs(errors) >= self.epsilon))
 
-    def best_constant(self, mean_target: Array) -> Array:
-        return mean_target
-
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
         return np.maximum(self.epsilon - np.abs(targets - scores), 0) * (duals == 0)
 
     @staticmethod
     @inlined
-    def step(loss: Any, target: float, score: float, dual: float, stiffness: float) -> float:
-        pull = shrink(stiffness * dual + target - score, -loss.epsilon, loss.epsilon)
-        return pull / (stiffness + 0.5)
+    def step(loss: Tolerance, target: float, score: float, dual: float, curvature: float) -> float:
+        correlation = shrink(curvature * dual + target - score, -loss.epsilon, loss.epsilon)
+        return correlation / (curvature + 0.5)
+
+    @staticmethod
+    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
+        epsilon, error = np.take(given, 0), target - score
+        inside = np.clip(error, -epsilon, epsilon)
+        off = error - inside - dual / 2
+        gap = off * off + epsilon * np.abs(dual) - dual * inside
+        correlation = curvature * dual + error
+        return (correlation - np.clip(correlation, -epsilon, epsilon)) / (curvature + 0.5), gap

@@ -1,18 +1,15 @@
 """The squared hinge loss, max(0, 1 - ys)². Its dual is a = yp, with p of 0 or more."""
 
-from typing import Any, NamedTuple
-
 import numpy as np
 
-from snugfit.linear.objective.loss import Slopes
+from snugfit.linear.objective.loss import NoParameters, Pair, RowLoss, Slopes
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined
 
 
-class SquaredHinge(NamedTuple):
-    @property
-    def most_curvature(self) -> float:
-        return 2.0
+class SquaredHinge(NoParameters, RowLoss):
+    most_curvature = 2.0
+    usual_scoring = "accuracy"
 
     def value(self, targets: Array, scores: Array) -> Array:
         return np.maximum(1 - targets * scores, 0) ** 2
@@ -24,14 +21,19 @@ class SquaredHinge(NamedTuple):
         inside = np.maximum(1 - targets * scores, 0)
         return Slopes(2 * targets * inside, 2.0 * (inside > 0))
 
-    def best_constant(self, mean_target: Array) -> Array:
-        return mean_target
-
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
         return np.maximum(targets * scores - 1, 0) * (duals == 0)
 
     @staticmethod
     @inlined
-    def step(_: Any, target: float, score: float, dual: float, stiffness: float) -> float:
+    def step(_: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:
         p = target * dual
-        return target * max(p + (1 - target * score - p / 2) / (stiffness + 0.5), 0.0)
+        return target * max(p + (1 - target * score - p / 2) / (curvature + 0.5), 0.0)
+
+    @staticmethod
+    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
+        p, short = target * dual, 1 - target * score
+        valid = np.maximum(p, 0.0)
+        off = np.maximum(short, 0.0) - valid / 2
+        gap = off * off - valid * np.minimum(short, 0.0)
+        return target * np.maximum(p + (short - p / 2) / (curvature + 0.5), 0.0), gap

@@ -17,7 +17,6 @@ from snugfit.errors import InputError
 from snugfit.linear.backends.backend import Backend
 from snugfit.linear.objective.bounds import Bounds
 from snugfit.linear.objective.problem import Problem
-from snugfit.linear.objective.squared import Squared
 from snugfit.linear.solvers.placement import Placement
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
@@ -107,17 +106,13 @@ class Task:
     def passes_left(self) -> int:
         return self.stopping.max_passes - len(self.gap_by_pass)
 
-    @functools.cached_property
+    @property
     def has_kinks(self) -> bool:
-        targets = self.view.typical_targets
-        return (
-            self.problem.scores == 1
-            and self.problem.loss.slopes(targets, 0 * targets, 1.0).smoothed is not None
-        )
+        return not self.problem.loss.is_smooth
 
     @property
     def has_constant_curvature(self) -> bool:
-        return isinstance(self.problem.loss, Squared)
+        return self.problem.loss.is_quadratic
 
     @functools.cached_property
     def null_model(self) -> NullModel:

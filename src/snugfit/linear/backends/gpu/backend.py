@@ -13,6 +13,7 @@ from snugfit.linear.backends.gpu.arena import ALIGNMENT, Arena
 from snugfit.linear.backends.gpu.bus import Bus, lane_bytes
 from snugfit.linear.backends.gpu.columns import MOST_HELD, GpuColumns, columns_within
 from snugfit.linear.backends.gpu.device import Device
+from snugfit.linear.backends.gpu.formulas import FORMULAS
 from snugfit.linear.backends.gpu.grams import GpuGrams
 from snugfit.linear.backends.gpu.row_pages import row_bytes
 from snugfit.linear.backends.gpu.rows import GpuRows
@@ -59,6 +60,8 @@ class Gpu:
         self, problem: Problem, live: Live, source: Source, rng: np.random.Generator, tasks: int
     ) -> RowSolver:
         finisher = CpuRows(problem, live, rng)
+        if type(problem.loss) not in FORMULAS:
+            return finisher
         return GpuRows(self._equipment, problem, live, source, self.room // tasks, finisher)
 
     def grams(
