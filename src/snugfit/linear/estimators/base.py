@@ -25,6 +25,7 @@ from snugfit.linear import evaluation, fitting
 from snugfit.linear.estimators.plain import fitted_attributes, plain_estimator
 from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.model_file import save_model
+from snugfit.linear.objective.problem import FAMILIES
 from snugfit.linear.prediction import score_windows
 from snugfit.linear.settings import Settings
 from snugfit.linear.solvers.placement import DeviceRequest
@@ -96,6 +97,7 @@ class LinearEstimator(BaseEstimator):
     device: str = "auto"
     device_memory_limit: LimitSetting = "auto"
 
+    _family: ClassVar[str]  # of FAMILIES
     _several_targets: ClassVar[bool] = False
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -133,32 +135,25 @@ class LinearEstimator(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.target_tags.multi_output = self._several_targets
+        losses = FAMILIES[self._family].losses.values()
+        tags.target_tags.positive_only = all(loss.least_target >= 0 for loss in losses)
         return tags
 
     def _settings(self) -> Settings:
-        raise NotImplementedError
-
-    def _settings_of(self, model: str, loss: str, strength: float, **others: Any) -> Settings:
-        passes = Settings.max_iter if self.max_iter is None else self.max_iter
-        return Settings(
-            model,
-            loss,
-            strength,
-            fit_intercept=self.fit_intercept,
-            tol=self.tol,
-            max_iter=passes,
-            **others,
-        )
+        """From the parameters that have the names of its fields."""
+        family, shared = FAMILIES[self._family], Settings.__dataclass_fields__
+        given = {name: getattr(self, name) for name in self.__dataclass_fields__ if name in shared}
+        given.setdefault("loss", next(iter(family.losses)))
+        if self.max_iter is None:
+            del given["max_iter"]
+        return Settings(self._family, strength=getattr(self, family.strength, 1.0), **given)
 
     def _training(self, X: Any, y: Any, weights: Any) -> fitting.Training:
         on_workers = client_of(X) and is_dask(y) and y.ndim == 1
         if y is not None and not on_workers and not np.ma.is_masked(y):
             y = _checked_labels(np.asarray(y), self._several_targets)
-        start = (
-            self._current_model()
-            if getattr(self, "warm_start", False) and hasattr(self, "coef_")
-            else None
-        )
+        warm = getattr(self, "warm_start", False) and hasattr(self, "coef_")
+        start = self._current_model() if warm else None
         seed = check_random_state(self.random_state).randint(2**31)
         device = DeviceRequest(self.device, self.device_memory_limit)
         return fitting.Training(X, y, weights, seed, self.checkpoint, start, device)

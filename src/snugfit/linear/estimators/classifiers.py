@@ -1,6 +1,6 @@
 """`LogisticRegression` and `LinearSVC`."""
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ class LogisticClassifier(LinearClassifier):
     solver: str = "lbfgs"
     dual: bool = False
     intercept_scaling: float = 1
+
+    _family = "logistic"
 
     def predict_proba(self, X: Any) -> Array:
         """For each row, the probability of each of `classes_`."""
@@ -65,13 +67,8 @@ class LogisticRegression(LogisticClassifier):
     warm_start: bool = False
 
     def _settings(self) -> Settings:
-        return self._settings_of(
-            "logistic",
-            "logistic",
-            np.inf if self.penalty is None else self.C,
-            l1_ratio=self._l1_ratio(self.l1_ratio),
-            class_weight=self.class_weight,
-        )
+        C = np.inf if self.penalty is None else self.C
+        return replace(super()._settings(), strength=C, l1_ratio=self._l1_ratio(self.l1_ratio))
 
 
 @parameters
@@ -102,18 +99,14 @@ class LinearSVC(LinearClassifier):
     dual: bool | str = "auto"
     intercept_scaling: float = 1
 
+    _family = "svm"
+
     def _settings(self) -> Settings:
         if self.penalty not in _L1_RATIOS:
             raise InputError(f'penalty is {self.penalty!r}, and must be "l1" or "l2".')
         if self.multi_class != "ovr":
             raise InputError(f'multi_class is {self.multi_class!r}, and must be "ovr".')
-        return self._settings_of(
-            "svm",
-            self.loss,
-            self.C,
-            l1_ratio=_L1_RATIOS[self.penalty],
-            class_weight=self.class_weight,
-        )
+        return replace(super()._settings(), l1_ratio=_L1_RATIOS[self.penalty])
 
 
 def _log_probabilities(model: Predictor, scores: Array) -> Array:

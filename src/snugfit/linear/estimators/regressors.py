@@ -1,6 +1,6 @@
 """`Ridge`, `Lasso`, `ElasticNet`, `LinearSVR` and `PoissonRegressor`."""
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 from sklearn.metrics import d2_tweedie_score
@@ -34,10 +34,7 @@ class Ridge(LinearRegressor):
     solver: str = "auto"
     copy_X: bool = True
 
-    _several_targets = True
-
-    def _settings(self) -> Settings:
-        return self._settings_of("ridge", "squared", self.alpha, positive=self.positive)
+    _family, _several_targets = "ridge", True
 
 
 @parameters
@@ -69,10 +66,10 @@ class Lasso(SparseRegressor):
     _: KW_ONLY
     warm_start: bool = False
 
-    _several_targets = True
+    _family, _several_targets = "lasso", True
 
     def _settings(self) -> Settings:
-        return self._settings_of("lasso", "squared", self.alpha, l1_ratio=1, positive=self.positive)
+        return replace(super()._settings(), l1_ratio=1)
 
 
 @parameters
@@ -93,12 +90,7 @@ class ElasticNet(SparseRegressor):
     l1_ratio: float = 0.5
     warm_start: bool = False
 
-    _several_targets = True
-
-    def _settings(self) -> Settings:
-        return self._settings_of(
-            "elasticnet", "squared", self.alpha, l1_ratio=self.l1_ratio, positive=self.positive
-        )
+    _family, _several_targets = "elasticnet", True
 
 
 @parameters
@@ -125,8 +117,7 @@ class LinearSVR(LinearRegressor):
     dual: bool | str = "auto"
     intercept_scaling: float = 1.0
 
-    def _settings(self) -> Settings:
-        return self._settings_of("svr", self.loss, self.C, epsilon=self.epsilon)
+    _family = "svr"
 
 
 @parameters
@@ -149,16 +140,10 @@ class PoissonRegressor(LinearRegressor):
     max_iter: int | None = 100
     solver: str = "lbfgs"
 
+    _family = "poisson"
+
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """D², the share of the deviance that is explained. A `Dataset` brings its own labels."""
         if y is None and sample_weight is None:
             return self.evaluate(X, y)["d2"]
         return d2_tweedie_score(y, self.predict(X), sample_weight=sample_weight, power=1)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = True
-        return tags
-
-    def _settings(self) -> Settings:
-        return self._settings_of("poisson", "poisson", self.alpha)

@@ -1,7 +1,7 @@
 """The estimators that choose their own penalty by cross-validation."""
 
 import numbers
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Any, Self
 
 import numpy as np
@@ -33,7 +33,8 @@ class _Validated(LinearEstimator):
         """As the plain estimator's. With metadata routing, `params` such as `groups` go to `cv`."""
         _raise_for_params(params, self, "fit")
         params = params and process_routing(self, "fit", **params).splitter.split
-        settings, training = self._settings(), self._training(X, y, sample_weight)
+        settings = replace(self._settings(), l1_ratio=0.0)  # the search has the ratios
+        training = self._training(X, y, sample_weight)
         with self._job(X) as job:
             model = cross_validate(training, settings, self._search(training, job, params), job)
         return self._finish(model, X)
@@ -93,7 +94,7 @@ class LogisticRegressionCV(LogisticClassifier, _Validated):
             raise InputError(
                 "refit=False would average the folds, which nothing certifies. Drop it."
             )
-        return self._settings_of("logistic", "logistic", 1.0, class_weight=self.class_weight)
+        return super()._settings()
 
     def _search(self, training: Training, job: Job, params: dict[str, Any]) -> Search:
         count = isinstance(self.Cs, numbers.Integral)
@@ -139,10 +140,7 @@ class RidgeCV(_Validated, LinearRegressor):
     scoring: Any = None
     gcv_mode: str | None = None
 
-    _several_targets = True
-
-    def _settings(self) -> Settings:
-        return self._settings_of("ridge", "squared", 1.0)
+    _family, _several_targets = "ridge", True
 
     def _search(self, training: Training, job: Job, params: dict[str, Any]) -> Search:
         folds = None if self.cv is None else folds_of(self.cv, training, job, params)
@@ -151,10 +149,8 @@ class RidgeCV(_Validated, LinearRegressor):
 
     def _adopt(self, model: LinearModel) -> None:
         super()._adopt(model)
-        self.alpha_, self.best_score_ = (
-            model.settings.strength,
-            np.nanmax(self._tried()[1].mean(axis=2)),
-        )
+        self.alpha_ = model.settings.strength
+        self.best_score_ = np.nanmax(self._tried()[1].mean(axis=2))
 
 
 @parameters
@@ -166,11 +162,8 @@ class _SparseCV(_Validated, SparseRegressor):
     precompute: Any = "auto"
 
     def _search(self, training: Training, job: Job, params: dict[str, Any]) -> Search:
-        alphas = (
-            self.alphas
-            if isinstance(self.alphas, numbers.Integral)
-            else np.sort(np.ravel(self.alphas))[::-1]
-        )
+        count = isinstance(self.alphas, numbers.Integral)
+        alphas = self.alphas if count else np.sort(np.ravel(self.alphas))[::-1]
         ratios = np.ravel(getattr(self, "l1_ratio", 1.0)).tolist()
         return Search(alphas, ratios, folds_of(self.cv, training, job, params), eps=self.eps)
 
@@ -198,8 +191,7 @@ class LassoCV(_SparseCV):
         As in `Lasso`.
     """
 
-    def _settings(self) -> Settings:
-        return self._settings_of("lasso", "squared", 1.0, positive=self.positive)
+    _family = "lasso"
 
 
 @parameters
@@ -216,8 +208,7 @@ class ElasticNetCV(_SparseCV):
     _: KW_ONLY
     l1_ratio: Any = 0.5
 
-    def _settings(self) -> Settings:
-        return self._settings_of("elasticnet", "squared", 1.0, positive=self.positive)
+    _family = "elasticnet"
 
     def _adopt(self, model: LinearModel) -> None:
         super()._adopt(model)
