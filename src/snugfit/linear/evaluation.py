@@ -27,6 +27,7 @@ from snugfit.runtime.job import Job
 _KEYS_AT_ONCE = 2**15
 _COUNTING_BYTES = 100 * _KEYS_AT_ONCE
 _LEAST_SORTING_BYTES = 4 * MB
+_ERRORS = measures.squared_errors, measures.absolute_errors
 
 Metrics = dict[str, int | float | None]
 
@@ -80,28 +81,25 @@ def _of_classifier(model: LinearModel, source: Source, job: Job, curves: Curves 
 
 
 def _of_regression(model: LinearModel, source: Source, job: Job) -> Metrics:
-    predictor, moments, sums = model.predictor, measures.RunningMoments(), np.zeros(4)
-    loss, errors = predictor.loss, (measures.squared_errors, measures.absolute_errors)
+    predictor, loss, rows = model.predictor, model.predictor.loss, source.used_rows
+    errors, deviances, moments, origin = np.zeros(2), np.zeros(2), np.zeros(2), None
     with score_windows([model], source, job, encode=lambda labels: labels) as (windows, _):
         for scores, targets, _, numbers in windows:
             require_range(source, numbers, targets[:, np.newaxis], counts=loss.least_target == 0)
-            moments.add(targets)
-            sums[:2] += [each(predictor, scores, targets).sum() for each in errors]
+            # Moments about a target keep the digits of targets that are large and close together.
+            origin = targets[0] if origin is None else origin
+            moments += [((targets - origin) ** power).sum() for power in (1, 2)]
+            errors += [each(predictor, scores, targets).sum() for each in _ERRORS]
             if loss.has_deviance:
-                sums[2:] += [
-                    measures.deviances(predictor, s, targets).sum() for s in (scores, 0 * scores)
-                ]
-    squared, absolute, deviance, deviance_at_zero = (sums / moments.count).tolist()
-    variance = moments.squares / moments.count
-    metrics: Metrics = {
-        "rows": source.used_rows,
-        "rmse": math.sqrt(squared),
-        "mae": absolute,
-        "r2": 1 - squared / variance if variance else None,
-    }
+                deviances += [2 * loss.value(targets, s[:, 0]).sum() for s in (scores, 0 * scores)]
+    (mse, mae), (shift, square) = (errors / rows).tolist(), (moments / rows).tolist()
+    variance = max(square - shift * shift, 0)
+    r2 = 1 - mse / variance if variance else None
+    metrics: Metrics = {"rows": rows, "rmse": math.sqrt(mse), "mae": mae, "r2": r2}
     if loss.has_deviance:
+        deviance, at_zero = (deviances / rows).tolist()
         # As with a variance: the deviance from a constant is that from the mean, plus the mean's.
-        of_mean = deviance_at_zero - 2 * loss.value(np.array([moments.mean]), np.zeros(1)).item()
+        of_mean = at_zero - 2 * loss.value(np.array([shift]) + origin, np.zeros(1)).item()
         metrics |= {"deviance": deviance, "d2": 1 - deviance / of_mean if variance else None}
     return metrics
 

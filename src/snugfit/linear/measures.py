@@ -33,17 +33,3 @@ def absolute_errors(model: Predictor, scores: Array, targets: Array) -> Array:
 
 def deviances(model: Predictor, scores: Array, targets: Array) -> Array:
     return 2 * model.loss.value(targets, scores[:, 0])
-
-
-class RunningMoments:
-    """The mean of numbers and their sum of squares about it, as they stream by."""
-
-    def __init__(self) -> None:
-        self.count, self.mean, self.squares = 0, 0.0, 0.0
-
-    def add(self, values: Array) -> None:
-        mean, share = float(values.mean()), values.size / (self.count + values.size)
-        self.squares += float(values.var()) * values.size
-        self.squares += (mean - self.mean) ** 2 * self.count * share
-        self.mean += (mean - self.mean) * share
-        self.count += values.size

@@ -129,10 +129,8 @@ def _class_weight(given: Any) -> str | list[tuple[Label, float]] | None:
         return given
     if not isinstance(given, dict | list):
         raise InputError(f'class_weight is {given!r}, and must be "balanced", a dict or None.')
-    return [
-        (
-            label.item() if hasattr(label, "item") else label,
-            _non_negative(f"class_weight[{label!r}]", weight),
-        )
-        for label, weight in dict(given).items()
-    ]
+    weights = []
+    for label, weight in dict(given).items():
+        plain = label.item() if hasattr(label, "item") else label
+        weights.append((plain, _non_negative(f"class_weight[{label!r}]", weight)))
+    return weights
