@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import math
 import os
@@ -7,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from snugfit.data import arrays, source
-from snugfit.linear.solvers import plan, routes
+from snugfit.execution import shard
+from snugfit.linear.solvers import routes
+from snugfit.linear.solvers.dual import solver
 from snugfit.linear.solvers.newton import column_set, costs, sizes
 
-PLAN = plan.Plan
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # planning compiles many times
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs the GPU too
 if not Path("/dev/nvidiactl").exists():
@@ -40,12 +42,22 @@ def cramp(monkeypatch):
     monkeypatch.setattr(source, "BLOCK_ROWS", 8)
     monkeypatch.setattr(arrays, "BLOCK_ROWS", 8)
 
-    def override(window_bytes, fast=None, spill=False):
-        def cramped(shape, threads, *_):
-            return PLAN(shape if fast is None else shape._replace(fast=fast), threads, spill, 3000)
+    start, plan = shard.Shard.__init__, solver._plan
 
-        monkeypatch.setattr(plan, "WINDOW_BYTES", window_bytes)
-        monkeypatch.setattr(plan, "Plan", cramped)
+    def override(window_bytes, fast=None, spill=False):
+        def cramped(self, rows, encode, job, footprint, threads, _):
+            rows.keep_resident(3000)
+            start(self, rows, encode, job, footprint._replace(window=window_bytes), threads, spill)
+
+        def in_rounds(*arguments):
+            made = plan(*arguments)
+            made = made._replace(
+                footprint=made.footprint._replace(rounds=4 if window_bytes else 32)
+            )
+            return made if fast is None else made._replace(working_set=fast)
+
+        monkeypatch.setattr(shard.Shard, "__init__", cramped)
+        monkeypatch.setattr(solver, "_plan", in_rounds)
 
     return override
 
@@ -54,9 +66,16 @@ def cramp(monkeypatch):
 def force(monkeypatch):
     """Send small data down a route that only large data takes."""
 
+    usual = routes.choose
+
     def choose(route):
+        def forced(task, *others):
+            if route == "dual" and not task.stalled:
+                return routes.Route(routes.DUAL_ASCENT, "forced")
+            return usual(dataclasses.replace(task, stalled=True), *others)
+
         if route != "chosen":
-            monkeypatch.setattr(routes, "starts_on_duals", lambda *_: route == "dual")
+            monkeypatch.setattr(routes, "choose", forced)
             monkeypatch.setattr(routes, "patience", lambda *_: math.inf)
             monkeypatch.setattr(costs.Costs, "is_tiny", lambda *_: False)
         if route in ("sampled", "wide"):

@@ -192,9 +192,11 @@ def test_without_a_penalty_the_gap_is_an_estimate(name):
     assert (ours.report_.gap_is_estimate, ours.report_.converged) == (True, True)
 
 
-def test_dual_ascent_hands_over_when_it_stalls_unless_memory_is_short(monkeypatch, capsys):
+def test_dual_ascent_hands_over_when_it_stalls_unless_memory_is_short(monkeypatch, force, capsys):
     X, y = labelled("signs")
-    monkeypatch.setattr(routes, "starts_on_duals", lambda *_: True)
+    patience = routes.patience
+    force("dual")
+    monkeypatch.setattr(routes, "patience", patience)
     model = snugfit.LogisticRegression(C=1e3, random_state=0, verbose=1).fit(30 * X, y)
     assert 6 < model.report_.passes < 40
 

@@ -71,12 +71,6 @@ class SquareSums:
         if self._stored is not None:
             sum_rows(Rows(rows.offsets, rows.indices, None), weights, self._stored)
 
-    def merge(self, other: "SquareSums") -> None:
-        self.weight += other.weight
-        for ours, theirs in ((self._squares, other._squares), (self._stored, other._stored)):
-            if ours is not None and theirs is not None:
-                ours += theirs
-
     @property
     def stored(self) -> Array | float:
         return self.weight if self._stored is None else self._stored

@@ -41,6 +41,12 @@ class Layout(NamedTuple):
             None if self.value_type is None else np.empty(entries, self.value_type),
         )
 
+    def for_lengths(self, lengths: Array) -> Rows:
+        """Rows of these lengths, whose entries are yet to be filled in."""
+        rows = self.allocate(lengths.size, int(lengths.sum()))
+        rows.offsets[1:] = lengths.cumsum()
+        return rows
+
 
 def kernel_type(stored: np.dtype[Any]) -> np.dtype[Any]:
     """The narrowest type that kernels are built for and that holds every value of `stored`."""
@@ -137,28 +143,10 @@ def sum_rows(rows: Rows, scales: Array, out: Array) -> None:
 
 
 @kernel
-def largest_square(rows: Rows, first: int, end: int) -> float:
-    """Of ‖x‖, among these rows."""
-    largest = 0.0
-    for row in range(first, end):
-        square = 0.0
-        for entry in range(rows.offsets[row], rows.offsets[row + 1]):
-            square += value_of(rows.values, entry) ** 2
-        largest = max(largest, square)
-    return largest
-
-
-@kernel
-def copy_rows(source: Rows, picks: Array, target: Rows, first_row: int) -> None:
-    """Make the picked rows the rows of `target` from `first_row` on.
-
-    `target` may be `source`, if `picks` ascends from at least `first_row`.
-    """
-    at = target.offsets[first_row]
+def copy_rows(source: Rows, picks: Array, target: Rows, places: Array) -> None:
+    """Copy the picked rows to these places in `target`, whose offsets leave room for them."""
     for k in range(picks.size):
-        start = source.offsets[picks[k]]
+        start, at = source.offsets[picks[k]], target.offsets[places[k]]
         count = source.offsets[picks[k] + 1] - start
         _copy_range(source.indices, start, count, target.indices, at)
         _copy_range(source.values, start, count, target.values, at)
-        at += count
-        target.offsets[first_row + k + 1] = at

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,9 +53,12 @@ class Source(ABC):
     held_bytes = 0  # of the caller's arrays
     description_bytes = 0  # what reading or writing its encoding as JSON may take
     read_bytes = 0  # what one `read` may take while it runs
-    disk_bytes = 0  # what `keep_resident` could hold
+    disk_bytes = 0
+    resident_bytes = 0  # what `keep_resident` could hold
     bytes_from_disk = 0  # so far
     worker_room: int | None = None  # if workers hold the rows: the least that one has for its work
+    # For a shard that has peers, during `reduce`: replaces each one's vector by the sum of them all.
+    all_reduce: Callable[[Array], None] | None = None
 
     @property
     def rows(self) -> int:
@@ -66,8 +69,8 @@ class Source(ABC):
         return int(self.block_entries.sum())
 
     @functools.cached_property
-    def row_state(self) -> dict[int, Any]:
-        """What a solver leaves with a worker's rows from pass to pass. They close it."""
+    def kept(self) -> dict[str, Any]:
+        """What is left with a worker's rows from pass to pass. Closing the rows closes it."""
         return {}
 
     @property
@@ -107,11 +110,21 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, block: int) -> Block:
-        """The block, valid until this thread reads another."""
+        """The block, whose arrays must not be changed."""
 
-    def gather(self, work: Callable[["Source", Job], Result], job: Job) -> Iterator[Result]:
-        """`work` of each share of the rows, done where that share is. It may be done twice."""
-        yield work(self, job)
+    def reduce(
+        self,
+        work: Callable[["Source", Job], Result],
+        combine: Callable[[Result, Result], Result],
+        job: Job,
+        finish: Callable[[Result, "Source"], Any] | None = None,
+    ) -> Any:
+        """Combine `work` of each shard of the rows, done where that shard is, perhaps twice.
+
+        The total goes through `finish`, beside one of the shards.
+        """
+        total = work(self, job)
+        return finish(total, self) if finish else total
 
     def stream(
         self, work: Callable[["Source", Job], Iterable[Result]], job: Job, row_bytes: int

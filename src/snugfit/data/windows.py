@@ -1,14 +1,17 @@
 """Windows: several blocks copied side by side into a reused buffer, in the kernels' types."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from snugfit.data.source import Block, Source
-from snugfit.memory.arrays import Array
+from snugfit.memory.arrays import Array, run_places
 
 LabelEncoder = Callable[[Array], Array]
+
+# Blocks are copied several at a time, since each call into NumPy contends for the GIL.
+_ENTRIES_AT_ONCE, _ENTRIES_PER_ROW = 2**18, 4
 
 
 class WindowShape(NamedTuple):
@@ -20,15 +23,15 @@ class WindowShape(NamedTuple):
     size: int  # in bytes
 
     @classmethod
-    def within(cls, source: Source, size: int, row_bytes: int) -> "WindowShape":
-        """The largest window of at most `size` bytes, or else that of one block.
+    def within(cls, source: Source, size: int, row_bytes: int, least: int = 1) -> "WindowShape":
+        """The largest window of at most `size` bytes, or else that of `least` blocks.
 
         `row_bytes` is what the user of the window needs for each row.
         """
         rows = np.sort(source.block_rows)[::-1].cumsum()
         entries = np.sort(source.block_entries)[::-1].cumsum()
         sizes = rows * (24 + row_bytes) + entries * source.layout.entry_bytes
-        last = max(0, int(np.searchsorted(sizes, size, "right")) - 1)
+        last = max(least, int(np.searchsorted(sizes, size, "right"))) - 1
         return cls(last + 1, int(rows[last]), int(entries[last]), int(sizes[last]))
 
 
@@ -36,15 +39,25 @@ def in_order(blocks: int, per_window: int) -> list[Array]:
     return np.array_split(np.arange(blocks), -(-blocks // per_window))
 
 
-def deal(blocks: int, per_window: int, rng: np.random.Generator) -> list[Array]:
-    """Deal the blocks into fresh random windows.
+def shuffled(blocks: int, windows: int, rng: np.random.Generator) -> list[Array]:
+    """Draw the blocks into so many random windows, some of which may be empty.
 
     Each stretch of the file gives one block to every window, so that a file sorted by label
     or by time still yields windows that resemble the whole.
     """
-    windows = -(-blocks // per_window)
     stretches = np.arange(-(-blocks // windows) * windows).reshape(-1, windows)
-    return [hand[hand < blocks] for hand in rng.permuted(stretches, axis=1).T]
+    return [drawn[drawn < blocks] for drawn in rng.permuted(stretches, axis=1).T]
+
+
+def reading_bytes(source: Source) -> int:
+    """What filling a window may take beside the window."""
+    others = (_blocks_at_once(source) - 1) / source.block_rows.size
+    return source.read_bytes + int(others * (12 * source.entries + 24 * source.rows))
+
+
+def _blocks_at_once(source: Source) -> int:
+    largest = max(source.block_entries.max(), _ENTRIES_PER_ROW * source.block_rows.max())
+    return max(1, min(_ENTRIES_AT_ONCE // int(largest), source.block_rows.size))
 
 
 class LabelWindow:
@@ -57,7 +70,8 @@ class LabelWindow:
             self._encode = encode(source.label_names).take
         self._targets, self._weights = np.empty((2, shape.rows))
         self.count = 0
-        self.spans: list[tuple[int, slice]] = []  # each block, and its rows here
+        self.blocks = np.empty(0, np.int64)
+        self.bounds = np.zeros(1, np.int64)  # of those blocks' rows here
 
     @property
     def targets(self) -> Array:
@@ -70,24 +84,27 @@ class LabelWindow:
 
     def row_numbers(self) -> Array:
         """Each row's place in the source."""
-        shifts = [self._source.first_rows[block] - rows.start for block, rows in self.spans]
-        sizes = [rows.stop - rows.start for _, rows in self.spans]
-        return np.arange(self.count) + np.repeat(shifts, sizes)
+        return run_places(self._source.first_rows[self.blocks], self.bounds)
 
     def fill(self, blocks: Array) -> None:
-        ends = self._source.block_rows[blocks].cumsum().tolist()
-        self.spans = list(zip(blocks.tolist(), map(slice, [0, *ends], ends), strict=True))
-        self.count = ends[-1]
-        for rows, labels, weights in self._read():
-            if self._encode and labels is not None:
-                self._targets[rows] = self._encode(labels)
-            self._weights[rows] = 1 if weights is None else weights
+        self.blocks, self.bounds = blocks, np.append(0, self._source.block_rows[blocks].cumsum())
+        self.count = int(self.bounds[-1])
+        self._read()
         if self._source.share:
             self._weights[: self.count] *= self._source.is_used(self.row_numbers())
 
-    def _read(self) -> Iterator[tuple[slice, Array | None, Array | None]]:
-        for number, rows in self.spans:
-            yield rows, *self._source.read_labels(number)
+    def _read(self) -> None:
+        for place, number in enumerate(self.blocks.tolist()):
+            labels, weights = self._source.read_labels(number)
+            self._copy_labels([labels], [weights], self.bounds[place : place + 2])
+
+    def _copy_labels(
+        self, labels: list[Array | None], weights: list[Array | None], bounds: Array
+    ) -> None:
+        rows, given = slice(bounds[0], bounds[-1]), [each for each in labels if each is not None]
+        if self._encode and len(given) == len(labels):
+            self._targets[rows] = self._encode(np.concatenate(given))
+        _join(weights, np.diff(bounds).tolist(), self._weights[rows])
 
 
 class Window(LabelWindow):
@@ -96,28 +113,41 @@ class Window(LabelWindow):
     def __init__(self, source: Source, shape: WindowShape, encode: LabelEncoder | None) -> None:
         super().__init__(source, shape, encode)
         self.rows = self._buffer = source.layout.allocate(shape.rows, shape.entries)
-        self._first_index = np.uint32(source.first_index or 0)
+        self._at_once = _blocks_at_once(source)
 
-    def _read(self) -> Iterator[tuple[slice, Array | None, Array | None]]:
-        numbers = [number for number, _ in self.spans]
-        consecutive = numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-        if consecutive and (view := self._source.view(numbers[0], numbers[-1])):
+    def _read(self) -> None:
+        numbers, source = self.blocks.tolist(), self._source
+        consecutive = numbers and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+        if consecutive and (view := source.view(numbers[0], numbers[-1])):
             self.rows = view.rows._replace(offsets=view.rows.offsets.astype(np.uint64))
-            yield slice(0, self.count), view.labels, view.weights
+            self._copy_labels([view.labels], [view.weights], self.bounds[[0, -1]])
             return
         self.rows = self._buffer
-        for number, rows in self.spans:
-            block = self._source.read(number)
-            self._copy(block, rows)
-            yield rows, block.labels, block.weights
+        for start in range(0, len(numbers), self._at_once):
+            blocks = list(map(source.read, numbers[start : start + self._at_once]))
+            self._copy(blocks, self.bounds[start : start + len(blocks) + 1])
+        if self.rows.indices is not None and source.first_index:
+            self.rows.indices[: self.rows.offsets[self.count]] -= np.uint32(source.first_index)
 
-    def _copy(self, block: Block, rows: slice) -> None:
+    def _copy(self, blocks: list[Block], bounds: Array) -> None:
         offsets, indices, values = self._buffer
-        filled = int(offsets[rows.start])
-        entries = slice(filled, filled + int(block.rows.offsets[-1]))
-        np.add(block.rows.offsets[1:], np.int64(filled), offsets[1:][rows], casting="unsafe")
-        if indices is not None and block.rows.indices is not None:
-            theirs, ours = block.rows.indices, indices[entries]
-            np.subtract(theirs, self._first_index, ours, dtype=np.uint32, casting="unsafe")
+        rows, labels, weights = map(list, zip(*blocks, strict=True))
+        sizes = [int(each.offsets[-1]) for each in rows]
+        starts = np.cumsum([int(offsets[bounds[0]]), *sizes])
+        ends = offsets[bounds[0] + 1 : bounds[-1] + 1].view(np.int64)
+        np.concatenate([each.offsets[1:] for each in rows], out=ends, casting="unsafe")
+        ends += np.repeat(starts[:-1], np.diff(bounds))
+        if indices is not None:
+            _join([each.indices for each in rows], sizes, indices[starts[0] : starts[-1]])
         if values is not None:
-            values[entries] = 1 if block.rows.values is None else block.rows.values
+            _join([each.values for each in rows], sizes, values[starts[0] : starts[-1]])
+        self._copy_labels(labels, weights, bounds)
+
+
+def _join(parts: list[Array | None], sizes: list[int], out: Array) -> None:
+    """None stands for ones."""
+    if all(part is None for part in parts):
+        out[:] = 1
+        return
+    whole = [np.ones(n, np.uint8) if p is None else p for p, n in zip(parts, sizes, strict=True)]
+    np.concatenate(whole, out=out, casting="unsafe")

@@ -73,7 +73,8 @@ def open_fitter(training: Training, settings: Settings, job: Job) -> Iterator["F
         targets = Targets(source, settings, job, columns)
         if source.features == 0:
             raise InputError(f"{source.name} has labels but no features. Check its format.")
-        workspace = Workspace(source, targets.encode, job, training.seed, placement)
+        saves = training.checkpoint is not None
+        workspace = Workspace(source, targets.encode, job, training.seed, placement, saves)
         yield Fitter(workspace, targets, training)
 
 
@@ -144,6 +145,7 @@ class Fitter(NamedTuple):
             objective += task.bounds.primal * settings.problem(view.total_weight, len(scores))[1]
         coef[intercept == _ABSENT_CLASS_SCORE] = 0
         gap, placement = max(task.gap for task in tasks), self.workspace.placement
+        routes = dict.fromkeys((task.route, task.route_reason) for task in tasks)
         report = FitReport(
             rows=source.used_rows,
             features=source.features,
@@ -167,6 +169,8 @@ class Fitter(NamedTuple):
             device=placement.use.device,
             device_reason=placement.use.reason,
             peak_device_memory=placement.use.peak_memory,
+            route="; ".join(name for name, _ in routes),
+            route_reason="; ".join(reason for _, reason in routes),
         )
         return LinearModel(
             coef,

@@ -79,6 +79,4 @@ def require_range(source: Source, row_numbers: Array, targets: Array, *, counts:
         label = float(targets[row, column])
         place = source.labels.first_places.get(label) or f"{source.name}, row {row_numbers[row]}"
         wanted = "a count of 0 or more" if counts else "a finite number, not NaN or infinity"
-        raise InputError(
-            f"{place}: the label {label:g} must be {wanted}. Mend it, or drop the row."
-        )
+        raise InputError(f"{place}: the label {label:g} must be {wanted}. Fix it, or drop the row.")

@@ -3,62 +3,80 @@
 Without row i, its residual is the full fit's divided by 1 - uᵢ xᵢᵀ (Xᵀ U X + alpha)⁻¹ xᵢ.
 """
 
-from collections.abc import Generator
-from contextlib import closing
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy.linalg
 
-from snugfit.data.columns import load_column_kernels, load_glance_kernels, mean_of, sample_means
 from snugfit.data.products import as_matrix, load_products, times
-from snugfit.data.scanning import Scanner
-from snugfit.data.source import MESSAGE_COPIES, Source
-from snugfit.data.windows import LabelEncoder, Window, WindowShape, in_order
+from snugfit.data.source import Source
+from snugfit.data.windows import Window
+from snugfit.execution.columns import SampleMeans, load_column_kernels
+from snugfit.execution.executor import Pass
+from snugfit.execution.footprint import WINDOW_BYTES, Footprint
+from snugfit.execution.shard import Shard
 from snugfit.linear.fitting import Fitter
 from snugfit.linear.label_sums import of_rows
 from snugfit.linear.prediction import Scored
-from snugfit.linear.solvers.plan import WINDOW_BYTES
 from snugfit.memory.arrays import Array
-from snugfit.runtime.blas import BUFFER_BYTES, serial_blas
-from snugfit.runtime.job import Job
+from snugfit.runtime.blas import BUFFER_BYTES
 
-_MATRICES, _MATRICES_IN_A_PASS, _ROW_COPIES = 7, 3, 4
+_SOLVER_MATRICES, _SHARD_MATRICES, _THREAD_MATRICES, _ROW_COPIES = 4, 2, 2, 4
 
 
-class _Design(NamedTuple):
-    """The centred rows, with a 1 for an intercept, and their targets."""
+@dataclass
+class _Design(Pass[Array]):
+    """The centred rows, with a 1 for an intercept, and their targets.
+
+    As a pass it sums their Gram matrix, and beside it their products with the targets.
+    """
 
     shifts: Array
     side: int
-    encode: LabelEncoder
     columns: Array | None
-    row_bytes: int
 
-    def windows(self, source: Source, job: Job) -> Generator[tuple[Window, tuple[Array, Array]]]:
-        shape, side = WindowShape.within(source, WINDOW_BYTES, self.row_bytes), self.side
-        with job.loading_kernels():
-            load_products(source.layout, {min(2, side)})
-        size = (
-            8 * _MATRICES_IN_A_PASS * side * side
-            + shape.size
-            + source.read_bytes
-            + 2 * BUFFER_BYTES
-        )
-        with job.budget.reserve(size, "leaving rows out"), serial_blas():
-            spread = np.eye(source.features, side)
-            hands = in_order(source.block_rows.size, shape.blocks)
-            scanner = Scanner(source, shape, self.encode, 1, job)
-            yield from scanner.scan(hands, lambda _, window: self._of(window, spread))
+    def run(self, shard: Shard) -> Array:
+        selector = np.eye(self.shifts.size, self.side)
+        return shard.reduce(partial(self._sum, selector), self.combine, self.side)
 
-    def _of(self, window: Window, spread: Array) -> tuple[Array, Array]:
+    def combine(self, first: Array, second: Array) -> Array:
+        return np.add(first, second, first)
+
+    def scored(self, basis: Array, shrinking: Array, fits: Array, shard: Shard) -> Iterator[Scored]:
+        selector = np.eye(self.shifts.size, self.side)
+
+        def score(window: Window) -> Scored:
+            rows, labels = self._of(window, selector)
+            rows = rows @ basis
+            leverages = window.weights[:, np.newaxis] * (rows**2 @ shrinking)
+            residuals = labels[:, np.newaxis] - np.tensordot(rows, fits, 1)
+            left = np.maximum(1 - leverages, 1e-15)[..., np.newaxis]
+            scores = (labels[:, np.newaxis] - residuals / left).reshape(len(rows), -1)
+            targets, weights = window.targets.copy(), window.weights.copy()
+            return Scored(scores, targets, weights, window.row_numbers())
+
+        return shard.scan(score)
+
+    def _sum(self, selector: Array, windows: Iterator[Window]) -> Array:
+        side = self.side
+        sums = np.zeros((side, side + (1 if self.columns is None else self.columns.shape[1])))
+        for window in windows:
+            (rows, labels), roots = self._of(window, selector), np.sqrt(window.weights)[:, None]
+            rows *= roots
+            sums[:, :side] += rows.T @ rows
+            sums[:, side:] += rows.T @ (roots * labels)
+        return sums
+
+    def _of(self, window: Window, selector: Array) -> tuple[Array, Array]:
         features = self.shifts.size
         if window.rows.indices is None:
             rows = np.empty((window.count, self.side))
             rows[:, :features] = as_matrix(window.rows, window.count, features)
         else:
-            rows = times(window.rows, window.count, spread)
+            rows = times(window.rows, window.count, selector)
         rows[:, :features] -= self.shifts
         rows[:, features:] = 1
         labels = of_rows(self.columns, window.targets, window.row_numbers())
@@ -67,52 +85,31 @@ class _Design(NamedTuple):
 
 def left_out(fitter: Fitter, alphas: list[float], fit_intercept: bool) -> Generator[Scored]:
     """Windows with the targets' scores for each of `alphas`, side by side."""
-    (source, encode, job, *_), targets = fitter.workspace, fitter.targets
+    source, executor, targets = fitter.workspace.source, fitter.workspace.executor, fitter.targets
     side, width = source.features + fit_intercept, len(alphas) * targets.scores
-    copies = _MATRICES + MESSAGE_COPIES * bool(source.worker_room)
-    job.budget.require(8 * copies * side * side + 2 * BUFFER_BYTES, "leaving rows out")
-    shifts = mean_of(source.gather(_means, job)) * fit_intercept
-    design = _Design(shifts, side, encode, targets.columns, 8 * _ROW_COPIES * (side + width))
-    sums = reduce(np.add, source.gather(partial(_sums, design, targets.scores), job))
-    with serial_blas():
+    matrix, purpose = 8 * side * side, "leaving rows out"
+    needs = Footprint(
+        WINDOW_BYTES,
+        8 * _ROW_COPIES * (side + width),
+        solver=_SOLVER_MATRICES * matrix,
+        shard=_SHARD_MATRICES * matrix,
+        thread=_THREAD_MATRICES * matrix + BUFFER_BYTES,
+        message=matrix,
+        load_kernels=partial(_load_kernels, side),
+    )
+    with executor.open(lambda _: needs, 0, purpose) as (_, run):
+        sums = run(design := _Design(run(SampleMeans()) * fit_intercept, side, targets.columns))
         basis, shrinking = _joint_basis(sums[:, :side], source.features, alphas)
         fits = (basis.T @ sums[:, side:])[:, np.newaxis] * shrinking[..., np.newaxis]
     del sums
-    yield from source.stream(partial(_scored, design, basis, shrinking, fits), job, 8 * (width + 3))
+    scan, needs = partial(design.scored, basis, shrinking, fits), needs._replace(solver=0)
+    with executor.stream(scan, needs, 8 * (width + 3), purpose) as windows:
+        yield from windows
 
 
-def _means(source: Source, job: Job) -> Array:
-    with job.loading_kernels():
-        load_glance_kernels(source.layout)
-        load_column_kernels(source.layout)
-    return sample_means(source)
-
-
-def _sums(design: _Design, scores: int, source: Source, job: Job) -> Array:
-    """The Gram matrix, and beside it the products with the targets."""
-    side = design.side
-    sums = np.zeros((side, side + scores))
-    with closing(design.windows(source, job)) as windows:
-        for window, (rows, labels) in windows:
-            roots = np.sqrt(window.weights)[:, np.newaxis]
-            rows *= roots
-            sums[:, :side] += rows.T @ rows
-            sums[:, side:] += rows.T @ (roots * labels)
-    return sums
-
-
-def _scored(
-    design: _Design, basis: Array, shrinking: Array, fits: Array, source: Source, job: Job
-) -> Generator[Scored]:
-    with closing(design.windows(source, job)) as windows:
-        for window, (rows, labels) in windows:
-            rows = rows @ basis
-            leverages = window.weights[:, np.newaxis] * (rows**2 @ shrinking)
-            residuals = labels[:, np.newaxis] - np.tensordot(rows, fits, 1)
-            left = np.maximum(1 - leverages, 1e-15)[..., np.newaxis]
-            scores = (labels[:, np.newaxis] - residuals / left).reshape(len(rows), -1)
-            targets, weights = window.targets.copy(), window.weights.copy()
-            yield Scored(scores, targets, weights, window.row_numbers())
+def _load_kernels(side: int, source: Source) -> None:
+    load_products(source.layout, {min(2, side)})
+    load_column_kernels(source)
 
 
 def _joint_basis(gram: Array, penalised: int, alphas: list[float]) -> tuple[Array, Array]:

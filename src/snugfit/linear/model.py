@@ -37,6 +37,8 @@ class FitReport:
     device: str = "cpu"
     device_reason: str = ""
     peak_device_memory: int = 0
+    route: str = ""  # the method that ended the fit. Several are joined by semicolons
+    route_reason: str = ""
 
 
 class Predictor(NamedTuple):

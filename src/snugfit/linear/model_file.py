@@ -18,15 +18,11 @@ from snugfit.memory.budget import Budget
 from snugfit.runtime.files import PathLike, write_atomically
 from snugfit.runtime.job import TYPICAL_WORK_BYTES
 
-VERSION = 1
-# Some readers of this version refuse a report with more fields.
-_BESIDE_THE_REPORT = ("device", "device_reason", "peak_device_memory")
+VERSION = 2
 _COPIES_WHILE_LOADING = 2  # the mapped file, and the arrays made from it
 
 
 def save_model(model: LinearModel, path: PathLike) -> None:
-    report = dataclasses.asdict(model.report)
-    device = {name: report.pop(name) for name in _BESIDE_THE_REPORT}
     description = json.dumps(
         {
             "classes": model.classes,
@@ -34,8 +30,7 @@ def save_model(model: LinearModel, path: PathLike) -> None:
             "column_names": model.column_names,
             "encoding": model.encoding and model.encoding.to_json(),
             "settings": dataclasses.asdict(model.settings),
-            "report": report,
-            "device": device,
+            "report": dataclasses.asdict(model.report),
         }
     )
     tensors = {
@@ -107,7 +102,7 @@ def _loading_bytes(path: Path) -> int:
 def _assemble(description: str, coef: Array, intercept: Array) -> LinearModel:
     fields = json.loads(description)
     settings = Settings(**fields["settings"])
-    report = FitReport(**fields["report"], **fields.get("device", {}))
+    report = FitReport(**fields["report"], **fields.get("device", {}))  # version 1 has that apart
     encoding = fields["encoding"] and Encoding.from_json(fields["encoding"])
     classes = len(fields["classes"])
     scores = {0: intercept.size, 2: 1}.get(classes, classes)

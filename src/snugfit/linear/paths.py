@@ -3,26 +3,24 @@
 import dataclasses
 import numbers
 from collections.abc import Iterator
-from contextlib import closing
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from snugfit.data.products import add_transposed, load_products
-from snugfit.data.scanning import Scanner
-from snugfit.data.source import MESSAGE_COPIES, Source
-from snugfit.data.windows import LabelEncoder, Window, WindowShape, in_order
+from snugfit.data.windows import Window
 from snugfit.errors import InputError
+from snugfit.execution.executor import Pass
+from snugfit.execution.footprint import Footprint
+from snugfit.execution.shard import Shard
 from snugfit.linear.fitting import Fitter, Order
 from snugfit.linear.model import LinearModel
 from snugfit.linear.objective.problem import Problem
 from snugfit.linear.settings import Settings, checked
-from snugfit.linear.solvers.plan import LEAST_WINDOW_BYTES
 from snugfit.linear.solvers.task import View, null_model
 from snugfit.linear.targets import Output
 from snugfit.memory.arrays import Array
-from snugfit.runtime.job import Job
 
 L2_RANGE = (1e-3, 1e2)  # of C, or of what stands in its place
 _RESULTS_SHARE = 0.125  # of the room, for the models that are fitted together
@@ -48,7 +46,7 @@ def grid(
         lists = [np.ravel(strengths).tolist()] * len(paths)
     else:
         outputs = fitter.targets.outputs([None])[0]
-        pull = _strongest_pull(fitter, settings, outputs) if any(l1_ratios) else 0.0
+        pull = _largest_correlation(fitter, settings, outputs) if any(l1_ratios) else 0.0
         ends = [
             np.array([1, 1 / eps]) * each.l1_ratio / pull if each.l1_ratio and pull else L2_RANGE
             for each in paths
@@ -84,37 +82,34 @@ def fit_in_groups(
         yield places[start : start + size], models
 
 
-def _strongest_pull(fitter: Fitter, settings: Settings, outputs: list[Output]) -> float:
+def _largest_correlation(fitter: Fitter, settings: Settings, outputs: list[Output]) -> float:
     """The largest |Σ a x| at the model without features."""
-    source, encode, job, *_ = fitter.workspace
     tasks = [(settings.problem(view.total_weight, len(own))[0], view) for view, own in outputs]
-    copies = 2 + MESSAGE_COPIES if source.worker_room else 0
-    with job.budget.reserve(copies * fitter.model_bytes, "a path"):
-        pulls = reduce(np.add, source.gather(partial(_null_pulls, tasks, encode), job))
-        return max(0.0, float(tasks[0][0].penalty.reach(pulls).max()))
+    width, size = sum(len(own) for _, own in outputs), fitter.model_bytes
+    needs = Footprint(row=100 * width, shard=2 * size, thread=size, message=size)
+    needs = needs._replace(load_kernels=lambda rows: load_products(rows.layout, {min(2, width)}))
+    found = fitter.workspace.executor.run_once(_NullCorrelations(tasks, width), needs, "a path")
+    return max(0.0, float(tasks[0][0].penalty.reach(found).max()))
 
 
-def _null_pulls(
-    tasks: list[tuple[Problem, View]], encode: LabelEncoder, source: Source, job: Job
-) -> Array:
-    width = sum(problem.scores for problem, _ in tasks)
-    shape = WindowShape.within(source, LEAST_WINDOW_BYTES, 100 * width)
+@dataclasses.dataclass
+class _NullCorrelations(Pass[Array]):
+    tasks: list[tuple[Problem, View]]
+    width: int
 
-    def duals(_: int, window: Window) -> Any:
-        columns = []
-        for problem, view in tasks:
-            (targets, weights), intercept = view.of(window), null_model(problem, view).intercept
-            scores = np.tile(intercept, (window.count, 1) if problem.scores > 1 else window.count)
-            columns.append((problem.loss.slopes(targets, scores, 0).duals.T * weights).T)
-        return np.column_stack(columns)
+    def run(self, shard: Shard) -> Array:
+        return shard.reduce(partial(self._sum, shard), self.combine, shard.rows_per_sum)
 
-    with job.loading_kernels():
-        load_products(source.layout, {min(2, width)})
-    size = 3 * 8 * width * source.features + shape.size + source.read_bytes
-    with job.budget.reserve(size, "a path"):
-        pulls = np.zeros((source.features, width))
-        scanner = Scanner(source, shape, encode, 1, job)
-        with closing(scanner.scan(in_order(source.block_rows.size, shape.blocks), duals)) as scan:
-            for window, its_duals in scan:
-                add_transposed(window.rows, its_duals, pulls)
-        return pulls
+    def combine(self, first: Array, second: Array) -> Array:
+        return np.add(first, second, first)
+
+    def _sum(self, shard: Shard, windows: Iterator[Window]) -> Array:
+        total = np.zeros((shard.source.features, self.width))
+        for window in windows:
+            columns = []
+            for problem, view in self.tasks:
+                (targets, weights), start = view.of(window), null_model(problem, view).intercept
+                scores = np.tile(start, (window.count, 1) if problem.scores > 1 else window.count)
+                columns.append((problem.loss.slopes(targets, scores, 0).duals.T * weights).T)
+            add_transposed(window.rows, np.column_stack(columns), total)
+        return total

@@ -1,6 +1,5 @@
 """Scoring data with fitted weights, window after window, in the order of its rows."""
 
-import dataclasses
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -9,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from snugfit.data.products import WIDENING_BYTES, load_products, times
-from snugfit.data.scanning import Scanner
-from snugfit.data.source import MESSAGE_COPIES, Source
-from snugfit.data.windows import LabelEncoder, Window, WindowShape, in_order
+from snugfit.data.source import Source
+from snugfit.data.windows import LabelEncoder, Window
+from snugfit.execution.executor import executor_for
+from snugfit.execution.footprint import Footprint
+from snugfit.execution.shard import Shard
 from snugfit.linear.model import LinearModel
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
-from snugfit.runtime.blas import BUFFER_BYTES, serial_blas
+from snugfit.runtime.blas import BUFFER_BYTES
 from snugfit.runtime.job import Job
-from snugfit.runtime.threads import in_flight, threads_within
 
 _WINDOW_BYTES = 4 * MB
 _ROW_BYTES, _SCORE_BYTES = 150, 64  # for the scores, and for what the caller makes of them
@@ -46,49 +46,35 @@ def score_windows(
 ) -> Iterator[Scores]:
     """Score `source`. `spare` is the least and the most memory that the caller needs meanwhile."""
     width, features = sum(len(model.coef) for model in models), models[0].coef.shape[1]
-    if source.worker_room:
-        bare = [dataclasses.replace(model, encoding=None) for model in models]
-        size = spare[0] + 8 * MESSAGE_COPIES * width * features
-        with job.budget.reserve(size, f"scoring {source.rows:,} rows"):
-            scored = source.stream(partial(_on_a_worker, bare, encode), job, 8 * (width + 3))
-            with closing(scored) as windows:
-                yield Scores(windows, spare[0])
-        return
-    with job.loading_kernels():
-        load_products(source.layout, {min(2, width)})
-    shape = WindowShape.within(source, _WINDOW_BYTES, _ROW_BYTES + _SCORE_BYTES * width)
-    blas = (BUFFER_BYTES + WIDENING_BYTES) * (width > 1)
-
-    def cost(threads: int) -> int:
-        windows = in_flight(threads) * (shape.size + source.read_bytes)
-        return 8 * width * features + windows + threads * blas
-
-    least, most = cost(1) + spare[0], cost(job.threads) + spare[1]
-    with job.budget.reserve(least, f"scoring {source.rows:,} rows", most=most) as granted:
-        threads = threads_within(granted - spare[0], cost, job.threads)
-        scanner = Scanner(source, shape, encode, threads, job)
-        hands = in_order(source.block_rows.size, shape.blocks)
-        job.progress.stage("Scoring")
-        with serial_blas(), closing(_scored(models, source, scanner, hands)) as windows:
-            yield Scores(windows, granted - cost(threads))
-
-
-def _on_a_worker(
-    models: list[LinearModel], encode: LabelEncoder | None, source: Source, job: Job
-) -> list[Scored]:
-    with score_windows(models, source, job, encode=encode) as (windows, _):
-        return list(windows)
-
-
-def _scored(
-    models: list[LinearModel], source: Source, scanner: Scanner, hands: list[Array]
-) -> Generator[Scored]:
-    unseen = models[0].coef.shape[1]  # the row of every index that the models have no weight for
+    needs = Footprint(
+        _WINDOW_BYTES,
+        _ROW_BYTES + _SCORE_BYTES * width,
+        solver=spare[0],
+        shard=8 * width * features,
+        thread=(BUFFER_BYTES + WIDENING_BYTES) * (width > 1),
+        message=8 * width * features,
+        load_kernels=lambda rows: load_products(rows.layout, {min(2, width)}),
+    )
     intercepts = np.concatenate([model.intercept for model in models])
-    weights = np.zeros((unseen + (not source.layout.dense), intercepts.size))
-    np.concatenate([model.coef.T for model in models], axis=1, out=weights[:unseen])
+    scan, purpose = (
+        partial(_scored, [m.coef for m in models], intercepts),
+        f"scoring {source.rows:,} rows",
+    )
+    with (
+        executor_for(source, encode, job).stream(scan, needs, 8 * (width + 3), purpose) as windows,
+        job.budget.reserve(0, purpose, most=spare[1] - spare[0]) as more,
+    ):
+        job.progress.stage("Scoring")
+        yield Scores(windows, spare[0] + more)
 
-    def score(_: int, window: Window) -> Scored:
+
+def _scored(coefs: list[Array], intercepts: Array, shard: Shard) -> Generator[Scored]:
+    source = shard.source
+    unseen = coefs[0].shape[1]  # the row of every index that the models have no weight for
+    weights = np.zeros((unseen + (not source.layout.dense), intercepts.size))
+    np.concatenate([coef.T for coef in coefs], axis=1, out=weights[:unseen])
+
+    def score(window: Window) -> Scored:
         if window.rows.indices is not None:
             indices = window.rows.indices[: window.rows.offsets[window.count]]
             np.minimum(indices, unseen, out=indices)
@@ -99,5 +85,5 @@ def _scored(
         used = source.is_used(numbers) if source.share else np.ones(window.count, bool)
         return Scored(scores[used], window.targets[used], window.weights[used], numbers[used])
 
-    with closing(scanner.scan(hands, score)) as scored:
-        yield from (each for _, each in scored if each.row_numbers.size)
+    with closing(shard.scan(score)) as scored:
+        yield from (each for each in scored if each.row_numbers.size)

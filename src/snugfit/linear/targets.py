@@ -1,6 +1,6 @@
 """A source's labels as a model needs them: classes or numbers, weighted, whole or by fold."""
 
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -70,15 +70,13 @@ class Targets:
         source, count = self._source, len(self.classes)
         if folds == [None] and not (source.weighted or source.share):
             return np.array([[source.labels.counts[label] for label in self.classes]], float)
-        return reduce(np.add, source.gather(partial(self._sums(folds).by_class, count), self._job))
+        return source.reduce(partial(self._sums(folds).by_class, count), np.add, self._job)
 
     def _moments(self, folds: list[Counts | None]) -> list[tuple[float, Array, Array]]:
         """Each fold's weight, and its targets' means and deviations."""
         work = partial(self._sums(folds).moments, self._loss.least_target == 0)
         with np.errstate(over="ignore", invalid="ignore"):
-            totals, origin, sums, squares = reduce(
-                Moments.plus, self._source.gather(work, self._job)
-            )
+            totals, origin, sums, squares = self._source.reduce(work, Moments.plus, self._job)
         if not totals.all():
             raise InputError("The weights are all zero. Give at least one row a weight above zero.")
         if not np.isfinite(squares).all():
@@ -152,7 +150,7 @@ def require_numbers(source: Source) -> None:
         in_a_table = "If all are amounts, name the target in --numeric"
         raise InputError(
             f"{places[label]}: the label {label!r} is text, and a regression needs numbers. "
-            f"Mend it, or choose a classifier. {in_a_table if source.encoding else 'Convert y'}."
+            f"Fix it, or choose a classifier. {in_a_table if source.encoding else 'Convert y'}."
         )
 
 
@@ -164,7 +162,7 @@ def _warn_of_a_stray_class(census: LabelCensus, job: Job) -> None:
         job.progress.note(
             f"warning: {census.first_places[rarest]}: the label {quoted(show_label(rarest))} is in "
             f"only {counts[rarest]} of the rows, and makes one of {len(counts)} classes. "
-            "Mend it if it is a slip."
+            "Fix it if it is a slip."
         )
 
 
@@ -185,13 +183,13 @@ def _classes(source: Source) -> list[Label]:
         )
     for label in census.counts.keys() & {np.inf, -np.inf}:
         raise InputError(
-            f"{census.first_places[label]}: the label is infinity. Mend it, or drop the row."
+            f"{census.first_places[label]}: the label is infinity. Fix it, or drop the row."
         )
     fractions = [x for x in census.counts if isinstance(x, float) and not x.is_integer()]
     if fractions and len(census.counts) > 2:
         raise InputError(
             f"{census.first_places[fractions[0]]}: the label {fractions[0]} makes the labels look "
-            "continuous, which a classifier cannot take. Mend it, or "
+            "continuous, which a classifier cannot take. Fix it, or "
             "choose a regression, such as --model ridge."
         )
     if census.overflowed:

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 import platformdirs
 
-from snugfit.memory.arrays import Array
+from snugfit.memory.arrays import Array, run_places
 from snugfit.memory.limits import format_size
 
 
@@ -36,10 +36,19 @@ class Vector(Protocol):
 
     def write(self, start: int, values: Array) -> None: ...
 
+    def read_runs(self, starts: Array, bounds: Array, out: Array) -> None:
+        """Run k is from starts[k] on here, and from bounds[k] to bounds[k + 1] in `out`."""
+        for start, low, high in zip(starts.tolist(), bounds, bounds[1:], strict=False):
+            self.read(start, out[low:high])
+
+    def write_runs(self, starts: Array, bounds: Array, values: Array) -> None:
+        for start, low, high in zip(starts.tolist(), bounds, bounds[1:], strict=False):
+            self.write(start, values[low:high])
+
     def close(self) -> None: ...
 
 
-class ResidentVector:
+class ResidentVector(Vector):
     def __init__(self, length: int) -> None:
         self._values = np.zeros(length)
 
@@ -49,11 +58,17 @@ class ResidentVector:
     def write(self, start: int, values: Array) -> None:
         self._values[start : start + values.size] = values
 
+    def read_runs(self, starts: Array, bounds: Array, out: Array) -> None:
+        self._values.take(run_places(starts, bounds), out=out, mode="clip")
+
+    def write_runs(self, starts: Array, bounds: Array, values: Array) -> None:
+        self._values[run_places(starts, bounds)] = values
+
     def close(self) -> None:
         del self._values
 
 
-class SpilledVector:
+class SpilledVector(Vector):
     """Items of eight bytes in a file that has no name, so not even a kill leaves it behind."""
 
     def __init__(self, length: int, folder: Path) -> None:

@@ -12,8 +12,7 @@ from snugfit.data.formats import is_table, reader_bytes
 from snugfit.data.opening import open_source
 from snugfit.data.products import load_products
 from snugfit.linear.model import LinearModel, model_of
-from snugfit.linear.solvers.dual.solver import FEATURE_BYTES, LEAST_WORKING_SET_BYTES
-from snugfit.linear.solvers.plan import LEAST_WINDOW_BYTES
+from snugfit.linear.solvers.dual.solver import least_bytes
 from snugfit.memory import meter
 from snugfit.memory.budget import MARGIN
 from snugfit.memory.limits import LimitSetting
@@ -47,7 +46,7 @@ def model_facts(model: LinearModel) -> Facts:
 def data_facts(data: Dataset, job: Job) -> Facts:
     facts = _table_facts(data, job) if is_table(data) else _stored_facts(data, job)
     held = meter.resident() + MARGIN
-    fitting = (FEATURE_BYTES + 8) * facts["features"] + LEAST_WINDOW_BYTES + LEAST_WORKING_SET_BYTES
+    fitting = least_bytes(facts["features"])
     # The fit has kernels of its own to load, and on a first run to compile.
     least = held + COMPILE_BYTES + max(fitting, job.budget.largest_least)
     return facts | {

@@ -37,6 +37,8 @@ def fit_lines(report: FitReport) -> Lines:
         "passes": f"{report.passes}, in {report.seconds:.1f} s",
         "peak memory": " of ".join(map(format_size, (report.peak_memory, report.memory_limit))),
     }
+    if report.route:
+        lines["route"] = printable(f"{report.route} ({report.route_reason})")
     if report.device_reason:
         held = f", holding {format_size(report.peak_device_memory)}" * bool(
             report.peak_device_memory

@@ -34,7 +34,7 @@ def _kernel_sources_digest() -> str:
     digest = hashlib.sha256(Path(__file__).read_bytes())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if any(mark in source for mark in (b"@kernel", b"@inlined", b"@overload")):
+        if any(mark in source for mark in (b"@kernel", b"@inlined", b"@exact", b"@overload")):
             digest.update(source)
     return digest.hexdigest()[:12]
 
@@ -53,6 +53,12 @@ def inlined(function: Function) -> Function:
     """Compile a function that kernels call."""
     # `_nrt=False` leaves out reference counts, which cost an atomic operation per array and call.
     return cast(Function, numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function))
+
+
+def exact(function: Function) -> Function:
+    """As `inlined`, for arithmetic that must be done just as it is written."""
+    options = _OPTIONS | {"fastmath": False}
+    return cast(Function, numba.njit(forceinline=True, _nrt=False, **options)(function))
 
 
 @inlined

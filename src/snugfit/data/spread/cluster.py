@@ -1,8 +1,10 @@
 """Tasks on a Dask cluster, under each worker's limit, with their bytes counted."""
 
 import pickle
+import threading
 import uuid
 from collections.abc import Callable, Generator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -10,11 +12,12 @@ import cloudpickle
 import dask
 import distributed
 
-from snugfit.data.spread import worker
+from snugfit.data.spread import peers, worker
 from snugfit.errors import InputError
 from snugfit.runtime.job import Job
 
 _RESTART_SECONDS = 5  # that a nanny gets to replace a lost worker
+_POLL_SECONDS = 1  # a call to a worker that is gone would wait for Dask's far longer timeout
 
 
 class Order(NamedTuple):
@@ -28,7 +31,6 @@ class Order(NamedTuple):
 class Done(NamedTuple):
     address: str
     result: Any
-    found: bool  # whether the worker had the parts
 
 
 class Cluster:
@@ -39,7 +41,7 @@ class Cluster:
         if not isinstance(self._client, distributed.Client) or self._client.status != "running":
             raise InputError(f"The client is {client!r}. Give an open Dask client, or an address.")
         self.key = f"{self._client.id} {uuid.uuid4().hex}"
-        self._terms = worker.Terms(self.key, job.budget.limit.setting)
+        self.terms = worker.Terms(self.key, job.budget.limit.setting)
         self.bytes_sent = self.bytes_returned = 0
         self._noted: set[str] = set()
         self._size = len(self.addresses())
@@ -77,18 +79,54 @@ class Cluster:
                 futures.pop(0).release()
                 for text in reply.notes:
                     self.note(text)
-                self.bytes_returned += len(reply.result or b"")
-                done = Done(reply.address, reply.result and pickle.loads(reply.result), True)
-                yield done._replace(found=reply.result is not None)
-                del done, reply
+                self.bytes_returned += len(reply.result)
+                yield Done(reply.address, pickle.loads(reply.result))
+                del reply
                 self._job.advance(1 - len(futures) / len(orders))
         finally:
             for future in (*futures, shared):
                 future.release()
 
+    def call(self, work: Callable[[peers.Peers, bytes], Any], request: Any, on: list[str]) -> Any:
+        """`work` on all these workers at once. Returns the first one's result.
+
+        Raises `worker.LostError` if one of them is gone, once the others have stopped.
+        """
+        name, reply = f"{self.key} {uuid.uuid4().hex}", Future[Any]()
+        call = pickle.dumps(peers.Call(name, on, work, cloudpickle.dumps(request)))
+        self.bytes_sent += len(call)
+
+        def ask() -> None:
+            try:
+                reply.set_result(self._client.run(peers.serve, call, 0, workers=on[:1])[on[0]])
+            except Exception as error:
+                reply.set_exception(error)
+
+        threading.Thread(target=ask, name="snugfit", daemon=True).start()
+        try:
+            with self._job.timeline.phase("waiting"), self._job.budget.awaiting_others():
+                while not wait([reply], _POLL_SECONDS).done:
+                    if not self._client.nthreads().keys() >= set(on):
+                        raise worker.LostError
+            self.bytes_returned += len(result := peers.unwrap(reply.result()))
+            return pickle.loads(result)
+        except Exception as error:
+            with self._job.budget.awaiting_others():
+                self._client.run(peers.abort, name, on_error="ignore")
+            if isinstance(error, distributed.comm.CommClosedError | ConnectionError):
+                raise worker.LostError from error
+            raise
+
+    def parts_by_worker(self) -> dict[str, list[object]]:
+        return self._client.run(worker.parts_of, self.key, on_error="ignore")
+
+    def reset(self) -> None:
+        """Drop what passes have left on the workers, but for their parts."""
+        self._client.run(worker.reset, self.key, on_error="ignore")
+
     def _submit(self, shared: Any, orders: list[Order]) -> list[Any]:
         def arguments(order: Order) -> list[Any]:
-            return [self._terms, shared, *map(cloudpickle.dumps, order.given), *order.inputs]
+            return [self.terms, shared, *map(cloudpickle.dumps, order.given), *order.inputs]
 
         def key() -> str:
             return f"snugfit-{uuid.uuid4().hex}"
@@ -118,7 +156,7 @@ class Cluster:
 
     def _inspect_workers(self) -> int:
         try:
-            found = self._client.run(worker.describe, self._terms, on_error="return")
+            found = self._client.run(worker.describe, self.terms, on_error="return")
         except ModuleNotFoundError as error:
             found = {"the cluster": error}
         limits, keys = [], set()

@@ -67,6 +67,7 @@ class Joined(Source):
         self.name, self.layout, self.features, self.first_index, self.weighted, self.share, _ = (
             common
         )
+        self._parts, self._starts, self._common = parts, first_rows, common
         self._stores = [part.store for part in parts]
         self._owners = np.repeat(np.arange(len(parts)), [len(part.blocks) for part in parts])
         self._blocks = np.concatenate([part.blocks for part in parts])
@@ -85,8 +86,13 @@ class Joined(Source):
         else:
             lists = (store.label_names for store in self._stores)
             self._names = [None if each is None else np.array(each.tolist()) for each in lists]
-        for store in self._stores:
-            store.scratch = self._stores[0].scratch
+
+    def piece(self, part: int, blocks: slice) -> "Joined":
+        """Some blocks of one of its parts."""
+        store, all_blocks = self._parts[part]
+        own = all_blocks[blocks]
+        first = self._starts[part] + int(store.block_rows[all_blocks.start : own.start].sum())
+        return Joined([Part(store, own)], [first], self._common)
 
     def read(self, block: int) -> Block:
         owner = self._owners[block]
@@ -101,5 +107,5 @@ class Joined(Source):
         return sum(store.bytes_from_disk for store in self._stores)
 
     def close(self) -> None:
-        for each in self.row_state.values():
+        for each in self.kept.values():
             each.close()

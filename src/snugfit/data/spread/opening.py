@@ -12,31 +12,35 @@ from snugfit.data.formats import is_table
 from snugfit.data.inputs import describe
 from snugfit.data.spread.cluster import Cluster
 from snugfit.data.spread.files import of_libsvm, of_store
-from snugfit.data.spread.source import Spread
+from snugfit.data.spread.source import DistributedSource
 from snugfit.data.store.reader import Store
 from snugfit.errors import InputError
 from snugfit.runtime.job import Job
 
 
-def spread_arrays(X: Any, y: Any, weights: Any, job: Job) -> Spread:
+def spread_arrays(X: Any, y: Any, weights: Any, job: Job) -> DistributedSource:
     from snugfit.data.spread.arrays import of_arrays
 
     with ExitStack() as stack:
         cluster = Cluster(client_of(X), job, stack)
-        return Spread("X", of_arrays(X, y, weights), cluster, stack)
+        return DistributedSource("X", of_arrays(X, y, weights), cluster, stack)
 
 
-def spread_store(data: Dataset, store: Store, job: Job) -> Spread:
+def spread_store(data: Dataset, store: Store, job: Job) -> DistributedSource:
     with closing(store), ExitStack() as stack:
         cluster = Cluster(client_of(data), job, stack)
         store.path = Path(_absolute(data).source[0])
-        spread = Spread(store.name, of_store(store, len(cluster.addresses())), cluster, stack)
+        spread = DistributedSource(
+            store.name, of_store(store, len(cluster.addresses())), cluster, stack
+        )
         spread.encoding, spread.float16 = store.encoding, store.float16
         spread.description_bytes = store.description_bytes
         return spread
 
 
-def spread_parsed(data: Dataset, labelled: bool, encoding: Encoding | None, job: Job) -> Spread:
+def spread_parsed(
+    data: Dataset, labelled: bool, encoding: Encoding | None, job: Job
+) -> DistributedSource:
     data = _absolute(data)
     files = files_of(data)
     name = describe(files) if files else "The frame"
@@ -57,7 +61,7 @@ def spread_parsed(data: Dataset, labelled: bool, encoding: Encoding | None, job:
                 "them all, give more files or partitions, or convert it to a store."
             )
         job.progress.stage(f"Reading {name}")
-        spread = Spread(name, recipe, cluster, stack)
+        spread = DistributedSource(name, recipe, cluster, stack)
     spread.encoding, spread.float16 = encoding, data.float16
     spread.description_bytes = encoding.working_bytes if encoding else 0
     return spread

@@ -1,8 +1,7 @@
 """Rows that workers hold. Work goes to them, and a part that is lost is loaded again."""
 
 import collections
-import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import xxhash
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout
 from snugfit.data.source import MESSAGE_COPIES, Block, Source
-from snugfit.data.spread import visits
+from snugfit.data.spread import visits, worker
 from snugfit.data.spread.cluster import Cluster, Order
 from snugfit.data.spread.joined import Common, Part, Summary
 from snugfit.errors import InputError, NoRowsError
@@ -25,7 +24,6 @@ from snugfit.runtime.threads import Result
 _DASK_BYTES = 80 * MB  # of a worker, beyond an ordinary process
 _PIECE_BYTES = 4 * MB
 _MOST_LOSSES = 5  # in one pass
-_PAUSE_SECONDS, _MOST_MISSES = 0.1, 7  # after which a worker that takes no task counts as lost
 
 
 class Recipe(NamedTuple):
@@ -36,19 +34,14 @@ class Recipe(NamedTuple):
     within: str = ""  # goes before a place in a part, with {} for the part's number
 
 
-class _Holding(NamedTuple):
-    address: str
-    parts: tuple[int, ...]
-
-
-class Spread(Source):
-    """Each of its blocks stands for a whole part, and cannot be read."""
+class DistributedSource(Source):
+    """A source whose rows stay on Dask's workers. Its blocks are only handles, one for each part."""
 
     def __init__(self, name: str, recipe: Recipe, cluster: Cluster, stack: ExitStack) -> None:
         """Closing it closes `stack`."""
         self.name, self._recipe, self.cluster = name, recipe, cluster
         self._summaries: dict[int, Summary] = {}
-        self._holdings: list[_Holding] = []
+        self._holders: dict[int, str] = {}  # the address of each part
         self._load(range(len(recipe.orders)))
         if not self._summaries:
             raise NoRowsError(f"{name} has no rows. Check that it was written to its end.")
@@ -81,10 +74,16 @@ class Spread(Source):
         return xxhash.xxh3_128(repr((*digests, self.first_index, self.share)).encode()).hexdigest()
 
     def read(self, block: int) -> Block:
-        raise TypeError("Rows stay on their workers. Use gather or stream.")
+        raise TypeError("Rows stay on their workers. Use reduce or stream.")
 
-    def gather(self, work: Callable[[Source, Job], Result], job: Job) -> Iterator[Result]:
-        return self._ask(work, set(self._summaries), None)
+    def reduce(
+        self,
+        work: Callable[[Source, Job], Result],
+        combine: Callable[[Result, Result], Result],
+        job: Job,
+        finish: Callable[[Result, Source], Any] | None = None,
+    ) -> Any:
+        return self._ask(lambda: (list(self._parts_by_address()), work), combine, finish)
 
     def stream(
         self, work: Callable[[Source, Job], Iterable[Result]], job: Job, row_bytes: int
@@ -94,17 +93,25 @@ class Spread(Source):
         with job.budget.reserve(MESSAGE_COPIES * step * longest * row_bytes, "workers' results"):
             for number, summary in self._summaries.items():
                 for start in range(0, summary.blocks, step):
-                    piece = number, slice(start, start + step)
-                    for results in self._ask(partial(visits.listed, work), {number}, piece):
-                        yield from results
+                    piece = slice(start, start + step)
+                    yield from self._ask(partial(self._for_piece, work, number, piece), max, None)
 
     def close(self) -> None:
         self._stack.close()
 
-    def _ask(
-        self, work: Callable[[Source, Job], Result], wanted: set[int], piece: Any
-    ) -> Iterator[Result]:
-        """Each wanted part is in exactly one of the results."""
+    def _parts_by_address(self) -> dict[str, list[int]]:
+        parts = collections.defaultdict(list)
+        for number, address in sorted(self._holders.items()):
+            parts[address].append(number)
+        return parts
+
+    def _for_piece(self, work: Any, number: int, piece: slice) -> tuple[list[str], Any]:
+        address = self._holders[number]
+        place = self._parts_by_address()[address].index(number)
+        return [address], partial(visits.on_piece, work, place, piece)
+
+    def _ask(self, order: Callable[[], tuple[list[str], Any]], combine: Any, finish: Any) -> Any:
+        """`order` gives the workers and their work, and is asked again after a loss."""
         common = Common(
             self.name,
             self.layout,
@@ -114,48 +121,40 @@ class Spread(Source):
             self.share,
             self.encoding is not None,
         )
-        visit, losses, misses = partial(visits.visit, self.cluster.key, common, work), 0, 0
-        while asked := [each for each in self._holdings if wanted.intersection(each.parts)]:
-            orders = [
-                Order(each.address, ({part: self._first_row[part] for part in each.parts}, piece))
-                for each in asked
-            ]
-            missed = []
-            with closing(self.cluster.run(visit, orders)) as replies:
-                for holding, done in zip(asked, replies, strict=True):
-                    if not done.found:
-                        missed.append((holding, done.address))
-                        continue
-                    wanted.difference_update(holding.parts)
-                    self.bytes_from_disk += done.result[1]
-                    yield done.result[0]
-                    del done
-            is_lost = bool(missed) and self._recover(missed, misses)
-            losses, misses = losses + is_lost, 0 if is_lost else misses + 1
-            if losses > _MOST_LOSSES:
-                raise InputError(
-                    f"Workers were lost {losses} times in one pass over {self.name}. See their "
-                    "logs. If they run out of memory, give them more, or less other work."
-                )
+        for _ in range(_MOST_LOSSES):
+            (addresses, work), parts = order(), self._parts_by_address()
+            first_rows = [{k: self._first_row[k] for k in parts[each]} for each in addresses]
+            request = visits.Reduction(
+                self.cluster.terms, common, first_rows, work, combine, finish
+            )
+            try:
+                total = self.cluster.call(visits.reduce_with, request, addresses)
+            except worker.LostError:
+                self._recover()
+                continue
+            self.bytes_from_disk += total.bytes_read
+            for text in total.notes:
+                self.cluster.note(text)
+            return total.result
+        raise InputError(
+            f"Workers were lost {_MOST_LOSSES} times in one pass over {self.name}. See their logs. "
+            "If they run out of memory, give them more, or less other work."
+        )
 
-    def _recover(self, missed: list[tuple[_Holding, str]], misses: int) -> bool:
-        """Given where each one's task ran. Returns whether any was lost."""
-        alive = self.cluster.addresses() if misses < _MOST_MISSES else []
-        lost = [each for each, ran in missed if each.address == ran or each.address not in alive]
-        if not lost:  # an idle worker took the task from a busy or paused one
-            time.sleep(_PAUSE_SECONDS * 2**misses)
-            return False
-        for holding in lost:
-            self.cluster.note(f"Worker {holding.address} is lost. Its part is being read again.")
-            self._holdings.remove(holding)
+    def _recover(self) -> None:
+        found = self.cluster.parts_by_worker()
+        lost = {k: at for k, at in self._holders.items() if k not in found.get(at, ())}
+        for number, address in lost.items():
+            self.cluster.note(f"Worker {address} is lost. Its part is being read again.")
+            del self._holders[number]
         self.cluster.await_replacements()
-        self._load(sorted(part for each in lost for part in each.parts))
-        return True
+        self._load(sorted(lost))
+        self.cluster.reset()
 
     def _load(self, numbers: Iterable[int]) -> None:
         loads = collections.Counter(dict.fromkeys(self.cluster.addresses(), 0))
-        loads.update(each.address for each in self._holdings if each.address in loads)
-        orders, held = {}, collections.defaultdict(list)
+        loads.update(address for address in self._holders.values() if address in loads)
+        orders = {}
         for number in numbers:
             loads[address := min(loads, key=loads.__getitem__)] += 1
             order = self._recipe.orders[number]
@@ -164,17 +163,14 @@ class Spread(Source):
             visits.load_and_keep, self.cluster.key, self._recipe.load, self._recipe.within
         )
         with closing(self.cluster.run(load, list(orders.values()))) as replies:
-            for number, (address, summary, _) in zip(orders, replies, strict=True):
+            for number, (address, summary) in zip(orders, replies, strict=True):
                 if self._summaries.get(number, summary) != summary:
                     raise InputError(
                         f"{self.name} changed during the fit: a part that had to be read again "
                         "came out otherwise. Write it to files that stay as they are."
                     )
                 if summary:
-                    self._summaries[number] = summary
-                    held[address].append(number)
-        self._holdings += [_Holding(address, tuple(parts)) for address, parts in held.items()]
-        self._holdings.sort(key=lambda each: each.parts)
+                    self._summaries[number], self._holders[number] = summary, address
 
     def _common_layout(self, summaries: list[Summary]) -> Layout:
         dense = {each.layout.dense for each in summaries}

@@ -1,15 +1,16 @@
-"""What `Spread` asks of a worker: to load a part, and to run some work on those that it has."""
+"""What a distributed source asks of a worker: to load a part, and to run some work on those that it has."""
 
+import pickle
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from snugfit.data.source import Source
 from snugfit.data.spread import worker
 from snugfit.data.spread.joined import Common, Joined, Part, Summary
+from snugfit.data.spread.peers import Peers
 from snugfit.errors import InputError, NoRowsError
 from snugfit.runtime.job import Job
-from snugfit.runtime.threads import Result
 
 
 def load_and_keep(
@@ -27,24 +28,50 @@ def load_and_keep(
     return summary
 
 
-def visit(
-    key: str,
-    common: Common,
-    work: Callable[[Source, Job], Result],
-    first_rows: dict[int, int],
-    piece: tuple[int, slice] | None,
+class Reduction(NamedTuple):
+    """See `Source.reduce`."""
+
+    terms: worker.Terms
+    common: Common
+    first_rows: list[dict[int, int]]  # of each rank's parts
+    work: Callable[[Source, Job], Any]
+    combine: Callable[[Any, Any], Any]
+    finish: Callable[[Any, Source], Any] | None
+
+
+class Total(NamedTuple):
+    result: Any
+    bytes_read: int
+    notes: list[str]
+
+
+def reduce_with(peers: Peers, request: bytes) -> Total:
+    asked: Reduction = pickle.loads(request)
+    source = _joined(asked.terms.key, asked.first_rows[peers.rank], asked.common)
+    source.all_reduce = peers.all_reduce if asked.first_rows[1:] else None
+    with worker.job_on(peers.worker, asked.terms, len(request)) as (job, notes):
+        before, result = source.read_so_far(), asked.work(source, job)
+        read = source.read_so_far() - before
+        with job.budget.awaiting_others():
+            for below in peers.results_below():
+                result, read = asked.combine(result, below.result), read + below.bytes_read
+                notes += below.notes
+                del below
+        if asked.finish and peers.rank == 0:
+            result = asked.finish(result, source)
+    return Total(result, read, notes)
+
+
+def on_piece(
+    work: Callable[[Source, Job], Iterable[Any]],
+    part: int,
+    piece: slice,
+    source: Source,
     job: Job,
-) -> tuple[Result, int]:
-    """Returns the bytes read too. A `piece` is some blocks of one part."""
-    if piece:
-        store, blocks = worker.kept(key, piece[0])
-        own = blocks[piece[1]]
-        first = first_rows[piece[0]] + int(store.block_rows[blocks.start : own.start].sum())
-        source = Joined([Part(store, own)], [first], common)
-    else:
-        source = _joined(key, first_rows, common)
-    before = source.read_so_far()
-    return work(source, job), source.read_so_far() - before
+) -> list[Any]:
+    """All that `work` yields for some blocks of one of the source's parts."""
+    assert isinstance(source, Joined)
+    return list(work(source.piece(part, piece), job))
 
 
 def _joined(key: str, first_rows: dict[int, int], common: Common) -> Joined:
@@ -53,7 +80,3 @@ def _joined(key: str, first_rows: dict[int, int], common: Common) -> Joined:
     source = Joined([worker.kept(key, n) for n in first_rows], list(first_rows.values()), common)
     worker.keep(key, tuple(first_rows), source)
     return source
-
-
-def listed(work: Callable[[Source, Job], Iterable[Result]], source: Source, job: Job) -> Any:
-    return list(work(source, job))

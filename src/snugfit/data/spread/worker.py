@@ -1,23 +1,26 @@
-"""What runs on a Dask worker: one job for each task, and the parts that it keeps between them."""
+"""What runs on a Dask worker: one job for each task or call, and the parts that it keeps between them."""
 
 import pickle
 import resource
 import sys
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 from distributed import get_worker
 
+from snugfit.data.spread import peers
 from snugfit.errors import MemoryLimitError
 from snugfit.memory import meter
 from snugfit.memory.limits import Limit, LimitSetting, format_size
-from snugfit.runtime.job import start_job
+from snugfit.runtime.job import Job, start_job
 from snugfit.runtime.progress import Progress
 
 VERSION = sys.modules["snugfit"].__version__
-_BELOW_THE_PAUSE = 0.95
+_BELOW_THE_SPILL = 0.95
 _MANY_PARTS = 200
 
 _kept: dict[str, dict[object, Any]] = {}  # by client's key
@@ -26,7 +29,7 @@ _released: deque[str] = deque(maxlen=1000)  # a task may outlast the release of 
 
 
 class LostError(Exception):
-    """This worker does not have the part."""
+    """A worker is gone, or does not have its part."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Terms:
 @dataclass(frozen=True)
 class Reply:
     address: str
-    result: bytes | None  # None: the part is not here
+    result: bytes
     notes: list[str]
 
 
@@ -56,16 +59,21 @@ def describe(terms: Terms, dask_worker: Any) -> tuple[str, int, list[str]]:
 
 
 def serve(terms: Terms, work: bytes, *inputs: Any) -> Reply:
-    """Call `work` with the inputs and a job. Inputs that are bytes were pickled."""
-    worker, progress = get_worker(), _Notes()
-    limit = _limit(terms, worker)
+    """A task: call `work` with the inputs and a job. Inputs that are bytes were pickled."""
+    peers.listen(worker := get_worker())
+    with job_on(worker, terms, len(work)) as (job, notes):
+        given = [pickle.loads(each) if isinstance(each, bytes) else each for each in inputs]
+        return Reply(worker.address, cloudpickle.dumps(pickle.loads(work)(*given, job)), notes)
+
+
+@contextmanager
+def job_on(worker: Any, terms: Terms, request_bytes: int) -> Iterator[tuple[Job, list[str]]]:
+    """A job under the worker's limit, and the notes that it makes."""
+    progress, limit = _Notes(), _limit(terms, worker)
     try:
         with start_job(limit, worker.state.nthreads, progress) as job:
-            job.budget.require(len(work), "what the client sends")
-            given = [pickle.loads(each) if isinstance(each, bytes) else each for each in inputs]
-            result = cloudpickle.dumps(pickle.loads(work)(*given, job))
-    except LostError:
-        return Reply(worker.address, None, [])
+            job.budget.require(request_bytes, "what the client sends")
+            yield job, progress.notes
     except MemoryLimitError as error:
         advice = ""
         if limit == _dask_limit(worker):
@@ -74,7 +82,6 @@ def serve(terms: Terms, work: bytes, *inputs: Any) -> Reply:
         raise MemoryLimitError(f"On {worker.address}: {error}{advice}", error.needed) from None
     finally:
         meter.return_freed_memory()
-    return Reply(worker.address, result, progress.notes)
 
 
 def keep(key: str, name: object, source: Any) -> None:
@@ -96,8 +103,20 @@ def kept(key: str, name: object) -> Any:
         raise LostError from None
 
 
+def parts_of(key: str) -> list[object]:
+    return list(_kept.get(key, ()))
+
+
+def reset(key: str) -> None:
+    """A part's name is its number. Any other is of a source that joins some."""
+    kept = _kept.get(key, {})
+    for name in [name for name in kept if not isinstance(name, int)]:
+        kept.pop(name).close()
+
+
 def release(key: str) -> None:
     _released.append(key)
+    peers.abort_all(key)
     _limits.pop(key, None)
     for source in _kept.pop(key, {}).values():
         source.close()
@@ -114,5 +133,5 @@ def _limit(terms: Terms, worker: Any) -> int:
 
 def _dask_limit(worker: Any) -> int:
     manager = worker.memory_manager
-    share = manager.memory_pause_fraction or 0.8  # it may be switched off
-    return int(_BELOW_THE_PAUSE * share * (manager.memory_limit or 0))
+    share = manager.memory_spill_fraction or 0.7  # it may be switched off
+    return int(_BELOW_THE_SPILL * share * (manager.memory_limit or 0))

@@ -20,6 +20,8 @@ from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
 from snugfit.memory.system import will_read
 
+_OBJECT_BYTES = 1200  # of Python's, for a block that is kept in memory
+
 
 class DamagedStoreError(InputError):
     pass
@@ -32,7 +34,6 @@ class Store(Source):
         self.name = str(path)
         self.remedy = "Convert the data again."
         self._file = file or path.open("rb", buffering=0)
-        self.scratch = threading.local()  # stores that are read in turn may share it
         self._counting = threading.Lock()
         try:
             self._describe(*self._read_footer(budget))
@@ -89,6 +90,9 @@ class Store(Source):
         value_types = [TYPES[code] for code in np.unique(index["types"][:, 2]) if code]
         value_type = kernel_type(np.result_type(*value_types)) if value_types else None
         self.layout = Layout(bool(description["dense"]), value_type)
+        decoded = _OBJECT_BYTES + 8 * self.block_rows * self.layout.dense
+        self._resident_ends = self._bounds[1:] + decoded.cumsum()
+        self.resident_bytes = int(self._resident_ends[-1])
         self.libsvm_has_index_0: bool | None = description["libsvm_has_index_0"]
         self.weighted = bool(index["types"][:, 4].any())
         self.float16 = description["float16"]
@@ -125,27 +129,28 @@ class Store(Source):
 
     def keep_resident(self, size: int) -> None:
         # A mirror of the file's start. Windows are dealt at random, so any part saves as much.
-        self._mirror = np.empty(min(size, self.disk_bytes), np.uint8)
-        self._mirrored = np.zeros(self._index.size, bool)
+        blocks = int(np.searchsorted(self._resident_ends, size, "right"))
+        self._mirror = np.empty(self._bounds[blocks] if blocks else 0, np.uint8)
+        self._mirrored: dict[int, Block] = {}
 
     def prefetch(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            if not self._mirrored[block]:
+            if block not in self._mirrored:
                 start, end = self._bounds[block : block + 2].tolist()
                 will_read(self._file.fileno(), start, end - start)
 
     def read(self, block: int) -> Block:
+        if found := self._mirrored.get(block):
+            return found
         start, end = self._bounds[block : block + 2].tolist()
         _, checksum, entries, rows, types = self._index[block].item()
         mirrored = end <= self._mirror.size
-        payload = self._mirror[start:end] if mirrored else self._thread_scratch()[: end - start]
-        if not self._mirrored[block]:
-            count = os.preadv(self._file.fileno(), [payload.data], start)
-            if count < payload.size or xxhash.xxh3_64_intdigest(payload.data) != checksum:
-                raise self._damaged(f"block {block} fails its checksum")
-            self._mirrored[block] = mirrored
-            with self._counting:
-                self.bytes_from_disk += count
+        payload = self._mirror[start:end] if mirrored else np.empty(end - start, np.uint8)
+        count = os.preadv(self._file.fileno(), [payload.data], start)
+        if count < payload.size or xxhash.xxh3_64_intdigest(payload.data) != checksum:
+            raise self._damaged(f"block {block} fails its checksum")
+        with self._counting:
+            self.bytes_from_disk += count
         try:
             decoded = decode(payload, rows, entries, types.tolist())
             if not self._inspected[block]:
@@ -153,16 +158,13 @@ class Store(Source):
                 self._inspected[block] = True
         except (IndexError, ValueError) as error:
             raise self._damaged(f"block {block} makes no sense") from error
+        if mirrored:
+            self._mirrored[block] = decoded
         return decoded
 
     def close(self) -> None:
         self.keep_resident(0)
         self._file.close()
-
-    def _thread_scratch(self) -> Array:
-        if len(getattr(self.scratch, "buffer", ())) < self.read_bytes:
-            self.scratch.buffer = np.empty(self.read_bytes, np.uint8)
-        return self.scratch.buffer
 
     def _inspect(self, block: Block, entries: int) -> None:
         """Kernels check no bounds, and anyone can write a file whose checksums are right."""

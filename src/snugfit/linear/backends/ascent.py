@@ -1,12 +1,13 @@
-"""Dual coordinate ascent on the CPU."""
+"""Sequential dual coordinate ascent on the CPU, which solves a working set."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from snugfit.data.rows import (
     ONE,
+    Layout,
     Rows,
     add_row,
     column_of,
@@ -15,7 +16,6 @@ from snugfit.data.rows import (
     prefetch_weights,
     value_of,
 )
-from snugfit.linear.objective.dual_certificate import Tally
 from snugfit.linear.objective.loss import step
 from snugfit.linear.objective.problem import Problem
 from snugfit.memory.arrays import Array
@@ -50,7 +50,7 @@ class Live:
     table: Array
     zone: Zone = None
     intercept: float = 0.0
-    tally: Tally = field(default_factory=Tally)
+    total: float = 0.0  # C Σ a, which a free intercept drives to 0
 
 
 def ascend(problem: Problem, batch: Batch, order: Array, live: Live, stride: float) -> None:
@@ -58,14 +58,11 @@ def ascend(problem: Problem, batch: Batch, order: Array, live: Live, stride: flo
 
     The intercept moves like the weight of a feature whose square is `stride`.
     """
-    live.intercept, positive, negative, square = _ascend(
+    change = _ascend(
         problem.loss, problem.C, batch, order, live.table, live.zone, live.intercept, stride
     )
-    tally = live.tally
-    tally.updates += order.size
-    tally.positive += positive
-    tally.negative += negative
-    tally.largest_square = max(tally.largest_square, square)
+    live.intercept += stride * change
+    live.total += change
 
 
 def scores_of(batch: Batch, live: Live) -> Array:
@@ -74,41 +71,27 @@ def scores_of(batch: Batch, live: Live) -> Array:
     return scores
 
 
-@inlined
-def _terms(rows: Rows, entry: Any, start: Any, table: Array) -> tuple[float, float, float]:
-    """One entry's share of what `_read` returns, if the zone is empty."""
-    value, at = value_of(rows.values, entry), _TWO * column_of(rows.indices, entry, start)
-    rated = value * table[at + ONE]
-    return rated * table[at], value * value, value * rated
+def load_ascent_kernels(problem: Problem, layout: Layout) -> None:
+    nothing, plain = np.empty(0), layout.dense and not problem.penalty.has_corner
+    batch = Batch(layout.allocate(0, 0), nothing, nothing, nothing)
+    live = Live(nothing, None if plain else problem.penalty.dead_zone)
+    ascend(problem, batch, np.empty(0, np.int64), live, 0.0)
+    scores_of(batch, live)
 
 
 @inlined
-def _read(rows: Rows, row: Any, table: Array, zone: Zone) -> tuple[float, float, float]:
-    """x·w, x·x, and how much x·w changes as x is added to the pulls."""
+def _read(rows: Rows, row: Any, table: Array, zone: Zone) -> tuple[float, float]:
+    """x·w, and how much it changes as x is added to the correlations."""
     if zone is None:
-        dot, square = dot_and_square(rows, row, table)
-        return dot, square, square
-    start = rows.offsets[row]
-    dot = square = response = 0.0
-    if zone[0] == zone[1]:
-        # Two sums of each kind, since an addition has to wait for the one before it.
-        end, more_dot, more_response = rows.offsets[row + ONE], 0.0, 0.0
-        odd = (end - start) & ONE
-        if odd:
-            dot, square, response = _terms(rows, start, start, table)
-        for entry in range(start + odd, end, _TWO):
-            a, b = _terms(rows, entry, start, table), _terms(rows, entry + ONE, start, table)
-            dot, more_dot, square = dot + a[0], more_dot + b[0], square + (a[1] + b[1])
-            response, more_response = response + a[2], more_response + b[2]
-        return dot + more_dot, square, response + more_response
+        return dot_and_square(rows, row, table)
+    start, dot, response = rows.offsets[row], 0.0, 0.0
     for entry in range(start, rows.offsets[row + ONE]):
         value, at = value_of(rows.values, entry), _TWO * column_of(rows.indices, entry, start)
         rated = value * table[at + ONE]
         beyond = shrink(table[at], zone[0], zone[1])
         dot += rated * beyond
-        square += value * value
-        response += value * rated * (beyond != 0)
-    return dot, square, response
+        response += value * rated * ((beyond != 0) | (zone[0] == zone[1]))
+    return dot, response
 
 
 @inlined
@@ -167,10 +150,10 @@ def _ascend(
     zone: Zone,
     intercept: float,
     stride: float,
-) -> tuple[float, float, float, float]:
+) -> float:
     """For a row of weight u: a' = step(y, x·w + b, a), and (v, b) += C u (a' - a) (x, stride)."""
     rows, targets, weights, duals = batch
-    positive = negative = largest_square = 0.0
+    total = 0.0
     for place in range(order.size):
         _prefetch_ahead(batch, order, place, table, zone)
         row = np.uint64(order[place])
@@ -178,7 +161,7 @@ def _ascend(
         if weight == 0:
             continue
         cost = C * weight
-        dot, square, response = _read(rows, row, table, zone)
+        dot, response = _read(rows, row, table, zone)
         old = duals[row]
         stiffness = _STIFFNESS_SHARE * cost * (response + stride)
         new = step(loss, targets[row], dot + intercept, old, stiffness)
@@ -189,10 +172,8 @@ def _ascend(
             duals[row] = new
             _add(rows, row, cost * (new - old), table, zone)
             intercept += cost * (new - old) * stride
-            positive += weight * (max(new, 0.0) - max(old, 0.0))
-            negative += weight * (min(old, 0.0) - min(new, 0.0))
-            largest_square = max(largest_square, square)
-    return intercept, positive, negative, largest_square
+            total += cost * (new - old)
+    return total
 
 
 @kernel

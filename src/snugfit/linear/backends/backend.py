@@ -37,11 +37,8 @@ class RowSolver(Protocol):
     def improve(self, moving: Array, gap: float, target: float, stride: float) -> float:
         """Work on the set's `gap`, towards `target`. Returns the cost, in the CPU's row updates."""
 
-    def mend(self, moving: Array, rows: int, stride: float) -> None:
-        """A pass has just updated this many other rows."""
-
-    def settle(self, stride: float) -> None:
-        """The pass is over."""
+    def release(self) -> None:
+        """The members' arrays are about to be freed."""
 
 
 class HeldColumns(Protocol):
@@ -62,8 +59,9 @@ class HeldColumns(Protocol):
 
 
 class Backend(Protocol):
-    is_remote: bool  # whether it has memory of its own, and works while the CPU does
-    room: int  # in bytes of that memory
+    room: int  # in bytes, for what it holds
+    sums_by_group: bool  # whether threads may each sum Gram matrices, of sparse rows too
+    is_eager: bool  # whether a working set is worth solving even where passes alone do well
 
     def clear(self) -> None:
         """All that it has made so far is out of use."""
@@ -76,9 +74,7 @@ class Backend(Protocol):
     ) -> RowSolver:
         """One of as many as there are `tasks`, which share the room."""
 
-    def grams(
-        self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any, threads: int
-    ) -> Grams: ...
+    def grams(self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any) -> Grams: ...
 
     def held_columns(self, source: Source, least: int) -> HeldColumns | None:
         """If it has room for `least` of them."""

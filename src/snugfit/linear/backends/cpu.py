@@ -15,8 +15,7 @@ _LEAST_UPDATES_PER_CHECK = 2000
 
 
 class Cpu:
-    is_remote = False
-    room = UNLIMITED
+    room, sums_by_group, is_eager = UNLIMITED, True, False
 
     def clear(self) -> None:
         pass
@@ -29,10 +28,8 @@ class Cpu:
     ) -> RowSolver:
         return CpuRows(problem, live, rng)
 
-    def grams(
-        self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any, threads: int
-    ) -> Grams:
-        return DenseGrams(chosen, lists, features, dtype, threads)
+    def grams(self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any) -> Grams:
+        return DenseGrams(chosen, lists, features, dtype)
 
     def held_columns(self, source: Source, least: int) -> None:
         """Their Gram matrix serves a CPU better."""
@@ -55,9 +52,5 @@ class CpuRows:
         ascend(self._problem, self._members, order, self._live, stride)
         return order.size + size
 
-    def mend(self, moving: Array, rows: int, stride: float) -> None:
-        order = self._rng.choice(moving, min(moving.size, rows), False)
-        ascend(self._problem, self._members, order, self._live, stride)
-
-    def settle(self, stride: float) -> None:
-        pass
+    def release(self) -> None:
+        del self._members

@@ -8,7 +8,6 @@ The last of the chosen features is the constant 1.
 """
 
 from abc import ABC, abstractmethod
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +15,8 @@ import numpy as np
 from snugfit.data.rows import ONE, Layout, Rows, column_of, value_of
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import kernel
-from snugfit.runtime.threads import ordered_map
 
-PANEL = 256  # rows of a Gram matrix that one thread takes at a time
+PANEL = 256  # rows of a Gram matrix that one call to BLAS makes
 STAGED_ROWS = 1024
 
 
@@ -55,9 +53,7 @@ class Grams(ABC):
 class DenseGrams(Grams):
     """By BLAS, on rows gathered into a dense buffer."""
 
-    def __init__(
-        self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any, threads: int
-    ) -> None:
+    def __init__(self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any) -> None:
         super().__init__(chosen, lists, features)
         width = chosen.features.size + 1
         widest = max(width, 4 * (1 + lists[-1].scores[-1]), *(each.places.size for each in lists))
@@ -65,7 +61,6 @@ class DenseGrams(Grams):
         self._staged = np.empty((rows, width), dtype)
         self._factors: list[list[Array]] = []
         self._count = 0
-        self._threads = threads
 
     def add(self, rows: Rows, picks: Array, factors: list[Array]) -> None:
         while picks.size:
@@ -107,10 +102,8 @@ class DenseGrams(Grams):
             if not np.array_equal(variables.places, np.arange(staged.shape[1])):
                 weighted = weighted.take(variables.places, axis=1)
             weighted *= scales if len(self._lists) == 1 else scales[used]
-            starts = range(0, len(matrix), PANEL)[::-1]  # the longest first
-            threads = min(self._threads, len(starts))
-            for _ in ordered_map(partial(_add_panel, weighted, matrix), starts, threads):
-                pass
+            for start in range(0, len(matrix), PANEL):
+                _add_panel(weighted, matrix, start)
 
 
 class SparseGrams(Grams):

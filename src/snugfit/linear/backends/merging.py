@@ -16,7 +16,6 @@ _SHARES = 0.6 ** np.arange(8)
 
 
 def merge_duals(problem: Problem, batch: Batch, proposed: Array, live: Live, stride: float) -> None:
-    """The caller keeps `live.tally.largest_square` above the rows' squares."""
     _, targets, weights, duals = batch
     change, costs = proposed - duals, problem.C * weights
     if not (change.any() and np.isfinite(change).all()):
@@ -44,9 +43,7 @@ def merge_duals(problem: Problem, batch: Batch, proposed: Array, live: Live, str
     pulls *= share
     held += pulls
     live.intercept += share * stride * total
-    live.tally.positive += inner(weights, np.maximum(new, 0) - np.maximum(duals, 0))
-    live.tally.negative += inner(weights, np.minimum(duals, 0) - np.minimum(new, 0))
-    live.tally.updates += duals.size
+    live.total += share * total
     duals[:] = new
 
 

@@ -32,7 +32,7 @@ def folds_of(
     y = np.asanyarray(training.y)
     if y.dtype.kind == "f" and not np.isfinite(y).all():
         row = np.argwhere(~np.isfinite(y))[0, 0]
-        raise InputError(f"y, row {row}: the label is NaN or infinity. Mend it, or drop the row.")
+        raise InputError(f"y, row {row}: the label is NaN or infinity. Fix it, or drop the row.")
     rows, splitter = len(y), check_cv(cv, y, classifier=stratified)
     featureless = np.empty((rows, 0))
     size = rows * (_SPLITTING_ROW_BYTES + 2 * splitter.get_n_splits(featureless, y, **params))

@@ -3,19 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Protocol
 
-from snugfit.data.columns import glance
 from snugfit.errors import InputError, MemoryLimitError
+from snugfit.execution.columns import sample_norms
+from snugfit.execution.shard import StateLostError
 from snugfit.linear.objective.bounds import Bounds
 from snugfit.linear.solvers import routes
 from snugfit.linear.solvers.checkpoint import Checkpoint, Fill, State
-from snugfit.linear.solvers.dual.learner import Approach
 from snugfit.linear.solvers.dual.solver import open_dual_ascent
 from snugfit.linear.solvers.newton.solver import open_newton
-from snugfit.linear.solvers.plan import nominal_room
-from snugfit.linear.solvers.task import OVERFLOW, Task, Workspace
+from snugfit.linear.solvers.task import OVERFLOW, Task, Workspace, log
 from snugfit.memory.arrays import Array
 
 
@@ -40,26 +39,28 @@ class Driver:
         self._workspace = workspace
         self._checkpoint = checkpoint
         self._saved_solver: tuple[State, Fill] | None = None
-        self._room = nominal_room(workspace, tasks)
         self.gap_by_pass: list[float] = []  # of the task that is furthest from its optimum
 
     def solve(self) -> None:
-        self._glance = glance(self._workspace.source, self._workspace.job)
-        if not math.isfinite(self._glance.mean_square):
+        self._norms = sample_norms(self._workspace.source, self._workspace.executor)
+        if not math.isfinite(self._norms.mean_square):
             raise InputError(OVERFLOW)
         self._place()
         with ExitStack() as stack:
             if self._checkpoint and self._checkpoint.path.exists():
                 self._resume(*stack.enter_context(self._checkpoint.load()))
             while waiting := [task for task in self._tasks if not task.finished]:
-                with ExitStack() as turn:
-                    self.run(self._open_solver(waiting, turn))
+                try:
+                    with ExitStack() as turn:
+                        self.run(self._open_solver(waiting, turn))
+                except StateLostError:
+                    log.debug("The solver's state is lost. It goes on from the best weights.")
 
     def run(self, solver: Solver) -> None:
         job = self._workspace.job
-        if self._saved_solver and self._saved_solver[0]["tasks"] == self._numbers(solver):
-            solver.restore(*self._saved_solver)
-        self._saved_solver = None
+        saved, self._saved_solver = self._saved_solver, None
+        if saved and saved[0]["tasks"] == self._numbers(solver):
+            solver.restore(*saved)
         stalled = [task.stalled for task in solver.tasks]
         while live := [
             task
@@ -75,48 +76,49 @@ class Driver:
             if self._checkpoint:
                 with job.timeline.phase("checkpoints"):
                     self._save(self._checkpoint, solver)
+            log.debug("Pass %d leaves a gap of %.3g.", len(self.gap_by_pass), self.gap_by_pass[-1])
             job.progress.passed(len(self.gap_by_pass), self.gap_by_pass[-1])
 
+    @property
+    def _room(self) -> int:
+        results = sum(task.coef.nbytes for task in self._tasks)
+        return self._workspace.executor.room(results + self._workspace.placement.host_bytes)
+
     def _place(self) -> None:
-        workspace, tasks = self._workspace, self._tasks
-        seconds = sum(routes.gpu_work(task, workspace, self._glance, self._room) for task in tasks)
+        workspace, tasks, room = self._workspace, self._tasks, self._room
+        seconds = sum(routes.gpu_work(task, workspace, self._norms, room) for task in tasks)
         scores = max(task.problem.scores for task in tasks)
         workspace.placement.choose(workspace.source, len(tasks), scores, seconds)
-        self._room = nominal_room(workspace, tasks)
+        log.debug("The device is %s: %s.", *workspace.placement.use[:2])
+
+    def _route(self, tasks: list[Task]) -> None:
+        room = self._room
+        for task in tasks:
+            task.route, task.route_reason = routes.choose(task, self._workspace, self._norms, room)
+        for route in dict.fromkeys((task.route, task.route_reason) for task in tasks):
+            log.debug("The route is %s: %s. A plan may count on %d bytes.", *route, room)
 
     def _open_solver(self, waiting: list[Task], stack: ExitStack) -> Solver:
         workspace, room = self._workspace, self._room
         workspace.backend.clear()
         for task in waiting:
             self._start_from_a_neighbour(task)
-        by_duals = [
-            task
-            for task in waiting
-            if not task.stalled and routes.starts_on_duals(task, workspace, self._glance, room)
-        ]
-        if by_duals:
-            return stack.enter_context(self._dual_ascent(by_duals, may_stall=True))
-        try:
-            return stack.enter_context(open_newton(waiting, workspace, room))
-        except MemoryLimitError:
-            if not (stalled := [task for task in waiting if task.stalled]):
-                raise
-        workspace.job.progress.note(
-            "This fit is slow, and a higher memory limit would speed it up."
-        )
-        return stack.enter_context(self._dual_ascent(stalled, may_stall=False))
-
-    def _dual_ascent(self, tasks: list[Task], *, may_stall: bool) -> AbstractContextManager[Solver]:
-        workspace, room = self._workspace, self._room
-        approaches = [
-            Approach(
-                self._glance,
-                routes.anchoring(task, workspace, self._glance),
-                routes.patience(task, workspace, room) if may_stall else math.inf,
+        self._route(waiting)
+        tasks = [task for task in waiting if task.route == routes.DUAL_ASCENT]
+        patiences: list[float] = [routes.patience(task, workspace, room) for task in tasks]
+        if not tasks:
+            try:
+                return stack.enter_context(open_newton(waiting, workspace, room))
+            except MemoryLimitError:
+                if not (tasks := [task for task in waiting if task.stalled]):
+                    raise
+            workspace.job.progress.note(
+                "This fit is slow, and a higher memory limit would speed it up."
             )
-            for task in tasks
-        ]
-        return open_dual_ascent(tasks, approaches, workspace, room)
+            for task in tasks:
+                task.route, task.route_reason = routes.DUAL_ASCENT, "no faster route has room"
+            patiences = [math.inf] * len(tasks)
+        return stack.enter_context(open_dual_ascent(tasks, patiences, workspace, self._norms, room))
 
     def _start_from_a_neighbour(self, task: Task) -> None:
         """The last solved task of the same view has the nearest strength on a path."""
@@ -148,6 +150,7 @@ class Driver:
             task.intercept[:], bounds, task.gap_by_pass, task.warm, task.stalled = saved
             task.bounds = Bounds(*bounds)
             task.finished = task.is_close or task.passes_left <= 0
+        self._route(self._tasks)
         self.gap_by_pass, self._saved_solver = state["gap_by_pass"], (state["solver"], fill)
         assert self._checkpoint is not None
         self._workspace.job.progress.note(

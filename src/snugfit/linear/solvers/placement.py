@@ -3,11 +3,14 @@
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from snugfit.data.source import Source
 from snugfit.errors import InputError, MemoryLimitError
+from snugfit.execution.shard import Shard
 from snugfit.linear.backends.backend import Backend
 from snugfit.linear.backends.cpu import Cpu
 from snugfit.memory import meter
@@ -52,7 +55,7 @@ class Placement:
         self._gpu: Gpu | None = None
         self.backend: Backend = Cpu()
         self.reason = "as asked"
-        self.seconds = 0.0  # of the CPU's, that a GPU could save
+        self._seconds_per_row = 0.0  # of the CPU's, that a GPU could save
         self._elsewhere = Use("cpu", "", 0)
         self.host_bytes = 0  # that the GPU's libraries take of the limit
         if request.device == "cuda":
@@ -68,9 +71,28 @@ class Placement:
             return Use("cuda", self.reason, self._gpu.arena.peak)
         return Use("cpu", self.reason, 0)
 
-    def hear(self, use: Use) -> None:
-        """From a worker. The report is on the one that used the most of a GPU."""
-        self._elsewhere = max(use, self._elsewhere, key=lambda each: each.peak_memory)
+    @property
+    def working_bytes(self) -> int:
+        return WORKING_BYTES * bool(self._gpu)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker gets what it needs to choose for itself."""
+        return {"request": self.request, "_seconds_per_row": self._seconds_per_row, "_job": None}
+
+    @contextmanager
+    def at(self, shard: Shard, tasks: int, scores: int) -> Iterator["Placement"]:
+        """The placement of a pass's Gram matrices, for so many tasks, where `shard` is."""
+        if shard.job is self._job:
+            yield self
+            return
+        with closing(Placement(self.request if tasks else DeviceRequest("cpu"), shard.job)) as own:
+            own.choose(shard.source, tasks, scores, self._seconds_per_row * shard.source.rows)
+            yield own
+
+    def hear(self, use: Use | None) -> None:
+        """The report is on the pass that used the most of a GPU."""
+        if use and use.peak_memory >= self._elsewhere.peak_memory:
+            self._elsewhere = use
 
     @property
     def bytes_moved(self) -> dict[str, int]:
@@ -81,7 +103,7 @@ class Placement:
 
     def choose(self, source: Source, tasks: int, scores: int, seconds: float) -> None:
         """`seconds` is what the CPU would take for the work that a GPU can do in its place."""
-        self.seconds = seconds
+        self._seconds_per_row = seconds / source.rows
         if self._gpu or self._on_workers or self.request.device == "cpu":
             return
         if self.request.device == "cuda":

@@ -4,6 +4,7 @@ The tasks of a fit share its passes. They are its classes, its targets, its fold
 """
 
 import functools
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import numpy as np
 from snugfit.data.source import Source
 from snugfit.data.windows import LabelEncoder, LabelWindow
 from snugfit.errors import InputError
+from snugfit.execution.executor import Executor, executor_for
 from snugfit.linear.backends.backend import Backend
 from snugfit.linear.objective.bounds import Bounds
 from snugfit.linear.objective.problem import Problem
@@ -22,6 +24,8 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 OVERFLOW = "The objective overflows. Scale the features and the labels down, or penalise more."
+
+log = logging.getLogger("snugfit")
 
 
 class Workspace(NamedTuple):
@@ -32,10 +36,20 @@ class Workspace(NamedTuple):
     job: Job
     seed: int
     placement: Placement
+    is_checkpointed: bool = False
 
     @property
     def backend(self) -> Backend:
         return self.placement.backend
+
+    @property
+    def executor(self) -> Executor:
+        return executor_for(self.source, self.encode, self.job)
+
+    @property
+    def purpose(self) -> str:
+        """For a refusal."""
+        return f"fitting {self.source.features:,} features"
 
 
 @dataclass(eq=False)
@@ -93,6 +107,8 @@ class Task:
     gap_by_pass: list[float] = field(default_factory=list)
     stalled: bool = False  # dual ascent has given it up
     finished: bool = False
+    route: str = ""  # the last that it took
+    route_reason: str = ""
 
     @property
     def gap(self) -> float:
@@ -117,6 +133,10 @@ class Task:
     @functools.cached_property
     def null_model(self) -> NullModel:
         return null_model(self.problem, self.view)
+
+    def row_curvature(self, rows: float) -> float:
+        """Of the objective in one row's score, at the null model, if there are so many rows."""
+        return self.problem.C * self.view.total_weight / rows * self.null_model.curvature
 
     def offer(self, coef: Array, intercept: Array | float, bounds: Bounds) -> None:
         """Keep the lower primal and the higher dual. A later point wins a tie within rounding."""

@@ -28,7 +28,7 @@ _LEAST_GRAM_SIDE = 64
 
 
 class Gpu:
-    is_remote = True
+    sums_by_group, is_eager = False, True
 
     def __init__(self, limit: LimitSetting, source: Source, tasks: int, scores: int) -> None:
         """It takes no more of the limit than all the data would, for each of the `tasks`."""
@@ -64,12 +64,10 @@ class Gpu:
             return finisher
         return GpuRows(self._equipment, problem, live, source, self.room // tasks, finisher)
 
-    def grams(
-        self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any, threads: int
-    ) -> Grams:
+    def grams(self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any) -> Grams:
         sizes = (8 * each.places.size * (each.places.size + 1) + 2 * ALIGNMENT for each in lists)
         if sum(sizes) > self.arena.free:  # a smaller matrix would cost many more passes
-            return DenseGrams(chosen, lists, features, dtype, threads)
+            return DenseGrams(chosen, lists, features, dtype)
         return GpuGrams(self._equipment, chosen, lists, features, dtype)
 
     def held_columns(self, source: Source, least: int) -> HeldColumns | None:

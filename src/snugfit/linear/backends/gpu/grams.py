@@ -24,7 +24,7 @@ class GpuGrams(DenseGrams):
         features: int,
         dtype: Any,
     ) -> None:
-        super().__init__(chosen, lists, features, dtype, 1)
+        super().__init__(chosen, lists, features, dtype)
         self._device, arena, self._bus = equipment
         kind = torch.from_numpy(self._staged).dtype
         sizes = [each.places.size for each in lists]

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from snugfit.data.rows import largest_square
 from snugfit.data.source import Source
 from snugfit.linear.backends.ascent import Batch, Live, scores_of
 from snugfit.linear.backends.backend import RowSolver
@@ -44,15 +43,11 @@ class GpuRows:
         self._steps = Steps(
             equipment, self._pages.pages, most, width, rates=anchored, held=anchored
         )
-        self._rows_per_model = width * source.rows / max(1, source.entries)
-        self._rows_since_start: int | None = None  # None: the device is idle
 
     def admit(self, members: Batch, survivors: Array) -> None:
         self._finisher.admit(members, survivors)
         self._members, self._last_gap, self._is_spent = members, math.inf, False
-        tally, count = self._live.tally, members.duals.size
-        square = largest_square(members.rows, survivors.size, count)
-        tally.largest_square = max(tally.largest_square, square)
+        count = members.duals.size
         self._arrivals: Iterable[int] = self._pages.replace(members.rows, count, survivors)
 
     @np.errstate(all="ignore")  # what overflows float32 fails the line search
@@ -63,30 +58,13 @@ class GpuRows:
         self._last_gap, size = gap, self._members.duals.size
         self._start(stride)
         steps, _ = self._steps.run(lambda _: _AIM * self._problem.C * target)
-        self.settle(stride)
+        proposed = self._steps.variables(self._members.duals)
+        merge_duals(self._problem, self._members, proposed, self._live, stride)
         return _EXCHANGE_COST * size + steps * (_STEP_COST * size + _LAUNCH_COST)
 
-    @np.errstate(all="ignore")
-    def mend(self, moving: Array, rows: int, stride: float) -> None:
-        """The device works on, and trades duals for scores as often as the host can afford."""
-        if self._is_spent:
-            self._finisher.mend(moving, rows, stride)
-            return
-        if self._rows_since_start is not None:
-            self._rows_since_start += rows
-            work = self._members.duals.size + self._rows_per_model
-            if self._rows_since_start >= _EXCHANGE_COST * work:
-                self.settle(stride)
-        if self._rows_since_start is None:
-            self._start(stride)
-        self._steps.keep_busy()
-
-    @np.errstate(all="ignore")
-    def settle(self, stride: float) -> None:
-        if self._rows_since_start is not None:
-            proposed = self._steps.variables(self._members.duals)
-            merge_duals(self._problem, self._members, proposed, self._live, stride)
-            self._rows_since_start = None
+    def release(self) -> None:
+        self._finisher.release()
+        del self._members, self._arrivals
 
     def _start(self, stride: float) -> None:
         live, steps, (_, targets, weights, duals) = self._live, self._steps, self._members
@@ -105,4 +83,3 @@ class GpuRows:
                 steps.let_in(count)
                 steps.keep_busy()
         steps.let_in(duals.size)
-        self._rows_since_start = 0

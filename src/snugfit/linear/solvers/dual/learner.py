@@ -1,240 +1,212 @@
-"""One task's side of dual coordinate ascent: its duals, its weights and its working set."""
+"""One task's side of dual ascent: what it asks of each pass, and what it does between them."""
 
-import dataclasses
-import itertools
 import math
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.columns import Glance
-from snugfit.data.products import SquareSums, times
-from snugfit.data.windows import Window
-from snugfit.linear.backends.ascent import Batch, Live, ascend, scores_of
-from snugfit.linear.backends.backend import Backend
-from snugfit.linear.objective.dual_certificate import DualCertificate, Tally
+from snugfit.errors import InputError
+from snugfit.execution.executor import Runner
+from snugfit.linear.backends.batches import Constants
+from snugfit.linear.objective.certificate import next_probe
 from snugfit.linear.solvers.checkpoint import Fill, State
-from snugfit.linear.solvers.dual.anchors import Anchoring, Anchors, read_pulls
-from snugfit.linear.solvers.dual.intercept import InterceptRule
-from snugfit.linear.solvers.dual.working_set import WorkingSet, priorities
-from snugfit.linear.solvers.duals import Duals
-from snugfit.linear.solvers.plan import Plan
-from snugfit.linear.solvers.task import Task, Workspace
+from snugfit.linear.solvers.dual.passes import Correlations, OnReplica, Reply, Request, SomeDuals
+from snugfit.linear.solvers.dual.replica import VECTORS, Iterate, Replica
+from snugfit.linear.solvers.dual.subproblem import Subproblem
+from snugfit.linear.solvers.dual.working_set import Candidates
+from snugfit.linear.solvers.task import OVERFLOW, Task, Workspace, log
 from snugfit.memory.arrays import Array
+from snugfit.runtime.threads import Result
 
-SLOW_PASS = 0.5  # a pass that leaves more than this share of the gap calls in the working set
-SETTLING_PASSES = 3  # but a smooth loss's first passes say little
-INNER_GAP_SHARE = 0.05  # the working set is solved to this share of the last certified gap
-INNER_PASSES = 4  # but for at most as many updates as this many passes make,
-LEAST_INNER_ENTRIES = 20_000_000  # or as touch this many entries
-ROW_COST_IN_ENTRIES = 30
-PASSES_TO_JUDGE = 6  # the pace is that of up to this many passes, after as many again
+P = eval(
+    "dict(th=2,thmax=.5,kth=3,grow=1,bc=.3,p0=3,sl=.4,share=1,slow=.5,inner=.05,B=1,R=48,togo=10,ws=1)|dict("
+    + os.environ.get("P", "")
+    + ")"
+)
+
+_STEP_HEADROOM = 8  # times the first pass's steps, up to which sums keep their bits
+_PASSES_TO_JUDGE = 6  # the pace is that of up to this many passes, after as many again
+_ROWS_AT_ONCE = 2**18
 
 
 class Approach(NamedTuple):
-    glance: Glance
-    anchoring: Anchoring
+    batches: int
     patience: float  # the task is given up if it looks like needing more passes than this
-
-    def is_anchored(self, spare_room: bool) -> bool:
-        return (
-            self.anchoring is not Anchoring.NEVER
-            if spare_room
-            else self.anchoring is Anchoring.ALWAYS
-        )
-
-
-def wants_working_set(backend: Backend, task: Task, anchored: bool) -> bool:
-    """With anchors, a smooth loss converges as fast on the CPU without one."""
-    return backend.is_remote or not anchored or task.has_kinks
-
-
-class Prepared(NamedTuple):
-    batch: Batch
-    terms: Array
-    order: Array
-    offer: tuple[Array, Array] | None  # row numbers and priorities
+    working_set: int  # its bytes
+    subproblem: Callable[[], Subproblem]
 
 
 class Learner:
     def __init__(
-        self,
-        task: Task,
-        approach: Approach,
-        workspace: Workspace,
-        plan: Plan,
-        sums: SquareSums | None,
+        self, number: int, task: Task, approach: Approach, workspace: Workspace, run: Runner
     ) -> None:
-        """With the features' `sums`, the weights are anchored."""
-        self.task, self._problem = task, task.problem
-        self._workspace = workspace
-        self._approach = approach
-        self._rng = np.random.default_rng(workspace.seed)
-        self._duals = Duals(workspace.source, workspace.job.spill_dir if plan.spill else None)
-        self._frozen = task.coef[0].copy()
-        rows = workspace.source.used_rows
-        self._anchors = Anchors(task, sums, rows, approach.anchoring) if sums else None
-        self._live = self._anchors.live if self._anchors else Live(np.zeros(self._frozen.size))
-        response = self._anchors.response if self._anchors else 1.0
-        self._live.intercept = float(
-            (task.intercept if task.warm else task.null_model.intercept)[0]
-        )
-        self._intercept = InterceptRule(task, approach.glance, response)
-        backend, source = workspace.backend, workspace.source
-        self._solver = backend.row_solver(
-            task.problem, self._live, source, self._rng, plan.shape.tasks
-        )
-        wanted = wants_working_set(backend, task, bool(self._anchors))
-        self._working_set_bytes = plan.shape.fast * wanted
-        self._working_set = WorkingSet(source, plan.shape.fast) if backend.is_remote else None
-        self._moving = np.empty(0, np.int64)  # the members that are not at rest
-        self._last_gap = sys.float_info.max
-        self._updating = True
+        self.task, self._number, self._problem = task, number, task.problem
+        self._approach, self._workspace, self._run = approach, workspace, run
+        self._probe, self._margin, self._rounded = 0.5, 0.0, 0.0
+        self._threshold = -math.inf  # of the working set's candidates
+        self._subproblem: Subproblem | None = None
 
-    def close(self) -> None:
-        self._duals.close()
-        self._workspace.job.bytes_to_working_set += (
-            self._working_set.bytes_admitted if self._working_set else 0
+    def constants(self, rows: float) -> Constants:
+        problem, task = self._problem, self.task
+        step = problem.C * task.view.total_weight / math.sqrt(rows) * (task.null_model.slope or 1)
+        return Constants(
+            float(problem.C),
+            float(problem.penalty.l2),
+            *map(float, problem.penalty.dead_zone),
+            problem.fit_intercept,
+            float(rows),
+            task.row_curvature(rows),
+            _STEP_HEADROOM * step,
+            self._approach.batches,
+            0.0,
+            float(P["share"]),
         )
 
-    def begin_pass(self) -> None:
-        """Freeze a copy of the weights, for the pass to certify."""
-        live, pulls = self._live, None
-        if not self._anchors:
-            self._frozen[:] = live.table
-        elif live.tally.updates:
-            pulls = self._anchors.move(self._frozen, len(self.task.gap_by_pass))
+    def start(self) -> None:
+        task = self.task
+        if task.warm:
+            self._start_at(task.coef[0], float(task.intercept[0]), has_duals=False)
         else:
-            pulls = np.zeros(self._frozen.size)
-        binary = self._workspace.source.layout.value_type is None
-        self._certificate = DualCertificate(self._problem, self._frozen, pulls, live.tally, binary)
-        self._frozen_intercept = live.intercept
-        self._all_zero = not live.tally.updates and not self._frozen.any()
-        # The last pass's updates would never be certified.
-        self._updating = self.task.passes_left > 1 and not self._looks_like_the_last()
-        if self._updating:
-            self._intercept.recentre(live)
+            self._on_replicas(
+                Replica.move_to, Iterate(task.coef[0, :0], task.null_model.intercept[0])
+            )
+        if self._workspace.backend.is_eager:
+            self._call_in_working_set()
 
-    def prepare(self, window: Window, seed: int) -> Prepared:
-        """Score the window at the frozen weights, and order its rows. Any thread may."""
-        batch = Batch(window.rows, *self.task.view.of(window), self._duals.of(window))
-        scores = np.full(window.count, self._frozen_intercept)
-        if not self._all_zero:
-            scores += times(window.rows, window.count, self._frozen[:, np.newaxis])[:, 0]
-        terms = self._certificate.terms(batch.targets, batch.weights, scores, batch.duals)
-        if not self._updating:
-            return Prepared(batch, terms, np.empty(0), None)
-        rng = np.random.default_rng(seed)
-        if not self._working_set:
-            return Prepared(batch, terms, rng.permutation(window.count), None)
-        numbers, priority = window.row_numbers(), priorities(self._problem.loss, batch, scores)
-        priority[self._working_set.has(numbers)] = -np.inf  # their duals here are out of date
-        order = rng.permutation(np.flatnonzero(priority > -np.inf))
-        return Prepared(batch, terms, order, (numbers, priority))
+    def request(self) -> Request:
+        task, batches, passes = self.task, self._approach.batches, len(self.task.gap_by_pass)
+        scale = P["th"] * (P["kth"] * P["grow"] ** passes if task.has_kinks else 1)
+        thetas = np.minimum(scale * 2.0 ** np.arange(batches.bit_length()) / batches, P["thmax"])
+        momentum = P["bc"] * (passes > P["p0"] and not task.has_kinks)
+        candidates = None
+        if self._subproblem and task.passes_left > 1:
+            layout = self._workspace.source.layout
+            candidates = Candidates(layout, self._approach.working_set, self._threshold)
+        details = thetas, momentum, self._margin, self._probe, self._rounded, candidates
+        return Request(self._number, self._problem, task.view, *details)
 
-    def visit(self, window: Window, prepared: Prepared) -> None:
-        self._certificate.add(prepared.terms)
-        if not self._updating:
+    def learn(self, reply: Reply) -> None:
+        task, bounds = self.task, reply.certified.bounds
+        if not math.isfinite(bounds.primal + bounds.dual):
+            if self._approach.patience == math.inf:
+                raise InputError(OVERFLOW)
+            task.stalled = True
             return
-        ascend(self._problem, prepared.batch, prepared.order, self._live, self._intercept.stride)
-        self._duals.save_window(window, prepared.batch.duals)
-        if self._working_set and prepared.offer:
-            self._working_set.offer(prepared.batch, *prepared.offer)
-        if self._moving.size:
-            # Mend what the window did to the members, while helpers score the next windows.
-            self._solver.mend(self._moving, window.count, self._intercept.stride)
-
-    def end_pass(self) -> None:
-        self._solver.settle(self._intercept.stride)
-        task, bounds = self.task, self._certificate.bounds()
-        task.offer(self._frozen, self._frozen_intercept, bounds)
+        task.offer(reply.coef, reply.intercept, bounds)
+        if os.environ.get("V"):
+            print(
+                f"{bounds.primal:.8g} {bounds.dual:.8g} {task.gap:.1e} shr {reply.certified.shrinkage:.1e}",
+                np.round(
+                    [
+                        t[0]
+                        for t in self._run(OnReplica(self._number, Replica.controls, (), True))[1]
+                    ],
+                    3,
+                ),
+                bool(reply.candidates),
+                f"{self._workspace.job.timeline.elapsed:.2f}",
+            )
+        self._probe, self._rounded = next_probe(reply.certified), reply.rounded
+        if reply.margin_cost:
+            self._margin = P["sl"] * task.stopping.tol * task.bounds.primal / reply.margin_cost
         task.finished = task.is_close
-        task.stalled |= not task.finished and self._passes_to_go() > self._approach.patience
-        self._intercept.learn_curvature(self._live)
-        self._save_members()
-        if self._updating and not task.finished:
-            self._between_passes(bounds.primal - bounds.dual)
+        if task.finished:
+            return
+        patience = self._approach.patience
+        task.stalled |= (
+            self._passes_to_go(int(min(_PASSES_TO_JUDGE, patience / _PASSES_TO_JUDGE))) > patience
+        )
+        if reply.candidates:
+            self._solve(reply, reply.candidates)
+        elif task.has_kinks and (
+            self._workspace.source.layout.dense or self._passes_to_go(2) > P["togo"]
+        ):
+            self._call_in_working_set()
 
     def snapshot(self) -> tuple[State, Iterator[Array]]:
-        """All but the working set, which the next pass gathers anew."""
+        """All but the working set's rows, which each pass gathers anew."""
         state = {
-            "intercept": self._live.intercept,
-            "tally": dataclasses.asdict(self._live.tally),
-            "intercept_curvature": self._intercept.curvature,
-            "generator": self._rng.bit_generator.state,
-            "last_gap": self._last_gap,
-            "working_set": self._working_set is not None,
-            "anchored": self._anchors is not None,
+            "controls": self._read(Replica.controls),
+            "scalars": [self._probe, self._margin, self._rounded, max(self._threshold, -1e300)],
+            "working_set": self._subproblem is not None,
         }
-        return state, itertools.chain(self._vectors(), self._duals.snapshot())
+
+        def vectors() -> Iterator[Array]:
+            yield from (self._read(Replica.vector, name) for name in VECTORS)
+            yield from (self._run(SomeDuals(self._number, rows)) for rows in self._stretches())
+
+        return state, vectors()
 
     def restore(self, state: State, fill: Fill) -> None:
-        if state.get("anchored", self._approach.is_anchored(False)) == bool(self._anchors):
-            for vector in self._vectors():
-                fill(vector)
-        elif self._anchors:  # it was saved under a lower limit
-            fill(self._frozen)
-            self._anchors.rest_at(self._frozen)
+        if "controls" in state:
+            for name in VECTORS:
+                fill(values := self._read(Replica.vector, name).copy())
+                self._on_replicas(Replica.set_vector, name, values)
+            self._on_replicas(Replica.set_controls, *state["controls"])
+            self._probe, self._margin, self._rounded, self._threshold = state["scalars"]
         else:
-            read_pulls(fill, self._live.table, self._frozen)
-        self._duals.restore(fill)
-        self._live.intercept, self._live.tally = state["intercept"], Tally(**state["tally"])
-        self._intercept.curvature = state["intercept_curvature"]
-        self._rng.bit_generator.state = state["generator"]
-        self._last_gap = state["last_gap"]
-        if state["working_set"] and self._working_set_bytes:
-            self._working_set = WorkingSet(self._workspace.source, self._working_set_bytes)
+            coef = self._weights_of_version_1(state, fill)
+        for rows in self._stretches():
+            fill(duals := np.empty(rows.size))
+            self._run(SomeDuals(self._number, rows, duals))
+        if "controls" not in state:
+            self._start_at(coef, state["intercept"], has_duals=True)
+        if state["working_set"] or self._workspace.backend.is_eager:
+            self._call_in_working_set()
 
-    def _vectors(self) -> list[Array]:
-        return [self._live.table] + ([self._frozen, self._anchors.history] if self._anchors else [])
+    def _weights_of_version_1(self, state: State, fill: Fill) -> Array:
+        """With anchors it has a level and a rate for each feature, the anchors, and two bytes."""
+        features, anchored = self._workspace.source.features, state.get("anchored", False)
+        fill(table := np.empty((features, 1 + anchored)))
+        if not anchored:
+            return table[:, 0]
+        fill(np.empty(10 * features, np.uint8))
+        return (table[:, 0] - table[:, 0].clip(*self._problem.penalty.dead_zone)) * table[:, 1]
 
-    def _looks_like_the_last(self) -> bool:
-        gaps = self.task.gap_by_pass
-        steady = len(gaps) > 2 and not self._working_set and self._updating
-        return steady and gaps[-1] ** 2 / gaps[-2] <= self.task.stopping.tol
+    def _start_at(self, coef: Array, intercept: float, *, has_duals: bool) -> None:
+        task, weights = self.task, None if has_duals else (coef, intercept)
+        smoothing = (task.null_model.loss or 1.0) * min(task.gap, 0.01)
+        sums = self._run(Correlations(self._number, self._problem, task.view, weights, smoothing))
+        self._on_replicas(Replica.move_to, Iterate(coef, intercept, sums[:-1], sums[-1]))
 
-    def _passes_to_go(self) -> float:
+    def _call_in_working_set(self) -> None:
+        if self._approach.working_set and not self._subproblem and P["ws"]:
+            log.debug(
+                "Task %d takes a working set of %d bytes.", self._number, self._approach.working_set
+            )
+            self._subproblem = self._approach.subproblem()
+
+    def _solve(self, reply: Reply, candidates: Candidates) -> None:
+        assert self._subproblem is not None
+        task, start = self.task, self._read(Replica.iterate)
+        target = P["inner"] * (task.bounds.primal - task.bounds.dual)
+        iterate, members = self._subproblem.solve(candidates, start, reply.mass, target)
+        self._threshold, order = candidates.threshold, members.numbers.argsort()
+        self._run(SomeDuals(self._number, members.numbers[order], members.batch.duals[order]))
+        self._on_replicas(Replica.move_to, iterate)
+
+    def _passes_to_go(self, span: int) -> float:
+        """At the pace of the last `span` passes. 0 until there have been twice as many."""
         gaps = [*self.task.gap_by_pass, self.task.gap]
-        span = int(min(PASSES_TO_JUDGE, self._approach.patience / PASSES_TO_JUDGE))
         if len(gaps) < 2 * span:
             return 0.0
-        if self._problem.penalty.has_corner:  # one strong pull can hold its gap up for many passes
+        if self._problem.penalty.has_corner:  # one feature can hold its gap up for many passes
             span = len(gaps) // 2
         pace = math.log(gaps[-1 - span] / gaps[-1]) / span
         goal = max(self.task.stopping.tol, 2 * self.task.bounds.rounding)
         return math.log(gaps[-1] / goal) / pace if pace > 0 else sys.float_info.max
 
-    def _between_passes(self, gap: float) -> None:
-        """Renew and solve the working set, once passes alone have proved slow."""
-        settled = self.task.has_kinks or len(self.task.gap_by_pass) >= SETTLING_PASSES
-        if self._working_set:
-            priority = self._priorities(self._working_set.with_arrivals)
-            survivors = self._working_set.reselect(priority, self._solver.capacity)
-            self._solver.admit(self._working_set.members, survivors)
-            self._solve(self._working_set, INNER_GAP_SHARE * gap / self._problem.C)
-            self._save_members()
-        elif gap > SLOW_PASS * self._last_gap and self._working_set_bytes and settled:
-            self._working_set = WorkingSet(self._workspace.source, self._working_set_bytes)
-        self._last_gap = gap
+    def _stretches(self) -> Iterator[Array]:
+        rows = self._workspace.source.rows
+        return (
+            np.arange(at, min(at + _ROWS_AT_ONCE, rows)) for at in range(0, rows, _ROWS_AT_ONCE)
+        )
 
-    def _save_members(self) -> None:
-        if self._working_set:
-            self._duals.save_rows(*self._working_set.member_duals())
+    def _on_replicas(self, method: Callable[..., None], *arguments: object) -> None:
+        self._run(OnReplica(self._number, method, arguments))
 
-    def _solve(self, working_set: WorkingSet, target: float) -> None:
-        members, source = working_set.members, self._workspace.source
-        row_cost = ROW_COST_IN_ENTRIES + source.entries / source.rows
-        allowed = max(INNER_PASSES * source.rows, LEAST_INNER_ENTRIES / row_cost)
-        while True:
-            priority = self._priorities(members)
-            self._moving = np.flatnonzero(priority >= 0)
-            gap = float(priority[self._moving].sum())
-            if allowed <= 0 or not gap > max(target, 0):
-                return
-            self._intercept.recentre(self._live)
-            allowed -= self._solver.improve(self._moving, gap, target, self._intercept.stride)
-
-    def _priorities(self, batch: Batch) -> Array:
-        return priorities(self._problem.loss, batch, scores_of(batch, self._live))
+    def _read(self, method: Callable[..., Result], *arguments: object) -> Result:
+        return self._run(OnReplica(self._number, method, arguments, reads=True))

@@ -1,151 +1,144 @@
-"""Passes of dual coordinate ascent, shared by several tasks.
-
-One thread makes every update, in an order fixed by the seed. The others read windows and score
-them against a frozen copy of the weights, which yields the certificate and each row's priority.
-"""
+"""Passes of mini-batch dual ascent, shared by several tasks."""
 
 import itertools
+import math
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.columns import load_column_kernels, square_sums
-from snugfit.data.products import SquareSums, times
-from snugfit.data.rows import copy_rows
-from snugfit.data.scanning import Scanner
-from snugfit.data.source import Source
-from snugfit.data.windows import Window, deal
-from snugfit.linear.backends.ascent import Batch, Live, ascend, scores_of
+from snugfit.execution.columns import RowNorms, moments
+from snugfit.execution.executor import Runner
+from snugfit.execution.footprint import LEAST_WINDOW_BYTES, Footprint
+from snugfit.linear.backends.ascent import load_ascent_kernels
 from snugfit.linear.solvers.checkpoint import Fill, State
-from snugfit.linear.solvers.dual.anchors import Anchoring, load_anchor_kernels
-from snugfit.linear.solvers.dual.learner import Approach, Learner, Prepared, wants_working_set
-from snugfit.linear.solvers.dual.working_set import ROW_BYTES
-from snugfit.linear.solvers.plan import Plan, Shape, reserve_plan, window_within
-from snugfit.linear.solvers.task import Task, Workspace
+from snugfit.linear.solvers.dual import replica, subproblem, working_set
+from snugfit.linear.solvers.dual.features import Occurring
+from snugfit.linear.solvers.dual.learner import Approach, Learner, P
+from snugfit.linear.solvers.dual.passes import Start, Sweep, load_kernels
+from snugfit.linear.solvers.task import Task, Workspace, log
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 
-BLOCKS_PER_SURVEYED_BLOCK = 11  # for a mild fit, which holds only its frequent features
-FEATURE_BYTES = 2 * 8  # for each task: the live and the frozen weights
-ANCHORED_FEATURE_BYTES = 3 * 8 + 2
-SURVEY_FEATURE_BYTES = 5 * 8
-MERGING_FEATURE_BYTES = 8
-TASK_ROW_BYTES = 48  # in a window, for each task after the first
-LEAST_WORKING_SET_BYTES = 2 * MB
-HOST_BYTES_PER_DEVICE_BYTE = 6  # a working set has arrivals and more state, and may be in float64
+LEAST_WORKING_SET_BYTES = 1 * MB
+_ROW_BYTES, _SELECTING_ROW_BYTES = 80, 80  # in a window
+_TEMPORARY_BYTES = 3 * MB  # of a thread, for a piece of the rows or of the features
+_SORTED_FEATURE_BYTES = 12
+_HOST_BYTES_PER_DEVICE_BYTE = 3  # a working set has more state here, and may be in float64
+_LEAST_BATCHES, _LEAST_BATCH_ENTRIES = 128, 30_000
+
+
+class Plan(NamedTuple):
+    tasks: int  # that share the passes. The others wait their turn
+    working_set: int  # bytes, for each
+    footprint: Footprint
 
 
 class DualAscent:
-    def __init__(
-        self, tasks: list[Task], approaches: list[Approach], workspace: Workspace, plan: Plan
-    ) -> None:
-        source, self._shape = workspace.source, plan.shape.window
-        self.tasks = tasks[: plan.shape.tasks]
-        self._workspace = workspace
-        self._rng = np.random.default_rng(workspace.seed)
-        self._scanner = Scanner(source, self._shape, workspace.encode, plan.threads, workspace.job)
-        approaches = approaches[: plan.shape.tasks]
-        anchored = [each.is_anchored(plan.shape.spare_anchors) for each in approaches]
-        sums = self._survey(approaches) if any(anchored) else None
-        self.learners = [
-            Learner(task, approach, workspace, plan, sums if its_anchored else None)
-            for task, approach, its_anchored in zip(self.tasks, approaches, anchored, strict=True)
-        ]
+    def __init__(self, learners: list[Learner], batches: int, seed: int, run: Runner) -> None:
+        self.tasks = [learner.task for learner in learners]
+        self._learners, self._batches, self._run = learners, batches, run
+        self._rng, self._has_started = np.random.default_rng(seed), False
 
     def run_pass(self, tasks: list[Task]) -> None:
-        learners = [learner for learner in self.learners if learner.task in tasks]
-        hands = self._deal()
-        seeds = self._rng.integers(2**63, size=len(hands))
-
-        def prepare(number: int, window: Window) -> list[Prepared]:
-            with np.errstate(over="ignore", invalid="ignore"):  # the bounds will show it
-                return [learner.prepare(window, seeds[number]) for learner in learners]
-
+        learners = [learner for learner in self._learners if learner.task in tasks]
+        for learner in () if self._has_started else learners:
+            learner.start()
+        self._has_started, seed = True, int(self._rng.integers(2**63))
+        replies = self._run(Sweep([each.request() for each in learners], self._batches, seed))
         for learner in learners:
-            learner.begin_pass()
-        with closing(self._scanner.scan(hands, prepare)) as windows:
-            for window, prepared in windows:
-                for learner, its_own in zip(learners, prepared, strict=True):
-                    learner.visit(window, its_own)
-        with self._workspace.job.timeline.phase("solving"):
-            for learner in learners:
-                learner.end_pass()
+            learner.learn(replies.pop(0))
 
     def snapshot(self) -> tuple[State, Iterator[Array]]:
-        states, vectors = zip(*(learner.snapshot() for learner in self.learners), strict=True)
+        states, vectors = zip(*(learner.snapshot() for learner in self._learners), strict=True)
         state = {"generator": self._rng.bit_generator.state, "learners": states}
         return state, itertools.chain(*vectors)
 
     def restore(self, state: State, fill: Fill) -> None:
-        self._rng.bit_generator.state = state["generator"]
-        for learner, saved in zip(self.learners, state["learners"], strict=True):
+        self._rng.bit_generator.state, self._has_started = state["generator"], True
+        for learner, saved in zip(self._learners, state["learners"], strict=True):
             learner.restore(saved, fill)
-
-    def _survey(self, approaches: list[Approach]) -> SquareSums:
-        source = self._workspace.source
-        survey = partial(square_sums, source, self._scanner, self._shape, np.zeros(source.features))
-        if all(each.anchoring is not Anchoring.ALWAYS for each in approaches):
-            sample = survey(BLOCKS_PER_SURVEYED_BLOCK)
-            if sample.weight:
-                return sample
-            del sample  # there is room for one
-        return survey()
-
-    def _deal(self) -> list[Array]:
-        return deal(self._workspace.source.block_rows.size, self._shape.blocks, self._rng)
 
 
 @contextmanager
 def open_dual_ascent(
-    tasks: list[Task], approaches: list[Approach], workspace: Workspace, room: int
+    tasks: list[Task], patiences: list[float], workspace: Workspace, norms: RowNorms, room: int
 ) -> Iterator[DualAscent]:
-    source, backend = workspace.source, workspace.backend
-
-    each_anchored = source.features * ANCHORED_FEATURE_BYTES
-    whole_survey = source.features * SURVEY_FEATURE_BYTES
-
-    def has_spare(room: int) -> bool:
-        return len(tasks) * each_anchored + whole_survey <= room // 2
-
+    source, executor = workspace.source, workspace.executor
+    selects = workspace.backend.is_eager or tasks[0].has_kinks
     with workspace.job.loading_kernels():
-        for task, approach in zip(tasks, approaches, strict=True):
-            for anchored in {approach.is_anchored(has_spare(each)) for each in (0, room)}:
-                load_kernels(task, source, anchored)
-    all_rows = ROW_BYTES * source.rows + source.layout.entry_bytes * source.entries
-
-    def shape_for(room: int) -> Shape:
-        spare = has_spare(room)
-        anchored = [approach.is_anchored(spare) for approach in approaches]
-        each = each_anchored if any(anchored) else source.features * FEATURE_BYTES
-        each += source.features * MERGING_FEATURE_BYTES * backend.is_remote
-        survey = whole_survey * any(anchored)
-        count = min(len(tasks), max(1, room // 2 // (each + LEAST_WORKING_SET_BYTES)))
-        count = min(count, max(1, backend.room // (2 * backend.least_for_rows(source))))
-        room = max(0, room - count * each - survey)
-        window = window_within(source, room, ROW_BYTES + TASK_ROW_BYTES * (count - 1))
-        working_set = min(room // 2, HOST_BYTES_PER_DEVICE_BYTE * backend.room) // count
-        working_set = min(max(working_set, LEAST_WORKING_SET_BYTES), 2 * all_rows)
-        working_set *= any(map(partial(wants_working_set, backend), tasks, anchored))
-        size = survey + count * (each + working_set)
-        return Shape(count, window, working_set, size, spare_anchors=spare)
-
-    with reserve_plan(workspace, room, shape_for, row_state_bytes=8) as plan, ExitStack() as stack:
-        solver = DualAscent(tasks, approaches, workspace, plan)
-        for learner in solver.learners:
-            stack.callback(learner.close)
-        stack.callback(solver.learners.clear)  # their memory is the next solver's
-        yield solver
+        for task in tasks if selects else ():
+            load_ascent_kernels(task.problem, source.layout)
+    found = Occurring.of(moments(source, executor), tasks[0].problem.fit_intercept)
+    plan_for = partial(_plan, tasks, workspace, found.columns.size, selects)
+    with executor.open(plan_for, room, workspace.purpose) as (plan, run):
+        tasks = tasks[: plan.tasks]
+        batches = max(plan.footprint.rounds, *(_batches(task, workspace) for task in tasks))
+        log.debug("Dual ascent takes %d tasks, in %d batches a pass.", len(tasks), batches)
+        learners, kept = [], found if selects else None
+        for number, (task, patience) in enumerate(zip(tasks, patiences, strict=False)):
+            make = partial(subproblem.Subproblem, task, workspace, kept, norms, len(tasks))
+            approach = Approach(batches, patience, plan.working_set, make)
+            learners.append(Learner(number, task, approach, workspace, run))
+        constants = {k: learner.constants(found.rows) for k, learner in enumerate(learners)}
+        features = found.in_tiers(batches)
+        del found
+        run(Start(constants, features))
+        del features
+        try:
+            yield DualAscent(learners, batches, workspace.seed, run)
+        finally:
+            learners.clear()  # their memory is the next solver's
 
 
-def load_kernels(task: Task, source: Source, anchored: bool) -> None:
-    rows, nothing, no_rows = source.layout.allocate(0, 0), np.empty(0), np.empty(0, np.int64)
-    live = Live(nothing, task.problem.penalty.dead_zone if anchored else None)
-    times(rows, 0, np.empty((1, 1)))
-    copy_rows(rows, no_rows, rows, 0)
-    ascend(task.problem, batch := Batch(rows, nothing, nothing, nothing), no_rows, live, 0.0)
-    scores_of(batch, live)
-    if anchored:
-        load_column_kernels(source.layout)
-        load_anchor_kernels(task.problem.penalty.dead_zone)
+def least_bytes(features: int) -> int:
+    """About what a fit of a smooth loss needs, if every feature occurs."""
+    each = replica.COLUMN_BYTES + replica.THREAD_COLUMN_BYTES + replica.FEATURE_BYTES
+    return (8 + each + _SORTED_FEATURE_BYTES) * features + LEAST_WINDOW_BYTES + _TEMPORARY_BYTES
+
+
+def _batches(task: Task, workspace: Workspace) -> int:
+    """More of them need less of a proximal term, and so move frequent features faster."""
+    curvature = task.row_curvature(1) * (16 if task.problem.penalty.has_corner else 1)
+    most = workspace.source.entries / _LEAST_BATCH_ENTRIES
+    wanted = most if workspace.source.layout.dense else min(math.sqrt(curvature), most)
+    return int(P["B"] * (1 << int(math.log2(max(wanted, _LEAST_BATCHES)))))
+
+
+def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool, room: int) -> Plan:
+    source, backend, columns = workspace.source, workspace.backend, workspace.source.features
+    on_shard = replica.COLUMN_BYTES * columns + replica.FEATURE_BYTES * features
+    on_thread = replica.THREAD_COLUMN_BYTES * columns
+    each = on_shard + on_thread + selects * (8 * columns + 2 * LEAST_WORKING_SET_BYTES)
+    count = min(len(tasks), max(1, room // 2 // each))
+    count = min(count, max(1, backend.room // (2 * backend.least_for_rows(source))))
+    # A vector at a time goes to a checkpoint, or is summed for a warm start.
+    warm = any(task.warm for task in tasks) or workspace.is_checkpointed
+    between = selects * subproblem.COLUMN_BYTES * columns or warm * 24 * columns
+    room = max(0, room - count * each - between - _SORTED_FEATURE_BYTES * features)
+    entry_bytes = source.layout.entry_bytes * source.entries
+    size = min(room // 2 // working_set.COPIES, _HOST_BYTES_PER_DEVICE_BYTE * backend.room) // count
+    size = selects * min(
+        max(size, LEAST_WORKING_SET_BYTES, source.read_bytes),
+        working_set.ROW_BYTES * source.rows + entry_bytes,
+    )
+    row_bytes = _ROW_BYTES + selects * _SELECTING_ROW_BYTES
+    in_a_round = min(max(room // 4, LEAST_WINDOW_BYTES), P["R"] * MB)
+    rounds = math.ceil(((24 + row_bytes) * source.rows + entry_bytes) / in_a_round)
+    losses = list({type(task.problem.loss): task.problem.loss for task in tasks}.values())
+    footprint = Footprint(
+        row=row_bytes,
+        solver=between + selects * 8 * columns * count + workspace.placement.working_bytes,
+        shard=count * (on_shard + working_set.COPIES * size)
+        + _SORTED_FEATURE_BYTES * features
+        + selects * in_a_round,
+        thread=(count + warm) * on_thread + _TEMPORARY_BYTES,
+        message=count * (8 * columns + size) + selects * 8 * columns,
+        rounds=1 << (min(rounds, source.rows) - 1).bit_length(),
+        row_vectors=count,
+        repeats=True,
+        load_kernels=partial(load_kernels, losses, warm, selects),
+    )
+    return Plan(count, size, footprint)

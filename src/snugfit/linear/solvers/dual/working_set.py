@@ -1,17 +1,20 @@
-"""The rows that matter most, kept in fast memory (DuHL: Dünner, Parnell and Jaggi, 2017)."""
+"""Choosing the rows that matter most, by their gaps (DuHL: Dünner, Parnell and Jaggi, 2017)."""
+
+import threading
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.rows import copy_rows
-from snugfit.data.source import Source
+from snugfit.data.rows import Layout, copy_rows
 from snugfit.linear.backends.ascent import Batch
 from snugfit.linear.backends.backend import Capacity
 from snugfit.linear.objective.loss import RowLoss, row_gaps
 from snugfit.memory.arrays import Array
 
-ROW_BYTES = 144  # a row's state and NumPy's temporaries, in a window or in the working set
-MEMBER_SHARE = 0.75  # of the room; the rest takes the next pass's arrivals
-LEAST_RESTING_ROWS = 1000
+ROW_BYTES = 96  # a member's state and NumPy's temporaries
+COPIES = 2  # of a working set, while the next one is put together
+_LEAST_RESTING_ROWS = 1000
+_OVERFLOW = 1.5  # times the room. Candidates pile up so far before the worst are dropped
 
 
 def priorities(loss: RowLoss, batch: Batch, scores: Array) -> Array:
@@ -23,103 +26,112 @@ def priorities(loss: RowLoss, batch: Batch, scores: Array) -> Array:
     )
 
 
-class WorkingSet:
-    """One buffer: the members, who stay for a whole pass, then the arrivals of that pass."""
-
-    def __init__(self, source: Source, size: int) -> None:
-        self._entry_bytes = source.layout.entry_bytes
-        share = size / (ROW_BYTES * source.rows + self._entry_bytes * source.entries)
-        self._room = np.array([share * source.rows, share * source.entries], np.int64)
-        rows, entries = self._room.tolist()
-        self._rows = source.layout.allocate(rows, entries)
-        self._targets, self._weights, self._duals, self._priorities = np.empty((4, rows))
-        self._numbers = np.empty(rows, np.int64)
-        self._count = 0
-        self._threshold = -np.inf  # that an arrival must pass
-        self._by_number = np.empty(0, np.int64)
-        self._member_numbers = np.empty(0, np.int64)  # ascending
-        self.bytes_admitted = 0
+class Members(NamedTuple):
+    batch: Batch
+    numbers: Array  # of the rows in the whole data
+    priorities: Array
 
     @property
-    def size(self) -> int:
-        return self._member_numbers.size
+    def lengths(self) -> Array:
+        return np.diff(self.batch.rows.offsets[: self.numbers.size + 1]).astype(np.int64)
 
-    @property
-    def members(self) -> Batch:
-        return self._first(self.size)
+    def taken(self, picks: Array, layout: Layout) -> "Members":
+        rows = layout.for_lengths(self.lengths[picks])
+        copy_rows(self.batch.rows, picks, rows, np.arange(picks.size))
+        batch = Batch(rows, *(each[picks] for each in self.batch[1:]))
+        return Members(batch, self.numbers[picks], self.priorities[picks])
 
-    @property
-    def with_arrivals(self) -> Batch:
-        return self._first(self._count)
 
-    def member_duals(self) -> tuple[Array, Array]:
-        """The members' row numbers, ascending, and their duals."""
-        return self._member_numbers, self._duals[self._by_number]
+class Candidates:
+    """The best rows that fit `room` bytes. The order in which they are offered does not matter."""
 
-    def has(self, row_numbers: Array) -> Array:
-        """Which of these rows are members. Any thread may ask during a pass."""
-        if not self.size:
-            return np.zeros(row_numbers.size, bool)
-        places = np.searchsorted(self._member_numbers, row_numbers)
-        return self._member_numbers.take(places, mode="clip") == row_numbers
+    def __init__(self, layout: Layout, room: int, threshold: float) -> None:
+        """Only rows at or above `threshold` are of interest."""
+        self._layout, self._room, self.threshold = layout, room, threshold
+        self._parts: list[Members] = []
+        self._size, self._lock = 0, threading.Lock()
 
-    def offer(self, batch: Batch, row_numbers: Array, priority: Array) -> None:
-        """Copy in the rows of `batch` that rank among the best arrivals so far."""
-        picks = np.flatnonzero(priority > self._threshold)
-        lengths = np.diff(batch.rows.offsets[: priority.size + 1]).astype(np.int64)[picks]
-        if (self._used(self._count) + np.array([picks.size, lengths.sum()]) > self._room).any():
-            # Keeping only half the room's worth makes these clear-outs rare.
-            held = self._count - self.size
-            ranked = np.concatenate([self._priorities[self.size : self._count], priority[picks]])
-            all_lengths = np.concatenate([self._lengths()[self.size :], lengths])
-            kept = _best(ranked, all_lengths, (self._room - self._used(self.size)) // 2)
-            self._threshold = np.delete(ranked, kept).max()
-            self._keep(self.size + kept[kept < held], self.size)
-            picks = picks[kept[kept >= held] - held]
-        new = slice(self._count, self._count + picks.size)
-        copy_rows(batch.rows, picks, self._rows, self._count)
-        self._targets[new], self._duals[new] = batch.targets[picks], batch.duals[picks]
-        self._weights[new] = batch.weights[picks]
-        self._numbers[new], self._priorities[new] = row_numbers[picks], priority[picks]
-        self._count = new.stop
+    def __getstate__(self) -> dict[str, Any]:
+        self._prune(self._room)
+        return vars(self) | {"_lock": None}
 
-    def reselect(self, priority: Array, capacity: Capacity) -> Array:
-        """Choose the next members from `with_arrivals`. Returns the survivors' old places."""
-        room = (MEMBER_SHARE * self._room).astype(np.int64)
-        moving = int((priority >= 0).sum())
-        room[0] = min(room[0], moving + max(moving, LEAST_RESTING_ROWS))
-        lengths = self._lengths()
-        kept = _best(priority, lengths, room)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def offer(self, loss: RowLoss, batch: Batch, scores: Array, numbers: Array) -> None:
+        """Any thread may."""
+        rows = Members(batch, numbers, priorities(loss, batch, scores))
+        picks = np.flatnonzero((rows.priorities >= self.threshold) & (batch.weights > 0))
+        sizes = self._sizes(rows.lengths[picks])
+        if sizes.sum() > self._room:
+            picks = picks[_best(rows.priorities[picks], numbers[picks], sizes, self._room, 1)]
+        self._add(rows.taken(picks, self._layout))
+
+    def merge(self, other: "Candidates") -> None:
+        while other._parts:
+            self._add(other._parts.pop())
+
+    def choose(self, capacity: Capacity, earlier: Array) -> tuple[Members, Array]:
+        """The working set, and the places in `earlier` of the rows that stay, which come first.
+
+        The threshold rises to that of the set, or to just below 0.
+        """
+        ranks, numbers, lengths = self._columns()
+        moving = int((ranks >= 0).sum())
+        most = min(capacity.rows, moving + max(moving, _LEAST_RESTING_ROWS))
+        kept = _best(ranks, numbers, self._sizes(lengths), self._room)[:most]
         padded = -(-lengths[kept] // capacity.page) * capacity.page
-        if kept.size > capacity.rows or padded.sum() > capacity.entries:
-            kept = kept[_best(priority[kept], padded, np.array(capacity[:2]))]
-        survivors = kept[kept < self.size]
-        self.bytes_admitted += self._entry_bytes * int(lengths[kept[kept >= self.size]].sum())
-        self._keep(kept, 0)
-        self._by_number = np.argsort(self._numbers[: kept.size])
-        self._member_numbers = self._numbers[self._by_number]
+        kept = kept[padded.cumsum() <= capacity.entries]
         # A row that rests further out than all the members would not be chosen next time either.
-        self._threshold = priority[kept].min(initial=0) if kept.size < priority.size else -np.inf
-        self._threshold = min(self._threshold, -np.finfo(float).tiny)
-        return survivors
+        is_full = kept.size == most or kept.size < ranks.size
+        self.threshold = min(ranks[kept].min(initial=0), -1e-300) if is_full else -np.inf
+        _, survivors, places = np.intersect1d(earlier, numbers[kept], True, True)
+        new = np.delete(kept, places)
+        order = np.append(kept[places[survivors.argsort()]], new[numbers[new].argsort()])
+        return self._joined(order, lengths), np.sort(survivors)
 
-    def _first(self, rows: int) -> Batch:
-        return Batch(self._rows, self._targets[:rows], self._weights[:rows], self._duals[:rows])
+    def _joined(self, order: Array, lengths: Array) -> Members:
+        rows = self._layout.for_lengths(lengths[order])
+        places, first = np.full(lengths.size, -1), 0
+        places[order] = np.arange(order.size)
+        columns = zip(*((*each.batch[1:], *each[1:]) for each in self._parts), strict=True)
+        *state, numbers, ranks = (np.concatenate(each)[order] for each in columns)
+        while self._parts:
+            part = self._parts.pop(0)
+            own = places[first : (first := first + part.numbers.size)]
+            copy_rows(part.batch.rows, picks := np.flatnonzero(own >= 0), rows, own[picks])
+        return Members(Batch(rows, *state), numbers, ranks)
 
-    def _used(self, rows: int) -> Array:
-        return np.array([rows, self._rows.offsets[rows]], np.int64)
+    def _add(self, part: Members) -> None:
+        with self._lock:
+            self._parts.append(part)
+            self._size += int(self._sizes(part.lengths).sum())
+            if self._size > _OVERFLOW * self._room:
+                self._prune(self._room)
 
-    def _lengths(self) -> Array:
-        return np.diff(self._rows.offsets[: self._count + 1]).astype(np.int64)
+    def _prune(self, room: int) -> None:
+        if self._size <= room:
+            return
+        ranks, numbers, lengths = self._columns()
+        sizes, keeps, first = self._sizes(lengths), np.zeros(ranks.size, bool), 0
+        # One more than fit, which keeps out any smaller row that ranks below it.
+        kept = _best(ranks, numbers, sizes, room, spare=1)
+        keeps[kept], self._size, self.threshold = True, int(sizes[kept].sum()), ranks[kept[-1]]
+        for place, part in enumerate(self._parts):
+            own = keeps[first : (first := first + part.numbers.size)]
+            if not own.all():
+                self._parts[place] = part.taken(np.flatnonzero(own), self._layout)
+        self._parts[1:] = [part for part in self._parts[1:] if part.numbers.size]
 
-    def _keep(self, kept: Array, first_row: int) -> None:
-        copy_rows(self._rows, kept, self._rows, first_row)
-        self._count = first_row + kept.size
-        for column in (self._targets, self._weights, self._duals, self._numbers, self._priorities):
-            column[first_row : self._count] = column[kept]
+    def _columns(self) -> list[Array]:
+        columns = ((each.priorities, each.numbers, each.lengths) for each in self._parts)
+        return list(map(np.concatenate, zip(*columns, strict=True)))
+
+    def _sizes(self, lengths: Array) -> Array:
+        return ROW_BYTES + self._layout.entry_bytes * lengths
 
 
-def _best(priority: Array, lengths: Array, room: Array) -> Array:
-    """Ascending places of the highest priorities that fit `room`, in rows and in entries."""
-    ranked = np.argsort(-priority)[: room[0]]
-    return np.sort(ranked[lengths[ranked].cumsum() <= room[1]])
+def _best(ranks: Array, numbers: Array, sizes: Array, room: int, spare: int = 0) -> Array:
+    """Places of the highest ranks that fit `room`, and `spare` more, from the highest down."""
+    ranked = np.lexsort((numbers, -ranks))
+    return ranked[: np.searchsorted(sizes[ranked].cumsum(), room, "right") + spare]

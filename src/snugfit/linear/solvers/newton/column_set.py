@@ -8,7 +8,7 @@ import numpy as np
 import scipy.linalg
 
 from snugfit.linear.backends.quadratic import Quadratic, minimise
-from snugfit.linear.objective.primal_certificate import safely_zero
+from snugfit.linear.objective.certificate import safely_zero
 from snugfit.linear.solvers.newton.costs import Schedule
 from snugfit.linear.solvers.newton.curvature import Columns, Curvature, Wish
 from snugfit.linear.solvers.newton.points import Point

@@ -12,9 +12,10 @@ from snugfit.memory.arrays import Array
 
 NARROW = 2500  # features, up to which one Gram matrix covers them all
 LEAST_SIDE = 200
-_GRAM_COPIES, _ROOM_SHARE = 3, 0.5
+_GRAM_COPIES, _ROOM_SHARE = 3, 0.4
 _DENSE_ENTRY, _SPARSE_ENTRY, _ROW, _SPARSE_PAIR, _MULTIPLY_ADD = 0.7, 4.0, 60.0, 2.0, 0.06
 _UNNOTICED = 2e7
+_SUM, _GRAM_SUM, _GROUP_SHARE = 2.0, 6.0, 0.1  # to start and combine one; and their share of a pass
 _FIRST_ROWS_PER_VARIABLE, _GROWTH, _SLOW_GROWTH = 4, 1.5, 1.03
 _GOOD_PROGRESS = 0.25  # a step that leaves no more of the decrement needs no better curvature
 
@@ -51,6 +52,14 @@ class Costs(NamedTuple):
     def of_gram(self, side: int, rows: float) -> float:
         row = self._row_by_pairs(side) if self.by_pairs(side) else self._row_by_blas(side)
         return rows * row + _MULTIPLY_ADD * side**3 / 3
+
+    def group_rows(self, wishes: list[Wish]) -> float:
+        """How many rows repay a set of sums of their own."""
+        sums, work = _SUM * self.source.features * self.scores, self.of_pass
+        for wish in wishes:
+            sums += _GRAM_SUM * len(wish.blocks) * wish.side**2
+            work += len(wish.blocks) * self.of_gram(wish.side, min(wish.rows, self.source.rows))
+        return self.source.rows * sums / (_GROUP_SHARE * max(work, 1))
 
     def is_cheap(self, side: int) -> bool:
         return self.of_gram(side, self.source.rows) <= max(2 * self.of_pass, _UNNOTICED)
@@ -124,4 +133,6 @@ class Schedule:
         self._interval, self._steps = 0 if each_step else waiting, 0
         self._last_sample = sample
         sampled = not self.exact and sample < rows and total_curvature > 0
-        return Wish(blocks, sample / total_curvature if sampled else math.inf, self.exact)
+        return Wish(
+            blocks, sample / total_curvature if sampled else math.inf, self.exact, rows=sample
+        )

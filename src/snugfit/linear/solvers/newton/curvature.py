@@ -11,10 +11,10 @@ import numpy as np
 
 from snugfit.data.products import SquareSums
 from snugfit.data.rows import Rows
-from snugfit.linear.backends.backend import HeldColumns
+from snugfit.data.source import Source
+from snugfit.linear.backends.backend import Backend, HeldColumns
 from snugfit.linear.backends.gram import Chosen, Grams, SparseGrams, Variables
 from snugfit.linear.objective.loss import Slopes
-from snugfit.linear.solvers.task import Workspace
 from snugfit.memory.arrays import Array
 
 _DAMPING, _ROUGH_DAMPING = 1e-13, 1e-6  # shares of the diagonal that rounding may have taken
@@ -33,6 +33,7 @@ class Wish(NamedTuple):
     keep: float  # a row is sampled with this times its curvature as its chance
     precise: bool  # float64, and not float32
     diagonal: bool = False  # of all the variables, beside the blocks
+    rows: float = 0.0  # about how many the sample will have
     held: HeldColumns | None = None  # where the block's columns go, in place of their Gram matrix
 
     @property
@@ -63,23 +64,16 @@ class Curvature(NamedTuple):
                 np.fill_diagonal(matrix, np.maximum(matrix.diagonal(), least))
 
 
-class Picked(NamedTuple):
-    rows: Array
-    factors: list[Array]
-    curvatures: Array  # of all the window's rows, for each score
-
-
 class CurvatureSum:
     def __init__(
         self,
         wish: Wish,
-        workspace: Workspace,
+        source: Source,
+        backend: Backend,
         columns: Columns,
         scores: int,
         pairs: bool,
-        threads: int,
     ) -> None:
-        source = workspace.source
         self._wish, self._width = wish, source.features + 1
         features = np.unique(np.concatenate([block % self._width for block in wish.blocks]))
         features = features[features < source.features]
@@ -96,16 +90,15 @@ class CurvatureSum:
         self._grams: Grams = (
             SparseGrams(chosen, lists, source.features, scores)
             if pairs
-            else workspace.backend.grams(
-                chosen, lists, source.features, np.float64 if wish.precise else np.float32, threads
+            else backend.grams(
+                chosen, lists, source.features, np.float64 if wish.precise else np.float32
             )
         )
         wanted = wish.diagonal or wish.keep < math.inf
         self._squares = [SquareSums(source.layout, columns.shifts) for _ in range(scores * wanted)]
         self._totals = np.zeros(scores)
 
-    def pick(self, weights: Array, slopes: Slopes, seed: int) -> Picked:
-        """Choose the rows of a window. Any thread may."""
+    def add(self, rows: Rows, weights: Array, slopes: Slopes, seed: list[int]) -> None:
         curvatures = weights[:, np.newaxis] * slopes.curvature.reshape(weights.size, -1)
         curvatures[~np.isfinite(curvatures)] = 0  # such a point is turned down for its value
         boosts = np.ones((weights.size, 1))
@@ -118,19 +111,16 @@ class CurvatureSum:
             chances = np.minimum(self._wish.keep * sizes, 1)
             drawn = np.random.default_rng(seed).random((weights.size, 1)) < chances
             boosts = np.divide(1, chances, out=np.zeros(chances.shape), where=drawn)
-        rows = np.flatnonzero((curvatures * boosts).any(axis=1))
-        factors = [np.sqrt(curvatures[rows] * boosts[rows])]
+        picks = np.flatnonzero((curvatures * boosts).any(axis=1))
+        factors = [np.sqrt(curvatures[picks] * boosts[picks])]
         if slopes.coupling is not None:
             factors.append(
-                slopes.coupling[rows] * np.sqrt(weights[rows, np.newaxis] * boosts[rows])
+                slopes.coupling[picks] * np.sqrt(weights[picks, np.newaxis] * boosts[picks])
             )
-        return Picked(rows, factors, np.ascontiguousarray(curvatures.T))
-
-    def add(self, rows: Rows, picked: Picked) -> None:
-        self._grams.add(rows, picked.rows, picked.factors)
-        self._totals += picked.curvatures.sum(axis=1)
-        for squares, curvatures in zip(self._squares, picked.curvatures, strict=False):
-            squares.add(rows, curvatures)
+        self._grams.add(rows, picks, factors)
+        self._totals += curvatures.sum(axis=0)
+        for squares, own in zip(self._squares, curvatures.T, strict=False):
+            squares.add(rows, np.ascontiguousarray(own))
 
     def finish(self) -> Curvature:
         wish, grams, matrices, diagonal = self._wish, iter(self._grams.finish()), [], None
@@ -154,11 +144,8 @@ class ColumnDelivery:
         self._blocks, self._held = wish.blocks, held
         held.choose(wish.blocks[0], columns.shifts)
 
-    def pick(self, weights: Array, slopes: Slopes, seed: int) -> Picked:
-        return Picked(np.empty(0), [], np.nan_to_num(weights * slopes.curvature, posinf=0))
-
-    def add(self, rows: Rows, picked: Picked) -> None:
-        self._held.add(rows, picked.curvatures)
+    def add(self, rows: Rows, weights: Array, slopes: Slopes, seed: list[int]) -> None:
+        self._held.add(rows, np.nan_to_num(weights * slopes.curvature, posinf=0))
 
     def finish(self) -> Curvature:
         return Curvature(self._blocks, [], None, _ROUGH_DAMPING, False)

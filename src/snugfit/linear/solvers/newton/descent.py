@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from snugfit.linear.objective.bounds import SUM_ROUNDING, Bounds
+from snugfit.linear.objective.certificate import next_probe
 from snugfit.linear.objective.penalty import inner
 from snugfit.linear.solvers.newton.column_set import CrowdedError
 from snugfit.linear.solvers.newton.costs import Schedule
@@ -96,7 +97,7 @@ class Descent:
         point = yield Request(
             variables, self._kinks.width, self._probe, wish, self._kinks.centres()
         )
-        self._probe = min(max(2 * point.certified.shrinkage, 1e-8), 0.5)
+        self._probe = next_probe(point.certified)
         self._offer(point, point.certified.bounds)
         return point
 

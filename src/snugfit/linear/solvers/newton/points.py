@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from snugfit.linear.objective.primal_certificate import Certified
+from snugfit.linear.objective.certificate import Certified
 from snugfit.linear.solvers.newton.curvature import Curvature, Wish
 from snugfit.memory.arrays import Array
 

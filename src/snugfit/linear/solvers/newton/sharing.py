@@ -47,4 +47,6 @@ class Sharing:
         if block.size > self._most_side:
             return first
         precise, diagonal = first.precise or second.precise, first.diagonal or second.diagonal
-        return Wish([block], max(first.keep, second.keep), precise, diagonal)
+        return Wish(
+            [block], max(first.keep, second.keep), precise, diagonal, max(first.rows, second.rows)
+        )

@@ -6,43 +6,35 @@ from functools import partial
 
 import numpy as np
 
+from snugfit.execution.columns import SampleMeans, SquaresAbout
+from snugfit.execution.executor import Runner
+from snugfit.execution.footprint import Footprint
 from snugfit.linear.backends.quadratic import load_quadratic_kernels
 from snugfit.linear.solvers.checkpoint import Fill, State
-from snugfit.linear.solvers.duals import Duals
 from snugfit.linear.solvers.newton.column_set import ColumnSet
-from snugfit.linear.solvers.newton.costs import Schedule, is_narrow
+from snugfit.linear.solvers.newton.costs import Costs, Schedule, is_narrow
 from snugfit.linear.solvers.newton.curvature import Columns
 from snugfit.linear.solvers.newton.descent import Descent, Visits
-from snugfit.linear.solvers.newton.gradient_pass import Entry, Question
+from snugfit.linear.solvers.newton.gradient_pass import Entry, GradientPass, load_pass_kernels
 from snugfit.linear.solvers.newton.held_column_set import LEAST_COLUMNS, HeldColumnSet
 from snugfit.linear.solvers.newton.kinks import Narrowing, Recentring
-from snugfit.linear.solvers.newton.passes import LocalPasses, Passes, costs_of, load_pass_kernels
 from snugfit.linear.solvers.newton.points import Point, Stepper
 from snugfit.linear.solvers.newton.quasi_newton import QuasiNewton, block_side
 from snugfit.linear.solvers.newton.sharing import Sharing
-from snugfit.linear.solvers.newton.sizes import shape_within
-from snugfit.linear.solvers.newton.spread_passes import SpreadPasses
-from snugfit.linear.solvers.plan import Plan, reserve_plan
+from snugfit.linear.solvers.newton.sizes import Plan, plan_within
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
-from snugfit.runtime.blas import serial_blas
 
 _NONE = np.empty((0, 0))
 
 
 class Newton:
-    def __init__(self, tasks: list[Task], workspace: Workspace, plan: Plan) -> None:
-        self.tasks = tasks[: plan.shape.tasks]
-        self._workspace, self._plan = workspace, plan
+    def __init__(self, tasks: list[Task], workspace: Workspace, plan: Plan, run: Runner) -> None:
+        self.tasks = tasks[: plan.tasks]
+        self._workspace, self._plan, self._run = workspace, plan, run
         self._rng = np.random.default_rng(workspace.seed)
-        self._centres: dict[int, Duals] = {}
-        self._passes: Passes = (
-            SpreadPasses(workspace, self.tasks)
-            if workspace.source.worker_room
-            else LocalPasses(workspace, plan, self._centres)
-        )
         self._columns = self._survey()
-        self._sharing = Sharing(self.tasks, plan.shape.fast)
+        self._sharing = Sharing(self.tasks, plan.side)
         self._leads: dict[object, Array] = {}
         self._points: dict[Task, Point] = {}  # the latest, without their curvature
         self._searches = {task: self._search(task) for task in self.tasks}
@@ -51,9 +43,10 @@ class Newton:
     @np.errstate(all="ignore")  # what overflows is turned down by its value
     def run_pass(self, tasks: list[Task]) -> None:
         question = self._question(tasks)
-        answer = self._passes.answer(question)
+        answer = self._run(question)
+        self._workspace.placement.hear(answer.use)
         asking = [self.tasks[entry.number] for entry in question.entries]
-        self._points |= dict(zip(asking, answer.points(question, self._columns), strict=True))
+        self._points |= dict(zip(asking, question.points(answer, self._columns), strict=True))
         made = {self.tasks[number]: each for number, each in answer.curvatures.items()}
         del question, answer
         with self._workspace.job.timeline.phase("solving"):
@@ -78,16 +71,14 @@ class Newton:
     def close(self) -> None:
         for held in (self._searches, self._requests, self._points, self._leads):
             held.clear()
-        for centres in self._centres.values():
-            centres.close()
-        del self._passes, self._columns, self._sharing
+        del self._columns, self._sharing
 
     def _survey(self) -> Columns:
         centred = self.tasks[0].problem.fit_intercept
-        shifts = self._passes.means() if centred else np.zeros(self._workspace.source.features)
-        return Columns(shifts, np.sqrt(self._passes.squares(shifts)))
+        shifts = self._run(SampleMeans()) if centred else np.zeros(self._workspace.source.features)
+        return Columns(shifts, np.sqrt(self._run(SquaresAbout(shifts))[2]))
 
-    def _question(self, tasks: list[Task]) -> Question:
+    def _question(self, tasks: list[Task]) -> GradientPass:
         """A task whose last point still holds keeps that."""
         wishes = self._sharing.merge({t: wish for t in tasks if (wish := self._requests[t].wish)})
         entries, riders, last, self._points = [], [], self._points, {}
@@ -104,14 +95,16 @@ class Newton:
                 self._workspace.job.bytes_to_working_set += 8 * wish.side**2
         shifts, seed = self._columns.shifts, int(self._rng.integers(2**63))
         offsets = np.array([x for e in entries for x in e.request.variables[:, :-1] @ shifts])
-        return Question(entries, riders, offsets, self._columns if wishes else None, seed)
+        columns = self._columns if wishes else None
+        return GradientPass(entries, riders, offsets, columns, seed, self._workspace.placement)
 
     def _search(self, task: Task) -> Visits:
-        problem, columns, shape = task.problem, self._columns, self._plan.shape
-        costs, source, held = costs_of(self._workspace, problem), self._workspace.source, None
+        problem, columns, plan = task.problem, self._columns, self._plan
+        source, backend, held = self._workspace.source, self._workspace.backend, None
+        costs = Costs(source, problem.scores, backend.sums_by_group)
         if problem.penalty.has_corner and problem.scores == len(self.tasks) == 1:
-            held = self._workspace.backend.held_columns(source, min(LEAST_COLUMNS, source.features))
-        proximal = task.has_kinks and block_side(source.features, 1, shape.fast) <= source.features
+            held = backend.held_columns(source, min(LEAST_COLUMNS, source.features))
+        proximal = task.has_kinks and block_side(source.features, 1, plan.side) <= source.features
         schedule = Schedule(
             costs,
             constant=task.has_constant_curvature,
@@ -123,9 +116,9 @@ class Newton:
             if held:
                 yield HeldColumnSet(task, columns, schedule, held)
             if problem.penalty.has_corner:
-                yield ColumnSet(task, columns, schedule, shape.fast, self._leads)
+                yield ColumnSet(task, columns, schedule, plan.side, self._leads)
                 self._sharing.leave(task)
-            yield QuasiNewton(task, columns, schedule, shape.fast, shape.history)
+            yield QuasiNewton(task, columns, schedule, plan.side, plan.history)
 
         polish = not held and costs.is_tiny(problem.scores * (columns.norms.size + 1))
         mean_square = columns.norms @ columns.norms * task.view.total_weight / source.used_rows**2
@@ -136,14 +129,20 @@ class Newton:
 @contextmanager
 def open_newton(tasks: list[Task], workspace: Workspace, room: int) -> Iterator[Newton]:
     source, problems = workspace.source, [task.problem for task in tasks]
-    if not source.worker_room:
-        centred = tasks[0].has_kinks and not is_narrow(source.features, room)
-        load_pass_kernels(workspace, problems, centred=centred)
+    centred = tasks[0].has_kinks and not is_narrow(source.features, room)
+    is_expensive = not Costs(source, 1).is_cheap(source.features + 1)
+    rough = not workspace.backend.sums_by_group or problems[0].scores > 1 or is_expensive
+    base = Footprint(
+        solver=workspace.placement.working_bytes,
+        row_vectors=centred,
+        repeats=True,
+        load_kernels=partial(load_pass_kernels, problems, rough, centred),
+    )
     with workspace.job.loading_kernels():
         load_quadratic_kernels(corner=any(problem.penalty.has_corner for problem in problems))
+    plan_for, purpose = partial(plan_within, tasks, source, base), workspace.purpose
     with (
-        reserve_plan(workspace, room, partial(shape_within, tasks, source)) as plan,
-        serial_blas(),
-        closing(Newton(tasks, workspace, plan)) as solver,
+        workspace.executor.open(plan_for, room, purpose) as (plan, run),
+        closing(Newton(tasks, workspace, plan, run)) as solver,
     ):
         yield solver

@@ -1,0 +1,194 @@
+"""One call on all the workers at once, which talk to each other over Dask's own connections.
+
+The request goes down a binary tree of workers, and the results are combined on their way up. So
+the client sends one message and gets one, however many workers there are. Calls run on threads of
+their own: as tasks, those of two clients could each hold a worker that the other waits for.
+"""
+
+import asyncio
+import pickle
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from snugfit.memory.arrays import Array
+
+_NUMBERS_AT_ONCE = 2**18
+
+
+class Call(NamedTuple):
+    name: str  # starts with the key of the client's data
+    addresses: list[str]  # by rank
+    work: Callable[["Peers", bytes], Any]
+    request: bytes
+
+
+class AbortedError(Exception):
+    """The call has failed on another worker."""
+
+
+class _Mailbox:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.letters: dict[int, deque[bytes]] = defaultdict(deque)  # by sender
+        self.error: BaseException | None = None
+        self.running: asyncio.Future[bytes] | None = None
+
+    def fail(self, error: BaseException) -> None:
+        with self.changed:
+            self.error = self.error or error
+            self.changed.notify_all()
+
+    def wait_for(self, has_come: Callable[[], object]) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: self.error or has_come())
+        if self.error:
+            raise self.error
+
+
+# By call and address, since workers may be threads of one process.
+_mailboxes: dict[tuple[str, str], _Mailbox] = defaultdict(_Mailbox)
+_ended: deque[tuple[str, str]] = deque(maxlen=1000)  # a message may outlast its call
+
+
+class Peers:
+    """What a call's work has of the other workers. Its methods block."""
+
+    def __init__(self, worker: Any, call: Call, rank: int) -> None:
+        self.worker, self.rank, self._call = worker, rank, call
+        self._mailbox = _mailboxes[call.name, worker.address]
+        self._comms: dict[int, Any] = {}
+        children = range(2 * rank + 1, min(2 * rank + 3, len(call.addresses)))
+        self._replies = [self._start(self._ask(child)) for child in children]
+
+    def results_below(self) -> Iterator[Any]:
+        """Those of this worker's children in the tree."""
+        while self._replies:
+            self._mailbox.wait_for(self._replies[0].done)
+            yield pickle.loads(self._replies.pop(0).result())
+
+    def all_reduce(self, vector: Array) -> None:
+        """Add up every worker's `vector`, by recursive doubling. All get the same bits."""
+        count, rank = len(self._call.addresses), self.rank
+        paired = 1 << count.bit_length() - 1  # those past a power of two go through a partner
+        for start in range(0, vector.size, _NUMBERS_AT_ONCE):
+            part = vector[start : start + _NUMBERS_AT_ONCE]
+            if rank >= paired:
+                self._send(rank - paired, part)
+                part[:] = self._receive(rank - paired)
+                continue
+            if rank + paired < count:
+                part += self._receive(rank + paired)
+            for bit in range(paired.bit_length() - 1):
+                self._send(rank ^ 1 << bit, part)
+                part += self._receive(rank ^ 1 << bit)
+            if rank + paired < count:
+                self._send(rank + paired, part)
+
+    def close(self) -> None:
+        for rank, comm in self._comms.items():
+            self.worker.rpc.reuse(self._call.addresses[rank], comm)
+
+    def _send(self, rank: int, numbers: Array) -> None:
+        letter = {"name": self._call.name, "sender": self.rank, "numbers": numbers.tobytes()}
+        sent = self._start(self._write(rank, {"op": "snugfit_post", "reply": False, **letter}))
+        self._mailbox.wait_for(sent.done)
+
+    def _receive(self, rank: int) -> Array:
+        letters = self._mailbox.letters[rank]
+        self._mailbox.wait_for(letters.__len__)
+        return np.frombuffer(letters.popleft())
+
+    def _start(self, coroutine: Any) -> Future[Any]:
+        mailbox = self._mailbox
+
+        def tell(future: Future[Any]) -> None:
+            with mailbox.changed:
+                if error := AbortedError() if future.cancelled() else future.exception():
+                    mailbox.fail(error)
+                mailbox.changed.notify_all()
+
+        future = asyncio.run_coroutine_threadsafe(coroutine, self.worker.loop.asyncio_loop)
+        future.add_done_callback(tell)
+        return future
+
+    async def _write(self, rank: int, message: dict[str, Any]) -> None:
+        if rank not in self._comms:
+            self._comms[rank] = await self.worker.rpc.connect(self._call.addresses[rank])
+        await self._comms[rank].write(message)
+
+    async def _ask(self, rank: int) -> bytes:
+        peer = self.worker.rpc(self._call.addresses[rank])
+        return unwrap(await peer.snugfit_serve(call=pickle.dumps(self._call), rank=rank))
+
+
+def listen(worker: Any) -> None:
+    """Let this worker's peers reach it."""
+    worker.handlers["snugfit_serve"] = partial(serve, dask_worker=worker)
+    worker.handlers["snugfit_post"] = partial(_post, worker.address)
+
+
+async def serve(call: bytes, rank: int, dask_worker: Any) -> tuple[bool, bytes]:
+    """Whether it went well, and the pickled result or error. Dask would log a raised one."""
+    asked: Call = pickle.loads(call)
+    del call
+    if (place := (asked.name, dask_worker.address)) in _ended:
+        return False, pickle.dumps(AbortedError())
+    peers, done = Peers(dask_worker, asked, rank), Future[tuple[bool, bytes]]()
+
+    def work() -> None:
+        try:
+            done.set_result((True, cloudpickle.dumps(asked.work(peers, asked.request))))
+        except Exception as error:
+            done.set_result((False, _pickled(error)))
+
+    _mailboxes[place].running = running = asyncio.wrap_future(done)  # type: ignore[arg-type]
+    threading.Thread(target=work, name="snugfit", daemon=True).start()
+    try:
+        return await asyncio.shield(running)
+    finally:
+        peers.close()
+        _ended.append(place)
+        _mailboxes.pop(place, None)
+
+
+def unwrap(reply: tuple[bool, bytes]) -> bytes:
+    if not reply[0]:
+        raise pickle.loads(reply[1])
+    return reply[1]
+
+
+async def abort(name: str, dask_worker: Any) -> None:
+    """Stop a call's work on this worker, and wait until it has ended."""
+    _ended.append(place := (name, dask_worker.address))
+    if mailbox := _mailboxes.pop(place, None):
+        mailbox.fail(AbortedError())
+        if mailbox.running:
+            await mailbox.running
+
+
+def abort_all(key: str) -> None:
+    for (name, _), mailbox in list(_mailboxes.items()):
+        if name.startswith(key):
+            mailbox.fail(AbortedError())
+
+
+def _post(address: str, name: str, sender: int, numbers: bytes) -> None:
+    if (name, address) in _mailboxes or (name, address) not in _ended:
+        mailbox = _mailboxes[name, address]
+        with mailbox.changed:
+            mailbox.letters[sender].append(numbers)
+            mailbox.changed.notify_all()
+
+
+def _pickled(error: Exception) -> bytes:
+    with suppress(Exception):
+        return cloudpickle.dumps(error)
+    return pickle.dumps(RuntimeError(repr(error)))

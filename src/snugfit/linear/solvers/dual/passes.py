@@ -1,0 +1,262 @@
+"""The passes of dual ascent: the sweep, and those that read or set what it keeps by the rows."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snugfit.data.rows import copy_rows, score_rows, sum_rows
+from snugfit.data.source import Source
+from snugfit.data.windows import Window
+from snugfit.execution.executor import Pass
+from snugfit.execution.shard import Shard
+from snugfit.execution.sweep import Share, load_sweep_kernels, sweep
+from snugfit.linear.backends import batches
+from snugfit.linear.backends.ascent import Batch
+from snugfit.linear.objective import certificate
+from snugfit.linear.objective.problem import Problem
+from snugfit.linear.solvers.dual.features import Occurring
+from snugfit.linear.solvers.dual.replica import Replica
+from snugfit.linear.solvers.dual.working_set import Candidates
+from snugfit.linear.solvers.task import View
+from snugfit.memory.arrays import Array
+from snugfit.runtime.reproducible import ROUNDING
+
+_ROWS_AT_ONCE = 2**14  # whose temporaries stay in the CPU's cache
+
+
+class Request(NamedTuple):
+    """What one task wants of a sweep."""
+
+    number: int
+    problem: Problem
+    view: View
+    thetas: Array  # the least, for each tier
+    momentum: float
+    margin: float
+    probe: float
+    rounded: float  # Σ step_norm² over the passes so far
+    candidates: Candidates | None  # empty, if a working set wants some
+
+
+class Sums(NamedTuple):
+    groups: Array
+    step_square: float  # ‖C Δa‖²
+    candidates: Candidates | None
+
+
+class Reply(NamedTuple):
+    coef: Array  # the certified weights. They may change with the next pass
+    intercept: float
+    certified: certificate.Certified
+    rounded: float
+    mass: float  # C Σ |a|
+    margin_cost: float  # what a margin of 1 would add to the gap
+    candidates: Candidates | None
+
+
+@dataclass
+class Sweep(Pass[list[Sums]]):
+    """Update every dual once, and certify the new duals with the weights of before."""
+
+    requests: list[Request]
+    batches: int
+    seed: int
+
+    def run(self, shard: Shard) -> list[Sums]:
+        steppers = [_Stepper(request, shard) for request in self.requests]
+        sweep(shard, list(steppers), self.batches, self.seed)
+        return [stepper.sums() for stepper in steppers]
+
+    def combine(self, first: list[Sums], second: list[Sums]) -> list[Sums]:
+        for ours, theirs in zip(first, second, strict=True):
+            if ours.candidates and theirs.candidates:
+                ours.candidates.merge(theirs.candidates)
+        return [
+            Sums(
+                ours.groups + theirs.groups, ours.step_square + theirs.step_square, ours.candidates
+            )
+            for ours, theirs in zip(first, second, strict=True)
+        ]
+
+    def finish(self, total: list[Sums], shard: Shard) -> list[Reply]:
+        return list(map(partial(_reply, shard), self.requests, total))
+
+
+class _Stepper:
+    def __init__(self, request: Request, shard: Shard) -> None:
+        self._request, self._replica = request, shard.kept(request.number)
+        self._duals = shard.row_vector(request.number)
+        replica, model = self._replica, self._replica.model
+        model.scalars[:], model.tiers[:] = model.scalars[0], model.tiers[0]
+        model.tiers["theta"] = np.maximum(request.thetas, _RELAXING * model.tiers["theta"])
+        intercept = float(model.scalars["intercept"][0])
+        replica.given = replica.given._replace(margin=request.margin, intercept=intercept)
+        # By block, so that the order of the sums does not depend on the threads.
+        self._groups = np.zeros((shard.source.block_rows.size, 2, 5))
+        self._steps = np.zeros(shard.source.block_rows.size)
+
+    def begin(self, barrier: Array, thread: int) -> None:
+        replica = self._replica
+        given, features, model = replica.given, replica.features, replica.model
+        if not replica.cleared[thread]:
+            batches.clear_sums(given, features, model.sums[thread])
+            replica.cleared[thread] = True
+        batches.begin(given, features, model, self._request.momentum, barrier, thread)
+
+    def load(self, window: Window) -> tuple[Batch, Array, Array]:
+        batch = Batch(window.rows, *self._request.view.of(window), self._duals.read(window))
+        return batch, np.empty(window.count), batch.duals.copy()
+
+    def advance(self, loaded: Any, share: Share, start: int, end: int) -> None:
+        replica, loss = self._replica, self._request.problem.loss
+        state = replica.given, replica.features, replica.model
+        batches.advance(loss, *state, *loaded[:2], share, start, end)
+
+    def change(self, batch: int) -> Array:
+        features = self._replica.features
+        top = (batch + 1 & ~batch).bit_length() - 1
+        return self._replica.model.change[: 1 + features.chunks[features.due[top]]]
+
+    def unload(self, window: Window, loaded: Any) -> None:
+        (batch, scores, before), request = loaded, self._request
+        self._duals.write(window, batch.duals)
+        count = max(1, _ROWS_AT_ONCE * window.blocks.size // max(1, window.count))
+        for first in range(0, window.blocks.size, count):
+            blocks, bounds = window.blocks[first:][:count], window.bounds[first:][: count + 1]
+            some, bounds = slice(bounds[0], bounds[-1]), bounds - bounds[0]
+            costs, duals = request.problem.C * batch.weights[some], batch.duals[some]
+            rows = certificate.Scored(batch.targets[some], costs, scores[some], duals)
+            self._groups[blocks] = certificate.group_sums(
+                request.problem, rows, request.probe, are_slopes=False, parts=bounds
+            )
+            self._steps[blocks] = np.add.reduceat(
+                (costs * (duals - before[some])) ** 2, bounds[:-1]
+            )
+        if request.candidates:
+            request.candidates.offer(request.problem.loss, batch, scores, window.row_numbers())
+
+    def sums(self) -> Sums:
+        return Sums(self._groups.sum(axis=0), float(self._steps.sum()), self._request.candidates)
+
+
+_RELAXING = 0.7  # of a θ that an overshoot has raised, in each pass
+
+
+@np.errstate(all="ignore")
+def _reply(shard: Shard, request: Request, sums: Sums) -> Reply:
+    replica: Replica = shard.kept(request.number)
+    given, problem = replica.given, request.problem
+    # Each row's term is rounded once in a pass, and the errors add up like noise.
+    rounded = request.rounded + max(given.step_norm * given.step_norm, sums.step_square)
+    total = float(certificate.total_duals(sums.groups)[0])
+    over = partial(replica.over_pieces, shard, total, ROUNDING * math.sqrt(given.rows * rounded))
+    certified = certificate.certify(problem, sums.groups, request.probe, over)
+    cost = sum(over(lambda p: float(np.abs(p.coef[:, 0]) @ p.norms**2))) if given.high else 0.0
+    coef = replica.model.table["frozen"]
+    mass = float(np.abs(sums.groups[:, 3]).sum())
+    return Reply(
+        coef, given.intercept, certified, rounded, mass, given.high * cost, sums.candidates
+    )
+
+
+@dataclass
+class Start(Pass[None]):
+    """Give each of these tasks its replicas."""
+
+    constants: dict[int, batches.Constants]
+    features: batches.Features
+
+    def run(self, shard: Shard) -> None:
+        for number, given in self.constants.items():
+            replica = Replica(given, self.features, shard.source.features, shard.team.size)
+            shard.state[number] = replica
+
+
+@dataclass
+class OnReplica(Pass[None]):
+    """Call a method of a task's replicas that changes them all, or else one that reads one."""
+
+    number: int
+    method: Callable[..., Any]
+    arguments: tuple[Any, ...] = ()
+    reads: bool = False
+
+    def run(self, shard: Shard) -> None:
+        if not self.reads:
+            self.method(shard.kept(self.number), *self.arguments)
+
+    def finish(self, total: None, shard: Shard) -> Any:
+        return self.method(shard.kept(self.number), *self.arguments) if self.reads else None
+
+
+@dataclass
+class SomeDuals(Pass[Array]):
+    """Read a task's duals of some ascending rows, after setting them if `values` are given."""
+
+    number: int
+    rows: Array
+    values: Array | None = None
+
+    def run(self, shard: Shard) -> Array:
+        shard.kept(self.number)
+        if self.values is None:
+            return shard.row_vector(self.number).get(self.rows)
+        shard.row_vector(self.number).set(self.rows, self.values)
+        return np.zeros(0)
+
+    def combine(self, first: Array, second: Array) -> Array:
+        return first + second
+
+
+@dataclass
+class Correlations(Pass[Array]):
+    """C Σ a x, and then C Σ a. Given weights, the duals are first set to their losses' slopes."""
+
+    number: int
+    problem: Problem
+    view: View
+    weights: tuple[Array, float] | None
+    smoothing: float
+
+    def run(self, shard: Shard) -> Array:
+        shard.kept(self.number)
+        shard.row_vector(self.number)
+        return shard.reduce(partial(self._sum, shard), self.combine, shard.rows_per_sum)
+
+    def combine(self, first: Array, second: Array) -> Array:
+        return np.add(first, second, first)
+
+    @np.errstate(all="ignore")
+    def _sum(self, shard: Shard, windows: Iterator[Window]) -> Array:
+        total, stored = np.zeros(shard.source.features + 1), shard.row_vector(self.number)
+        for window in windows:
+            targets, weights = self.view.of(window)
+            if self.weights:
+                score_rows(window.rows, *self.weights, scores := np.empty(window.count))
+                slopes = self.problem.loss.slopes(targets, scores, self.smoothing)
+                stored.write(window, np.where(weights > 0, slopes.duals, 0))
+            sum_rows(window.rows, terms := self.problem.C * weights * stored.read(window), total)
+            total[-1] += terms.sum()
+        return total
+
+
+def load_kernels(losses: list[Any], warm: bool, selects: bool, source: Source) -> None:
+    rows, nothing, none = source.layout.allocate(0, 0), np.empty(0), np.empty(0, np.int64)
+    features = Occurring(0.0, np.empty(0, "u4"), *np.empty((3, 0), "f4")).in_tiers(1)
+    given = batches.Constants(0.0, 0.0, 0.0, 0.0, True, 0.0, 0.0, 0.0, 1, 0.0, 0.0)
+    state, broken = (given, features, Replica(given, features, 0, 1).model), np.ones(32, np.intp)
+    load_sweep_kernels()
+    certificate.load_certificate_kernel()
+    batches.clear_sums(given, features, np.empty(1))
+    batches.begin(*state, 0.0, broken, 0)
+    for loss in losses:
+        batch, share = Batch(rows, nothing, nothing, nothing), Share(broken, 0, 0, none, none)
+        batches.advance(loss, *state, batch, nothing, share, 0, 0)
+    if warm:
+        score_rows(rows, nothing, 0.0, nothing)
+    if selects:
+        copy_rows(rows, none, rows, none)

@@ -1,0 +1,93 @@
+"""Solving a working set of rows between passes, by sequential ascent or on a GPU."""
+
+import numpy as np
+
+from snugfit.execution.columns import RowNorms
+from snugfit.linear.backends.ascent import Live, scores_of
+from snugfit.linear.solvers.dual.features import Occurring
+from snugfit.linear.solvers.dual.replica import Iterate
+from snugfit.linear.solvers.dual.working_set import Candidates, Members, priorities
+from snugfit.linear.solvers.task import Task, Workspace
+from snugfit.memory.arrays import Array
+
+COLUMN_BYTES = 7 * 8
+# A solve makes at most as many updates as this many passes, or as touch this many entries.
+_MOST_PASSES, _LEAST_ENTRIES, _ENTRIES_PER_ROW = 4, 20_000_000, 30
+_MOST_THETA = 0.4  # of a feature's curvature, that the proximal term takes
+# Within a solve the intercept is the weight of a constant feature s, by the method of multipliers.
+# That converges fast once s² is about ‖mean x‖² plus the inverse of the objective's curvature in
+# the intercept. These factors took the fewest passes in trials.
+_OF_SQUARED_MEAN, _OF_MEAN_SQUARE, _OF_INVERSE_CURVATURE = 0.5, 0.02, 15.0
+
+
+class Subproblem:
+    def __init__(
+        self, task: Task, workspace: Workspace, found: Occurring, norms: RowNorms, tasks: int
+    ) -> None:
+        """It shares the backend with as many as there are `tasks`."""
+        self._task, self._problem, self._workspace = task, task.problem, workspace
+        source, penalty = workspace.source, task.problem.penalty
+        self._proximal: Array | None = None
+        response = 1.0  # how much x·w changes as a typical row is added to v, as a share of x·x
+        if penalty.has_corner or not source.layout.dense:
+            squares = found.norms.astype(float) ** 2 + found.rows * found.means.astype(float) ** 2
+            # Just enough that frequent features leave a typical row's step well conditioned.
+            thetas = np.minimum(found.counts.sum() / found.rows / found.counts, _MOST_THETA)
+            held = np.maximum(task.row_curvature(found.rows) * squares * thetas - penalty.l2, 0)
+            self._proximal = np.full(source.features, 1 - penalty.l2, float)
+            self._proximal[found.columns] = held
+            response = float((squares / (held + penalty.l2)).sum() / (squares.sum() or 1))
+        self._live = Live(np.empty(0), None if self._proximal is None else penalty.dead_zone)
+        self._stride = _OF_SQUARED_MEAN * norms.square_of_mean + _OF_MEAN_SQUARE * norms.mean_square
+        self._stride *= response
+        self.rng = np.random.default_rng(workspace.seed)
+        self._solver = workspace.backend.row_solver(
+            task.problem, self._live, source, self.rng, tasks
+        )
+        self._numbers = np.empty(0, np.int64)
+
+    def solve(
+        self, candidates: Candidates, start: Iterate, mass: float, target: float
+    ) -> tuple[Iterate, Members]:
+        """Until the set's gap is `target`. `mass` is C Σ |a| over all the rows."""
+        members, survivors = candidates.choose(self._solver.capacity, self._numbers)
+        source, live, problem, null = (
+            self._workspace.source,
+            self._live,
+            self._problem,
+            self._task.null_model,
+        )
+        self._numbers, entry_bytes = members.numbers, source.layout.entry_bytes
+        self._workspace.job.bytes_to_working_set += entry_bytes * int(
+            members.lengths[survivors.size :].sum()
+        )
+        assert start.correlations is not None
+        live.table, live.intercept, live.total = start.correlations, start.intercept, start.total
+        if (held := self._proximal) is not None:
+            rates = 1 / (held + problem.penalty.l2)
+            live.table = np.column_stack([live.table + held * start.coef, rates]).reshape(-1)
+        # The curvature falls as the duals do, where rows are fitted well.
+        curvature = null.curvature * (
+            mass / null.slope
+            if mass > 0 and null.slope
+            else problem.C * self._task.view.total_weight
+        )
+        stride = (self._stride + _OF_INVERSE_CURVATURE / curvature) * problem.fit_intercept
+        row_cost = _ENTRIES_PER_ROW + source.entries / source.rows
+        allowed = max(_MOST_PASSES * source.rows, _LEAST_ENTRIES / row_cost)
+        self._solver.admit(members.batch, survivors)
+        while True:
+            live.intercept += stride * live.total
+            ranks = priorities(problem.loss, members.batch, scores_of(members.batch, live))
+            gap = float(ranks[moving := np.flatnonzero(ranks >= 0)].sum())
+            if allowed <= 0 or not gap > max(target / problem.C, 0):
+                break
+            allowed -= self._solver.improve(moving, gap, target / problem.C, stride)
+        self._solver.release()
+        coef = correlations = live.table
+        if held is not None:
+            levels = live.table[::2]
+            coef = (levels - levels.clip(*problem.penalty.dead_zone)) * rates
+            correlations = levels - held * start.coef
+        live.table = np.empty(0)
+        return Iterate(coef, live.intercept, correlations, live.total), members
