@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 
 from snugfit.data import arrays, source
+from snugfit.data.windows import WindowShape
 from snugfit.execution import shard
 from snugfit.linear.solvers import routes
 from snugfit.linear.solvers.dual import solver
 from snugfit.linear.solvers.newton import column_set, costs, sizes
 
+WITHIN = WindowShape.within
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # planning compiles many times
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs the GPU too
 if not Path("/dev/nvidiactl").exists():
@@ -47,7 +49,10 @@ def cramp(monkeypatch):
     def override(window_bytes, fast=None, spill=False):
         def cramped(self, rows, encode, job, footprint, threads, _):
             rows.keep_resident(3000)
-            start(self, rows, encode, job, footprint._replace(window=window_bytes), threads, spill)
+            start(self, rows, encode, job, footprint, threads, spill)
+
+        def within(rows, size, *others):
+            return WITHIN(rows, min(size, window_bytes), *others)
 
         def in_rounds(*arguments):
             made = plan(*arguments)
@@ -57,6 +62,7 @@ def cramp(monkeypatch):
             return made if fast is None else made._replace(working_set=fast)
 
         monkeypatch.setattr(shard.Shard, "__init__", cramped)
+        monkeypatch.setattr(WindowShape, "within", within)
         monkeypatch.setattr(solver, "_plan", in_rounds)
 
     return override
