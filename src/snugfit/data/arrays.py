@@ -1,6 +1,7 @@
 """NumPy arrays, memory maps and SciPy sparse matrices as blocks, without a copy of the whole."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import scipy.sparse
 from snugfit.data.dataset import is_frame
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout, Rows, kernel_type
-from snugfit.data.source import BLOCK_ENTRIES, BLOCK_ROWS, MAX_INDEX, Block, Source, block_starts
+from snugfit.data.source import BLOCK_ENTRIES, BLOCK_ROWS, MAX_INDEX, Block, Runs, Source, block_starts
 from snugfit.errors import InputError, NoRowsError
 from snugfit.memory import mapped
 from snugfit.memory.arrays import Array
@@ -120,6 +121,19 @@ class _ArraySource(Source):
     def read_labels(self, block: int) -> tuple[Array | None, Array | None]:
         return self._read_labels(slice(*self._starts[block : block + 2]))
 
+    def locate(self, blocks: Array) -> Iterator[Runs]:
+        whole = None if any(map(mapped.is_releasable, self._parts)) else self._whole()
+        if whole is None:
+            return super().locate(blocks)
+        rows = self.first_rows[blocks]
+        entries = rows * self.features if whole[0] is None else whole[0][rows]
+        starts = np.array([rows, entries, entries, rows, rows], np.int64)
+        return iter([Runs((*whole, self._y, self._weights), starts)])
+
+    def _whole(self) -> tuple[Array | None, ...] | None:
+        """The offsets, indices and values of all the rows, if they can be used as they are."""
+        raise NotImplementedError
+
     def _read_labels(self, rows: slice) -> tuple[Array | None, Array | None]:
         return (
             None if self._y is None else mapped.read(self._y[rows]),
@@ -171,6 +185,9 @@ class _DenseSource(_ArraySource):
         start, end = self._starts[first], self._starts[last + 1]
         return Block(self._read_rows(start, end), *self._read_labels(slice(start, end)))
 
+    def _whole(self) -> tuple[Array | None, ...] | None:
+        return (None, None, self._X.reshape(-1)) if self._X.flags.c_contiguous else None
+
     def _read_rows(self, start: int, end: int) -> Rows:
         values = mapped.read(self._X[start:end]).reshape(-1)
         return Rows(np.arange(0, values.size + 1, self.features), None, values)
@@ -196,6 +213,9 @@ class _SparseSource(_ArraySource):
         super().__init__([X.data, X.indices, X.indptr], np.array(starts), np.diff(first_entries))
         self.layout = Layout(dense=False, value_type=kernel_type(X.dtype))
         self._with_repeats: set[int] = set()  # first rows of blocks that name a column twice
+
+    def _whole(self) -> tuple[Array | None, ...] | None:
+        return None if self._with_repeats else (self._X.indptr, self._X.indices, self._X.data)
 
     def _read_rows(self, start: int, end: int) -> Rows:
         offsets = mapped.read(self._X.indptr[start : end + 1])

@@ -143,6 +143,15 @@ def sum_rows(rows: Rows, scales: Array, out: Array) -> None:
 
 
 @kernel
+def renumber(indices: Array, numbers: Array, out: Array) -> None:
+    """out[k] = numbers[indices[k]]. `out` may be `indices`."""
+    last = np.uint64(indices.size) - ONE
+    for entry in range(np.uint64(indices.size)):
+        prefetch(numbers, np.uint64(indices[min(entry + _PREFETCHED_ENTRIES, last)]))
+        out[entry] = numbers[unvectorised(np.uint64(indices[entry]))]
+
+
+@kernel
 def copy_rows(source: Rows, picks: Array, target: Rows, places: Array) -> None:
     """Copy the picked rows to these places in `target`, whose offsets leave room for them."""
     for k in range(picks.size):

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,13 @@ class Block(NamedTuple):
     @property
     def size(self) -> int:
         return self.rows.offsets.size - 1
+
+
+class Runs(NamedTuple):
+    """Where some blocks lie, within arrays that may hold much else."""
+
+    arrays: tuple[Array | None, ...]  # a block's five. Dense rows need no offsets
+    starts: Array  # in each array, of each block
 
 
 class Source(ABC):
@@ -112,6 +119,15 @@ class Source(ABC):
     def read(self, block: int) -> Block:
         """The block, whose arrays must not be changed."""
 
+    def locate(self, blocks: Array) -> Iterator[Runs]:
+        """These blocks in order, as many at a time as can be.
+
+        Python's work on each block by itself would keep other threads waiting for the GIL.
+        """
+        for number in blocks.tolist():
+            rows, labels, weights = self.read(number)
+            yield Runs((*rows, labels, weights), np.zeros((5, 1), np.int64))
+
     def reduce(
         self,
         work: Callable[["Source", Job], Result],
@@ -140,7 +156,7 @@ class Source(ABC):
         """The block's labels and weights."""
         return self.read(block)[1:]
 
-    def prefetch(self, blocks: Iterable[int]) -> None:  # noqa: B027
+    def prefetch(self, blocks: Array) -> None:  # noqa: B027
         """These blocks will be read soon."""
 
     def keep_resident(self, size: int) -> None:  # noqa: B027

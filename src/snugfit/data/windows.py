@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.source import Block, Source
+from snugfit.data.rows import renumber
+from snugfit.data.source import Runs, Source
 from snugfit.memory.arrays import Array, run_places
+from snugfit.memory.limits import MB
 
 LabelEncoder = Callable[[Array], Array]
 
-# Blocks are copied several at a time, since each call into NumPy contends for the GIL.
-_ENTRIES_AT_ONCE, _ENTRIES_PER_ROW = 2**18, 4
+_BYTES_AT_ONCE, _TEMPORARY_ROW_BYTES = 4 * MB, 64  # of the blocks that are read together
 
 
 class WindowShape(NamedTuple):
@@ -49,15 +50,9 @@ def shuffled(blocks: int, windows: int, rng: np.random.Generator) -> list[Array]
     return [drawn[drawn < blocks] for drawn in rng.permuted(stretches, axis=1).T]
 
 
-def reading_bytes(source: Source) -> int:
+def reading_bytes(source: Source, shape: WindowShape) -> int:
     """What filling a window may take beside the window."""
-    others = (_blocks_at_once(source) - 1) / source.block_rows.size
-    return source.read_bytes + int(others * (12 * source.entries + 24 * source.rows))
-
-
-def _blocks_at_once(source: Source) -> int:
-    largest = max(source.block_entries.max(), _ENTRIES_PER_ROW * source.block_rows.max())
-    return max(1, min(_ENTRIES_AT_ONCE // int(largest), source.block_rows.size))
+    return source.read_bytes + min(shape.size, _BYTES_AT_ONCE)
 
 
 class LabelWindow:
@@ -96,15 +91,12 @@ class LabelWindow:
     def _read(self) -> None:
         for place, number in enumerate(self.blocks.tolist()):
             labels, weights = self._source.read_labels(number)
-            self._copy_labels([labels], [weights], self.bounds[place : place + 2])
+            self._copy_labels(labels, weights, slice(*self.bounds[place : place + 2]))
 
-    def _copy_labels(
-        self, labels: list[Array | None], weights: list[Array | None], bounds: Array
-    ) -> None:
-        rows, given = slice(bounds[0], bounds[-1]), [each for each in labels if each is not None]
-        if self._encode and len(given) == len(labels):
-            self._targets[rows] = self._encode(np.concatenate(given))
-        _join(weights, np.diff(bounds).tolist(), self._weights[rows])
+    def _copy_labels(self, labels: Array | None, weights: Array | None, rows: slice) -> None:
+        if self._encode and labels is not None:
+            self._targets[rows] = self._encode(labels)
+        self._weights[rows] = 1 if weights is None else weights
 
 
 class Window(LabelWindow):
@@ -113,41 +105,51 @@ class Window(LabelWindow):
     def __init__(self, source: Source, shape: WindowShape, encode: LabelEncoder | None) -> None:
         super().__init__(source, shape, encode)
         self.rows = self._buffer = source.layout.allocate(shape.rows, shape.entries)
-        self._at_once = _blocks_at_once(source)
+        size = _TEMPORARY_ROW_BYTES * shape.rows + source.layout.entry_bytes * shape.entries
+        self._at_once = max(1, shape.blocks * min(shape.size, _BYTES_AT_ONCE) // size)
+
+    def renumber(self, numbers: Array) -> None:
+        """Replace each sparse entry's column by its entry in `numbers`."""
+        if (indices := self.rows.indices) is not None:
+            renumber(indices[: self.rows.offsets[self.count]], numbers, self._buffer.indices)
+            self.rows = self.rows._replace(indices=self._buffer.indices)
 
     def _read(self) -> None:
         numbers, source = self.blocks.tolist(), self._source
         consecutive = numbers and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
         if consecutive and (view := source.view(numbers[0], numbers[-1])):
             self.rows = view.rows._replace(offsets=view.rows.offsets.astype(np.uint64))
-            self._copy_labels([view.labels], [view.weights], self.bounds[[0, -1]])
+            self._copy_labels(view.labels, view.weights, slice(self.count))
             return
-        self.rows = self._buffer
+        self.rows, done = self._buffer, 0
         for start in range(0, len(numbers), self._at_once):
-            blocks = list(map(source.read, numbers[start : start + self._at_once]))
-            self._copy(blocks, self.bounds[start : start + len(blocks) + 1])
+            for runs in source.locate(self.blocks[start : start + self._at_once]):
+                self._copy(runs, self.bounds[done : (done := done + runs.starts.shape[1]) + 1])
         if self.rows.indices is not None and source.first_index:
             self.rows.indices[: self.rows.offsets[self.count]] -= np.uint32(source.first_index)
 
-    def _copy(self, blocks: list[Block], bounds: Array) -> None:
-        offsets, indices, values = self._buffer
-        rows, labels, weights = map(list, zip(*blocks, strict=True))
-        sizes = [int(each.offsets[-1]) for each in rows]
-        starts = np.cumsum([int(offsets[bounds[0]]), *sizes])
-        ends = offsets[bounds[0] + 1 : bounds[-1] + 1].view(np.int64)
-        np.concatenate([each.offsets[1:] for each in rows], out=ends, casting="unsafe")
-        ends += np.repeat(starts[:-1], np.diff(bounds))
-        if indices is not None:
-            _join([each.indices for each in rows], sizes, indices[starts[0] : starts[-1]])
-        if values is not None:
-            _join([each.values for each in rows], sizes, values[starts[0] : starts[-1]])
-        self._copy_labels(labels, weights, bounds)
+    def _copy(self, runs: Runs, bounds: Array) -> None:
+        (offsets, *entries, labels, weights), starts = runs
+        own, counts = self._buffer.offsets.view(np.int64), np.diff(bounds)
+        rows, first = slice(bounds[0], bounds[-1]), own[bounds[0]]
+        places = run_places(np.zeros(counts.size, np.int64), bounds - bounds[0])
 
+        def of_rows(array: Array | None, starts: Array) -> Array | None:
+            return None if array is None else array[places + starts.repeat(counts)]
 
-def _join(parts: list[Array | None], sizes: list[int], out: Array) -> None:
-    """None stands for ones."""
-    if all(part is None for part in parts):
-        out[:] = 1
-        return
-    whole = [np.ones(n, np.uint8) if p is None else p for p, n in zip(parts, sizes, strict=True)]
-    np.concatenate(whole, out=out, casting="unsafe")
+        ends = own[1:][rows]
+        if offsets is None:
+            ends[:] = np.arange(bounds[0] + 1, bounds[-1] + 1) * self._source.features
+        else:
+            ends[:] = of_rows(offsets, starts[0] + 1)
+            before = offsets[starts[0]].astype(np.int64)
+            sizes = ends[bounds[1:] - bounds[0] - 1] - before
+            ends += (first + sizes.cumsum() - sizes - before).repeat(counts)
+        sizes = np.diff(own[bounds]).tolist()
+        for array, at, out in zip(entries, starts[1:3].tolist(), self._buffer[1:], strict=True):
+            if out is not None and array is None:
+                out[first : ends[-1]] = 1
+            elif out is not None and array is not None:
+                parts = [array[a : a + size] for a, size in zip(at, sizes, strict=True)]
+                np.concatenate(parts, out=out[first : ends[-1]], casting="unsafe")
+        self._copy_labels(of_rows(labels, starts[3]), of_rows(weights, starts[4]), rows)

@@ -106,7 +106,7 @@ class Shard:
             for number in group.tolist():
                 self.team.check()
                 for upcoming in hands[number + 1 : number + 2]:
-                    self.source.prefetch(upcoming.tolist())
+                    self.source.prefetch(upcoming)
                 window.fill(hands[number])
                 yield window
                 done = next(filled)
@@ -137,7 +137,7 @@ class Shard:
 
         def work(number: int) -> Result:
             for upcoming in hands[number + threads :][:1]:
-                self.source.prefetch(upcoming.tolist())
+                self.source.prefetch(upcoming)
             with self.windows.borrow() as window:
                 window.fill(hands[number])
                 return compute(window)
@@ -188,7 +188,7 @@ def reserve_shard(
 
     def cost(footprint: Footprint, threads: int) -> int:
         window = _window_shape(source, footprint, threads)
-        each = footprint.thread + window.size + reading_bytes(source)
+        each = footprint.thread + window.size + reading_bytes(source, window)
         ahead = (in_flight(threads) - threads) * window.rows * footprint.row * (not wanted.repeats)
         fixed = footprint.solver + footprint.shard + _BLOCK_BYTES * source.block_rows.size
         return fixed + threads * each + ahead

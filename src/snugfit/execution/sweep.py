@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from snugfit.data.rows import renumber
 from snugfit.data.windows import Window, shuffled
 from snugfit.execution.shard import Shard
 from snugfit.memory.arrays import Array
@@ -46,12 +47,16 @@ class Stepper(Protocol):
 
 def load_sweep_kernels() -> None:
     nothing = np.empty(0, np.int64)
+    renumber(*np.empty((3, 0), np.uint32))
     _assign(np.zeros(1, np.int64), nothing, nothing, np.zeros(1, np.int64))
     _meet(np.ones(32, np.intp), 0)  # a broken barrier
 
 
-def sweep(shard: Shard, steppers: list[Stepper], batches: int, seed: int) -> None:
-    """`batches` and the footprint's rounds are powers of two, and there are no more rounds."""
+def sweep(shard: Shard, steppers: list[Stepper], batches: int, seed: int, numbers: Array) -> None:
+    """`batches` and the footprint's rounds are powers of two, and there are no more rounds.
+
+    The steppers see sparse rows with each column replaced by its entry in `numbers`.
+    """
     source, team, all_reduce = shard.source, shard.team, shard.source.all_reduce
     rng = np.random.default_rng([seed, int(source.first_rows[0])])
     rounds = shuffled(source.block_rows.size, shard.footprint.rounds, rng)
@@ -68,8 +73,9 @@ def sweep(shard: Shard, steppers: list[Stepper], batches: int, seed: int) -> Non
             for number, blocks in enumerate(rounds):
                 team.check()
                 for upcoming in rounds[number + 1 : number + 2]:
-                    source.prefetch(upcoming[thread::threads].tolist())
+                    source.prefetch(upcoming[thread::threads])
                 window.fill(blocks[thread::threads])
+                window.renumber(numbers)
                 order, bounds = np.empty(window.count, np.int64), np.empty(per_round + 1, np.int64)
                 _assign(window.bounds, keys[window.blocks], order, bounds)
                 share = Share(team.barrier, thread, number * per_round, order, bounds)

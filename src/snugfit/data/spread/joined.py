@@ -1,13 +1,14 @@
 """A worker's parts as one source, and what each says of itself."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from snugfit.data.dataset import Share
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout
-from snugfit.data.source import Block, Source
+from snugfit.data.source import Block, Runs, Source
 from snugfit.data.store.reader import Store
 from snugfit.memory.arrays import Array
 
@@ -99,9 +100,20 @@ class Joined(Source):
         found, names = self._stores[owner].read(int(self._blocks[block])), self._names[owner]
         return found if names is None else found._replace(labels=names[found.labels])
 
-    def prefetch(self, blocks: Any) -> None:
-        for block in blocks:
-            self._stores[self._owners[block]].prefetch([self._blocks[block]])
+    def locate(self, blocks: Array) -> Iterator[Runs]:
+        for owner, own in self._by_owner(blocks):
+            if self._names[owner] is None:
+                yield from self._stores[owner].locate(self._blocks[own])
+            else:
+                yield from super().locate(own)
+
+    def prefetch(self, blocks: Array) -> None:
+        for owner, own in self._by_owner(blocks):
+            self._stores[owner].prefetch(self._blocks[own])
+
+    def _by_owner(self, blocks: Array) -> list[tuple[int, Array]]:
+        runs = np.split(blocks, np.flatnonzero(np.diff(self._owners[blocks])) + 1)
+        return [(int(self._owners[run[0]]), run) for run in runs if run.size]
 
     def read_so_far(self) -> int:
         return sum(store.bytes_from_disk for store in self._stores)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.rows import Rows
-from snugfit.data.source import Block
+from snugfit.data.source import Block, Runs
 from snugfit.memory.arrays import Array
 
 VERSION = 1
@@ -80,3 +80,13 @@ def decode(payload: Array, rows: int, entries: int, types: list[int]) -> Block:
     if offsets is None:
         offsets = np.arange(rows + 1) * (entries // rows)
     return Block(Rows(offsets, indices, values), labels, weights)
+
+
+def sections(payload: Array, places: Array, records: Array) -> Runs:
+    """Of sound blocks of the same types, which start at these `places` in `payload`."""
+    rows, entries = records["rows"].astype(np.int64), records["entries"].astype(np.int64)
+    kinds = [TYPES[code] for code in records["types"][0].tolist()]
+    widths = np.array([[0 if kind is None else kind.itemsize] for kind in kinds])
+    sizes = -(-widths * [rows + 1, entries, entries, rows, rows] // ALIGNMENT) * ALIGNMENT
+    arrays = tuple(None if kind is None else payload.view(kind) for kind in kinds)
+    return Runs(arrays, (places + sizes.cumsum(axis=0) - sizes) // np.maximum(widths, 1))

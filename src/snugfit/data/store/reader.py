@@ -1,9 +1,10 @@
 """Reading a store. Every block is checked before a kernel sees it."""
 
+import itertools
 import json
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,14 +14,21 @@ import xxhash
 from snugfit.data.encoding.schema import JSON_GROWTH, Encoding
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout, kernel_type
-from snugfit.data.source import BLOCK_ENTRIES, MAX_INDEX, Block, Source
-from snugfit.data.store.format import HEADER, RECORD, TRAILER, TYPES, VERSION, decode
+from snugfit.data.source import BLOCK_ENTRIES, MAX_INDEX, Block, Runs, Source
+from snugfit.data.store.format import (
+    ALIGNMENT,
+    HEADER,
+    RECORD,
+    TRAILER,
+    TYPES,
+    VERSION,
+    decode,
+    sections,
+)
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
 from snugfit.memory.system import will_read
-
-_OBJECT_BYTES = 1200  # of Python's, for a block that is kept in memory
 
 
 class DamagedStoreError(InputError):
@@ -81,6 +89,7 @@ class Store(Source):
         if (
             not 1 <= self.block_rows.min() <= self.block_rows.max() <= BLOCK_ENTRIES
             or (sizes < self.block_entries).any()
+            or (self._bounds % ALIGNMENT).any()
             or min(self.block_entries.min(), self._bounds.min()) < 0
             or not 0 <= self.columns <= MAX_INDEX + 1
         ):
@@ -90,9 +99,7 @@ class Store(Source):
         value_types = [TYPES[code] for code in np.unique(index["types"][:, 2]) if code]
         value_type = kernel_type(np.result_type(*value_types)) if value_types else None
         self.layout = Layout(bool(description["dense"]), value_type)
-        decoded = _OBJECT_BYTES + 8 * self.block_rows * self.layout.dense
-        self._resident_ends = self._bounds[1:] + decoded.cumsum()
-        self.resident_bytes = int(self._resident_ends[-1])
+        self.resident_bytes = blocks_end
         self.libsvm_has_index_0: bool | None = description["libsvm_has_index_0"]
         self.weighted = bool(index["types"][:, 4].any())
         self.float16 = description["float16"]
@@ -128,29 +135,52 @@ class Store(Source):
         return digest.hexdigest()
 
     def keep_resident(self, size: int) -> None:
-        # A mirror of the file's start. Windows are dealt at random, so any part saves as much.
-        blocks = int(np.searchsorted(self._resident_ends, size, "right"))
-        self._mirror = np.empty(self._bounds[blocks] if blocks else 0, np.uint8)
-        self._mirrored: dict[int, Block] = {}
+        # A mirror of the file's start. Windows are drawn at random, so any part saves as much.
+        self._mirrored = int(np.searchsorted(self._bounds[1:], size, "right"))
+        self._mirror = np.empty(self._bounds[self._mirrored] if self._mirrored else 0, np.uint8)
+        self._in_mirror = np.zeros(self._index.size, bool)
 
-    def prefetch(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            if block not in self._mirrored:
-                start, end = self._bounds[block : block + 2].tolist()
-                will_read(self._file.fileno(), start, end - start)
+    def prefetch(self, blocks: Array) -> None:
+        blocks = blocks[~self._in_mirror[blocks]]
+        for start, size in zip(*self._extents(blocks).tolist(), strict=True):
+            will_read(self._file.fileno(), start, size)
 
     def read(self, block: int) -> Block:
-        if found := self._mirrored.get(block):
-            return found
-        start, end = self._bounds[block : block + 2].tolist()
-        _, checksum, entries, rows, types = self._index[block].item()
-        mirrored = end <= self._mirror.size
-        payload = self._mirror[start:end] if mirrored else np.empty(end - start, np.uint8)
-        count = os.preadv(self._file.fileno(), [payload.data], start)
-        if count < payload.size or xxhash.xxh3_64_intdigest(payload.data) != checksum:
-            raise self._damaged(f"block {block} fails its checksum")
+        payload, places = self._load(np.array([block]))
+        return self._decode(payload[places[0] :], block)
+
+    def locate(self, blocks: Array) -> Iterator[Runs]:
+        records = self._index[blocks]
+        kinds = np.column_stack([records["types"], blocks < self._mirrored])
+        changes = np.flatnonzero((kinds[1:] != kinds[:-1]).any(axis=1)) + 1
+        for start, end in itertools.pairwise([0, *changes.tolist(), blocks.size]):
+            yield sections(*self._load(blocks[start:end]), records[start:end])
+
+    def _load(self, blocks: Array) -> tuple[Array, Array]:
+        """Bytes that hold these blocks, all or none of which are mirrored, and where they start."""
+        starts, sizes = self._extents(blocks)
+        is_mirrored = blocks[0] < self._mirrored
+        payload = self._mirror if is_mirrored else np.empty(sizes.sum(), np.uint8)
+        places = starts if is_mirrored else sizes.cumsum() - sizes
+        wanted, view, descriptor = ~self._in_mirror[blocks], payload.data, self._file.fileno()
+        table = np.array([blocks, starts, places, places + sizes])[:, wanted].tolist()
+        checksums = self._index["checksum"][blocks[wanted]].tolist()
+        for block, start, low, high, checksum in zip(*table, checksums, strict=True):
+            count = os.preadv(descriptor, [part := view[low:high]], start)
+            if count < high - low or xxhash.xxh3_64_intdigest(part) != checksum:
+                raise self._damaged(f"block {block} fails its checksum")
+            if not self._inspected[block]:
+                self._decode(payload[low:high], block)
+        self._in_mirror[blocks] = is_mirrored
         with self._counting:
-            self.bytes_from_disk += count
+            self.bytes_from_disk += int(sizes[wanted].sum())
+        return payload, places
+
+    def _extents(self, blocks: Array) -> Array:
+        return np.array([starts := self._bounds[blocks], self._bounds[blocks + 1] - starts])
+
+    def _decode(self, payload: Array, block: int) -> Block:
+        _, _, entries, rows, types = self._index[block].item()
         try:
             decoded = decode(payload, rows, entries, types.tolist())
             if not self._inspected[block]:
@@ -158,8 +188,6 @@ class Store(Source):
                 self._inspected[block] = True
         except (IndexError, ValueError) as error:
             raise self._damaged(f"block {block} makes no sense") from error
-        if mirrored:
-            self._mirrored[block] = decoded
         return decoded
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from snugfit.execution.sweep import Share
 from snugfit.linear.backends.ascent import Batch
 from snugfit.linear.objective.loss import step
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel, prefetch
+from snugfit.runtime.kernels import inlined, kernel, prefetch, shrink
 from snugfit.runtime.reproducible import offset_for, plus_terms, untied
 from snugfit.runtime.team import meet, team_size
 
@@ -32,20 +32,24 @@ SCALARS = np.dtype([("intercept", "f8"), ("total", "f8"), ("multiplier", "f8")])
 # successive changes, in the metric.
 TIER = np.dtype([(name, "f8") for name in ("theta", "multiplier", "now", "across", "before")])
 
-# How many rows, or features, ahead each load is asked for.
-_ROW_AHEAD, _ENTRIES_AHEAD, _TABLE_AHEAD, _FEATURES_AHEAD = 12, 6, 2, 16
+# How many rows ahead each load is asked for.
+_ROW_AHEAD, _ENTRIES_AHEAD, _TABLE_AHEAD = 12, 6, 2
 # Successive changes that are this anticorrelated are an overshoot, and θ rises to stop it.
 _OVERSHOOT, _MOST_RISE = 0.7, 8.0
 _SAMPLES = 64  # of changes, that the correlation is taken over
-_RESTING_RESPONSE = 0.2  # of a weight at 0, which a batch may or may not move
+_RESTING = 0.45  # scales the response's root for a weight at 0, which a batch may or may not move
+_FOUR = np.uint64(4)
 
 
 class Features(NamedTuple):
-    """Those that occur, from the most frequent tier to the least, cut into chunks within tiers."""
+    """Those that occur, from the most frequent tier to the least, cut into chunks within tiers.
+
+    Rows are renumbered to match, which keeps the frequent ones together in the CPU's cache.
+    """
 
     columns: Array
     means: Array
-    norms: Array  # about their means
+    norms: Array  # about their means. 0 keeps a weight at 0
     chunks: Array  # bounds
     chunk_tiers: Array
     due: Array  # how many chunks the tiers up to each have
@@ -54,13 +58,12 @@ class Features(NamedTuple):
 class Model(NamedTuple):
     """One task's state."""
 
-    table: Array  # by column
-    sums: Array  # of Δv: for each thread, by column, and then that of C Σ a
-    correlations: Array  # v. From here on they are in the order of `Features`
+    table: Array
+    sums: Array  # for each thread: the change of C Σ a, and then Δv. Thread 0's get the totals
+    correlations: Array  # v
     slopes: Array  # g for a weight at 0, and otherwise infinity with the weight's sign
     last: Array  # each weight's latest change
     momentum: Array  # how far the centre runs ahead in this pass
-    change: Array  # that of C Σ a, and then Δv
     partial: Array  # sums over each chunk
     scalars: Array  # each thread keeps a copy of these two
     tiers: Array
@@ -76,7 +79,6 @@ class Constants(NamedTuple):
     curvature: float  # h
     step_norm: float  # a bound on ‖C Δa‖ between two updates of a feature
     batches: int
-    crowding: float
     share: float
     margin: float = 0.0  # times a feature's squared norm: how far inside `low` and `high` v aims
     intercept: float = 0.0  # that the pass certifies
@@ -100,10 +102,8 @@ def _offset(given: Constants, mean: float, norm: float) -> float:
 
 
 @inlined
-def _response(given: Constants, mean: float, norm: float, stiff: float, rests: bool) -> float:
-    """Rows are not centred, so a feature's square counts only as far as it varies."""
-    varying = norm * norm / (norm * norm + given.rows * mean * mean)
-    return np.sqrt(varying * (_RESTING_RESPONSE if rests else 1.0) / stiff)
+def _span(features: Features, chunk: int) -> Any:
+    return range(np.uint64(features.chunks[chunk]), np.uint64(features.chunks[chunk + 1]))
 
 
 @kernel
@@ -116,26 +116,29 @@ def begin(
     threads, tiers = team_size(barrier), model.tiers[thread]
     for chunk in range(thread, features.chunk_tiers.size, threads):
         theta = tiers[features.chunk_tiers[chunk]].theta
-        for k in range(features.chunks[chunk], features.chunks[chunk + 1]):
-            entry, slope = model.table[features.columns[k]], model.slopes[k]
+        for k in _span(features, chunk):
+            entry, slope = model.table[k], model.slopes[k]
             mean, norm = np.float64(features.means[k]), np.float64(features.norms[k])
+            if norm == 0:
+                continue
             weight, held = _weight(entry, slope), theta * given.curvature * norm * norm
             low, high = _zone(given, norm)
             force = model.correlations[k] - min(max(slope, low), high) - given.l2 * weight
             moved, share = weight - entry.frozen, held / (held + 4 * given.l2)
-            drives = force * moved > 0 and weight != 0
+            drives = (force * moved > 0) & (weight != 0)
             model.momentum[k] = min(1.0, momentum / theta) * share * moved * drives
             entry.frozen, entry.change = weight, 0
-            rests = weight == 0 and low < high
-            entry.response = _response(given, mean, norm, held + given.l2, rests)
+            # Rows are not centred, so a feature's square counts only as far as it varies.
+            root = norm / np.sqrt((norm * norm + given.rows * mean * mean) * (held + given.l2))
+            entry.response = root * (_RESTING if (weight == 0) & (low < high) else 1.0)
     meet(barrier, thread)
 
 
 @kernel
 def clear_sums(given: Constants, features: Features, sums: Array) -> None:
     for k in range(features.columns.size):
-        sums[features.columns[k]] = _offset(given, features.means[k], features.norms[k])
-    sums[-1] = _offset(given, 1.0, 0.0)
+        sums[k + 1] = _offset(given, features.means[k], features.norms[k])
+    sums[0] = _offset(given, 1.0, 0.0)
 
 
 @kernel
@@ -186,10 +189,24 @@ def top_tier(batch: int) -> int:
 
 
 @inlined
-def _prefetch_columns(rows: Rows, indices: Array | None, row: Any, array: Array) -> None:
+def _lead(rows: Rows, order: Array, place: int) -> Any:
+    """Start loading later rows. Returns how far a soon one's entries are from this row's."""
+    if place + _ROW_AHEAD >= order.size:
+        return np.uint64(0)
+    prefetch(rows.offsets, np.uint64(order[place + _ROW_AHEAD]))
+    prefetch_entries(rows, np.uint64(order[place + _ENTRIES_AHEAD]))
+    row, soon = np.uint64(order[place]), np.uint64(order[place + _TABLE_AHEAD])
+    # This row may be the longer, and must not lead past the later of the two.
+    length = rows.offsets[row + ONE] - rows.offsets[row]
+    return (
+        min(rows.offsets[soon], max(rows.offsets[soon + ONE], length) - length) - rows.offsets[row]
+    )
+
+
+@inlined
+def _prefetch_column(indices: Array | None, entry: Any, array: Array) -> None:
     if indices is not None:
-        for entry in range(rows.offsets[row], rows.offsets[row + ONE]):
-            prefetch(array, np.uint64(indices[entry]))
+        prefetch(array, np.uint64(indices[entry]))
 
 
 @inlined
@@ -197,20 +214,17 @@ def _score(batch: Batch, order: Array, table: Array, scores: Array, out: Array) 
     """Each row's frozen score, and in `out` the live one's change and its response to the row."""
     rows = batch.rows
     for place in range(order.size):
-        if place + _ROW_AHEAD < order.size:
-            prefetch(rows.offsets, np.uint64(order[place + _ROW_AHEAD]))
-            prefetch_entries(rows, np.uint64(order[place + _ENTRIES_AHEAD]))
-            _prefetch_columns(rows, rows.indices, np.uint64(order[place + _TABLE_AHEAD]), table)
-        row = np.uint64(order[place])
-        start, frozen, change, response = rows.offsets[row], 0.0, 0.0, 0.0
+        row, lead = np.uint64(order[place]), _lead(rows, order, place)
+        start, frozen, change, response = rows.offsets[row], 0.0, np.float32(0), np.float32(0)
         for entry in range(start, rows.offsets[row + ONE]):
-            value, found = (
-                value_of(rows.values, entry),
+            _prefetch_column(rows.indices, entry + lead, table)
+            found, value = (
                 table[column_of(rows.indices, entry, start)],
+                value_of(rows.values, entry),
             )
             frozen += value * found.frozen
-            change += value * found.change
-            response += (value * found.response) ** 2
+            change += np.float32(value) * found.change
+            response += (np.float32(value) * found.response) ** 2
         scores[row], out[0, place], out[1, place] = frozen, change, response
 
 
@@ -243,71 +257,87 @@ def _term(values: Array | None, entry: Any, scale: float) -> float:
 
 
 @inlined
-def _scatter(rows: Rows, order: Array, scales: Array, sums: Array) -> None:
+def _scatter(rows: Rows, order: Array, scales: Array, all_sums: Array) -> None:
+    sums, (_, indices, values) = all_sums[1:], rows
     for place in range(order.size):
-        if place + _ENTRIES_AHEAD < order.size:
-            if scales[place + _ENTRIES_AHEAD] != 0:
-                prefetch_entries(rows, np.uint64(order[place + _ENTRIES_AHEAD]))
-            if scales[place + _TABLE_AHEAD] != 0:
-                _prefetch_columns(rows, rows.indices, np.uint64(order[place + _TABLE_AHEAD]), sums)
-        if scales[place] != 0:
-            row, scale = np.uint64(order[place]), untied(scales[place])
-            start = rows.offsets[row]
-            sums[sums.size - 1] += scale
-            for entry in range(start, rows.offsets[row + ONE]):
-                sums[column_of(rows.indices, entry, start)] += _term(rows.values, entry, scale)
+        if scales[place] == 0:
+            continue
+        row, scale, lead = np.uint64(order[place]), untied(scales[place]), _lead(rows, order, place)
+        start, end = rows.offsets[row], rows.offsets[row + ONE]
+        all_sums[0], rest = all_sums[0] + scale, start
+        # Four columns are read before any is written, since a load waits for earlier stores' places.
+        while indices is not None and rest + _FOUR <= end:
+            entries = rest, rest + ONE, rest + ONE + ONE, rest + _FOUR - ONE
+            columns = (
+                column_of(indices, entries[0], start),
+                column_of(indices, entries[1], start),
+                column_of(indices, entries[2], start),
+                column_of(indices, entries[3], start),
+            )
+            for k in range(4):
+                _prefetch_column(indices, entries[k] + lead, sums)
+                sums[columns[k]] += _term(values, entries[k], scale)
+            rest += _FOUR
+        for entry in range(rest, end):
+            _prefetch_column(indices, entry + lead, sums)
+            sums[column_of(indices, entry, start)] += _term(values, entry, scale)
 
 
 @inlined
-def _take(sums: Array, column: Any, offset: float, threads: int) -> float:
-    total = 0.0
-    for other in range(threads):
-        total = plus_terms(total, sums[other, column], offset)
-        sums[other, column] = offset
-    return total
+def _take(sums: Array, place: Any, offset: float, threads: int) -> None:
+    total = plus_terms(0.0, sums[0, place], offset)
+    for other in range(1, threads):
+        total, sums[other, place] = plus_terms(total, sums[other, place], offset), offset
+    sums[0, place] = total
 
 
 @inlined
 def _collect(
     given: Constants, features: Features, model: Model, top: int, threads: int, thread: int
 ) -> None:
-    """Move all the threads' sums of this thread's chunks into `change`."""
-    columns, sums = features.columns, model.sums
+    """Total all the threads' sums of this thread's chunks."""
     if thread == 0:
-        model.change[0] = _take(sums, sums.shape[1] - 1, _offset(given, 1.0, 0.0), threads)
+        _take(model.sums, 0, _offset(given, 1.0, 0.0), threads)
     for chunk in range(thread, features.due[top], threads):
-        start, end = features.chunks[chunk], features.chunks[chunk + 1]
-        for k in range(start, end):
-            if k + _FEATURES_AHEAD < end:
-                prefetch(model.table, np.uint64(columns[k + _FEATURES_AHEAD]))
-                for other in range(threads):
-                    prefetch(sums[other], np.uint64(columns[k + _FEATURES_AHEAD]))
-            offset = _offset(given, features.means[k], features.norms[k])
-            model.change[k + 1] = _take(sums, columns[k], offset, threads)
+        for k in _span(features, chunk):
+            _take(
+                model.sums, k + ONE, _offset(given, features.means[k], features.norms[k]), threads
+            )
 
 
 @inlined
 def _force(
     given: Constants, features: Features, model: Model, top: int, threads: int, thread: int
 ) -> None:
-    """Turn `change` into (l2 + diagonal) w + g as it would be, were the multiplier to stay."""
+    """Turn the totals into (l2 + diagonal) w + g as it would be, were the multiplier to stay."""
+    totals = model.sums[0, 1:]
+    if thread == 0:
+        model.partial[0, 6], model.sums[0, 0] = model.sums[0, 0], _offset(given, 1.0, 0.0)
     for chunk in range(thread, features.due[top], threads):
         number = features.chunk_tiers[chunk]
         tier, pace = model.tiers[thread, number], (1 << number) / given.batches
         lag, moved, yielding = model.scalars[thread].multiplier - tier.multiplier, 0.0, 0.0
-        for k in range(features.chunks[chunk], features.chunks[chunk + 1]):
+        scale = tier.theta * given.curvature
+        for k in _span(features, chunk):
             mean, norm = np.float64(features.means[k]), np.float64(features.norms[k])
-            held, (low, high) = tier.theta * given.curvature * norm * norm, _zone(given, norm)
-            weight = _weight(model.table[features.columns[k]], model.slopes[k])
-            slope, change = min(max(model.slopes[k], low), high), model.change[k + 1]
-            model.correlations[k] += change
-            force = model.correlations[k] - slope - given.l2 * weight + held * model.momentum[k]
-            level = weight * (held + given.l2) + slope + change + pace * force - mean * lag
-            model.change[k + 1], beyond = level, level - min(max(level, low), high)
-            rate = 1 / (held + given.l2)
-            moved += mean * (beyond * rate - weight)
-            yielding += mean * mean * rate * (beyond != 0 or low == high)
+            held, (low, high) = scale * norm * norm, _zone(given, norm)
+            weight = _weight(model.table[k], model.slopes[k])
+            slope, change = min(max(model.slopes[k], low), high), totals[k]
+            model.correlations[k] = correlation = model.correlations[k] + change
+            force = correlation - slope - given.l2 * weight + held * model.momentum[k]
+            totals[k] = level = (
+                weight * (held + given.l2) + slope + change + pace * force - mean * lag
+            )
+            if not given.fit_intercept:
+                beyond, rate = shrink(level, low, high), _rate(held + given.l2, norm)
+                moved += mean * (beyond * rate - weight)
+                yielding += mean * mean * rate * ((beyond != 0) | (low == high))
         model.partial[chunk, 0], model.partial[chunk, 1] = moved, yielding
+
+
+@inlined
+def _rate(curvature: float, norm: float) -> float:
+    return 1 / curvature if norm > 0 else 0.0
 
 
 @inlined
@@ -315,9 +345,9 @@ def _along_mean(given: Constants, features: Features, model: Model, top: int, th
     """The multiplier's change, and the rank-one term's weight."""
     scalars = model.scalars[thread]
     held = model.tiers[thread, 0].theta * given.curvature * given.rows
-    scalars.total += model.change[0]
+    scalars.total += model.partial[0, 6]
     if given.fit_intercept:
-        return model.change[0] + scalars.total / given.batches, held
+        return model.partial[0, 6] + scalars.total / given.batches, held
     moved = yielding = 0.0
     for chunk in range(features.due[top]):
         moved, yielding = moved + model.partial[chunk, 0], yielding + model.partial[chunk, 1]
@@ -334,21 +364,21 @@ def _apply(
     threads: int,
     thread: int,
 ) -> None:
+    totals = model.sums[0, 1:]
     for chunk in range(thread, features.due[top], threads):
-        theta = model.tiers[thread, features.chunk_tiers[chunk]].theta
+        scale = model.tiers[thread, features.chunk_tiers[chunk]].theta * given.curvature
         moved = now = across = before = 0.0
-        for k in range(features.chunks[chunk], features.chunks[chunk + 1]):
+        for k in _span(features, chunk):
             mean, norm = np.float64(features.means[k]), np.float64(features.norms[k])
-            stiff, (low, high) = (
-                theta * given.curvature * norm * norm + given.l2,
-                _zone(given, norm),
-            )
-            entry, level = model.table[features.columns[k]], model.change[k + 1] - mean * along[0]
-            beyond = level - min(max(level, low), high)
-            change, last = beyond / stiff - _weight(entry, model.slopes[k]), model.last[k]
-            model.slopes[k] = level if beyond == 0 else beyond * np.inf
-            entry.change, model.last[k] = beyond / stiff - entry.frozen, change
-            entry.response = _response(given, mean, norm, stiff, beyond == 0 and low < high)
+            stiff, (low, high) = scale * norm * norm + given.l2, _zone(given, norm)
+            entry, level = model.table[k], totals[k] - mean * along[0]
+            old, last = _weight(entry, model.slopes[k]), model.last[k]
+            new = shrink(level, low, high) * _rate(stiff, norm)
+            model.slopes[k] = level if new == 0 else new * np.inf
+            entry.change, change = new - entry.frozen, new - old
+            model.last[k], totals[k] = change, _offset(given, mean, norm)
+            if low < high and (new == 0) != (old == 0):
+                entry.response *= _RESTING if new == 0 else 1 / _RESTING
             moved, now = moved + mean * change, now + stiff * change * change
             across, before = across + stiff * change * last, before + stiff * last * last
         sums = model.partial[chunk]

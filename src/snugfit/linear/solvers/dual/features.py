@@ -16,7 +16,7 @@ _LEAST_NORM = 1e-4  # of the uncentred one. Without an intercept, a constant nee
 
 
 class Occurring(NamedTuple):
-    """In the order of their columns."""
+    """From the most frequent to the least, by octaves. Dense features stay in their order."""
 
     rows: float
     columns: Array
@@ -27,27 +27,25 @@ class Occurring(NamedTuple):
     @classmethod
     @np.errstate(over="ignore")  # such a fit fails its first pass, and takes another route
     def of(cls, found: Moments, fit_intercept: bool) -> Self:
-        """With an intercept, a constant feature's weight is 0."""
-        used = (found.norms > 0) | ((found.means != 0) & (not fit_intercept))
-        columns = np.flatnonzero(used)
+        octaves = np.frexp(found.counts.astype("f4"))[1].astype(np.int8)
+        columns = np.argsort(-octaves, kind="stable")[: max(1, np.count_nonzero(octaves))]
         means, norms = found.means[columns], found.norms[columns]
+        if fit_intercept:  # which leaves a constant feature no weight
+            means[norms == 0] = 0
         slack = 2.0**-23 if fit_intercept else _LEAST_NORM
         norms = np.sqrt(norms * norms * (1 + 2.0**-21) + found.rows * slack**2 * means * means)
-        counts = found.counts[columns]
+        counts = np.maximum(found.counts[columns], 1)
         return cls(
             found.rows, columns.astype("u4"), *(x.astype("f4") for x in (counts, means, norms))
         )
 
     def in_tiers(self, batches: int) -> Features:
         last = batches.bit_length() - 1
-        tiers = (np.frexp(_ROWS_PER_UPDATE * batches / self.counts)[1] - 1).clip(0, last)
-        order = np.argsort(tiers := tiers.astype(np.uint8), kind="stable")
-        ends = np.searchsorted(tiers[order], np.arange(last + 1), "right")
+        tiers = (last + int(np.log2(_ROWS_PER_UPDATE)) - np.frexp(self.counts)[1]).clip(0, last)
+        ends = np.searchsorted(tiers, np.arange(last + 1), "right")
         starts = [np.arange(a, b, _CHUNK) for a, b in zip([0, *ends], ends, strict=False)]
         counts = [each.size for each in starts]
+        chunks, numbers = np.append(np.concatenate(starts), tiers.size), np.arange(last + 1)
         return Features(
-            *(each[order] for each in (self.columns, self.means, self.norms)),
-            np.append(np.concatenate(starts), order.size),
-            np.repeat(np.arange(last + 1), counts),
-            np.cumsum(counts),
+            self.columns, self.means, self.norms, chunks, numbers.repeat(counts), np.cumsum(counts)
         )

@@ -33,6 +33,7 @@ _ROWS_AT_ONCE = 2**18
 
 
 class Approach(NamedTuple):
+    columns: Array  # of the features that occur, in their order
     batches: int
     patience: float  # the task is given up if it looks like needing more passes than this
     working_set: int  # its bytes
@@ -61,7 +62,6 @@ class Learner:
             task.row_curvature(rows),
             _STEP_HEADROOM * step,
             self._approach.batches,
-            0.0,
             float(P["share"]),
         )
 
@@ -135,7 +135,7 @@ class Learner:
         }
 
         def vectors() -> Iterator[Array]:
-            yield from (self._read(Replica.vector, name) for name in VECTORS)
+            yield from (self._read(Replica.vector, name).copy() for name in VECTORS)
             yield from (self._run(SomeDuals(self._number, rows)) for rows in self._stretches())
 
         return state, vectors()
@@ -170,7 +170,10 @@ class Learner:
         task, weights = self.task, None if has_duals else (coef, intercept)
         smoothing = (task.null_model.loss or 1.0) * min(task.gap, 0.01)
         sums = self._run(Correlations(self._number, self._problem, task.view, weights, smoothing))
-        self._on_replicas(Replica.move_to, Iterate(coef, intercept, sums[:-1], sums[-1]))
+        columns = self._approach.columns
+        self._on_replicas(
+            Replica.move_to, Iterate(coef[columns], intercept, sums[columns], sums[-1])
+        )
 
     def _call_in_working_set(self) -> None:
         if self._approach.working_set and not self._subproblem and P["ws"]:

@@ -49,7 +49,7 @@ class Sums(NamedTuple):
 
 
 class Reply(NamedTuple):
-    coef: Array  # the certified weights. They may change with the next pass
+    coef: Array  # the certified weights, by column
     intercept: float
     certified: certificate.Certified
     rounded: float
@@ -68,7 +68,7 @@ class Sweep(Pass[list[Sums]]):
 
     def run(self, shard: Shard) -> list[Sums]:
         steppers = [_Stepper(request, shard) for request in self.requests]
-        sweep(shard, list(steppers), self.batches, self.seed)
+        sweep(shard, list(steppers), self.batches, self.seed, shard.kept(Start))
         return [stepper.sums() for stepper in steppers]
 
     def combine(self, first: list[Sums], second: list[Sums]) -> list[Sums]:
@@ -119,7 +119,7 @@ class _Stepper:
     def change(self, batch: int) -> Array:
         features = self._replica.features
         top = (batch + 1 & ~batch).bit_length() - 1
-        return self._replica.model.change[: 1 + features.chunks[features.due[top]]]
+        return self._replica.model.sums[0, : 1 + features.chunks[features.due[top]]]
 
     def unload(self, window: Window, loaded: Any) -> None:
         (batch, scores, before), request = loaded, self._request
@@ -156,7 +156,8 @@ def _reply(shard: Shard, request: Request, sums: Sums) -> Reply:
     over = partial(replica.over_pieces, shard, total, ROUNDING * math.sqrt(given.rows * rounded))
     certified = certificate.certify(problem, sums.groups, request.probe, over)
     cost = sum(over(lambda p: float(np.abs(p.coef[:, 0]) @ p.norms**2))) if given.high else 0.0
-    coef = replica.model.table["frozen"]
+    coef = np.zeros(shard.source.features)
+    coef[replica.features.columns] = replica.model.table["frozen"]
     mass = float(np.abs(sums.groups[:, 3]).sum())
     return Reply(
         coef, given.intercept, certified, rounded, mass, given.high * cost, sums.candidates
@@ -171,9 +172,11 @@ class Start(Pass[None]):
     features: batches.Features
 
     def run(self, shard: Shard) -> None:
+        # A column that is left out occurs only in rows of weight 0, so any number does for it.
+        shard.state[Start] = numbers = np.zeros(shard.source.features, np.uint32)
+        numbers[self.features.columns] = np.arange(self.features.columns.size, dtype=np.uint32)
         for number, given in self.constants.items():
-            replica = Replica(given, self.features, shard.source.features, shard.team.size)
-            shard.state[number] = replica
+            shard.state[number] = Replica(given, self.features, shard.team.size)
 
 
 @dataclass
@@ -247,8 +250,8 @@ class Correlations(Pass[Array]):
 def load_kernels(losses: list[Any], warm: bool, selects: bool, source: Source) -> None:
     rows, nothing, none = source.layout.allocate(0, 0), np.empty(0), np.empty(0, np.int64)
     features = Occurring(0.0, np.empty(0, "u4"), *np.empty((3, 0), "f4")).in_tiers(1)
-    given = batches.Constants(0.0, 0.0, 0.0, 0.0, True, 0.0, 0.0, 0.0, 1, 0.0, 0.0)
-    state, broken = (given, features, Replica(given, features, 0, 1).model), np.ones(32, np.intp)
+    given = batches.Constants(0.0, 0.0, 0.0, 0.0, True, 0.0, 0.0, 0.0, 1, 0.0)
+    state, broken = (given, features, Replica(given, features, 1).model), np.ones(32, np.intp)
     load_sweep_kernels()
     certificate.load_certificate_kernel()
     batches.clear_sums(given, features, np.empty(1))

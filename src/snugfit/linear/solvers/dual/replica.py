@@ -12,13 +12,12 @@ from snugfit.linear.objective.certificate import Piece
 from snugfit.linear.objective.penalty import pieces
 from snugfit.memory.arrays import Array
 
-COLUMN_BYTES, THREAD_COLUMN_BYTES = TABLE.itemsize, 8
-FEATURE_BYTES = 8 + 3 * 4 + 8  # of one that occurs
+FEATURE_BYTES, THREAD_FEATURE_BYTES = TABLE.itemsize + 8 + 3 * 4, 8
 VECTORS = ("frozen", "change", "correlations", "slopes", "last")  # all that a checkpoint needs
 
 
 class Iterate(NamedTuple):
-    """Weights, and the sums of the duals that go with them."""
+    """Weights, and the sums of the duals that go with them, in the order of `Features`."""
 
     coef: Array
     intercept: float
@@ -27,14 +26,13 @@ class Iterate(NamedTuple):
 
 
 class Replica:
-    def __init__(self, given: Constants, features: Features, columns: int, threads: int) -> None:
+    def __init__(self, given: Constants, features: Features, threads: int) -> None:
         self.given, self.features, count = given, features, features.columns.size
         self.model = Model(
-            np.zeros(columns, TABLE),
-            np.zeros((threads, columns + 1)),
+            np.zeros(count, TABLE),
+            np.zeros((threads, count + 1)),
             np.zeros(count),
             *np.zeros((3, count), np.float32),
-            np.zeros(count + 1),
             np.zeros((features.chunk_tiers.size, 8)),
             np.zeros(threads, SCALARS),
             np.zeros((threads, features.due.size), TIER),
@@ -42,40 +40,27 @@ class Replica:
         self.cleared = np.zeros(threads, bool)  # whose sums are at their offsets
 
     def move_to(self, iterate: Iterate) -> None:
-        model, columns = self.model, self.features.columns
-        model.scalars[:] = iterate.intercept, iterate.total, 0.0
-        model.tiers["multiplier"] = 0
-        if iterate.correlations is None:
-            return
-        for part in pieces(columns.size):
-            own = columns[part]
-            coef, correlations = iterate.coef[own], iterate.correlations[own]
-            model.table["frozen"][own], model.table["change"][own] = coef, 0
-            model.correlations[part], model.last[part] = correlations, 0
-            resting = correlations.clip(self.given.low, self.given.high)
-            model.slopes[part] = np.where(coef == 0, resting, np.copysign(np.inf, coef))
+        model, (coef, intercept, correlations, total) = self.model, iterate
+        model.scalars[:], model.tiers["multiplier"] = (intercept, total, 0.0), 0
+        if correlations is not None:
+            model.table["frozen"], model.table["change"] = coef, 0
+            model.correlations[:], model.last[:] = correlations, 0
+            np.clip(correlations, self.given.low, self.given.high, out=model.slopes)
+            np.copysign(np.inf, coef, out=model.slopes, where=coef != 0)
 
     def iterate(self) -> Iterate:
-        table, slopes = self.model.table, self.vector("slopes")
-        coef = table["frozen"] + table["change"]
-        coef[~np.isinf(slopes) | (np.sign(slopes) != np.sign(coef))] = 0
-        intercept, total, _ = self.model.scalars[0].tolist()
-        return Iterate(coef, intercept, self.vector("correlations"), total)
+        model = self.model
+        coef = model.table["frozen"] + model.table["change"]
+        coef[~np.isinf(model.slopes) | ((model.slopes > 0) != (coef > 0))] = 0
+        intercept, total, _ = model.scalars[0].tolist()
+        return Iterate(coef, intercept, model.correlations.copy(), total)
 
     def vector(self, name: str) -> Array:
-        """One of `VECTORS`, by column."""
-        if name in ("frozen", "change"):
-            return np.ascontiguousarray(self.model.table[name])
-        values = getattr(self.model, name)
-        out = np.zeros(self.model.table.size, values.dtype)
-        out[self.features.columns] = values
-        return out
+        """One of `VECTORS`."""
+        return self.model.table[name] if name in TABLE.fields else getattr(self.model, name)
 
     def set_vector(self, name: str, values: Array) -> None:
-        if name in ("frozen", "change"):
-            self.model.table[name] = values
-        else:
-            getattr(self.model, name)[:] = values[self.features.columns]
+        self.vector(name)[:] = values
 
     def controls(self) -> list[Any]:
         return [self.model.scalars[0].tolist(), self.model.tiers[0].tolist()]
@@ -96,7 +81,7 @@ class Replica:
         @np.errstate(all="ignore")
         def on(part: slice) -> float:
             means, norms = features.means[part].astype(float), features.norms[part].astype(float)
-            coef, centred = model.table["frozen"][features.columns[part]], model.correlations[part]
+            coef, centred = model.table["frozen"][part], model.correlations[part] * (norms > 0)
             if given.fit_intercept:
                 centred = centred - total * means
             errors = rounding * (norms + math.sqrt(given.rows) * np.abs(means))

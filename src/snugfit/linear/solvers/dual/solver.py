@@ -25,7 +25,7 @@ from snugfit.memory.limits import MB
 LEAST_WORKING_SET_BYTES = 1 * MB
 _ROW_BYTES, _SELECTING_ROW_BYTES = 80, 80  # in a window
 _TEMPORARY_BYTES = 3 * MB  # of a thread, for a piece of the rows or of the features
-_SORTED_FEATURE_BYTES = 12
+_SORTED_FEATURE_BYTES, _COLUMN_BYTES = 12, 12
 _HOST_BYTES_PER_DEVICE_BYTE = 3  # a working set has more state here, and may be in float64
 _LEAST_BATCHES, _LEAST_BATCH_ENTRIES = 128, 30_000
 
@@ -80,7 +80,7 @@ def open_dual_ascent(
         learners, kept = [], found if selects else None
         for number, (task, patience) in enumerate(zip(tasks, patiences, strict=False)):
             make = partial(subproblem.Subproblem, task, workspace, kept, norms, len(tasks))
-            approach = Approach(batches, patience, plan.working_set, make)
+            approach = Approach(found.columns, batches, patience, plan.working_set, make)
             learners.append(Learner(number, task, approach, workspace, run))
         constants = {k: learner.constants(found.rows) for k, learner in enumerate(learners)}
         features = found.in_tiers(batches)
@@ -95,7 +95,7 @@ def open_dual_ascent(
 
 def least_bytes(features: int) -> int:
     """About what a fit of a smooth loss needs, if every feature occurs."""
-    each = replica.COLUMN_BYTES + replica.THREAD_COLUMN_BYTES + replica.FEATURE_BYTES
+    each = _COLUMN_BYTES + replica.THREAD_FEATURE_BYTES + replica.FEATURE_BYTES
     return (8 + each + _SORTED_FEATURE_BYTES) * features + LEAST_WINDOW_BYTES + _TEMPORARY_BYTES
 
 
@@ -109,8 +109,8 @@ def _batches(task: Task, workspace: Workspace) -> int:
 
 def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool, room: int) -> Plan:
     source, backend, columns = workspace.source, workspace.backend, workspace.source.features
-    on_shard = replica.COLUMN_BYTES * columns + replica.FEATURE_BYTES * features
-    on_thread = replica.THREAD_COLUMN_BYTES * columns
+    on_shard = replica.FEATURE_BYTES * features
+    on_thread = replica.THREAD_FEATURE_BYTES * features
     each = on_shard + on_thread + selects * (8 * columns + 2 * LEAST_WORKING_SET_BYTES)
     count = min(len(tasks), max(1, room // 2 // each))
     count = min(count, max(1, backend.room // (2 * backend.least_for_rows(source))))
@@ -133,6 +133,7 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
         solver=between + selects * 8 * columns * count + workspace.placement.working_bytes,
         shard=count * (on_shard + working_set.COPIES * size)
         + _SORTED_FEATURE_BYTES * features
+        + _COLUMN_BYTES * columns
         + selects * in_a_round,
         thread=(count + warm) * on_thread + _TEMPORARY_BYTES,
         message=count * (8 * columns + size) + selects * 8 * columns,

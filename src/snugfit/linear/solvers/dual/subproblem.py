@@ -34,8 +34,7 @@ class Subproblem:
             # Just enough that frequent features leave a typical row's step well conditioned.
             thetas = np.minimum(found.counts.sum() / found.rows / found.counts, _MOST_THETA)
             held = np.maximum(task.row_curvature(found.rows) * squares * thetas - penalty.l2, 0)
-            self._proximal = np.full(source.features, 1 - penalty.l2, float)
-            self._proximal[found.columns] = held
+            self._proximal = held = np.where(squares > 0, held, 1.0)
             response = float((squares / (held + penalty.l2)).sum() / (squares.sum() or 1))
         self._live = Live(np.empty(0), None if self._proximal is None else penalty.dead_zone)
         self._stride = _OF_SQUARED_MEAN * norms.square_of_mean + _OF_MEAN_SQUARE * norms.mean_square
