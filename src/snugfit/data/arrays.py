@@ -10,7 +10,15 @@ import scipy.sparse
 from snugfit.data.dataset import is_frame
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout, Rows, kernel_type
-from snugfit.data.source import BLOCK_ENTRIES, BLOCK_ROWS, MAX_INDEX, Block, Runs, Source, block_starts
+from snugfit.data.source import (
+    BLOCK_ENTRIES,
+    BLOCK_ROWS,
+    MAX_INDEX,
+    Block,
+    Runs,
+    Source,
+    block_starts,
+)
 from snugfit.errors import InputError, NoRowsError
 from snugfit.memory import mapped
 from snugfit.memory.arrays import Array

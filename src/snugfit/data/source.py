@@ -64,7 +64,7 @@ class Source(ABC):
     resident_bytes = 0  # what `keep_resident` could hold
     bytes_from_disk = 0  # so far
     worker_room: int | None = None  # if workers hold the rows: the least that one has for its work
-    # For a shard that has peers, during `reduce`: replaces each one's vector by the sum of them all.
+    # For a shard that has peers, during `reduce`: replaces each one's vector by their sum.
     all_reduce: Callable[[Array], None] | None = None
 
     @property

@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
 
 
 class DistributedSource(Source):
-    """A source whose rows stay on Dask's workers. Its blocks are only handles, one for each part."""
+    """A source whose rows stay on Dask's workers. Its blocks are only handles to the parts."""
 
     def __init__(self, name: str, recipe: Recipe, cluster: Cluster, stack: ExitStack) -> None:
         """Closing it closes `stack`."""

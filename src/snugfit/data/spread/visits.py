@@ -1,4 +1,4 @@
-"""What a distributed source asks of a worker: to load a part, and to run some work on those that it has."""
+"""What a distributed source asks of a worker: to load a part, and to work on its parts."""
 
 import pickle
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""What runs on a Dask worker: one job for each task or call, and the parts that it keeps between them."""
+"""What runs on a Dask worker: a job for each task or call, and the parts kept between them."""
 
 import pickle
 import resource

@@ -27,7 +27,8 @@ from snugfit.runtime.team import meet, team_size
 # weight's change from that, and the root of the weight's response to v.
 TABLE = np.dtype([("frozen", "f8"), ("change", "f4"), ("response", "f4")])
 # `total` is C Σ a. `multiplier` is the force of the metric's rank-one term along the mean.
-SCALARS = np.dtype([("intercept", "f8"), ("total", "f8"), ("multiplier", "f8")])
+# `earlier` is the intercept before the last extrapolation.
+SCALARS = np.dtype([(name, "f8") for name in ("intercept", "total", "multiplier", "earlier")])
 # `multiplier` is as of the tier's last update. The rest are running sums of products of its
 # successive changes, in the metric.
 TIER = np.dtype([(name, "f8") for name in ("theta", "multiplier", "now", "across", "before")])
@@ -38,6 +39,9 @@ _ROW_AHEAD, _ENTRIES_AHEAD, _TABLE_AHEAD = 12, 6, 2
 _OVERSHOOT, _MOST_RISE = 0.7, 8.0
 _SAMPLES = 64  # of changes, that the correlation is taken over
 _RESTING = 0.45  # scales the response's root for a weight at 0, which a batch may or may not move
+# Times a row's own response, for the rest of its batch. 1 diverges on tf-idf, and 2 adds passes.
+_SAFETY = 1.2
+_DAMPING = 4.0  # times l2. A weight whose proximal term is weaker than that needs no momentum
 _FOUR = np.uint64(4)
 
 
@@ -63,7 +67,7 @@ class Model(NamedTuple):
     correlations: Array  # v
     slopes: Array  # g for a weight at 0, and otherwise infinity with the weight's sign
     last: Array  # each weight's latest change
-    momentum: Array  # how far the centre runs ahead in this pass
+    moves: Array  # each weight's change since the last extrapolation
     partial: Array  # sums over each chunk
     scalars: Array  # each thread keeps a copy of these two
     tiers: Array
@@ -79,7 +83,6 @@ class Constants(NamedTuple):
     curvature: float  # h
     step_norm: float  # a bound on ‖C Δa‖ between two updates of a feature
     batches: int
-    share: float
     margin: float = 0.0  # times a feature's squared norm: how far inside `low` and `high` v aims
     intercept: float = 0.0  # that the pass certifies
 
@@ -110,8 +113,9 @@ def _span(features: Features, chunk: int) -> Any:
 def begin(
     given: Constants, features: Features, model: Model, momentum: float, barrier: Array, thread: int
 ) -> None:
-    """Freeze the weights for a pass to certify. The centre gets up to `momentum` / θ of their last
-    pass's change, if they are still driven that way.
+    """Freeze the weights for a pass to certify.
+
+    Unless `momentum` is negative, the live weights then repeat up to that share of their `moves`.
     """
     threads, tiers = team_size(barrier), model.tiers[thread]
     for chunk in range(thread, features.chunk_tiers.size, threads):
@@ -123,11 +127,14 @@ def begin(
                 continue
             weight, held = _weight(entry, slope), theta * given.curvature * norm * norm
             low, high = _zone(given, norm)
-            force = model.correlations[k] - min(max(slope, low), high) - given.l2 * weight
-            moved, share = weight - entry.frozen, held / (held + 4 * given.l2)
-            drives = (force * moved > 0) & (weight != 0)
-            model.momentum[k] = min(1.0, momentum / theta) * share * moved * drives
+            model.moves[k] += weight - entry.frozen
             entry.frozen, entry.change = weight, 0
+            if momentum >= 0:
+                new = weight + momentum * model.moves[k] * held / (held + _DAMPING * given.l2)
+                if low < high and weight * new <= 0:  # an L1 penalty stops a weight at 0
+                    new = 0.0
+                model.slopes[k] = new * np.inf if new else min(max(slope, low), high)
+                entry.change, model.moves[k] = new - weight, 0
             # Rows are not centred, so a feature's square counts only as far as it varies.
             root = norm / np.sqrt((norm * norm + given.rows * mean * mean) * (held + given.l2))
             entry.response = root * (_RESTING if (weight == 0) & (low < high) else 1.0)
@@ -158,7 +165,7 @@ def advance(
     scratch = np.empty((2, batch.duals.size))
     for stage in range(start, end):
         number = stage // 2
-        top = top_tier(number)
+        top = _top_tier(number)
         if stage % 2 == 0:
             place = number - share.first_batch
             order = share.order[share.bounds[place] : share.bounds[place + 1]]
@@ -180,7 +187,7 @@ def advance(
 
 
 @inlined
-def top_tier(batch: int) -> int:
+def _top_tier(batch: int) -> int:
     """The last of the tiers that are updated after this batch."""
     tier = 0
     while batch >> tier & 1:
@@ -246,7 +253,7 @@ def _step(
             scores[row] = scratch[0, place] = 0
             continue
         score = scores[row] + scratch[0, place] + intercept
-        new = step(loss, batch.targets[row], score, old, given.share * cost * scratch[1, place])
+        new = step(loss, batch.targets[row], score, old, cost * (_SAFETY * scratch[1, place]))
         batch.duals[row], scratch[0, place] = new, cost * (new - old)
         scores[row] += given.intercept
 
@@ -265,7 +272,7 @@ def _scatter(rows: Rows, order: Array, scales: Array, all_sums: Array) -> None:
         row, scale, lead = np.uint64(order[place]), untied(scales[place]), _lead(rows, order, place)
         start, end = rows.offsets[row], rows.offsets[row + ONE]
         all_sums[0], rest = all_sums[0] + scale, start
-        # Four columns are read before any is written, since a load waits for earlier stores' places.
+        # Four columns are read before any is written: a load waits for earlier stores' places.
         while indices is not None and rest + _FOUR <= end:
             entries = rest, rest + ONE, rest + ONE + ONE, rest + _FOUR - ONE
             columns = (
@@ -324,14 +331,14 @@ def _force(
             weight = _weight(model.table[k], model.slopes[k])
             slope, change = min(max(model.slopes[k], low), high), totals[k]
             model.correlations[k] = correlation = model.correlations[k] + change
-            force = correlation - slope - given.l2 * weight + held * model.momentum[k]
+            force = correlation - slope - given.l2 * weight
             totals[k] = level = (
                 weight * (held + given.l2) + slope + change + pace * force - mean * lag
             )
             if not given.fit_intercept:
                 beyond, rate = shrink(level, low, high), _rate(held + given.l2, norm)
                 moved += mean * (beyond * rate - weight)
-                yielding += mean * mean * rate * ((beyond != 0) | (low == high))
+                yielding += mean * mean * rate * ((beyond != 0) | (weight != 0) | (low == high))
         model.partial[chunk, 0], model.partial[chunk, 1] = moved, yielding
 
 

@@ -1,7 +1,6 @@
 """One task's side of dual ascent: what it asks of each pass, and what it does between them."""
 
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -21,12 +20,15 @@ from snugfit.linear.solvers.task import OVERFLOW, Task, Workspace, log
 from snugfit.memory.arrays import Array
 from snugfit.runtime.threads import Result
 
-P = eval(
-    "dict(th=2,thmax=.5,kth=3,grow=1,bc=.3,p0=3,sl=.4,share=1,slow=.5,inner=.05,B=1,R=48,togo=10,ws=1)|dict("
-    + os.environ.get("P", "")
-    + ")"
-)
-
+# θ is this many times the share of the rows that a tier's update waits for, and at most 1. A third
+# less overshoots on the click log, and twice as much adds passes to weak penalties.
+_THETA = 2.5
+_NON_SMOOTH_THETA = 3.0  # times that, since such a loss has no curvature to damp a step
+# Weights are extrapolated in every second pass from the fourth. One pass's change is mostly noise.
+_FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD, _MOST_MOMENTUM = 3, 2, 0.7
+_MARGIN_SHARE = 0.4  # of the tolerance, spent on keeping an L1 fit's duals feasible
+_SUBPROBLEM_GAP = 0.05  # of the whole gap, where a working set's solve stops
+_PASSES_FOR_WORKING_SET = 10  # a non-smooth fit that looks like needing more takes one
 _STEP_HEADROOM = 8  # times the first pass's steps, up to which sums keep their bits
 _PASSES_TO_JUDGE = 6  # the pace is that of up to this many passes, after as many again
 _ROWS_AT_ONCE = 2**18
@@ -62,7 +64,6 @@ class Learner:
             task.row_curvature(rows),
             _STEP_HEADROOM * step,
             self._approach.batches,
-            float(P["share"]),
         )
 
     def start(self) -> None:
@@ -78,9 +79,11 @@ class Learner:
 
     def request(self) -> Request:
         task, batches, passes = self.task, self._approach.batches, len(self.task.gap_by_pass)
-        scale = P["th"] * (P["kth"] * P["grow"] ** passes if task.has_kinks else 1)
-        thetas = np.minimum(scale * 2.0 ** np.arange(batches.bit_length()) / batches, P["thmax"])
-        momentum = P["bc"] * (passes > P["p0"] and not task.has_kinks)
+        scale = _THETA * (_NON_SMOOTH_THETA if task.has_kinks else 1)
+        thetas = np.minimum(scale * 2.0 ** np.arange(batches.bit_length()) / batches, 1)
+        count, phase = divmod(passes - _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD)
+        extrapolates = count >= 0 and not (phase or task.has_kinks or self._subproblem)
+        momentum = min(count / (count + 1), _MOST_MOMENTUM) if extrapolates else -1.0
         candidates = None
         if self._subproblem and task.passes_left > 1:
             layout = self._workspace.source.layout
@@ -96,22 +99,11 @@ class Learner:
             task.stalled = True
             return
         task.offer(reply.coef, reply.intercept, bounds)
-        if os.environ.get("V"):
-            print(
-                f"{bounds.primal:.8g} {bounds.dual:.8g} {task.gap:.1e} shr {reply.certified.shrinkage:.1e}",
-                np.round(
-                    [
-                        t[0]
-                        for t in self._run(OnReplica(self._number, Replica.controls, (), True))[1]
-                    ],
-                    3,
-                ),
-                bool(reply.candidates),
-                f"{self._workspace.job.timeline.elapsed:.2f}",
-            )
         self._probe, self._rounded = next_probe(reply.certified), reply.rounded
         if reply.margin_cost:
-            self._margin = P["sl"] * task.stopping.tol * task.bounds.primal / reply.margin_cost
+            self._margin = (
+                _MARGIN_SHARE * task.stopping.tol * task.bounds.primal / reply.margin_cost
+            )
         task.finished = task.is_close
         if task.finished:
             return
@@ -122,7 +114,7 @@ class Learner:
         if reply.candidates:
             self._solve(reply, reply.candidates)
         elif task.has_kinks and (
-            self._workspace.source.layout.dense or self._passes_to_go(2) > P["togo"]
+            self._workspace.source.layout.dense or self._passes_to_go(2) > _PASSES_FOR_WORKING_SET
         ):
             self._call_in_working_set()
 
@@ -176,7 +168,7 @@ class Learner:
         )
 
     def _call_in_working_set(self) -> None:
-        if self._approach.working_set and not self._subproblem and P["ws"]:
+        if self._approach.working_set and not self._subproblem:
             log.debug(
                 "Task %d takes a working set of %d bytes.", self._number, self._approach.working_set
             )
@@ -185,7 +177,7 @@ class Learner:
     def _solve(self, reply: Reply, candidates: Candidates) -> None:
         assert self._subproblem is not None
         task, start = self.task, self._read(Replica.iterate)
-        target = P["inner"] * (task.bounds.primal - task.bounds.dual)
+        target = _SUBPROBLEM_GAP * (task.bounds.primal - task.bounds.dual)
         iterate, members = self._subproblem.solve(candidates, start, reply.mass, target)
         self._threshold, order = candidates.threshold, members.numbers.argsort()
         self._run(SomeDuals(self._number, members.numbers[order], members.batch.duals[order]))

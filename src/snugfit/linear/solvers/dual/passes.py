@@ -26,6 +26,7 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.reproducible import ROUNDING
 
 _ROWS_AT_ONCE = 2**14  # whose temporaries stay in the CPU's cache
+_RELAXING = 0.7  # of a θ that an overshoot has raised, in each pass
 
 
 class Request(NamedTuple):
@@ -35,7 +36,7 @@ class Request(NamedTuple):
     problem: Problem
     view: View
     thetas: Array  # the least, for each tier
-    momentum: float
+    momentum: float  # negative in a pass that does not extrapolate
     margin: float
     probe: float
     rounded: float  # Σ step_norm² over the passes so far
@@ -94,6 +95,9 @@ class _Stepper:
         model.scalars[:], model.tiers[:] = model.scalars[0], model.tiers[0]
         model.tiers["theta"] = np.maximum(request.thetas, _RELAXING * model.tiers["theta"])
         intercept = float(model.scalars["intercept"][0])
+        if request.momentum >= 0:
+            model.scalars["intercept"] += request.momentum * (intercept - model.scalars["earlier"])
+            model.scalars["earlier"] = intercept
         replica.given = replica.given._replace(margin=request.margin, intercept=intercept)
         # By block, so that the order of the sums does not depend on the threads.
         self._groups = np.zeros((shard.source.block_rows.size, 2, 5))
@@ -141,9 +145,6 @@ class _Stepper:
 
     def sums(self) -> Sums:
         return Sums(self._groups.sum(axis=0), float(self._steps.sum()), self._request.candidates)
-
-
-_RELAXING = 0.7  # of a θ that an overshoot has raised, in each pass
 
 
 @np.errstate(all="ignore")
@@ -250,7 +251,7 @@ class Correlations(Pass[Array]):
 def load_kernels(losses: list[Any], warm: bool, selects: bool, source: Source) -> None:
     rows, nothing, none = source.layout.allocate(0, 0), np.empty(0), np.empty(0, np.int64)
     features = Occurring(0.0, np.empty(0, "u4"), *np.empty((3, 0), "f4")).in_tiers(1)
-    given = batches.Constants(0.0, 0.0, 0.0, 0.0, True, 0.0, 0.0, 0.0, 1, 0.0)
+    given = batches.Constants(0.0, 0.0, 0.0, 0.0, True, 0.0, 0.0, 0.0, 1)
     state, broken = (given, features, Replica(given, features, 1).model), np.ones(32, np.intp)
     load_sweep_kernels()
     certificate.load_certificate_kernel()

@@ -1,4 +1,4 @@
-"""One task's state in mini-batch dual ascent. Every shard keeps an identical copy beside its rows."""
+"""One task's state in mini-batch dual ascent. Every shard keeps a copy beside its rows."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from snugfit.linear.objective.penalty import pieces
 from snugfit.memory.arrays import Array
 
 FEATURE_BYTES, THREAD_FEATURE_BYTES = TABLE.itemsize + 8 + 3 * 4, 8
-VECTORS = ("frozen", "change", "correlations", "slopes", "last")  # all that a checkpoint needs
+VECTORS = ("frozen", "change", "correlations", "slopes", "last", "moves")  # for a checkpoint
 
 
 class Iterate(NamedTuple):
@@ -41,7 +41,7 @@ class Replica:
 
     def move_to(self, iterate: Iterate) -> None:
         model, (coef, intercept, correlations, total) = self.model, iterate
-        model.scalars[:], model.tiers["multiplier"] = (intercept, total, 0.0), 0
+        model.scalars[:], model.tiers["multiplier"] = (intercept, total, 0.0, intercept), 0
         if correlations is not None:
             model.table["frozen"], model.table["change"] = coef, 0
             model.correlations[:], model.last[:] = correlations, 0
@@ -52,7 +52,7 @@ class Replica:
         model = self.model
         coef = model.table["frozen"] + model.table["change"]
         coef[~np.isinf(model.slopes) | ((model.slopes > 0) != (coef > 0))] = 0
-        intercept, total, _ = model.scalars[0].tolist()
+        intercept, total, *_ = model.scalars[0].tolist()
         return Iterate(coef, intercept, model.correlations.copy(), total)
 
     def vector(self, name: str) -> Array:
@@ -70,7 +70,7 @@ class Replica:
         if len(tiers) == self.features.due.size:
             self.model.scalars[:], self.model.tiers[:] = tuple(scalars), list(map(tuple, tiers))
         else:
-            self.model.scalars[:] = (*scalars[:2], 0.0)
+            self.model.scalars[:] = (*scalars[:2], 0.0, scalars[3])
 
     def over_pieces(
         self, shard: Shard, total: float, rounding: float, work: Callable[[Piece], float]

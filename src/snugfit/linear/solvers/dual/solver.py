@@ -16,7 +16,7 @@ from snugfit.linear.backends.ascent import load_ascent_kernels
 from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.dual import replica, subproblem, working_set
 from snugfit.linear.solvers.dual.features import Occurring
-from snugfit.linear.solvers.dual.learner import Approach, Learner, P
+from snugfit.linear.solvers.dual.learner import Approach, Learner
 from snugfit.linear.solvers.dual.passes import Start, Sweep, load_kernels
 from snugfit.linear.solvers.task import Task, Workspace, log
 from snugfit.memory.arrays import Array
@@ -27,7 +27,9 @@ _ROW_BYTES, _SELECTING_ROW_BYTES = 80, 80  # in a window
 _TEMPORARY_BYTES = 3 * MB  # of a thread, for a piece of the rows or of the features
 _SORTED_FEATURE_BYTES, _COLUMN_BYTES = 12, 12
 _HOST_BYTES_PER_DEVICE_BYTE = 3  # a working set has more state here, and may be in float64
-_LEAST_BATCHES, _LEAST_BATCH_ENTRIES = 128, 30_000
+_LEAST_BATCHES, _LEAST_BATCH_ENTRIES = 128, 30_000  # a smaller batch spends its time at barriers
+_L1_CURVATURE = 16  # an L1 penalty adds no curvature, so its fits gain from four times the batches
+_ROUND_BYTES = 48 * MB  # more mixes a sorted file no better
 
 
 class Plan(NamedTuple):
@@ -101,10 +103,10 @@ def least_bytes(features: int) -> int:
 
 def _batches(task: Task, workspace: Workspace) -> int:
     """More of them need less of a proximal term, and so move frequent features faster."""
-    curvature = task.row_curvature(1) * (16 if task.problem.penalty.has_corner else 1)
+    curvature = task.row_curvature(1) * (_L1_CURVATURE if task.problem.penalty.has_corner else 1)
     most = workspace.source.entries / _LEAST_BATCH_ENTRIES
     wanted = most if workspace.source.layout.dense else min(math.sqrt(curvature), most)
-    return int(P["B"] * (1 << int(math.log2(max(wanted, _LEAST_BATCHES)))))
+    return 1 << int(math.log2(max(wanted, _LEAST_BATCHES)))
 
 
 def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool, room: int) -> Plan:
@@ -125,7 +127,7 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
         working_set.ROW_BYTES * source.rows + entry_bytes,
     )
     row_bytes = _ROW_BYTES + selects * _SELECTING_ROW_BYTES
-    in_a_round = min(max(room // 4, LEAST_WINDOW_BYTES), P["R"] * MB)
+    in_a_round = min(max(room // 4, LEAST_WINDOW_BYTES), _ROUND_BYTES)
     rounds = math.ceil(((24 + row_bytes) * source.rows + entry_bytes) / in_a_round)
     losses = list({type(task.problem.loss): task.problem.loss for task in tasks}.values())
     footprint = Footprint(
