@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+import time
 
 import dask.array as da
 import dask.dataframe as dd
@@ -14,11 +15,10 @@ from sklearn.base import clone
 from sklearn.model_selection import KFold
 
 import snugfit
-from benchmarks import process
-from benchmarks.cluster import NO_DASHBOARD
+from benchmarks import clicks, process
+from benchmarks.cluster import MODELS, NO_DASHBOARD
 from snugfit.data.encoding import profiles
 from snugfit.data.spread import worker
-from snugfit.linear.solvers.newton import spread_passes
 from snugfit.runtime.progress import PlainLines
 from tests.helpers import command, labelled, write_libsvm
 from tests.linear.references import CASES, optimum, stated_objective
@@ -125,30 +125,43 @@ def test_a_table_gets_the_encoding_of_one_machine(client, monkeypatch, tmp_path,
     np.testing.assert_allclose(model.decision_function(data), model.decision_function(frame))
 
 
+@pytest.mark.parametrize("route", ["wide", "dual"])
 @pytest.mark.parametrize("name", ["logistic", "hinge"])
-def test_lost_parts_and_repeated_tasks_change_no_optimum(client, force, monkeypatch, name):
-    force("wide")  # where a hinge keeps a number for each row on the workers
-    case, own, calls = CASES[name], spread_passes.LocalPasses.answer, []
+def test_a_lost_part_changes_no_optimum(client, force, monkeypatch, name, route):
+    force(route)
+    case, spoiled = CASES[name], []
     X, y = labelled("signs")
 
-    def answer(passes, question):
-        calls.append(question.seed)
-        if len(calls) == 8:
-            for key, parts in worker._kept.items():
-                for name in [name for name in parts if name == 0 or 0 in np.ravel(name)]:
-                    spoiled.append(worker._kept[key].pop(name))
-        own(passes, question)
-        return own(passes, question)
+    def lose(_, stage):
+        for parts in worker._kept.values() if stage == "Pass 3" and not spoiled else ():
+            spoiled.extend(parts.pop(name) for name in list(parts) if 0 in np.ravel(name))
 
-    spoiled = []
-    answer.__qualname__, answer.__module__ = own.__qualname__, own.__module__
-    monkeypatch.setattr(spread_passes.LocalPasses, "answer", answer)
-    model = case.estimator(**case.parameters, tol=1e-3)
+    monkeypatch.setattr(PlainLines, "stage", lose)
+    model = case.estimator(**case.parameters, tol=1e-3, verbose=1)
     model.fit(da.from_array(X, (100, -1)), y)
     for each in spoiled:
         each.close()
     assert spoiled
     assert -1e-8 <= 1 - optimum(case, X, y) / stated_objective(model, X, y) <= model.gap_ <= 1e-3
+
+
+@pytest.mark.parametrize("name", ["Logistic", pytest.param("Hinge", marks=pytest.mark.thorough)])
+def test_a_sorted_log_takes_one_machines_route_and_about_its_passes(client, tmp_path, name):
+    X, y = clicks.matrix(30_000)
+    mixed = snugfit.convert(X, y, out=tmp_path / "mixed")
+    snugfit.convert(X[np.argsort(y)], np.sort(y), out=tmp_path / "sorted")
+    alone, traffic = MODELS[name]().fit(mixed), []
+    for _ in range(2):
+        model = MODELS[name]().fit(snugfit.Dataset(tmp_path / "sorted", client=client))
+        _assert_same_optimum(model, alone)
+        assert model.report_.route == alone.report_.route == "dual ascent"
+        assert model.report_.passes <= 1.5 * alone.report_.passes
+        moved = model.report_.bytes_moved
+        traffic.append((moved["to_workers"] + moved["from_workers"]) / model.report_.passes)
+        client.cluster.scale(2)
+        while len(client.nthreads()) > 2:
+            time.sleep(0.05)
+    assert traffic[0] < 1.2 * traffic[1]
 
 
 def test_a_frames_partitions_are_read_in_its_spelling(client):

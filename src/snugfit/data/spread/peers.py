@@ -12,7 +12,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -131,8 +130,8 @@ class Peers:
 
 def listen(worker: Any) -> None:
     """Let this worker's peers reach it."""
-    worker.handlers["snugfit_serve"] = partial(serve, dask_worker=worker)
-    worker.handlers["snugfit_post"] = partial(_post, worker.address)
+    worker.handlers["snugfit_serve"] = lambda call, rank: serve(call, rank, worker)
+    worker.handlers["snugfit_post"] = lambda **letter: _post(worker.address, **letter)
 
 
 async def serve(call: bytes, rank: int, dask_worker: Any) -> tuple[bool, bytes]:

@@ -129,7 +129,8 @@ class DistributedSource(Source):
             )
             try:
                 total = self.cluster.call(visits.reduce_with, request, addresses)
-            except worker.LostError:
+            except worker.LostError as error:
+                cause = error.__cause__
                 self._recover()
                 continue
             self.bytes_from_disk += total.bytes_read
@@ -138,8 +139,9 @@ class DistributedSource(Source):
             return total.result
         raise InputError(
             f"Workers were lost {_MOST_LOSSES} times in one pass over {self.name}. See their logs. "
-            "If they run out of memory, give them more, or less other work."
-        )
+            "If they run out of memory, give them more, or less other work. They must also "
+            "be able to reach each other."
+        ) from cause
 
     def _recover(self) -> None:
         found = self.cluster.parts_by_worker()
