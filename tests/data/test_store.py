@@ -10,7 +10,7 @@ from snugfit.data.rows import Rows
 from snugfit.data.source import Block
 from snugfit.data.store import writer
 from snugfit.data.store.writer import EncodedBlock, StoreWriter
-from snugfit.data.windows import deal
+from snugfit.data.windows import shuffled
 from snugfit.runtime.job import start_job
 from tests.helpers import assert_same_matrix, problem, read_all
 
@@ -65,13 +65,14 @@ def test_right_checksums_do_not_get_a_wrong_block_to_a_kernel(tmp_path, offsets,
         read_all(Dataset(tmp_path / "store"))
 
 
-@pytest.mark.parametrize(("blocks", "per_window"), [(1, 5), (10, 1), (100, 10), (101, 7)])
-def test_dealing_uses_each_block_once_and_spreads_each_window(blocks, per_window):
-    hands = deal(blocks, per_window, np.random.default_rng(0))
-    assert sorted(np.concatenate(hands)) == list(range(blocks))
-    for hand in hands:
-        assert 0 < hand.size <= per_window
-        assert abs((hand < blocks / 2).sum() - hand.size / 2) <= 1
+@pytest.mark.parametrize(("blocks", "count"), [(1, 1), (1, 4), (10, 10), (100, 10), (101, 16)])
+def test_shuffling_uses_each_block_once_and_spreads_each_window(blocks, count):
+    windows = shuffled(blocks, count, np.random.default_rng(0))
+    assert len(windows) == count
+    assert sorted(np.concatenate(windows)) == list(range(blocks))
+    for window in windows:
+        assert blocks // count <= window.size <= -(-blocks // count)
+        assert abs((window < blocks / 2).sum() - window.size / 2) <= 1
 
 
 @pytest.mark.parametrize("sparse", [False, True])

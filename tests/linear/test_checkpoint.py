@@ -15,8 +15,8 @@ import snugfit
 from benchmarks import clicks, process
 from snugfit import InputError, LinearSVC, LogisticRegression
 from snugfit.data.source import BLOCK_ROWS
-from snugfit.linear.solvers import checkpoint, routes
-from snugfit.linear.solvers.dual.solver import BLOCKS_PER_SURVEYED_BLOCK
+from snugfit.linear.solvers import checkpoint
+from snugfit.linear.solvers.dual import solver
 from snugfit.runtime.progress import Progress
 from tests.helpers import labelled, objective, problem, reference_optimum
 
@@ -37,7 +37,7 @@ def test_a_fit_goes_on_from_its_last_pass(tmp_path, force, loss, route):
     np.testing.assert_array_equal(finished.coef_, second.coef_)
 
 
-def test_anchored_weights_and_several_classes_go_on_to_the_same_bits(tmp_path, force):
+def test_l1_weights_and_several_classes_go_on_to_the_same_bits(tmp_path, force):
     force("dual")
     X, y = labelled("classes", sparse=True)
     model = LinearSVC("l1", C=0.1, tol=1e-7, random_state=0)
@@ -52,28 +52,28 @@ def test_anchored_weights_and_several_classes_go_on_to_the_same_bits(tmp_path, f
     np.testing.assert_array_equal(model.fit(X, y).coef_, unbroken)
 
 
-def test_anchors_save_a_mild_fit_passes_and_may_come_or_go_when_it_resumes(tmp_path):
+def test_a_fit_loses_little_by_going_on_in_another_number_of_batches(tmp_path):
+    """Another limit can change their number, and with it the features' tiers."""
     wide, y = clicks.matrix(60_000)
     X = scipy.sparse.csr_matrix((wide.data, wide.indices % 2**15, wide.indptr))
     X.sum_duplicates()
 
-    def fit(anchored, weights=None, **settings):
-        with mock.patch.object(routes, "LARGE_ENTRIES", 0 if anchored else X.nnz + 1):
-            return LogisticRegression(C=0.1, tol=1e-6, random_state=0, **settings).fit(
-                X, y, weights
-            )
+    def fit(batches, weights=None, **settings):
+        model = LogisticRegression(C=0.1, tol=1e-6, random_state=0, **settings)
+        with mock.patch.object(solver, "_batches", lambda *_: batches):
+            return model.fit(X, y, weights)
 
-    plain = fit(False).report_
-    assert fit(True).report_.passes < plain.passes
-    for first in (False, True):
+    unbroken = [fit(batches).report_ for batches in (128, 512)]
+    most = max(report.passes for report in unbroken)
+    for first, second in ((128, 512), (512, 128)):
         with pytest.warns(ConvergenceWarning):
             fit(first, checkpoint=tmp_path / str(first), max_iter=7)
-        model = fit(not first, checkpoint=tmp_path / str(first))
+        model = fit(second, checkpoint=tmp_path / str(first))
         reached = objective("logistic", 0.1, X, 2 * y - 1, model.coef_, model.intercept_)
-        assert reached == pytest.approx(plain.objective, rel=2e-6)
-        assert model.report_.passes <= plain.passes + 2
-    unsurveyed = np.arange(y.size) // BLOCK_ROWS % BLOCKS_PER_SURVEYED_BLOCK > 0
-    assert fit(True, unsurveyed * 1.0).report_.passes <= plain.passes
+        assert reached == pytest.approx(unbroken[0].objective, rel=2e-6)
+        assert model.report_.route == "dual ascent"
+        assert model.report_.passes <= most + 2
+    assert fit(128, np.arange(y.size) // BLOCK_ROWS % 11 > 0).report_.passes <= most
 
 
 def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch):
