@@ -65,7 +65,7 @@ def lasso(folder: Path, _rows: int, repeats: int) -> None:
     print_table(f"Lasso, {ROWS} × {FEATURES:,}", HEADER, [compare(data, "Lasso", 1 / l1, repeats)])
     with (
         an_eighth_resident(data),
-        mock.patch.object(sizes, "MOST_COLUMNS", int(RESIDENT_SHARE * FEATURES)),
+        mock.patch.object(sizes, "MOST_SIDE", int(RESIDENT_SHARE * FEATURES)),
     ):
         seconds, fitted = timed(lambda: estimator.fit(data.store), repeats)
     results = {"Working set of columns": (seconds, fitted.report_.passes, fitted.gap_)}
