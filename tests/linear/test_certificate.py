@@ -8,7 +8,7 @@ import pytest
 from sklearn.exceptions import ConvergenceWarning
 
 import snugfit
-from snugfit.linear.objective.dual_certificate import DualCertificate, Tally
+from snugfit.linear.objective.certificate import Piece, Scored, certify, group_sums
 from snugfit.linear.objective.loss import step
 from snugfit.linear.objective.problem import LOSSES, Problem
 from tests.helpers import MARGIN_LOSSES, objective, problem, reference_optimum
@@ -74,13 +74,12 @@ def test_the_dual_bound_holds_for_duals_that_ignore_the_intercept(loss, seed):
         new = step(LOSSES[loss](), y[row], X[row] @ coef, duals[row], C * X[row] @ X[row])
         coef += C * (new - duals[row]) * X[row]
         duals[row] = new
-    masses = duals[duals > 0].sum(), -duals[duals < 0].sum()
-    tally = Tally(*masses, (X**2).sum(axis=1).max())
-    bounds = {}
+    rows, bounds = Scored(y, np.full(y.size, C), X @ coef, duals), {}
+    piece = Piece(coef[:, None], C * (duals @ X)[:, None], np.linalg.norm(X, axis=0))
     for intercept in (False, True):
-        certificate = DualCertificate(Problem(LOSSES[loss](), C, intercept), coef, None, tally)
-        certificate.add(certificate.terms(y, np.ones(y.size), X @ coef, duals))
-        bounds[intercept] = certificate.bounds().dual
+        stated = Problem(LOSSES[loss](), C, intercept)
+        sums = group_sums(stated, rows, 0.5, are_slopes=False)
+        bounds[intercept] = certify(stated, sums, 0.5, lambda of: [of(piece)]).bounds.dual
     assert bounds[True] <= reference_optimum(loss, C, X, y, True) < bounds[False]
 
 

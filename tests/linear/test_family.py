@@ -10,7 +10,6 @@ from sklearn.exceptions import ConvergenceWarning
 
 import snugfit
 from snugfit.linear.solvers import driver, routes
-from snugfit.linear.solvers.newton import column_set
 from tests.helpers import labelled
 from tests.linear.references import CASES, TIGHT, optimum, stated_objective
 
@@ -96,23 +95,6 @@ def test_l1_leaves_exact_zeros_where_scikit_learn_does(force, route):
     )
     np.testing.assert_array_equal(ours.coef_ == 0, theirs.coef_ == 0)
     assert 10 < (ours.coef_ == 0).sum() < 35
-
-
-def test_screening_drops_most_columns_and_never_one_of_the_support(monkeypatch, force):
-    X, y = labelled("numbers", rows=100, features=400)
-    force("sampled")
-    dropped, safely_zero = [], column_set.safely_zero
-
-    def watched(*arguments):
-        dropped.append(safely_zero(*arguments))
-        return dropped[-1]
-
-    monkeypatch.setattr(column_set, "safely_zero", watched)
-    snugfit.Lasso(3.05, tol=1e-10, warm_start=True).fit(X, y).set_params(alpha=3).fit(X, y)
-    support = linear_model.Lasso(3, **TIGHT).fit(X, y).coef_ != 0
-    assert support.any()
-    assert not dropped[-1][support].any()
-    assert np.mean(dropped[-1]) > 0.5
 
 
 @pytest.mark.parametrize("route", ["chosen", "dual"])

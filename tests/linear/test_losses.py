@@ -55,7 +55,6 @@ def test_slopes_match_differences(name):
     np.testing.assert_allclose(at.curvature, (below.duals - above.duals) / (2 * h), 1e-5, 1e-7)
     assert loss.is_smooth == (at.smoothed is None)
     assert loss.is_quadratic == (np.ptp(at.curvature) == 0)
-    assert at.smoothed is not None or at.curvature.max() <= loss.most_curvature
 
 
 @every_loss

@@ -20,6 +20,11 @@ PANEL = 256  # rows of a Gram matrix that one call to BLAS makes
 STAGED_ROWS = 1024
 
 
+def are_many(count: int, side: int) -> bool:
+    """Whether so many scores' own matrices take longer to call BLAS for than to sum."""
+    return side < min(count, 100)
+
+
 class Chosen(NamedTuple):
     """Features, ascending and without the constant, and how to standardise them."""
 
@@ -32,13 +37,20 @@ class Variables(NamedTuple):
     places: Array  # among the chosen features
     scores: Array
     factors: int  # which of the arrays of factors they take
+    pivots: Array | None = None  # the only rows of their matrix that are wanted, and the constant's
+
+    @property
+    def rows(self) -> Array:
+        return np.arange(self.places.size) if self.pivots is None else self.pivots
 
 
 class Grams(ABC):
     def __init__(self, chosen: Chosen, lists: list[Variables], features: int) -> None:
         self._chosen = chosen
         self._lists = lists
-        self._sums = [np.zeros((each.places.size, each.places.size)) for each in lists]
+        shapes = [(each.rows.size, each.places.size) for each in lists]
+        self._stack = np.zeros((len(lists) * (len(set(shapes)) == 1), *shapes[0]))
+        self._sums = list(self._stack) or list(map(np.zeros, shapes))
         self._places = np.full(features, -1, np.int32)
         self._places[chosen.features] = np.arange(chosen.features.size)
 
@@ -58,6 +70,7 @@ class DenseGrams(Grams):
         width = chosen.features.size + 1
         widest = max(width, 4 * (1 + lists[-1].scores[-1]), *(each.places.size for each in lists))
         rows = STAGED_ROWS * max(1, PANEL // widest)
+        rows = rows if lists[0].pivots is None else min(rows, lists[0].rows.size)
         self._staged = np.empty((rows, width), dtype)
         self._factors: list[list[Array]] = []
         self._count = 0
@@ -77,10 +90,10 @@ class DenseGrams(Grams):
         self._collect()
         units = 1 / np.append(self._chosen.scales, 1)
         for variables, matrix in zip(self._lists, self._sums, strict=True):
-            for start in range(0, len(matrix), PANEL):
+            for start in range(0, len(matrix) * (variables.pivots is None), PANEL):
                 matrix[:start, start : start + PANEL] = matrix[start : start + PANEL, :start].T
             matrix *= units[variables.places]
-            matrix *= units[variables.places, np.newaxis]
+            matrix *= units[variables.places[variables.rows], np.newaxis]
         return self._sums
 
     def _flush(self) -> None:
@@ -94,6 +107,14 @@ class DenseGrams(Grams):
         """Bring the sums up to date, at least on and below their diagonals."""
 
     def _add_staged(self, staged: Array, factors: list[Array]) -> None:
+        if are_many(len(self._lists), staged.shape[1]) and len(self._stack):
+            squares, (places, *_), rows = factors[0].T ** 2, self._lists[0], self._lists[0].rows
+            own, step = staged.take(places, axis=1), 2 * PANEL // places.size
+            for start in range(0, rows.size, step):
+                pairs = own[:, rows[start : start + step], np.newaxis] * own[:, np.newaxis]
+                sums = self._stack[:, start : start + step]
+                sums += (squares @ pairs.reshape(len(own), -1)).reshape(sums.shape)
+            return
         for variables, matrix in zip(self._lists, self._sums, strict=True):
             scores, scales = variables.scores, factors[variables.factors]
             scales = scales[:, scores[:1]] if scores[0] == scores[-1] else scales[:, scores]
@@ -103,7 +124,7 @@ class DenseGrams(Grams):
                 weighted = weighted.take(variables.places, axis=1)
             weighted *= scales if len(self._lists) == 1 else scales[used]
             for start in range(0, len(matrix), PANEL):
-                _add_panel(weighted, matrix, start)
+                _add_panel(weighted, variables.pivots, matrix, start)
 
 
 class SparseGrams(Grams):
@@ -117,19 +138,26 @@ class SparseGrams(Grams):
 
     def add(self, rows: Rows, picks: Array, factors: list[Array]) -> None:
         for variables, slots, matrix in zip(self._lists, self._slots, self._sums, strict=True):
-            scores = range(variables.scores[0], variables.scores[-1] + 1)
-            spread = (slots, scores.start, scores.stop)
-            _add_pairs(rows, picks, self._places, spread, factors[variables.factors], matrix)
+            row_of = np.full(variables.places.size, -1)
+            row_of[variables.rows] = np.arange(len(matrix))
+            layout = slots, row_of, int(variables.scores[0]), int(variables.scores[-1]) + 1
+            _add_pairs(rows, picks, self._places, layout, factors[variables.factors], matrix)
 
     def finish(self) -> list[Array]:
         shifts = np.append(self._chosen.shifts, 0)
         for variables, slots, matrix in zip(self._lists, self._slots, self._sums, strict=True):
-            _mirror(matrix)
+            if len(matrix) == matrix.shape[1]:
+                _mirror(matrix)
             constants, moved = slots[-1, variables.scores], shifts[variables.places]
-            for view in (matrix, matrix.T) if moved.any() else ():
-                for start in range(0, len(matrix), PANEL):
+            rows = variables.rows
+            sides = (
+                (matrix, moved[rows], rows.searchsorted(constants[rows])),
+                (matrix.T, moved, constants),
+            )
+            for view, by, of in sides if moved.any() else ():
+                for start in range(0, len(view), PANEL):
                     part = slice(start, start + PANEL)
-                    view[part] -= moved[part, np.newaxis] * view[constants[part]]
+                    view[part] -= by[part, np.newaxis] * view[of[part]]
         return self._sums
 
 
@@ -141,7 +169,7 @@ def load_gram_kernels(layout: Layout, *, pairs: bool, rough: bool) -> None:
         )
     if pairs:
         empty = np.empty((0, 0))
-        _add_pairs(rows, picks, places, (np.empty((0, 0), np.int32), 0, 0), empty, empty)
+        _add_pairs(rows, picks, places, (np.empty((0, 0), np.int32), picks, 0, 0), empty, empty)
         _mirror(empty)
 
 
@@ -149,10 +177,13 @@ def gather(rows: Rows, picks: Array, chosen: Chosen, places: Array, out: Array) 
     (_gather_dense if rows.indices is None else _gather_sparse)(rows, picks, chosen, places, out)
 
 
-def _add_panel(weighted: Array, matrix: Array, start: int) -> None:
+def _add_panel(weighted: Array, pivots: Array | None, matrix: Array, start: int) -> None:
     panel, rows = weighted[:, start : start + PANEL], matrix[start : start + PANEL]
-    rows[:, :start] += panel.T @ weighted[:, :start]
-    rows[:, start : start + PANEL] += panel.T @ panel
+    if pivots is None:
+        rows[:, :start] += panel.T @ weighted[:, :start]
+        rows[:, start : start + PANEL] += panel.T @ panel
+    else:
+        rows += weighted.take(pivots[start : start + PANEL], axis=1).T @ weighted
 
 
 @kernel
@@ -192,13 +223,13 @@ def _add_pairs(
     rows: Rows,
     picks: Array,
     places: Array,
-    spread: tuple[Array, int, int],
+    layout: tuple[Array, Array, int, int],
     factors: Array,
     out: Array,
 ) -> None:
-    """Add each pair of a row's variables, uncentred, on one side of the diagonal or the other."""
-    slots, first_score, end_score = spread
-    found, values = np.empty(len(out), np.uint64), np.empty(len(out))
+    """Add each pair of a row's variables, uncentred. A square `out` gets it on one side only."""
+    slots, row_of, first_score, end_score = layout
+    found, values = np.empty(row_of.size, np.uint64), np.empty(row_of.size)
     for k in range(picks.size):
         start, end, count = rows.offsets[picks[k]], rows.offsets[picks[k] + 1], 0
         for entry in range(start, end + ONE):
@@ -211,8 +242,10 @@ def _add_pairs(
                     found[count], values[count] = slots[place, score], value * factors[k, score]
                     count += 1
         for u in range(count):
-            for v in range(u + 1):
-                out[found[u], found[v]] += values[u] * values[v]
+            if row_of[found[u]] >= 0:
+                row = out[row_of[found[u]]]
+                for v in range(u + 1 if len(out) == row_of.size else np.int64(count)):
+                    row[found[v]] += values[u] * values[v]
 
 
 @kernel

@@ -9,7 +9,6 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import kernel, shrink
 
 _MOST_ROUNDS = 60
-_MOST_DROPS = 8
 
 
 class Factor:
@@ -21,12 +20,12 @@ class Factor:
         """`damping` is the least share of the diagonal to add. `among` picks rows and columns."""
         among = np.arange(len(matrix)) if among is None else among
         diagonal = np.maximum(matrix.diagonal()[among], 0)
-        self._lower, failed = np.empty((among.size, among.size)), 1
+        self.upper, failed = np.empty((among.size, among.size)), 1
         while failed and among.size:
-            _copy_upper(matrix, among, self._lower)
+            _copy_upper(matrix, among, self.upper)
             damped = diagonal * (1 + damping) + ridge[among]
-            np.fill_diagonal(self._lower, np.where(damped > 0, damped, 1))
-            failed = scipy.linalg.lapack.dpotrf(self._lower.T, True, False, True)[1]
+            np.fill_diagonal(self.upper, np.where(damped > 0, damped, 1))
+            failed = scipy.linalg.lapack.dpotrf(self.upper.T, True, False, True)[1]
             if failed and damping > among.size:  # more than any correlations could need
                 raise FloatingPointError("The curvature is not finite.")
             damping *= 30
@@ -34,10 +33,33 @@ class Factor:
     def solve(self, right: Array) -> Array:
         if not right.size:
             return right
-        if right.ndim > 1:
-            return scipy.linalg.lapack.dpotrs(self._lower.T, right, True)[0]
-        half = scipy.linalg.blas.dtrsv(self._lower.T, right, lower=True)
-        return scipy.linalg.blas.dtrsv(self._lower.T, half, lower=True, trans=True)
+        half = scipy.linalg.blas.dtrsv(self.upper.T, right, lower=True)
+        return scipy.linalg.blas.dtrsv(self.upper.T, half, lower=True, trans=True)
+
+
+class LowRankFactor:
+    """Solves (Fᵀ F + diag(1 / inverses)) x = y, by Woodbury's identity.
+
+    F has columns for the variables at `places` only. An inverse of 0 holds a variable at 0.
+    """
+
+    def __init__(self, F: Array, places: Array, inverses: Array) -> None:
+        self._F, self._places, self._inverses = F, places, inverses
+        used = np.flatnonzero(inverses[places])
+        scaled = F.take(used, axis=1)
+        scaled *= np.sqrt(inverses[places[used]])
+        self._core = Factor(scaled @ scaled.T, np.ones(len(F)), 1e-15)
+
+    def solve(self, right: Array) -> Array:
+        out, places = right * self._inverses, self._places
+        out[places] -= self._core.solve(self._F @ out[places]) @ self._F * self._inverses[places]
+        return out
+
+
+def nystrom_factor(rows: Array, pivots: Array, damping: float) -> Array:
+    """Turns these rows of a matrix into F, where Fᵀ F is the least matrix that has them."""
+    upper = Factor(rows.take(pivots, axis=1), np.zeros(pivots.size), damping).upper
+    return scipy.linalg.blas.dtrsm(1, upper.T, rows.T, 1, 1, 1, overwrite_b=True).T
 
 
 class Quadratic(NamedTuple):
@@ -93,58 +115,41 @@ def minimise(model: Quadratic, start: Array, accuracy: float, damping: float) ->
         _sweep(model, inverses, point, gradient, 2 + int(np.count_nonzero(point)) // 200)
         if size(point, gradient) <= target or np.array_equal(signs, np.sign(point)):
             break
-        point, exact = _newton_on_support(model, point, gradient, damping)
-        gradient, signs = model.gradient_at(point), np.sign(point) if exact else signs * np.nan
+        point = _newton_on_support(model, point, gradient, damping)
+        gradient, signs = model.gradient_at(point), np.sign(point)
         if size(point, gradient) <= target:
             break
     return point
 
 
-def _newton_on_support(
-    model: Quadratic, point: Array, gradient: Array, damping: float
-) -> tuple[Array, bool]:
-    """A lower point with the same signs or fewer, and whether it is the lowest on its support."""
+def _newton_on_support(model: Quadratic, point: Array, gradient: Array, damping: float) -> Array:
+    """Follows Newton's step. A variable that reaches 0 stays there, and the others adjust."""
     cornered = model.lows < model.highs
     free = np.flatnonzero((point != 0) | ~cornered)
-    factor = Factor(model.matrix, model.ridge, damping, free)
-    here = point[free]
-    newton = here - factor.solve((gradient + model.corner_slopes(point))[free])
-
-    def placed(values: Array) -> Array:
-        out = np.zeros(point.size)
-        out[free] = values
-        return out
-
-    def crossing(values: Array) -> Array:
-        return np.flatnonzero((values * here < 0) & cornered[free])
-
-    # Hold at 0 whatever crosses it, by the Schur complement, until nothing does.
-    held, columns, trial = np.empty(0, np.int64), np.empty((free.size, 0)), newton
-    for _ in range(_MOST_DROPS):
-        if not (crossed := crossing(trial)).size or 2 * (held.size + crossed.size) > free.size:
-            break
-        units = np.zeros((free.size, crossed.size), order="F")
-        units[crossed, np.arange(crossed.size)] = 1
-        held, columns = np.append(held, crossed), np.hstack([columns, factor.solve(units)])
-        trial = newton - columns @ Factor(columns[held], np.zeros(held.size), 1e-15).solve(
-            newton[held]
-        )
-        trial[held] = 0
-    if trial is newton and not crossed.size:
-        return placed(newton), True
-    exact, trial = not crossing(trial).size, trial.copy()
-    trial[crossing(trial)] = 0
-    if model.value(placed(trial)) < model.value(point):
-        return placed(trial), exact
-    # Else along the Newton step, which descends at least as far as the first crossing.
-    crossed = crossing(newton)
-    reaches = here[crossed] / (here[crossed] - newton[crossed])
-    candidates = []
-    for reach in np.quantile(reaches, [0, 0.03, 0.1, 0.3, 0.6], method="lower"):
-        values = here + reach * (newton - here)
-        values[crossed[reaches <= reach]] = 0
-        candidates.append(placed(values))
-    return min(candidates, key=model.value), False
+    factor, here = Factor(model.matrix, model.ridge, damping, free), point[free]
+    step, signs = (
+        -factor.solve((gradient + model.corner_slopes(point))[free]),
+        np.sign(here) * cornered[free],
+    )
+    rows, held = factor.upper, 0
+    while (crossing := np.flatnonzero((here + step) * signs < 0)).size:
+        if not held:
+            inverse = scipy.linalg.lapack.dpotri(rows.T, True, True)[0].T  # its upper half
+            rows = np.empty(inverse.shape)
+        reaches = -here[crossing] / step[crossing]
+        u, reach = crossing[reaches.argmin()], reaches.min()
+        here += reach * step
+        # The inverse among the others is its Schur complement, which `rows` factorise.
+        row = np.append(inverse[:u, u], inverse[u, u:]) - rows[:held, u] @ rows[:held]
+        if row[u] <= 0:
+            step[:] = 0
+        else:
+            step = (1 - reach) * (step - step[u] / row[u] * row)
+            rows[held], held = row / np.sqrt(row[u]), held + 1
+        signs[u], free[u] = 0, ~free[u]
+    out = np.zeros(point.size)
+    out[free[free >= 0]] = (here + step)[free >= 0]
+    return min(out, point, key=model.value)
 
 
 @kernel
@@ -153,8 +158,8 @@ def _sweep(model: Quadratic, inverses: Array, point: Array, gradient: Array, swe
     for _ in range(sweeps):
         for u in range(point.size):
             if inverses[u] > 0:
-                pull = point[u] / inverses[u] - gradient[u]
-                new = shrink(pull, model.lows[u], model.highs[u]) * inverses[u]
+                aim = point[u] / inverses[u] - gradient[u]
+                new = shrink(aim, model.lows[u], model.highs[u]) * inverses[u]
                 change = new - point[u]
                 if change != 0:
                     point[u], row = new, model.matrix[u]

@@ -9,8 +9,8 @@ correlation is too strong for an L1 penalty. Those shares are known only after t
 things are bounded and not computed.
 
 - A row's gap is convex in the share. It is summed at three shares, and lies below their chords.
-- Shrinking by group moves feature j's correlation by at most ‖x_j - mean_j‖ ‖C (a - a')‖, beside the
-  part that is due to its mean and is known.
+- Shrinking by group moves feature j's correlation by at most ‖x_j - mean_j‖ ‖C (a - a')‖, beside
+  the part that is due to its mean and is known.
 """
 
 import math
@@ -18,13 +18,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from snugfit.linear.objective.bounds import SUM_ROUNDING, Bounds
-from snugfit.linear.objective.loss import row_gaps
+from snugfit.linear.objective.loss import Slopes, row_gaps
 from snugfit.linear.objective.penalty import inner
 from snugfit.linear.objective.problem import Problem
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import kernel
+
+_CORRELATION_ROUNDING = 1e-13  # of ‖x - mean‖ ‖C a‖. Sums of Unix times lose a fifth of that
 
 
 class Scored(NamedTuple):
@@ -49,10 +52,7 @@ OverPieces = Callable[[Callable[[Piece], float]], list[float]]  # applies a func
 class Certified(NamedTuple):
     bounds: Bounds
     shrinkage: float  # the most that any dual lost, as a share
-    share: float  # of the pulls that the dual bound used
-    errors: Array  # for each score: how far those pulls may be off, for a feature of norm 1
-    rounding_gap: float  # the part of the gap that is due to rounding a loss's kinks
-    gap_if_balanced: float = math.inf  # were it not for the intercept. A forecast, and no bound
+    smoothing_gap: float  # the part of the gap that is due to smoothing a loss
 
 
 def load_certificate_kernel() -> None:
@@ -72,12 +72,24 @@ def group_sums(
     values = loss.value(targets, scores)
     probed = row_gaps(loss, targets, scores, (1 - probe) * duals, values)
     gaps = np.zeros(values.size) if are_slopes else row_gaps(loss, targets, scores, duals, values)
-    groups = (duals < 0 if duals.ndim == 1 else targets).astype(np.int64)
     bounds = np.array([0, values.size]) if parts is None else parts
-    sums = np.zeros((bounds.size - 1, max(2, problem.scores), 3 + 2 * problem.scores))
-    by_score = np.ascontiguousarray(duals.reshape(-1, problem.scores))
-    _add_by_group(groups, bounds, costs, (gaps, probed, values), by_score, sums)
+    sums, by_score = np.zeros((bounds.size - 1, 2, 5)), np.ascontiguousarray(duals[:, np.newaxis])
+    _add_by_group(1 * (duals < 0), bounds, costs, (gaps, probed, values), by_score, sums)
     return sums[0] if parts is None else sums
+
+
+def empty_sums(problem: Problem) -> Array:
+    return np.zeros((max(2, problem.scores), 3 + 2 * problem.scores))
+
+
+def add_slopes(problem: Problem, rows: Scored, slopes: Slopes, probe: float, out: Array) -> None:
+    """Add the `group_sums` of these rows. With several scores, a group is a class."""
+    if problem.scores == 1:
+        out += group_sums(problem, rows, probe, are_slopes=problem.loss.is_smooth)
+        return
+    classes, values = rows.targets.astype(np.int64), np.asarray(slopes.smoothed)
+    gaps = np.zeros(classes.size), problem.loss.shrunk_gaps(values, probe), values
+    _add_by_group(classes, np.array([0, classes.size]), rows.costs, gaps, rows.duals, out[None])
 
 
 def next_probe(certified: Certified) -> float:
@@ -91,55 +103,51 @@ def total_duals(sums: Array) -> Array:
 
 
 def certify(
-    problem: Problem, sums: Array, probe: float, over: OverPieces, *, forecast: bool = False
+    problem: Problem, sums: Array, probe: float, over: OverPieces, noise: Array | None = None
 ) -> Certified:
-    """`sums` are the `group_sums` of all the rows. A `forecast` fills in `gap_if_balanced`."""
-    penalty = problem.penalty
-    gaps_at, (masses, squares) = sums[:, :3], np.split(sums[:, 3:], 2, axis=1)
-    primal = float(gaps_at[:, 2].sum()) + sum(over(lambda piece: penalty.value(piece.coef)))
-    rounding_gap = gaps_at[:, 0].sum()
-    if not math.isfinite(primal + sums.sum()):
-        return Certified(Bounds(math.inf, 0.0), 1.0, 0.0, np.zeros(problem.scores), 0.0)
+    """`sums` are the `group_sums` of all the rows.
 
-    def at(share: float, shrinkages: Array, errors: Array) -> Certified:
-        lost = 1 - share + share * shrinkages
-        rows = sum(np.interp(x, (0, probe, 1), y) for x, y in zip(lost, gaps_at, strict=True))
-        gap = float(rows) + sum(
-            over(lambda p: penalty.gap(p.coef, share * p.correlations, share * _off(p, errors)))
-        )
-        bounds = Bounds(primal, primal - max(gap, 0), SUM_ROUNDING)
-        return Certified(bounds, lost.max(), share, share * errors, rounding_gap)
-
-    def best(shrinkages: Array) -> Certified:
-        errors, shares = np.sqrt(shrinkages**2 @ squares), [1.0] if penalty.l2 else []
-        if penalty.l1 or not shares:
-            reaches = over(lambda p: (penalty.reach(p.correlations) + _off(p, errors)).max())
-            shares.append(penalty.feasible_share(max(reaches, default=0.0)))
-        return max((at(each, shrinkages, errors) for each in shares), key=lambda x: x.bounds.dual)
-
-    balanced = np.zeros(len(sums))
-    if not problem.fit_intercept:
-        return best(balanced)
-    hoped = best(balanced).bounds.gap if forecast else math.inf
-    return best(_balancing(masses))._replace(gap_if_balanced=hoped)
-
-
-def _off(piece: Piece, errors: Array) -> Array:
-    """How far the correlations of the shrunk duals may be from the piece's."""
-    return piece.norms[:, np.newaxis] * errors + piece.errors
-
-
-def safely_zero(
-    problem: Problem, certified: Certified, heaviest: float, pulls: Array, norms: Array
-) -> Array:
-    """Which weights are proven to be 0 at the optimum. `heaviest` is the largest C × row weight.
-
-    The gap bounds how far the duals are from the optimal ones, and so how far a pull can still go.
+    `noise` has, for each score, what the rounding of scores adds to the correlation of a feature of
+    norm 1. If it is given, a correlation counts as the best that rounding could have hidden.
     """
-    gap = certified.bounds.gap * certified.bounds.primal
-    radius = math.sqrt(2 * gap * problem.loss.most_curvature * heaviest)
-    reach = problem.penalty.reach(certified.share * pulls)
-    return reach + np.outer(norms, certified.errors + radius) < problem.penalty.l1
+    penalty = problem.penalty
+    (at_0, probed, values), (masses, squares) = sums[:, :3].T, np.split(sums[:, 3:], 2, axis=1)
+    primal = float(values.sum()) + sum(over(lambda piece: penalty.value(piece.coef)))
+    if not math.isfinite(primal + sums.sum()):
+        return Certified(Bounds(math.inf, 0.0), 1.0, 0.0)
+    shrinkages = _balancing(masses) if problem.fit_intercept else np.zeros(len(sums))
+    slack = 0.0 if noise is None else noise + _CORRELATION_ROUNDING * np.sqrt(squares.sum(axis=0))
+    errors = np.sqrt(shrinkages**2 @ squares)
+    errors -= (excused := np.minimum(errors, slack))
+
+    def ranges(piece: Piece) -> tuple[Array, Array]:
+        """The correlations of the balanced duals, and how far off they may be."""
+        coef, found, norms = piece.coef, piece.correlations, piece.norms[:, np.newaxis]
+        if noise is not None:
+            best = penalty.l2 * coef + penalty.l1 * np.sign(coef)
+            found = best.clip(found - norms * slack, found + norms * slack)
+        return found, norms * errors + piece.errors
+
+    def reach(piece: Piece) -> float:
+        found, off = ranges(piece)
+        return float((penalty.reach(found) + off).max())
+
+    def moved(piece: Piece) -> float:
+        by = np.abs(ranges(piece)[0] - piece.correlations) + np.outer(piece.norms, excused)
+        return inner(np.abs(piece.coef), by)
+
+    def at(share: float) -> Certified:
+        lost = 1 - share + share * shrinkages
+        below, above = np.minimum(lost / probe, 1), np.maximum(lost - probe, 0) / (1 - probe)
+        gap = float((at_0 * (1 - below) + probed * (below - above) + values * above).sum())
+        gap += sum(over(lambda p: penalty.gap(p.coef, *(share * each for each in ranges(p)))))
+        gap += 0 if noise is None else sum(over(moved))
+        return Certified(Bounds(primal, primal - max(gap, 0), SUM_ROUNDING), lost.max(), at_0.sum())
+
+    shares = [1.0] if penalty.l2 else []
+    if penalty.l1 or not shares:
+        shares.append(penalty.feasible_share(max(over(reach), default=0.0)))
+    return max(map(at, shares), key=lambda each: each.bounds.dual)
 
 
 def _balancing(masses: Array) -> Array:
@@ -147,7 +155,9 @@ def _balancing(masses: Array) -> Array:
     masses = masses[:, : len(masses) - 1]  # with several scores, the last sum follows from the rest
     sizes = np.abs(masses).max(axis=0) + np.finfo(float).tiny
     equations, imbalance = (masses / sizes).T, masses.sum(axis=0) / sizes
-    lost = np.linalg.lstsq(equations, imbalance)[0]
+    # With the last group's share at 0. The shift makes up for groups that nothing links to it.
+    shifted = equations[:, :-1] + 1e-16 * np.eye(sizes.size)
+    lost = np.append(scipy.linalg.lapack.dgesv(shifted, imbalance)[2], 0)
     lost = ((lost - lost.min()) / max(1 - lost.min(), 1e-300)).clip(0, 1)
     unmet = equations @ lost - imbalance
     return lost if inner(unmet, unmet) <= SUM_ROUNDING**2 else np.ones(len(masses))

@@ -25,9 +25,11 @@ class EpsilonInsensitive(Tolerance, RowLoss):
         return targets * duals - self.epsilon * np.abs(duals)
 
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
-        above = smoothed_ramp(targets - scores - self.epsilon, width)
-        below = smoothed_ramp(scores - targets - self.epsilon, width)
+        above, below = (smoothed_ramp(z, width) for z in self.ramps(targets, scores))
         return Slopes(above[1] - below[1], above[2] + below[2], above[0] + below[0])
+
+    def ramps(self, targets: Array, scores: Array) -> list[Array]:
+        return [targets - scores - self.epsilon, scores - targets - self.epsilon]
 
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
         errors = targets - scores

@@ -21,6 +21,9 @@ class Hinge(NoParameters, RowLoss):
         value, slope, curvature = smoothed_ramp(1 - targets * scores, width)
         return Slopes(targets * slope, curvature, value)
 
+    def ramps(self, targets: Array, scores: Array) -> list[Array]:
+        return [1 - targets * scores]
+
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
         beyond_margin = targets * scores - 1
         return np.maximum(beyond_margin * (duals == 0) - beyond_margin * (duals == targets), 0)

@@ -11,7 +11,6 @@ from snugfit.runtime.kernels import inlined
 
 
 class Logistic(NoParameters, RowLoss):
-    most_curvature = 0.25
     usual_scoring = "neg_log_loss"
     multi_class = Multinomial
 

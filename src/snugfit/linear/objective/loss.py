@@ -35,7 +35,6 @@ class NoParameters(NamedTuple):
 
 
 class Loss(ABC):
-    most_curvature = np.inf  # as a function of the scores
     is_smooth = True
     is_quadratic = False
     least_target = -np.inf
@@ -68,6 +67,10 @@ class RowLoss(Loss):
     """A loss of one score, which dual coordinate ascent can take."""
 
     gpu_step: ClassVar[Any] = None  # or a static method, as `backends/gpu/formulas.py` describes
+
+    def ramps(self, targets: Array, scores: Array) -> list[Array]:
+        """Each z, if the loss is a sum of up to two max(0, z) whose slopes in the score are ±1."""
+        return []
 
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
         """How far a score may move before its dual would. 0 for a dual that is not at a bound."""

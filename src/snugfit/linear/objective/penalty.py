@@ -1,6 +1,6 @@
 """The penalty on the weights, and its share of the duality gap.
 
-A feature's pull is v = C Σ a x. At the optimum it is a slope of the penalty at the weight.
+A feature's correlation is v = C Σ a x. At the optimum it is a slope of the penalty at the weight.
 """
 
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ class Penalty(NamedTuple):
 
     @property
     def dead_zone(self) -> tuple[float, float]:
-        """The pulls that leave a weight at 0."""
+        """The correlations that leave a weight at 0."""
         return -np.inf if self.positive else -self.l1, self.l1
 
     def value(self, coef: Array) -> float:
@@ -40,29 +40,29 @@ class Penalty(NamedTuple):
             total += self.l1 * sum(float(np.abs(coef[part]).sum()) for part in pieces(len(coef)))
         return total
 
-    def reach(self, pulls: Array) -> Array:
-        """How far pulls go towards moving a weight off 0, which they do above l1."""
-        return pulls if self.positive else np.abs(pulls)
+    def reach(self, correlations: Array) -> Array:
+        """How far correlations go towards moving a weight off 0, which they do above l1."""
+        return correlations if self.positive else np.abs(correlations)
 
-    def gap(self, coef: Array, pulls: Array, errors: Array | float) -> float:
-        """The most that penalty(w) + penalty*(v) - w·v can be, for v within `errors` of `pulls`.
+    def gap(self, coef: Array, correlations: Array, errors: Array | float) -> float:
+        """The largest penalty(w) + penalty*(v) - w·v, for v within `errors` of `correlations`.
 
         Without l2, such v must stay within l1.
         """
 
-        def gaps(pulls: Array) -> Array:
-            inside = pulls.clip(*self.dead_zone)
+        def gaps(correlations: Array) -> Array:
+            inside = correlations.clip(*self.dead_zone)
             corner = self.l1 * np.abs(coef) - inside * coef
             if not self.l2:
                 return corner
-            return corner + (pulls - inside - self.l2 * coef) ** 2 / (2 * self.l2)
+            return corner + (correlations - inside - self.l2 * coef) ** 2 / (2 * self.l2)
 
         if not np.any(errors):
-            return float(gaps(pulls).sum())
-        return float(np.maximum(gaps(pulls - errors), gaps(pulls + errors)).sum())
+            return float(gaps(correlations).sum())
+        return float(np.maximum(gaps(correlations - errors), gaps(correlations + errors)).sum())
 
     def feasible_share(self, furthest_reach: float) -> float:
-        """The share of the duals at which no pull goes beyond l1."""
+        """The share of the duals at which no correlation goes beyond l1."""
         return min(1.0, self.l1 / furthest_reach) if furthest_reach > 0 else 1.0
 
 

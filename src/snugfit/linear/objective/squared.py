@@ -8,7 +8,6 @@ from snugfit.runtime.kernels import inlined
 
 
 class Squared(NoParameters, RowLoss):
-    most_curvature = 1.0
     is_quadratic = True
 
     def value(self, targets: Array, scores: Array) -> Array:

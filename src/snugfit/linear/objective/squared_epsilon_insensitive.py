@@ -9,7 +9,6 @@ from snugfit.runtime.kernels import inlined, shrink
 
 
 class SquaredEpsilonInsensitive(Tolerance, RowLoss):
-    most_curvature = 2.0
     usual_scoring = "neg_mean_absolute_error"
 
     def value(self, targets: Array, scores: Array) -> Array:

@@ -8,7 +8,6 @@ from snugfit.runtime.kernels import inlined
 
 
 class SquaredHinge(NoParameters, RowLoss):
-    most_curvature = 2.0
     usual_scoring = "accuracy"
 
     def value(self, targets: Array, scores: Array) -> Array:

@@ -4,8 +4,7 @@ import math
 from typing import NamedTuple
 
 from snugfit.execution.columns import RowNorms
-from snugfit.linear.solvers.newton.costs import NARROW, Costs, is_narrow, side_within
-from snugfit.linear.solvers.newton.quasi_newton import block_side
+from snugfit.linear.solvers.newton.costs import NARROW, Costs, block_side, widest_whole
 from snugfit.linear.solvers.task import Task, Workspace
 
 DUAL_ASCENT, NEWTON, LBFGS, COLUMNS = "dual ascent", "Newton", "L-BFGS", "working set of columns"
@@ -29,7 +28,7 @@ def condition(task: Task, workspace: Workspace, norms: RowNorms) -> float:
 
 def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> Route:
     problem, source = task.problem, workspace.source
-    narrow, number = is_narrow(source.features, room), condition(task, workspace, norms)
+    narrow, number = source.features < widest_whole(source, room), condition(task, workspace, norms)
     primal = COLUMNS if problem.penalty.has_corner else NEWTON if narrow else LBFGS
     shape = "few enough features for their Gram matrix" if narrow else "many dense features"
     if task.stalled:
@@ -38,11 +37,11 @@ def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> Rout
         return Route(primal, "a row has several scores")
     if problem.penalty.is_absent:
         return Route(primal, "there is no penalty")
-    if task.has_kinks:
+    if not problem.loss.is_smooth:
         if narrow and number > _HOPELESS:
             return Route(primal, "the loss is not smooth, and the penalty is very weak")
         return Route(DUAL_ASCENT, "the loss is not smooth")
-    if problem.penalty.has_corner and not narrow and is_narrow(source.rows, room):
+    if problem.penalty.has_corner and not narrow and source.rows < widest_whole(source, room):
         return Route(primal, "so few rows leave few weights off 0")
     if not (narrow or source.layout.dense):
         return Route(DUAL_ASCENT, "many sparse features")
@@ -57,9 +56,9 @@ def gpu_work(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> fl
     source, scores = workspace.source, task.problem.scores
     costs = Costs(source, scores)
     if choose(task, workspace, norms, room).name == DUAL_ASCENT:
-        is_slow = task.has_kinks and condition(task, workspace, norms) > _EASY
+        is_slow = not task.problem.loss.is_smooth and condition(task, workspace, norms) > _EASY
         return is_slow * _PASSES_OF_INNER_WORK * costs.of_pass / 1e9
-    side = block_side(source.features, scores, side_within(room))
+    side = block_side(source.features, scores, widest_whole(source, room))
     if task.problem.penalty.has_corner:
         side = min(source.features, source.rows, NARROW)
     if costs.by_pairs(side):
@@ -69,9 +68,11 @@ def gpu_work(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> fl
 
 def patience(task: Task, workspace: Workspace, room: int) -> int:
     source = workspace.source
-    if is_narrow(source.features, room):
+    if source.features < widest_whole(source, room):
         # Newton's method takes a hundred Gram matrices or more for a loss that is not smooth.
-        is_expensive = task.has_kinks and not Costs(source, 1).is_cheap(source.features)
+        is_expensive = not task.problem.loss.is_smooth and not Costs(source, 1).is_cheap(
+            source.features
+        )
         return _PATIENCE_IF_NOT_SMOOTH if is_expensive else _PATIENCE_IF_NARROW
-    is_smooth = not (task.has_kinks or task.problem.penalty.has_corner)
+    is_smooth = task.problem.loss.is_smooth and not task.problem.penalty.has_corner
     return _PATIENCE_IF_WIDE if is_smooth else _PATIENCE_IF_NOT_SMOOTH

@@ -66,7 +66,8 @@ class Gpu:
 
     def grams(self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any) -> Grams:
         sizes = (8 * each.places.size * (each.places.size + 1) + 2 * ALIGNMENT for each in lists)
-        if sum(sizes) > self.arena.free:  # a smaller matrix would cost many more passes
+        # A smaller matrix would cost many more passes, and the kernel makes only square ones.
+        if sum(sizes) > self.arena.free or lists[0].pivots is not None:
             return DenseGrams(chosen, lists, features, dtype)
         return GpuGrams(self._equipment, chosen, lists, features, dtype)
 

@@ -1,21 +1,19 @@
 """Proximal Newton steps for an L1 penalty, on a working set of columns.
 
-The set is the support, and then the columns whose pull is nearest to moving them, but none that
-the gap proves to be 0. Fast memory holds their Gram matrix, whose size does not depend on the rows.
+The set is the support, and then the columns that are nearest to entering it.
+Fast memory holds their Gram matrix, whose size does not depend on the rows.
 """
 
 import numpy as np
 import scipy.linalg
 
 from snugfit.linear.backends.quadratic import Quadratic, minimise
-from snugfit.linear.objective.certificate import safely_zero
 from snugfit.linear.solvers.newton.costs import Schedule
-from snugfit.linear.solvers.newton.curvature import Columns, Curvature, Wish
+from snugfit.linear.solvers.newton.hessian import Columns, Hessian, HessianRequest
 from snugfit.linear.solvers.newton.points import Point
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
 
-MOST_COLUMNS = 4096
 _FIRST_COLUMNS = 600
 _GROWTH = 1.6  # the set's size over the support's
 CROWDED = 0.9  # a support above this share of the most columns leaves no room to work
@@ -43,50 +41,46 @@ class ColumnSet:
         self._schedule = schedule
         self._most = most
         self._leads = leads
-        self._curvature: Curvature | None = None
+        self._hessian: Hessian | None = None
         self._chosen_here = False
         self._complete = False
         self._movable = np.tile(
             np.append(columns.norms > 0, task.problem.fit_intercept), (task.problem.scores, 1)
         )
 
-    def needs(self, here: Point | None) -> Wish | None:
-        task = self._task
+    def needs(self, here: Point | None) -> HessianRequest | None:
         if here is None:
             if np.count_nonzero(self._movable) > min(self._most, 2 * _FIRST_COLUMNS):
                 return None
-            total = task.view.total_weight * task.null_model.curvature
-            return self._schedule.wish([np.flatnonzero(self._movable)], total, renewal=False)
-        if self._curvature and self._covers(here):
+            return self._schedule.gram([np.flatnonzero(self._movable)], None, renewal=False)
+        if self._hessian and self._covers(here):
             return None
-        self._chosen_here, self._curvature = True, None
+        self._chosen_here, self._hessian = True, None
         block = self._choose(here)
-        passing = not self._schedule.is_cheap(here.variables.size)
-        return self._schedule.wish([block], here.total_curvature, renewal=False, passing=passing)
+        passing = not self._schedule.costs.is_cheap(here.variables.size)
+        return self._schedule.gram([block], here, renewal=False, passing=passing)
 
-    def renewal(self, here: Point) -> Wish | None:
-        assert self._curvature is not None
-        if not (self._schedule.is_due and self._complete):
+    def renewal(self, here: Point) -> HessianRequest | None:
+        assert self._hessian is not None
+        if not (
+            self._schedule.is_due and (self._complete or not self._task.has_constant_curvature)
+        ):
             return None
-        (block,) = self._curvature.blocks
-        kept = block[~self._screened(here).ravel()[block]]
-        return self._schedule.wish(
-            [kept if kept.size else block], here.total_curvature, renewal=True
-        )
+        return self._schedule.gram(self._hessian.blocks, here, renewal=True)
 
     def learn(self, here: Point, before: Point | None) -> None:
-        fresh = here.curvature is not None and here.curvature is not self._curvature
-        self._curvature = here.curvature or self._curvature
+        fresh = here.hessian is not None and here.hessian is not self._hessian
+        self._hessian = here.hessian or self._hessian
         if before:
             self._chosen_here = False
-            if self._curvature and not fresh and (self._curvature.sampled or not here.curvature):
-                self._correct(self._curvature, here, before)
+            if self._hessian and not fresh and (self._hessian.sampled or not here.hessian):
+                self._correct(self._hessian, here, before)
 
     def step(self, here: Point) -> Array:
-        assert self._curvature is not None
+        assert self._hessian is not None
         (block,), (matrix,), penalty = (
-            self._curvature.blocks,
-            self._curvature.matrices,
+            self._hessian.blocks,
+            self._hessian.matrices,
             self._problem.penalty,
         )
         C, penalised = self._problem.C, block % here.variables.shape[1] < self._norms.size
@@ -99,9 +93,9 @@ class ColumnSet:
         )
         lead = self._leads.get(self._task.view, here.variables).ravel()[block]
         start = min(model.centre, lead, key=model.value)
-        accuracy = _FINE if self._complete and not self._curvature.sampled else _ROUGH
+        accuracy = _FINE if self._complete and not self._hessian.sampled else _ROUGH
         solved = np.zeros(here.variables.shape)
-        solved.ravel()[block] = minimise(model, start, accuracy, self._curvature.damping)
+        solved.ravel()[block] = minimise(model, start, accuracy, self._hessian.damping)
         if self._problem.scores > 1:
             solved[:, -1] -= solved[:, -1].mean()
         self._leads[self._task.view] = solved
@@ -116,19 +110,10 @@ class ColumnSet:
         np.divide(unrest, self._norms, out=out[:, :-1], where=self._norms > 0)
         return out
 
-    def _screened(self, here: Point) -> Array:
-        """Which variables are 0, and proven to stay so."""
-        problem, weights = self._problem, here.variables[:, :-1]
-        pulls, out = -here.gradient[:, :-1].T, np.zeros(here.variables.shape, bool)
-        if np.isfinite(problem.loss.most_curvature):
-            zero = safely_zero(problem, here.certified, here.heaviest, pulls, self._norms)
-            out[:, :-1] = zero.T & (weights == 0)
-        return out
-
     def _covers(self, here: Point) -> bool:
         """Whether the set has the support, and no less to gain than the other columns have."""
-        assert self._curvature is not None
-        (block,), support = self._curvature.blocks, here.variables.ravel() != 0
+        assert self._hessian is not None
+        (block,), support = self._hessian.blocks, here.variables.ravel() != 0
         if np.count_nonzero(support[block]) < np.count_nonzero(support):
             return False
         nearness = np.maximum(self._nearness(here), 0).ravel()
@@ -140,7 +125,6 @@ class ColumnSet:
 
     def _choose(self, here: Point) -> Array:
         ranks = self._nearness(here)
-        ranks[self._screened(here)] = -np.inf
         ranks[here.variables != 0] = np.inf
         ranks[:, -1] = np.inf if self._problem.fit_intercept else -np.inf
         support, candidates = int((ranks == np.inf).sum()), int((ranks > -np.inf).sum())
@@ -149,9 +133,9 @@ class ColumnSet:
         size = min(max(_FIRST_COLUMNS, int(_GROWTH * support)), self._most, max(1, candidates))
         return np.sort(np.argpartition(-ranks.ravel(), size - 1)[:size])
 
-    def _correct(self, curvature: Curvature, here: Point, before: Point) -> None:
+    def _correct(self, hessian: Hessian, here: Point, before: Point) -> None:
         """The BFGS update, of a matrix that is stale or sampled."""
-        (block,), (matrix,) = curvature.blocks, curvature.matrices
+        (block,), (matrix,) = hessian.blocks, hessian.matrices
         step = (here.variables - before.variables).ravel()[block]
         change = self._problem.penalty.l2 * (before.variables - here.variables)
         change[:, -1] = 0

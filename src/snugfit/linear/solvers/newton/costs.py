@@ -1,4 +1,4 @@
-"""What a pass and a Gram matrix cost, and so how often to pay for a new one, and how good a one.
+"""What a pass and a Hessian cost, and so how often to pay for a new one, and how good a one.
 
 Times are rough nanoseconds of one core. They are fixed, so that a fit does not depend on a clock.
 """
@@ -6,17 +6,27 @@ Times are rough nanoseconds of one core. They are fixed, so that a fit does not 
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from snugfit.data.source import Source
-from snugfit.linear.solvers.newton.curvature import Wish
+from snugfit.linear.backends.gram import are_many
+from snugfit.linear.solvers.newton.hessian import HessianRequest
+from snugfit.linear.solvers.newton.points import Point
+from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
 
-NARROW = 2500  # features, up to which one Gram matrix covers them all
+# The side of the largest Gram matrix. Sparse features past NARROW have faster routes.
+NARROW, MOST_SIDE = 2500, 4096
 LEAST_SIDE = 200
+FIRST_RANK, _LEAST_RANK = 256, 64
+_MOST_COUPLED = 1500  # variables, up to which the Hessian between a row's scores is included
 _GRAM_COPIES, _ROOM_SHARE = 3, 0.4
 _DENSE_ENTRY, _SPARSE_ENTRY, _ROW, _SPARSE_PAIR, _MULTIPLY_ADD = 0.7, 4.0, 60.0, 2.0, 0.06
-_UNNOTICED = 2e7
+_STEP = 1e6  # Python's time for a pass
+_UNNOTICED, _CALLS = 2e7, 1e5  # the second is Python's time for each score's block
 _SUM, _GRAM_SUM, _GROUP_SHARE = 2.0, 6.0, 0.1  # to start and combine one; and their share of a pass
 _FIRST_ROWS_PER_VARIABLE, _GROWTH, _SLOW_GROWTH = 4, 1.5, 1.03
+_LONGEST_INTERVAL = 12  # slow steps, after which even an expensive Hessian repays its renewal
 _GOOD_PROGRESS = 0.25  # a step that leaves no more of the decrement needs no better curvature
 
 
@@ -29,8 +39,16 @@ def gram_bytes(side: int) -> int:
     return 8 * _GRAM_COPIES * side * side
 
 
-def is_narrow(features: int, room: int) -> bool:
-    return features < min(NARROW, side_within(room))
+def widest_whole(source: Source, room: int) -> int:
+    """The side of the largest Hessian that is worth having whole."""
+    return min(MOST_SIDE if source.layout.dense else NARROW, side_within(room))
+
+
+def block_side(features: int, scores: int, most: int) -> int:
+    """Of the whole Hessian, or else of each score's own. 0 if it has to be sketched."""
+    if scores * (features + 1) <= min(most, _MOST_COUPLED):
+        return scores * (features + 1)
+    return (features + 1) * (features < most / scores**0.5)
 
 
 class Costs(NamedTuple):
@@ -45,20 +63,24 @@ class Costs(NamedTuple):
             entry * self.source.entries * self.scores**0.5 + _ROW * self.source.rows * self.scores
         )
 
-    def by_pairs(self, side: int) -> bool:
+    def by_pairs(self, side: int, rank: int = 0) -> bool:
         may = self.on_cpu and not self.source.layout.dense
-        return may and self._row_by_pairs(side) < self._row_by_blas(side)
+        return may and self._row_by_pairs(side) < self._row_by_blas(side, rank)
 
-    def of_gram(self, side: int, rows: float) -> float:
-        row = self._row_by_pairs(side) if self.by_pairs(side) else self._row_by_blas(side)
-        return rows * row + _MULTIPLY_ADD * side**3 / 3
+    def of_gram(self, side: int, rows: float, rank: int = 0) -> float:
+        """With its factorisation. Given a `rank`, it is for only so many of its rows."""
+        row = (
+            self._row_by_pairs(side) if self.by_pairs(side, rank) else self._row_by_blas(side, rank)
+        )
+        return rows * row + _MULTIPLY_ADD * side * (2 * rank**2 or side**2 / 3)
 
-    def group_rows(self, wishes: list[Wish]) -> float:
+    def group_rows(self, requests: list[HessianRequest]) -> float:
         """How many rows repay a set of sums of their own."""
-        sums, work = _SUM * self.source.features * self.scores, self.of_pass
-        for wish in wishes:
-            sums += _GRAM_SUM * len(wish.blocks) * wish.side**2
-            work += len(wish.blocks) * self.of_gram(wish.side, min(wish.rows, self.source.rows))
+        sums, work = _SUM * (self.source.features + 2 * self.scores) * self.scores, self.of_pass
+        for each in requests:
+            side, count = each.blocks[0].size, len(each.blocks)
+            sums += count * (_GRAM_SUM * side * (each.rank or side) + _CALLS * (count > 1))
+            work += count * self.of_gram(side, min(each.rows, self.source.rows), each.rank)
         return self.source.rows * sums / (_GROUP_SHARE * max(work, 1))
 
     def is_cheap(self, side: int) -> bool:
@@ -67,8 +89,8 @@ class Costs(NamedTuple):
     def is_tiny(self, side: int) -> bool:
         return self.of_gram(side, self.source.rows) + self.of_pass <= _UNNOTICED
 
-    def _row_by_blas(self, side: int) -> float:
-        return _MULTIPLY_ADD * side * side / 2 + 2 * side
+    def _row_by_blas(self, side: int, rank: int) -> float:
+        return _MULTIPLY_ADD * side * (rank or side / 2) + 2 * side
 
     def _row_by_pairs(self, side: int) -> float:
         return (
@@ -77,62 +99,67 @@ class Costs(NamedTuple):
 
 
 class Schedule:
-    """A dear Gram matrix is first made from a sample of the rows, in float32.
+    """An expensive Hessian is first made from a sample of the rows in float32, or at a low rank.
 
-    While steps stay slow it is made again from more of them, at intervals that give it about
-    half of the time.
+    While steps stay slow it is made again and better, at intervals that give it about half of
+    the time.
     """
 
-    def __init__(self, costs: Costs, *, constant: bool, all_rows: bool, restless: bool) -> None:
-        """The curvature is `constant` for least squares, and `restless` at rounded kinks."""
-        self._costs = costs
-        self._constant, self._all_rows, self._restless = constant, all_rows, restless
-        self._effort = 2.0 if constant else 1.0  # a first one that will last should be good
+    def __init__(self, costs: Costs, task: Task, *, all_rows: bool, each_step: bool) -> None:
+        """An interior-point method needs it anew at `each_step`."""
+        self.costs, self.rows = costs, costs.source.rows
+        self._task, self._all_rows, self._each_step = task, all_rows, each_step
+        self._effort = 1.0 + task.has_constant_curvature  # a first one that lasts should be good
         self._interval = self._steps = self._last_sample = 0.0
-        self._slow = True
-        self.exact = False  # whether the last wish was for all rows, in float64
+        self._slow, self._rank = True, 0
+        self.exact = False  # whether the last request was for all rows, in float64
 
     def stepped(self, progress: float) -> None:
         self._steps += 1
         self._slow = progress > _GOOD_PROGRESS
 
-    def is_cheap(self, side: int) -> bool:
-        return self._costs.is_cheap(side)
-
     @property
     def is_due(self) -> bool:
-        if self._constant and self.exact:
+        if self._task.has_constant_curvature and self.exact:
             return False
         return self._interval == 0 or (self._slow and self._steps >= self._interval)
 
-    def wish(
-        self, blocks: list[Array], total_curvature: float, *, renewal: bool, passing: bool = False
-    ) -> Wish:
+    def gram(
+        self, blocks: list[Array], here: Point | None, *, renewal: bool, passing: bool = False
+    ) -> HessianRequest:
         """A `passing` one is for a set of columns that will likely change after one step."""
-        costs, rows = self._costs, self._costs.source.rows
-        side = max(block.size for block in blocks)
+        costs, rows, side, apart = self.costs, self.rows, blocks[0].size, len(blocks) > 1
         if renewal:
-            self._effort *= _SLOW_GROWTH if self._restless else _GROWTH
+            self._effort *= _SLOW_GROWTH if self._each_step else _GROWTH
         # More rows would not make up for the terms between scores, which separate blocks lack.
-        sample = (
-            _FIRST_ROWS_PER_VARIABLE
-            * side
-            * (self._effort if len(blocks) == 1 else self._effort**0.5)
-        )
-        if self._all_rows or 2 * sample > rows:
+        sample = _FIRST_ROWS_PER_VARIABLE * side * self._effort ** (0.5 if apart else 1)
+        cheap = not apart and costs.is_cheap(side)
+        if self._all_rows or cheap or are_many(len(blocks), side) or 2 * sample > rows:
             sample = rows
-        cheap = len(blocks) == 1 and costs.is_cheap(side)
-        self.exact = costs.by_pairs(side) or (self._last_sample == sample == rows and renewal)
-        if cheap:
-            sample, self.exact = rows, self.exact or not passing
-        share = (
-            len(blocks) * costs.of_gram(side, rows if self.exact else sample / 2) / costs.of_pass
-        )
-        waiting = max(share, 1) * (self._effort if len(blocks) > 1 or self.exact else 1)
-        each_step = (cheap and self.exact) or self._restless
-        self._interval, self._steps = 0 if each_step else waiting, 0
-        self._last_sample = sample
-        sampled = not self.exact and sample < rows and total_curvature > 0
-        return Wish(
-            blocks, sample / total_curvature if sampled else math.inf, self.exact, rows=sample
-        )
+        again = renewal and self._last_sample == sample == rows and not are_many(len(blocks), side)
+        self.exact = costs.by_pairs(side) or again or (cheap and not passing)
+        cost = len(blocks) * costs.of_gram(side, rows if self.exact else sample / 2)
+        # A step with an L1 penalty takes several factorisations, and any other some solves.
+        step = 3 * costs.of_gram(side, 0) if self._task.problem.penalty.has_corner else 2 * side**2
+        share = max(cost / (costs.of_pass + len(blocks) * step + _STEP), 1)
+        waiting = share * self._effort if apart else min(share, _LONGEST_INTERVAL)
+        self._interval = 0 if (cheap and self.exact) or self._each_step else waiting
+        self._steps, self._last_sample = 0, sample
+        task = self._task
+        total = here.total_curvature if here else task.view.total_weight * task.null_model.curvature
+        sampled = not self.exact and sample < rows and total > 0
+        return HessianRequest(blocks, sample / total if sampled else math.inf, self.exact, sample)
+
+    def sketch(self, order: Array, scores: int, size: int) -> HessianRequest:
+        """Of `size` numbers for each score. `order` has the variables, from the strongest down."""
+        most = size // order.size
+        if most < _LEAST_RANK:  # then the weakest variables are left out
+            most = min(FIRST_RANK, math.isqrt(size))
+        last, self._rank = self._rank, min(max(FIRST_RANK, 2 * self._rank), most, order.size)
+        block, self.exact = np.sort(order[: size // self._rank]), self._rank == last
+        cost = scores * self.costs.of_gram(block.size, self.rows, self._rank)
+        self._interval, self._steps = cost / self.costs.of_pass / (1 if self.exact else 2), 0
+        precise = self.exact or self.costs.by_pairs(block.size, self._rank)
+        blocks = [block + k * (self.costs.source.features + 1) for k in range(scores)]
+        pivots = np.sort(block.searchsorted(order[: self._rank]))
+        return HessianRequest(blocks, precise=precise, pivots=pivots)

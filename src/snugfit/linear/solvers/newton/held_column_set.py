@@ -1,13 +1,11 @@
 """The working set of columns, where a device holds the columns themselves and solves on them."""
 
-import math
-
 import numpy as np
 
 from snugfit.linear.backends.backend import HeldColumns
 from snugfit.linear.solvers.newton.column_set import ColumnSet, CrowdedError
 from snugfit.linear.solvers.newton.costs import Schedule
-from snugfit.linear.solvers.newton.curvature import Columns, Wish
+from snugfit.linear.solvers.newton.hessian import Columns, HessianRequest
 from snugfit.linear.solvers.newton.points import Point
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
@@ -24,30 +22,30 @@ class HeldColumnSet(ColumnSet):
         self._held = held
         self._has_stalled = self._has_stepped = False
 
-    def needs(self, here: Point | None) -> Wish | None:
+    def needs(self, here: Point | None) -> HessianRequest | None:
         if self._has_stalled:
             raise CrowdedError
-        if here is None or (self._curvature and self._covers(here)):
+        if here is None or (self._hessian and self._covers(here)):
             return None
-        self._chosen_here, self._curvature = True, None
-        return Wish([self._choose(here)], math.inf, False, held=self._held)
+        self._chosen_here, self._hessian = True, None
+        return HessianRequest([self._choose(here)], held=self._held)
 
-    def renewal(self, here: Point) -> Wish | None:
+    def renewal(self, here: Point) -> HessianRequest | None:
         """It costs only a number for each row."""
-        assert self._curvature is not None
+        assert self._hessian is not None
         if self._task.has_constant_curvature:
             return None
-        return Wish(self._curvature.blocks, math.inf, False, held=self._held)
+        return HessianRequest(self._hessian.blocks, held=self._held)
 
     def learn(self, here: Point, before: Point | None) -> None:
-        self._curvature = here.curvature or self._curvature
+        self._hessian = here.hessian or self._hessian
         self._chosen_here &= before is None
         self._has_stalled |= self._has_stepped and before is None  # the step was of no use
         self._has_stepped = False
 
     def step(self, here: Point) -> Array:
-        assert self._curvature is not None
-        (block,), penalty, C = self._curvature.blocks, self._problem.penalty, self._problem.C
+        assert self._hessian is not None
+        (block,), penalty, C = self._hessian.blocks, self._problem.penalty, self._problem.C
         centre, solved = here.variables[0, block], np.zeros(here.variables.shape)
         of_losses = here.gradient[0, block] - penalty.l2 * centre * (block < self._norms.size)
         scaled = penalty._replace(l1=penalty.l1 / C, l2=penalty.l2 / C)

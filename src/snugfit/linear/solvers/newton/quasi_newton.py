@@ -1,155 +1,132 @@
-"""L-BFGS, started from the Hessian of the strongest features and the diagonal of the rest.
+"""L-BFGS, preconditioned by the Hessian where that fits, and else by a Nyström sketch of it.
 
-Where that covers all the features and is fresh, this is Newton's method. With an L1 penalty it
-keeps to the orthant of the point and its steepest descent.
+With a whole and fresh Hessian this is Newton's method. With an L1 penalty it keeps to the orthant
+of the point and its steepest descent.
 """
 
 from collections import deque
+from collections.abc import Iterator
 
 import numpy as np
 
-from snugfit.linear.backends.quadratic import Factor
+from snugfit.linear.backends.quadratic import Factor, LowRankFactor
 from snugfit.linear.objective.penalty import inner
-from snugfit.linear.solvers.newton.costs import NARROW, Schedule
-from snugfit.linear.solvers.newton.curvature import Columns, Curvature, Wish
+from snugfit.linear.solvers.newton.costs import Schedule, block_side
+from snugfit.linear.solvers.newton.hessian import Columns, Hessian, HessianRequest
 from snugfit.linear.solvers.newton.points import Point
+from snugfit.linear.solvers.newton.sizes import Plan
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
-
-MOST_COUPLED = 1500  # variables, up to which the Hessian between a row's scores is included
-HOT_FEATURES = 200  # when they do not all fit. More would fit the last point's rows too closely
-_COLD_SHARE = 0.5  # of the tolerance
-
-
-def block_side(features: int, scores: int, most: int) -> int:
-    if scores * (features + 1) <= min(most, MOST_COUPLED):
-        return scores * (features + 1)
-    most = min(int(most / scores**0.5), NARROW)
-    return features + 1 if features < most else min(most, HOT_FEATURES)
 
 
 class QuasiNewton:
     keeps_signs = True
 
-    def __init__(
-        self, task: Task, columns: Columns, schedule: Schedule, most_side: int, history: int
-    ) -> None:
-        self._task, self._problem = task, task.problem
-        self._schedule = schedule
-        self._pairs: deque[tuple[Array, Array]] = deque(maxlen=history)
-        features, scores = columns.norms.size, task.problem.scores
-        side = block_side(features, scores, most_side)
-        hot = np.sort(np.argsort(-columns.norms, kind="stable")[: side - 1])
-        hot = hot[columns.norms[hot] > 0]
-        self._has_cold = hot.size < int(np.count_nonzero(columns.norms))
-        hot = np.append(hot, [features] * task.problem.fit_intercept).astype(np.int64)
-        self._blocks = [hot + score * (features + 1) for score in range(scores)]
-        if side == scores * (features + 1):
+    def __init__(self, task: Task, columns: Columns, schedule: Schedule, plan: Plan) -> None:
+        self._task, self._problem, self._schedule = task, task.problem, schedule
+        self._pairs: deque[tuple[Array, Array]] = deque(maxlen=plan.history)
+        width, scores = columns.norms.size + 1, task.problem.scores
+        self._norms = np.append(columns.norms, task.problem.fit_intercept * schedule.rows**0.5)
+        self._movable, self._size = self._norms > 0, plan.sketch
+        self._ridge = task.problem.penalty.l2 / task.problem.C * (np.arange(width) < width - 1)
+        side = block_side(width - 1, scores, plan.side)
+        self._blocks = [
+            np.flatnonzero(self._movable) + k * width for k in range(scores * (side > 0))
+        ]
+        if side > width:
             self._blocks = [np.concatenate(self._blocks)]
-        self._width = features + 1
-        self._least_diagonal = 0.0
-        self._curvature: Curvature | None = None
-        self._factors: list[tuple[Array, Factor]] = []
+        self._hessian: Hessian | None = None
+        self._factors: list[tuple[Array | slice, Factor | LowRankFactor]] = []
+        self._free = self._movable  # the variables that those are for
 
-    @property
-    def _is_exact(self) -> bool:
-        return self._schedule.exact and not self._has_cold and len(self._blocks) == 1
+    def needs(self, here: Point | None) -> HessianRequest | None:
+        return None if self._hessian else self._request(here, renewal=False)
 
-    def needs(self, here: Point | None) -> Wish | None:
-        return None if self._curvature else self._wish(here, renewal=False)
-
-    def renewal(self, here: Point) -> Wish | None:
-        return self._wish(here, renewal=True) if self._schedule.is_due else None
+    def renewal(self, here: Point) -> HessianRequest | None:
+        return self._request(here, renewal=True) if self._schedule.is_due else None
 
     def learn(self, here: Point, before: Point | None) -> None:
         if before:
-            step, change = here.variables - before.variables, here.gradient - before.gradient
-            self._pairs.append((step, change))
-        if here.curvature and here.curvature is not self._curvature:
-            self._curvature, self._factors = here.curvature, []
-            if self._has_cold and (diagonal := here.curvature.diagonal) is not None:
-                # A rare feature's curvature changes too much from point to point to be trusted.
-                cold = diagonal > 0
-                cold.ravel()[np.concatenate(self._blocks)] = False
-                self._least_diagonal = float(diagonal.sum(where=cold) / max(1, cold.sum()))
-            if self._is_exact or (self._task.has_kinks and not self._has_cold):
+            self._pairs.append((here.variables - before.variables, here.gradient - before.gradient))
+        if here.hessian and here.hessian is not self._hessian:
+            self._hessian, self._factors = here.hessian, []
+            is_whole = len(self._blocks) == 1
+            if is_whole and (self._schedule.exact or not self._problem.loss.is_smooth):
                 self._pairs.clear()
 
     def step(self, here: Point) -> Array:
         penalty, weights = self._problem.penalty, here.variables[:, :-1]
         if not penalty.has_corner:
-            if (hot := self._hot_if_the_rest_is_done(here)) is not None:
-                return -self._start_times(hot, None)
-            return -self._inverse_times(here.gradient, list(self._pairs), None)
+            if (pivots := self._pivots_if_the_rest_is_done(here)) is not None:
+                return -self._precondition(here.gradient, pivots)
+            return -self._inverse_times(here.gradient, None)
         steepest = here.gradient.copy()
         resting = (-steepest[:, :-1]).clip(*penalty.dead_zone)
         steepest[:, :-1] += np.where(weights == 0, resting, penalty.l1 * np.sign(weights))
-        free = (here.variables != 0) | (steepest != 0)
-        step = -self._inverse_times(steepest, list(self._pairs), free)
+        step = -self._inverse_times(steepest, (here.variables != 0) | (steepest != 0))
         step[:, :-1][(weights == 0) & (step[:, :-1] * steepest[:, :-1] >= 0)] = 0
         return step
 
-    def _hot_if_the_rest_is_done(self, here: Point) -> Array | None:
-        """The gradient of the blocks alone, once the others' share of the gap is small enough.
+    def _request(self, here: Point | None, *, renewal: bool) -> HessianRequest:
+        if self._blocks:
+            return self._schedule.gram(self._blocks, here, renewal=renewal)
+        strengths = self._norms * np.random.default_rng(0).uniform(0.7, 1, self._norms.size)
+        strengths[-1] = np.inf if self._movable[-1] else 0
+        order = np.argsort(-strengths)[: self._movable.sum()]
+        return self._schedule.sketch(order, self._problem.scores, self._size)
 
-        The gap is ‖gradient‖² / 2, and any step on the rest would stir that of a large feature.
-        """
-        if not (self._has_cold and self._problem.penalty.l2):
+    def _pivots_if_the_rest_is_done(self, here: Point) -> Array | None:
+        """The gap is ‖gradient‖² / 2, and a step on the rest disturbs a very large feature's."""
+        if not self._hessian or self._hessian.pivots is None or not self._problem.penalty.l2:
             return None
-        places, hot = np.concatenate(self._blocks), here.gradient.copy()
-        hot.ravel()[places] = 0
-        rest = inner(hot, hot) / 2 + here.certified.rounding_gap / 2
-        if rest > _COLD_SHARE * self._task.stopping.tol * here.value:
-            return None
-        return np.subtract(here.gradient, hot, hot)
+        pivots = np.zeros(here.gradient.shape, bool)
+        pivots[:, self._hessian.pivots] = True
+        rest = np.square(here.gradient).sum(where=~pivots) + here.certified.smoothing_gap
+        return pivots if rest <= self._task.stopping.tol * here.value else None
 
-    def _wish(self, here: Point | None, *, renewal: bool) -> Wish:
-        task = self._task
-        total = here.total_curvature if here else task.view.total_weight * task.null_model.curvature
-        return self._schedule.wish(self._blocks, total, renewal=renewal)._replace(
-            diagonal=self._has_cold
-        )
-
-    def _inverse_times(
-        self, gradient: Array, pairs: list[tuple[Array, Array]], free: Array | None
-    ) -> Array:
+    def _inverse_times(self, gradient: Array, free: Array | None) -> Array:
         """The two-loop recursion, among the `free` variables."""
 
         def among(vector: Array) -> Array:
             return vector if free is None else vector * free
 
         result, shares, scale = gradient.copy(), [], None
-        for step, change in reversed(pairs):
+        for step, change in reversed(self._pairs):
             curvature = inner(step, among(change))
             if curvature > 0:
                 shares.append((step, change, curvature, share := inner(step, result) / curvature))
                 result -= share * among(change)
                 if scale is None:
-                    scale = curvature / inner(change, self._start_times(among(change), free))
-        result = self._start_times(result, free)
+                    scale = curvature / inner(change, self._precondition(among(change), free))
+        result = self._precondition(result, free)
         result *= scale or 1
         for step, change, curvature, share in reversed(shares):
             result += (share - inner(change, result) / curvature) * among(step)
         return result
 
-    def _start_times(self, vector: Array, free: Array | None) -> Array:
-        problem, curvature = self._problem, self._curvature
-        assert curvature is not None
-        ridge, out = problem.penalty.l2 / problem.C, np.zeros(vector.shape)
-        if self._has_cold and curvature.diagonal is not None:
-            diagonal = np.maximum(curvature.diagonal, self._least_diagonal) + ridge
-            np.divide(vector, diagonal, out=out, where=diagonal > 0)
-        for number, (block, matrix) in enumerate(
-            zip(curvature.blocks, curvature.matrices, strict=True)
-        ):
-            among = np.arange(block.size) if free is None else np.flatnonzero(free.ravel()[block])
-            if number == len(self._factors) or not np.array_equal(self._factors[number][0], among):
-                ridges = ridge * (block % self._width < self._width - 1)
-                self._factors[number : number + 1] = [
-                    (among, Factor(matrix, ridges, curvature.damping, among))
-                ]
-            out.ravel()[block[among]] = self._factors[number][1].solve(vector.ravel()[block[among]])
-        if problem.scores > 1 and free is None:
+    def _precondition(self, vector: Array, free: Array | None) -> Array:
+        among = np.broadcast_to(
+            self._movable if free is None else self._movable & free, vector.shape
+        )
+        if not self._factors or not np.array_equal(among, self._free):
+            self._free, self._factors = among, []
+            self._factors += self._factorise(among)
+        out = np.zeros(vector.shape)
+        for places, factor in self._factors:
+            out.ravel()[places] = factor.solve(vector.ravel()[places])
+        if len(vector) > 1 and not self._problem.penalty.has_corner:
             out -= out.mean(axis=0)  # the loss is blind to what all scores share
-        out /= problem.C
+        out /= self._problem.C
         return out
+
+    def _factorise(self, free: Array) -> Iterator[tuple[Array | slice, Factor | LowRankFactor]]:
+        assert self._hessian is not None
+        (blocks, matrices, damping, *_, diagonal), width = self._hessian, self._ridge.size
+        for k, (block, matrix) in enumerate(zip(blocks, matrices, strict=True)):
+            if diagonal is None:
+                among = np.flatnonzero(free.flat[block])
+                yield block[among], Factor(matrix, self._ridge[block % width], damping, among)
+            else:
+                total = diagonal[k] + self._ridge
+                inverses = np.divide(free[k], total, out=np.zeros(width), where=total > 0)
+                yield slice(k * width, (k + 1) * width), LowRankFactor(matrix, blocks[0], inverses)

@@ -5,10 +5,17 @@ from typing import NamedTuple
 from snugfit.data.products import WIDENING_BYTES
 from snugfit.data.source import Source
 from snugfit.execution.footprint import Footprint, window_within
+from snugfit.linear.backends.backend import UNLIMITED
 from snugfit.linear.backends.gram import PANEL, STAGED_ROWS
-from snugfit.linear.solvers.newton.column_set import CROWDED, MOST_COLUMNS
-from snugfit.linear.solvers.newton.costs import NARROW, gram_bytes, side_within
-from snugfit.linear.solvers.newton.quasi_newton import block_side
+from snugfit.linear.solvers.newton.column_set import CROWDED
+from snugfit.linear.solvers.newton.costs import (
+    FIRST_RANK,
+    MOST_SIDE,
+    block_side,
+    gram_bytes,
+    side_within,
+    widest_whole,
+)
 from snugfit.linear.solvers.newton.sharing import group_of
 from snugfit.linear.solvers.task import Task
 from snugfit.runtime.blas import BUFFER_BYTES
@@ -24,6 +31,7 @@ _TASKS_SHARE = 0.8  # of the room
 class Plan(NamedTuple):
     tasks: int  # that share the passes. The others wait their turn
     side: int  # of the largest Gram matrix
+    sketch: int  # how many numbers a score's sketch may have
     history: int  # steps that L-BFGS remembers
     footprint: Footprint
 
@@ -43,7 +51,8 @@ def _plan(tasks: list[Task], source: Source, base: Footprint, room: int) -> Plan
     variables = scores * (source.features + 1)
     history = min(max(room // 8 // count // (16 * variables), _LEAST_HISTORY), _MOST_HISTORY)
     cornered = [task for task in tasks if task.problem.penalty.has_corner]
-    side = min(side_within(room), MOST_COLUMNS if cornered else NARROW * scores, variables + 1)
+    most = MOST_SIDE if cornered else int(widest_whole(source, UNLIMITED) * scores**0.5) + 1
+    side = min(side_within(room), most, variables + 1)
     block = block_side(source.features, scores, side)
     widest = side if cornered else block
     # A column set that is crowded out goes on with blocks of its own, like a task without L1.
@@ -54,19 +63,25 @@ def _plan(tasks: list[Task], source: Source, base: Footprint, room: int) -> Plan
     blocks = 1 if block >= variables else scores
     column_sets = len(set(map(group_of, cornered)))
     grams = column_sets * gram_bytes(side) + with_blocks * blocks * gram_bytes(block)
+    # Sparse rows seldom have a strong feature beside a given weak one, so they repay less.
+    worth = max(source.entries**2 // (source.rows * source.features), FIRST_RANK**2)
+    sketch = max(4, min(side**2 // max(1, with_blocks * scores), worth)) * (not block)
+    sketches = 8 * with_blocks * scores * sketch
     vectors = 8 * variables * count
-    # Gram matrices, gradients, and diagonals with their counts.
-    sums = 8 * (column_sets * side**2 + with_blocks * blocks * block**2) + 3 * vectors
+    # Gram matrices or sketches, gradients, and diagonals with their counts.
+    sums = 8 * (column_sets * side**2 + with_blocks * blocks * block**2) + sketches + 3 * vectors
     staging = 8 * STAGED_ROWS * max(2 * widest + 4 * scores, 3 * PANEL) + 4 * scores**2 * widest
-    thread = BUFFER_BYTES + 8 * PANEL * widest + 2 * WIDENING_BYTES + sums
+    thread = (
+        BUFFER_BYTES + 8 * PANEL * widest + 2 * WIDENING_BYTES + sums + 16 * sketch * with_blocks
+    )
     thread += (column_sets + with_blocks) * (staging + 4 * source.features)
     footprint = base._replace(
         window=window_within(room // 2),
         row=_ROW_BYTES + _SCORE_BYTES * scores + _TASK_BYTES * scores * count,
-        solver=base.solver + grams + (_VECTORS + 2 * history) * vectors,
+        solver=base.solver + grams + 3 * sketches + (_VECTORS + 2 * history) * vectors,
         shard=8 * _SURVEY_VECTORS * source.features + vectors,
         thread=thread + _BYTES_PER_PAIR_OF_SCORES * scores**2 * count,
         message=sums,
         row_vectors=base.row_vectors * count,
     )
-    return Plan(count, side, history, footprint)
+    return Plan(count, side, sketch, history, footprint)

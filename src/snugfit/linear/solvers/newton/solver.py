@@ -12,20 +12,23 @@ from snugfit.execution.footprint import Footprint
 from snugfit.linear.backends.quadratic import load_quadratic_kernels
 from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.newton.column_set import ColumnSet
-from snugfit.linear.solvers.newton.costs import Costs, Schedule, is_narrow
-from snugfit.linear.solvers.newton.curvature import Columns
+from snugfit.linear.solvers.newton.costs import Costs, Schedule, block_side, widest_whole
 from snugfit.linear.solvers.newton.descent import Descent, Visits
-from snugfit.linear.solvers.newton.gradient_pass import Entry, GradientPass, load_pass_kernels
+from snugfit.linear.solvers.newton.gradient_pass import (
+    ROW_VECTORS,
+    Entry,
+    GradientPass,
+    load_pass_kernels,
+)
 from snugfit.linear.solvers.newton.held_column_set import LEAST_COLUMNS, HeldColumnSet
-from snugfit.linear.solvers.newton.kinks import Narrowing, Recentring
+from snugfit.linear.solvers.newton.hessian import Columns, assemble
 from snugfit.linear.solvers.newton.points import Point, Stepper
-from snugfit.linear.solvers.newton.quasi_newton import QuasiNewton, block_side
+from snugfit.linear.solvers.newton.quasi_newton import QuasiNewton
 from snugfit.linear.solvers.newton.sharing import Sharing
 from snugfit.linear.solvers.newton.sizes import Plan, plan_within
+from snugfit.linear.solvers.newton.smoothing import AugmentedLagrangian, InteriorPoint
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
-
-_NONE = np.empty((0, 0))
 
 
 class Newton:
@@ -36,7 +39,7 @@ class Newton:
         self._columns = self._survey()
         self._sharing = Sharing(self.tasks, plan.side)
         self._leads: dict[object, Array] = {}
-        self._points: dict[Task, Point] = {}  # the latest, without their curvature
+        self._points: dict[Task, Point] = {}  # the latest, without their Hessians
         self._searches = {task: self._search(task) for task in self.tasks}
         self._requests = {task: next(search) for task, search in self._searches.items()}
 
@@ -46,16 +49,20 @@ class Newton:
         answer = self._run(question)
         self._workspace.placement.hear(answer.use)
         asking = [self.tasks[entry.number] for entry in question.entries]
-        self._points |= dict(zip(asking, question.points(answer, self._columns), strict=True))
-        made = {self.tasks[number]: each for number, each in answer.curvatures.items()}
-        del question, answer
+        self._points |= dict(zip(asking, question.points(answer), strict=True))
+        made = {
+            self.tasks[each.number]: assemble(
+                request, answer.hessians.pop(each.number), self._workspace.source
+            )
+            for each in question.entries + question.hessians_only
+            if (request := each.request.hessian)
+        }
+        question = answer = request = None  # type: ignore[assignment]  # to free their arrays
         with self._workspace.job.timeline.phase("solving"):
             for task in tasks:
-                if task in made:
-                    made[task].make_up_for_sampling()
-                curvature = self._sharing.deliver(task, made.pop(task, None))
+                hessian = self._sharing.deliver(task, made.pop(task, None))
                 try:
-                    point = self._points[task]._replace(curvature=curvature)
+                    point = self._points[task]._replace(hessian=hessian)
                     self._requests[task] = self._searches[task].send(point)
                 except StopIteration:
                     task.finished = True
@@ -80,23 +87,28 @@ class Newton:
 
     def _question(self, tasks: list[Task]) -> GradientPass:
         """A task whose last point still holds keeps that."""
-        wishes = self._sharing.merge({t: wish for t in tasks if (wish := self._requests[t].wish)})
-        entries, riders, last, self._points = [], [], self._points, {}
+        wanted = self._sharing.merge({t: h for t in tasks if (h := self._requests[t].hessian)})
+        entries, hessians_only, last, self._points = [], [], self._points, {}
         for task in tasks:
-            request = self._requests.pop(task)._replace(wish=(wish := wishes.get(task)))
+            request = self._requests.pop(task)._replace(hessian=(hessian := wanted.get(task)))
             entry = Entry(self.tasks.index(task), task.problem, task.view, request)
             known = last.get(task)
             if known and known.variables is request.variables and task.has_constant_curvature:
                 self._points[task] = known
-                riders += [entry._replace(request=request._replace(variables=_NONE))] * bool(wish)
+                hessians_only += [entry] * bool(hessian)
             else:
                 entries.append(entry)
-            if wish and not wish.held and task.problem.penalty.has_corner:
-                self._workspace.job.bytes_to_working_set += 8 * wish.side**2
-        shifts, seed = self._columns.shifts, int(self._rng.integers(2**63))
-        offsets = np.array([x for e in entries for x in e.request.variables[:, :-1] @ shifts])
-        columns = self._columns if wishes else None
-        return GradientPass(entries, riders, offsets, columns, seed, self._workspace.placement)
+            if hessian and hessian.blocks and not hessian.held and task.problem.penalty.has_corner:
+                self._workspace.job.bytes_to_working_set += 8 * hessian.blocks[0].size ** 2
+        seed = int(self._rng.integers(2**63))
+        return GradientPass(
+            entries,
+            hessians_only,
+            self._columns,
+            self._workspace.source.rows,
+            seed,
+            self._workspace.placement,
+        )
 
     def _search(self, task: Task) -> Visits:
         problem, columns, plan = task.problem, self._columns, self._plan
@@ -104,13 +116,9 @@ class Newton:
         costs = Costs(source, problem.scores, backend.sums_by_group)
         if problem.penalty.has_corner and problem.scores == len(self.tasks) == 1:
             held = backend.held_columns(source, min(LEAST_COLUMNS, source.features))
-        proximal = task.has_kinks and block_side(source.features, 1, plan.side) <= source.features
-        schedule = Schedule(
-            costs,
-            constant=task.has_constant_curvature,
-            all_rows=self._sharing.is_shared(task),
-            restless=task.has_kinks and not proximal,
-        )
+        smooth, wide = problem.loss.is_smooth, not block_side(source.features, 1, plan.side)
+        shared = self._sharing.is_shared(task)
+        schedule = Schedule(costs, task, all_rows=shared, each_step=not (smooth or wide))
 
         def steppers() -> Iterator[Stepper]:
             if held:
@@ -118,25 +126,28 @@ class Newton:
             if problem.penalty.has_corner:
                 yield ColumnSet(task, columns, schedule, plan.side, self._leads)
                 self._sharing.leave(task)
-            yield QuasiNewton(task, columns, schedule, plan.side, plan.history)
+            yield QuasiNewton(task, columns, schedule, plan)
 
         polish = not held and costs.is_tiny(problem.scores * (columns.norms.size + 1))
         mean_square = columns.norms @ columns.norms * task.view.total_weight / source.used_rows**2
-        kinks = Recentring(task, mean_square) if proximal else Narrowing(task)
-        return Descent(task, columns, schedule, steppers(), kinks, polish).run()
+        smoothing = (
+            InteriorPoint(task) if smooth or not wide else AugmentedLagrangian(task, mean_square)
+        )
+        return Descent(task, columns, schedule, steppers(), smoothing, polish).run()
 
 
 @contextmanager
 def open_newton(tasks: list[Task], workspace: Workspace, room: int) -> Iterator[Newton]:
     source, problems = workspace.source, [task.problem for task in tasks]
-    centred = tasks[0].has_kinks and not is_narrow(source.features, room)
+    smooth = problems[0].loss.is_smooth
+    proximal = not smooth and source.features >= widest_whole(source, room)
     is_expensive = not Costs(source, 1).is_cheap(source.features + 1)
     rough = not workspace.backend.sums_by_group or problems[0].scores > 1 or is_expensive
     base = Footprint(
         solver=workspace.placement.working_bytes,
-        row_vectors=centred,
+        row_vectors=0 if smooth else ROW_VECTORS,
         repeats=True,
-        load_kernels=partial(load_pass_kernels, problems, rough, centred),
+        load_kernels=partial(load_pass_kernels, problems, rough, proximal),
     )
     with workspace.job.loading_kernels():
         load_quadratic_kernels(corner=any(problem.penalty.has_corner for problem in problems))
