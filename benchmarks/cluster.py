@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import dask
 import numpy as np
 
 import snugfit
@@ -25,7 +26,6 @@ WORKER_MEMORY = 700 * MB
 MODELS = {
     "Logistic": lambda **given: snugfit.LogisticRegression(C=0.1, **given),
     "Hinge": lambda **given: snugfit.LinearSVC(loss="hinge", C=0.03, **given),
-    "Lasso": lambda **given: snugfit.Lasso(1e-4, **given),
 }
 
 
@@ -45,7 +45,7 @@ def killing(folder: Path, rows: int) -> dict:
     with cluster(2) as client:
 
         def kill(_, name: str) -> None:
-            if name == "Pass 4":
+            if name == "Pass 4" and not peaks:
                 peaks.extend(client.run(meter.peak).values())
                 victim = min(client.run(os.getpid).values())
                 threading.Timer(0.1, os.kill, (victim, signal.SIGKILL)).start()
@@ -59,48 +59,53 @@ def killing(folder: Path, rows: int) -> dict:
         "gap": model.gap_,
         "excess": model.report_.objective / best - 1,
         "peaks": peaks,
-        "limit": int(0.76 * WORKER_MEMORY),
-        "pause": int(0.8 * WORKER_MEMORY),
+        "spill": int(dask.config.get("distributed.worker.memory.spill") * WORKER_MEMORY),
     }
 
 
 def speed(folder: Path, rows: int, repeats: int) -> None:
-    """From text that is in the page cache. The workers have loaded their kernels."""
-    path, seconds = clicks.libsvm_file(folder, rows), {1: [], 2: []}
-    with cluster(1) as one, cluster(2) as two:
+    """From a store in the page cache. All processes have loaded their kernels."""
+    store, seconds, passes = folder / f"clicks-{rows}.store", {}, {}
+    if not store.exists():
+        snugfit.convert(snugfit.Dataset(clicks.libsvm_file(folder, rows)), out=store)
+    with cluster(2) as client:
+        ways = {"One process with two threads": None, "Two workers": client}
         for _ in range(repeats + 1):
-            for workers, client in ((1, one), (2, two)):
-                for start in ("text", "parts"):
-                    if start == "text":
-                        snugfit.clear_cache()
-                    began = time.perf_counter()
-                    model = MODELS["Logistic"]().fit(snugfit.Dataset(path, client=client))
-                    seconds[workers].append(time.perf_counter() - began)
-    table = []
-    for place, start in enumerate(("From text", "Parsed already")):
-        one, two = (statistics.median(seconds[k][2 + place :: 2]) for k in (1, 2))
-        table.append([start, f"{one:.1f}", f"{two:.1f}", f"{one / two:.2f}×"])
-    title = f"{rows:,} rows, {model.report_.passes} passes"
-    print_table(title, ["", "One worker, s", "Two, s", "Ratio"], table)
+            for name, where in ways.items():
+                model, began = MODELS["Logistic"](n_jobs=2), time.perf_counter()
+                report = model.fit(snugfit.Dataset(store, client=where)).report_
+                seconds.setdefault(name, []).append(time.perf_counter() - began)
+                passes[name] = report.passes
+                assert report.converged
+        peak = max(client.run(meter.peak).values())
+    one, two = (statistics.median(each[1:]) for each in seconds.values())
+    table = [
+        [name, f"{taken:.1f}", f"{taken / one:.2f}×", f"{passes[name]}"]
+        for name, taken in zip(ways, (one, two), strict=True)
+    ]
+    title = f"{rows:,} rows. The workers' peak is {peak // MB}MB"
+    print_table(title, ["", "Seconds", "Ratio", "Passes"], table)
 
 
-def eight_workers(folder: Path, rows: int, _repeats: int) -> None:
+def sorted_by_label(folder: Path, rows: int, _repeats: int) -> None:
+    """The yardstick is one machine's fit of the same rows, before they were sorted."""
     X, y = clicks.matrix(rows)
     order, table = np.argsort(y, kind="stable"), []
-    snugfit.convert(X, y, out=folder / "mixed.store")
+    mixed = snugfit.convert(X, y, out=folder / "mixed.store")
     snugfit.convert(X[order], y[order], out=folder / "sorted.store")
     del X
-    with cluster(8) as client:
-        for name, make in MODELS.items():
-            best = make(tol=1e-5).fit(snugfit.Dataset(folder / "mixed.store")).report_.objective
-            for kind in ("mixed", "sorted") if name == "Logistic" else ("sorted",):
-                data = snugfit.Dataset(folder / f"{kind}.store", client=client)
-                report = make().fit(data).report_
+    alone = {name: make().fit(mixed).report_ for name, make in MODELS.items()}
+    for workers in (2, 8):
+        with cluster(workers) as client:
+            for name, make in MODELS.items():
+                report = make().fit(snugfit.Dataset(folder / "sorted.store", client=client)).report_
                 moved = report.bytes_moved["to_workers"] + report.bytes_moved["from_workers"]
-                row = [name, kind, f"{report.passes}", f"{report.seconds:.0f}", f"{report.gap:.1e}"]
-                row += [f"{report.objective / best - 1:.1e}", f"{moved / report.passes / 8e6:.0f}"]
-                table.append([*row, f"{max(client.run(meter.peak).values()) // MB}"])
-                print(*table[-1], flush=True)
-    header = ["Model", "Rows", "Passes", "Seconds", "Gap", "Above one machine's"]
-    print_table("8 workers", [*header, "MB a pass and worker", "Worker's peak, MB"], table)
+                row = [name, workers, report.passes, alone[name].passes, f"{report.gap:.1e}"]
+                row += [f"{report.objective / alone[name].objective - 1:.1e}"]
+                row += [f"{moved / report.passes / MB:.1f}"]
+                table.append([*map(str, row), f"{max(client.run(meter.peak).values()) // MB}"])
+                print(*table[-1], f"{report.seconds:.0f} s", flush=True)
+    header = ["Model", "Workers", "Passes", "One machine's", "Gap", "Above its objective"]
+    header += ["MB a pass through the client", "Workers' peak, MB"]
+    print_table(f"{rows:,} rows, sorted by label", header, table)
     print(json.dumps(killing(folder, rows)))

@@ -145,6 +145,14 @@ def test_a_lost_part_changes_no_optimum(client, force, monkeypatch, name, route)
     assert -1e-8 <= 1 - optimum(case, X, y) / stated_objective(model, X, y) <= model.gap_ <= 1e-3
 
 
+def test_workers_that_are_lost_again_and_again_end_the_fit(client, force, monkeypatch):
+    force("dual")
+    monkeypatch.setattr(PlainLines, "stage", lambda *_: list(map(worker.reset, worker._kept)))
+    X, y = labelled("signs")
+    with pytest.raises(snugfit.InputError, match="Workers were lost 5 times in one pass"):
+        snugfit.LogisticRegression(verbose=1).fit(da.from_array(X, (100, -1)), y)
+
+
 @pytest.mark.parametrize("name", ["Logistic", pytest.param("Hinge", marks=pytest.mark.thorough)])
 def test_a_sorted_log_takes_one_machines_route_and_about_its_passes(client, tmp_path, name):
     X, y = clicks.matrix(30_000)
@@ -225,4 +233,4 @@ def test_a_worker_is_killed_and_none_passes_its_limit(tmp_path):
     assert found["lost"] == 1
     assert found["gap"] <= 1e-4
     assert abs(found["excess"]) <= 1e-4
-    assert max(found["peaks"]) <= found["limit"] < found["pause"]
+    assert max(found["peaks"]) <= found["spill"]

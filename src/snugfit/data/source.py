@@ -23,6 +23,11 @@ BLOCK_ROWS = 1024
 BLOCK_ENTRIES = 65_536
 MAX_INDEX = 2**31 - 1
 MESSAGE_COPIES = 6  # of what goes to or from a worker, if the scheduler is in this process too
+MOST_LOSSES = 5  # of workers, in one pass
+KEEPS_LOSING = (
+    f"Workers were lost {MOST_LOSSES} times in one pass over {{}}. See their logs. If they run out "
+    "of memory, give them more, or less other work. They must also be able to reach each other."
+)
 
 
 class Block(NamedTuple):

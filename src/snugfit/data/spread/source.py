@@ -11,7 +11,7 @@ import xxhash
 
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout
-from snugfit.data.source import MESSAGE_COPIES, Block, Source
+from snugfit.data.source import KEEPS_LOSING, MESSAGE_COPIES, MOST_LOSSES, Block, Source
 from snugfit.data.spread import visits, worker
 from snugfit.data.spread.cluster import Cluster, Order
 from snugfit.data.spread.joined import Common, Part, Summary
@@ -23,7 +23,6 @@ from snugfit.runtime.threads import Result
 
 _DASK_BYTES = 80 * MB  # of a worker, beyond an ordinary process
 _PIECE_BYTES = 4 * MB
-_MOST_LOSSES = 5  # in one pass
 
 
 class Recipe(NamedTuple):
@@ -121,7 +120,7 @@ class DistributedSource(Source):
             self.share,
             self.encoding is not None,
         )
-        for _ in range(_MOST_LOSSES):
+        for _ in range(MOST_LOSSES):
             (addresses, work), parts = order(), self._parts_by_address()
             first_rows = [{k: self._first_row[k] for k in parts[each]} for each in addresses]
             request = visits.Reduction(
@@ -137,11 +136,7 @@ class DistributedSource(Source):
             for text in total.notes:
                 self.cluster.note(text)
             return total.result
-        raise InputError(
-            f"Workers were lost {_MOST_LOSSES} times in one pass over {self.name}. See their logs. "
-            "If they run out of memory, give them more, or less other work. They must also "
-            "be able to reach each other."
-        ) from cause
+        raise InputError(KEEPS_LOSING.format(self.name)) from cause
 
     def _recover(self) -> None:
         found = self.cluster.parts_by_worker()

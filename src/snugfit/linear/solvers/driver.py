@@ -2,10 +2,12 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Protocol
 
+from snugfit.data.source import KEEPS_LOSING, MOST_LOSSES
 from snugfit.errors import InputError, MemoryLimitError
 from snugfit.execution.columns import sample_norms
 from snugfit.execution.shard import StateLostError
@@ -46,6 +48,7 @@ class Driver:
         if not math.isfinite(self._norms.mean_square):
             raise InputError(OVERFLOW)
         self._place()
+        losses = Counter[int]()  # by pass
         with ExitStack() as stack:
             if self._checkpoint and self._checkpoint.path.exists():
                 self._resume(*stack.enter_context(self._checkpoint.load()))
@@ -54,6 +57,9 @@ class Driver:
                     with ExitStack() as turn:
                         self.run(self._open_solver(waiting, turn))
                 except StateLostError:
+                    losses[len(self.gap_by_pass)] += 1
+                    if losses[len(self.gap_by_pass)] == MOST_LOSSES:
+                        raise InputError(KEEPS_LOSING.format(self._workspace.source.name)) from None
                     log.debug("The solver's state is lost. It goes on from the best weights.")
 
     def run(self, solver: Solver) -> None:
