@@ -19,7 +19,7 @@ import snugfit
 from benchmarks import batches, fashion, process
 from benchmarks.gpu import arithmetic_on_the_cpu
 from snugfit.data.opening import open_source
-from snugfit.data.rows import Rows
+from snugfit.data.rows import Rows, score_rows
 from snugfit.linear.backends import cpu, gram
 from snugfit.linear.backends.ascent import Batch, Live
 from snugfit.linear.backends.gpu import device
@@ -32,7 +32,6 @@ from snugfit.linear.objective.hinge import Hinge
 from snugfit.linear.objective.loss import row_gaps
 from snugfit.linear.objective.problem import LOSSES, Problem
 from snugfit.linear.solvers import placement
-from snugfit.linear.solvers.dual import learner
 from snugfit.runtime.job import start_job
 from tests.helpers import (
     EPSILON,
@@ -52,7 +51,11 @@ interpreted = pytest.mark.skipif(not device.is_interpreted(), reason="it stands 
 @pytest.fixture
 def kernels_only(monkeypatch):
     """The CPU may score and certify, but it updates no dual and sums no Gram matrix."""
-    monkeypatch.setattr(learner, "ascend", lambda *_: None)
+
+    def only_score(_loss, given, _features, model, batch, scores, *_):
+        score_rows(batch.rows, model.table["frozen"].copy(), given.intercept, scores)
+
+    monkeypatch.setattr("snugfit.linear.backends.batches.advance", only_score)
     monkeypatch.setattr(cpu, "ascend", lambda *_: None)
     take = Arena.take
 
