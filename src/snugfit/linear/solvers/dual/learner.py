@@ -28,6 +28,9 @@ _NON_SMOOTH_THETA = 3.0  # times that, since such a loss has no curvature to dam
 _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD, _MOST_MOMENTUM = 3, 2, 0.7
 _MARGIN_SHARE = 0.4  # of the tolerance, spent on keeping an L1 fit's duals feasible
 _SUBPROBLEM_GAP = 0.05  # of the whole gap, where a working set's solve stops
+# A small working set cannot make up all the weights' lag, and spoils them by trying. Its share of
+# that rises after a pass that finds better weights, and falls after any other.
+_FIRST_SHARE, _SHARE_RISE, _SHARE_FALL, _LEAST_SHARE = 0.25, 2.0, 0.25, 1 / 64
 _PASSES_FOR_WORKING_SET = 10  # a non-smooth fit that looks like needing more takes one
 _STEP_HEADROOM = 8  # times the first pass's steps, up to which sums keep their bits
 _PASSES_TO_JUDGE = 6  # the pace is that of up to this many passes, after as many again
@@ -50,6 +53,7 @@ class Learner:
         self._approach, self._workspace, self._run = approach, workspace, run
         self._probe, self._margin, self._rounded = 0.5, 0.0, 0.0
         self._threshold = -math.inf  # of the working set's candidates
+        self._share = _FIRST_SHARE
         self._subproblem: Subproblem | None = None
 
     def constants(self, rows: float) -> Constants:
@@ -84,8 +88,8 @@ class Learner:
         count, phase = divmod(passes - _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD)
         extrapolates = count >= 0 and not (phase or task.has_kinks or self._subproblem)
         momentum = min(count / (count + 1), _MOST_MOMENTUM) if extrapolates else -1.0
-        candidates = None
-        if self._subproblem and task.passes_left > 1:
+        candidates = None  # weights of 0 would rank no row above another
+        if self._subproblem and task.passes_left > 1 and (passes or task.warm):
             layout = self._workspace.source.layout
             candidates = Candidates(layout, self._approach.working_set, self._threshold)
         details = thetas, momentum, self._margin, self._probe, self._rounded, candidates
@@ -124,6 +128,7 @@ class Learner:
             "controls": self._read(Replica.controls),
             "scalars": [self._probe, self._margin, self._rounded, max(self._threshold, -1e300)],
             "working_set": self._subproblem is not None,
+            "share": self._share,
         }
 
         def vectors() -> Iterator[Array]:
@@ -133,6 +138,10 @@ class Learner:
         return state, vectors()
 
     def restore(self, state: State, fill: Fill) -> None:
+        if not state.keys() & {"controls", "anchored"}:  # the earliest do not state their layout
+            self.start()
+            return
+        self._share = state.get("share", _FIRST_SHARE)
         if "controls" in state:
             for name in VECTORS:
                 fill(values := self._read(Replica.vector, name).copy())
@@ -151,7 +160,7 @@ class Learner:
 
     def _weights_of_version_1(self, state: State, fill: Fill) -> Array:
         """With anchors it has a level and a rate for each feature, the anchors, and two bytes."""
-        features, anchored = self._workspace.source.features, state.get("anchored", False)
+        features, anchored = self._workspace.source.features, state["anchored"]
         fill(table := np.empty((features, 1 + anchored)))
         if not anchored:
             return table[:, 0]
@@ -178,7 +187,10 @@ class Learner:
         assert self._subproblem is not None
         task, start = self.task, self._read(Replica.iterate)
         target = _SUBPROBLEM_GAP * (task.bounds.primal - task.bounds.dual)
-        iterate, members = self._subproblem.solve(candidates, start, reply.mass, target)
+        is_best = reply.certified.bounds.primal <= task.bounds.primal + target
+        share = self._share * (_SHARE_RISE if is_best else _SHARE_FALL)
+        self._share = share = min(max(share, _LEAST_SHARE), 1)
+        iterate, members = self._subproblem.solve(candidates, start, reply.mass, target, share)
         self._threshold, order = candidates.threshold, members.numbers.argsort()
         self._run(SomeDuals(self._number, members.numbers[order], members.batch.duals[order]))
         self._on_replicas(Replica.move_to, iterate)

@@ -10,7 +10,7 @@ from snugfit.linear.solvers.dual.working_set import Candidates, Members, priorit
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
 
-COLUMN_BYTES = 7 * 8
+COLUMN_BYTES = 8 * 8
 # A solve makes at most as many updates as this many passes, or as touch this many entries.
 _MOST_PASSES, _LEAST_ENTRIES, _ENTRIES_PER_ROW = 4, 20_000_000, 30
 _MOST_THETA = 0.4  # of a feature's curvature, that the proximal term takes
@@ -46,9 +46,12 @@ class Subproblem:
         self._numbers = np.empty(0, np.int64)
 
     def solve(
-        self, candidates: Candidates, start: Iterate, mass: float, target: float
+        self, candidates: Candidates, start: Iterate, mass: float, target: float, share: float
     ) -> tuple[Iterate, Members]:
-        """Until the set's gap is `target`. `mass` is C Σ |a| over all the rows."""
+        """Until the set's gap is `target`. `mass` is C Σ |a| over all the rows.
+
+        The weights lag behind the duals, and only a `share` of that residual is made up here.
+        """
         members, survivors = candidates.choose(self._solver.capacity, self._numbers)
         source, live, problem, null = (
             self._workspace.source,
@@ -61,7 +64,12 @@ class Subproblem:
             members.lengths[survivors.size :].sum()
         )
         assert start.correlations is not None
-        live.table, live.intercept, live.total = start.correlations, start.intercept, start.total
+        low, high = problem.penalty.dead_zone
+        lag = start.correlations - problem.penalty.l2 * start.coef
+        lag -= np.where(start.coef, np.copysign(np.inf, start.coef), lag).clip(low, high)
+        lag *= 1 - share
+        live.table = np.subtract(start.correlations, lag, start.correlations)
+        live.intercept, live.total = start.intercept, share * start.total
         if (held := self._proximal) is not None:
             rates = 1 / (held + problem.penalty.l2)
             live.table = np.column_stack([live.table + held * start.coef, rates]).reshape(-1)
@@ -89,4 +97,5 @@ class Subproblem:
             coef = (levels - levels.clip(*problem.penalty.dead_zone)) * rates
             correlations = levels - held * start.coef
         live.table = np.empty(0)
-        return Iterate(coef, live.intercept, correlations, live.total), members
+        lag += correlations
+        return Iterate(coef, live.intercept, lag, live.total + (1 - share) * start.total), members
