@@ -83,6 +83,7 @@ class Constants(NamedTuple):
     curvature: float  # h
     step_norm: float  # a bound on ‖C Δa‖ between two updates of a feature
     batches: int
+    least_response: float = 0.0  # of a row's score to its own step
     margin: float = 0.0  # times a feature's squared norm: how far inside `low` and `high` v aims
     intercept: float = 0.0  # that the pass certifies
 
@@ -253,7 +254,8 @@ def _step(
             scores[row] = scratch[0, place] = 0
             continue
         score = scores[row] + scratch[0, place] + intercept
-        new = step(loss, batch.targets[row], score, old, cost * (_SAFETY * scratch[1, place]))
+        response = max(_SAFETY * scratch[1, place], given.least_response)
+        new = step(loss, batch.targets[row], score, old, cost * response)
         batch.duals[row], scratch[0, place] = new, cost * (new - old)
         scores[row] += given.intercept
 

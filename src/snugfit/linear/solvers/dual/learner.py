@@ -24,6 +24,9 @@ from snugfit.runtime.threads import Result
 # less overshoots on the click log, and twice as much adds passes to weak penalties.
 _THETA = 2.5
 _NON_SMOOTH_THETA = 3.0  # times that, since such a loss has no curvature to damp a step
+# Over h, for such a loss. Rows on its margin step together, and with a strong penalty they would
+# swing the mean score for ever. From 0.04 to 0.3 all stop that.
+_LEAST_RESPONSE = 0.3
 # Weights are extrapolated in every second pass from the fourth. One pass's change is mostly noise.
 _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD, _MOST_MOMENTUM = 3, 2, 0.7
 _MARGIN_SHARE = 0.4  # of the tolerance, spent on keeping an L1 fit's duals feasible
@@ -65,9 +68,10 @@ class Learner:
             *map(float, problem.penalty.dead_zone),
             problem.fit_intercept,
             float(rows),
-            task.row_curvature(rows),
+            curvature := task.row_curvature(rows),
             _STEP_HEADROOM * step,
             self._approach.batches,
+            least_response=_LEAST_RESPONSE * (not problem.loss.is_smooth) / curvature,
         )
 
     def start(self) -> None:
