@@ -8,13 +8,16 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.sparse
+import scipy.special
 from sklearn import linear_model
 from sklearn.base import is_classifier
+from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
 
 import snugfit
-from benchmarks import clicks, flights, nist
+from benchmarks import clicks, flights, nist, sweep
 from tests.helpers import labelled, thorough
 from tests.linear.references import TIGHT, stated_objective
 
@@ -196,3 +199,134 @@ def test_a_row_without_weight_may_hold_anything(alpha):
 def test_a_weak_l1_penalty_on_the_click_log(model):
     X, y = clicks.matrix(20_000)
     assert model.set_params(random_state=0).fit(X[:, np.unique(X.indices)], y).report_.passes < 300
+
+
+def _assert_no_worse(model, X, y, coef, intercept):
+    """Than a point that was found without snugfit, which the dual bound may not pass."""
+    theirs = stated_objective(model, X, y, None, coef, intercept)
+    assert model.report_.objective * (1 - model.gap_) <= theirs * (1 + 1e-12)
+    assert theirs <= model.report_.objective * (1 + 1e-3), "the reference is too loose"
+
+
+def _factors(rows, columns):
+    """20 latent factors and noise, in units from 0.1 to 1000, and a noisy signal."""
+    rng = np.random.default_rng(0)
+    factors = rng.normal(size=(rows, 20))
+    X = factors @ rng.normal(size=(20, columns)) + 0.3 * rng.normal(size=(rows, columns))
+    return X * np.logspace(-1, 3, columns), factors @ rng.normal(size=20) + rng.normal(size=rows)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "limit", "route"),
+    [
+        (4000, 1300, "+100MB", "L-BFGS"),
+        (500, 5000, "auto", "L-BFGS"),
+        thorough(6000, 2000, "+100MB", "L-BFGS"),
+        thorough(6000, 2600, "auto", "Newton"),
+    ],
+)
+def test_ridge_on_dense_correlated_columns(rows, columns, limit, route):
+    X, y = _factors(rows, columns)
+    for shape in ((100, 5), (10, 5000)):  # so that no kernel compiles under the limit
+        snugfit.Ridge().fit(*_factors(*shape))
+    model = _certified(snugfit.Ridge(max_iter=60, memory_limit=limit, random_state=0), X, y)
+    assert model.report_.route == route
+    peer = linear_model.Ridge(solver="cholesky").fit(X, y)
+    _assert_no_worse(model, X, y, peer.coef_, peer.intercept_)
+
+
+@pytest.mark.parametrize("name", ["logistic", "poisson"])
+def test_a_sketch_serves_changing_curvature_with_the_same_bits_on_any_threads(name):
+    X, signal = _factors(1000, 4200)
+    X /= X.std(axis=0)
+    y = signal > 0 if name == "logistic" else np.exp(signal / 8).round()
+    one, four = (_certified(MODELS[name](n_jobs=n, random_state=0), X, y) for n in (1, 4))
+    assert (one.report_.route, one.report_.passes <= 60) == ("L-BFGS", True)
+    np.testing.assert_array_equal(one.coef_, four.coef_)
+    peer = getattr(linear_model, type(one).__name__)(tol=1e-7, max_iter=5000).fit(X, y)
+    _assert_no_worse(one, X, y, peer.coef_, peer.intercept_)
+
+
+@pytest.mark.parametrize("seed", [111, thorough(48)])
+def test_l1_on_sparse_columns_in_mixed_units_whose_support_outgrows_the_limit(seed):
+    case = sweep.case(seed)
+    assert (case.sparse, case.scale, case.limit) == (True, "mixed", "+100MB")
+    X, y = sweep.data(case)
+    for limit in ("+300MB", case.limit):  # the first has room to compile
+        model = _certified(sweep.estimator(case).set_params(memory_limit=limit), X, y)
+    peer = sweep.estimator(case, peer=True).fit(X, y)
+    _assert_no_worse(model, X, y, peer.coef_, peer.intercept_)
+
+
+@pytest.mark.parametrize("C", [1e4, thorough(100)])
+def test_separable_classes_with_a_weak_penalty(C):
+    X, y = load_digits(return_X_y=True)
+    model = _certified(snugfit.LogisticRegression(C=C, random_state=0), X, y)
+    peer = linear_model.LogisticRegression(C=C, solver="newton-cg", tol=1e-12, max_iter=1000)
+    with warnings.catch_warnings(action="ignore"):  # at such a tolerance it stops on rounding
+        peer.fit(X, y)
+    _assert_no_worse(model, X, y, peer.coef_, peer.intercept_)
+
+
+@pytest.mark.thorough
+def test_every_fold_of_separable_classes_is_certified():
+    model = snugfit.LogisticRegressionCV(random_state=0).fit(*load_digits(return_X_y=True))
+    assert max(model.report_.cross_validation["gap"], model.gap_) <= 1e-4
+
+
+@pytest.mark.parametrize(("classes", "unit"), [(200, 1), (200, 3), thorough(1000, 1)])
+def test_many_classes(classes, unit):
+    rng = np.random.default_rng(0)
+    y = rng.permutation(20 * classes) % classes
+    X = unit * (rng.normal(size=(classes, 20))[y] + rng.normal(size=(y.size, 20)))
+    model = _certified(snugfit.LogisticRegression(random_state=0), X, y)
+    peer = linear_model.LogisticRegression(tol=1e-6, max_iter=1000).fit(X, y)
+    _assert_no_worse(model, X, y, peer.coef_, peer.intercept_)
+
+
+@pytest.mark.parametrize("per_second", [1e3, 1e6, 1e9])
+def test_unix_times_in_small_units(per_second):
+    rng = np.random.default_rng(0)
+    X, age = rng.normal(size=(50_000, 5)), rng.random(50_000)
+    y = rng.random(50_000) < scipy.special.expit(X @ rng.normal(size=5) + 2 * age - 1)
+    unit, origin = 3.15e7 * per_second, 1.7e9 * per_second
+    raw = np.column_stack([X, origin + unit * age])
+    model = _certified(snugfit.LogisticRegression(C=1e4), raw, y)
+    peer = linear_model.LogisticRegression(C=1e4, solver="newton-cholesky", tol=1e-10)
+    coef = peer.fit(np.column_stack([X, age]), y).coef_ / [1, 1, 1, 1, 1, unit]
+    _assert_no_worse(model, raw, y, coef, peer.intercept_ - coef[0, -1] * origin)
+
+
+@pytest.mark.parametrize("ratio", [0, 0.5, 1])
+def test_columns_of_times_that_are_minutes_apart(ratio):
+    rng = np.random.default_rng(0)
+    X, ordered = rng.normal(size=(5000, 8)), 1.7e9 + 3.15e7 * rng.random(5000)
+    times = 1000 * (ordered[:, None] + np.cumsum(rng.exponential(60, (5000, 3)), axis=1))
+    y = X @ rng.normal(size=8) + (ordered - 1.7e9) / 1e7 + rng.normal(size=5000)
+    raw = np.column_stack([X, times])
+    model = _certified(snugfit.ElasticNet(0.01, l1_ratio=ratio, max_iter=60), raw, y)
+    # The times' weights are too small to be penalised, so the peer gets the rest's residuals.
+    centred = np.column_stack([np.ones(5000), (times - times.mean(axis=0)) / 1e10])
+    left = np.column_stack([X, y])
+    left -= centred @ (fitted := np.linalg.lstsq(centred, left)[0])
+    peer = linear_model.ElasticNet(0.01, l1_ratio=ratio or 1e-9, **TIGHT)
+    coef = peer.fit(left[:, :-1], left[:, -1]).coef_
+    constant, *of_times = fitted @ np.append(-coef, 1)
+    coef = np.append(coef, np.divide(of_times, 1e10))
+    _assert_no_worse(model, raw, y, coef, constant - coef[-3:] @ times.mean(axis=0))
+
+
+@pytest.mark.parametrize("share", [1e-3, thorough(1e-2)])
+def test_hinge_with_a_rare_class(share):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(50_000, 20))
+    risk = X @ rng.normal(size=20) / 4 + rng.normal(size=len(X))
+    y = risk > np.quantile(risk, 1 - share)
+    model = _certified(snugfit.LinearSVC(loss="hinge", max_iter=60, random_state=0), X, y)
+    # Calling every row negative is optimal if duals exist that cancel the positives' features.
+    design = np.column_stack([X, np.ones(len(X))])
+    duals = scipy.optimize.linprog(
+        np.zeros((~y).sum()), A_eq=design[~y].T, b_eq=design[y].sum(axis=0), bounds=(0, 1)
+    )
+    assert duals.success
+    _assert_no_worse(model, X, y, np.zeros(20), -1.0)

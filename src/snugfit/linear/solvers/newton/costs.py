@@ -28,6 +28,7 @@ _SUM, _GRAM_SUM, _GROUP_SHARE = 2.0, 6.0, 0.1  # to start and combine one; and t
 _FIRST_ROWS_PER_VARIABLE, _GROWTH, _SLOW_GROWTH = 4, 1.5, 1.03
 _LONGEST_INTERVAL = 12  # slow steps, after which even an expensive Hessian repays its renewal
 _GOOD_PROGRESS = 0.25  # a step that leaves no more of the decrement needs no better curvature
+_STALE = 4  # a Hessian is renewed at once when the rows' curvature has fallen by this factor
 
 
 def side_within(room: int) -> int:
@@ -110,12 +111,13 @@ class Schedule:
         self.costs, self.rows = costs, costs.source.rows
         self._task, self._all_rows, self._each_step = task, all_rows, each_step
         self._effort = 1.0 + task.has_constant_curvature  # a first one that lasts should be good
-        self._interval = self._steps = self._last_sample = 0.0
+        self._interval = self._steps = self._last_sample = self._curvature = 0.0
         self._slow, self._rank = True, 0
         self.exact = False  # whether the last request was for all rows, in float64
 
-    def stepped(self, progress: float) -> None:
-        self._steps += 1
+    def stepped(self, here: Point, progress: float) -> None:
+        self._curvature = self._curvature if self._steps else here.total_curvature
+        self._steps += 1 if _STALE * here.total_curvature >= self._curvature else math.inf
         self._slow = progress > _GOOD_PROGRESS
 
     @property

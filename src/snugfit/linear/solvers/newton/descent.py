@@ -65,7 +65,7 @@ class Descent:
                 here, decrement = (yield from self._visit(here.variables, None)), math.inf
                 continue
             self._smoothing.updates += not self._smoothing.is_proximal
-            self._schedule.stepped(decrement / last if last else 1)
+            self._schedule.stepped(here, decrement / last if last else 1)
             gap, before = task.gap, here
             here = (yield from self._search(before, step, self._stepper.renewal(before))) or before
             self._stepper.learn(here, None if here is before else before)
@@ -74,7 +74,7 @@ class Descent:
         return None
 
     def _start(self) -> Array:
-        task, (shifts, norms) = self._task, self._columns
+        task, (shifts, norms, _) = self._task, self._columns
         of_null_model = self._problem.C * task.view.total_weight * task.null_model.loss
         if not task.warm or of_null_model < task.bounds.primal < math.inf:
             return np.column_stack([np.zeros(task.coef.shape), task.null_model.intercept])

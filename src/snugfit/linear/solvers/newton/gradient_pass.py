@@ -164,21 +164,22 @@ class GradientPass(Pass[Answer]):
         return GramSum(request, source, None if pairs else backend, self.columns, scores)
 
     def _point(self, entry: Entry, sums: Array, totals: Array, correlations: Array) -> Point:
-        problem, variables, (shifts, norms) = entry.problem, entry.request.variables, self.columns
+        problem, variables, (shifts, norms, _) = (
+            entry.problem,
+            entry.request.variables,
+            self.columns,
+        )
         masses, coef = certificate.total_duals(sums), variables[:, :-1].T
         correlations -= np.outer(shifts, masses)
         correlations[norms == 0] = 0
         parts = [certificate.Piece(coef[p], correlations[p], norms[p]) for p in pieces(norms.size)]
         sizes = (norms + np.abs(shifts)) @ np.abs(coef)
         noise = _SCORE_ROUNDING * problem.C * totals[1] / self.rows / problem.scores * sizes
-        is_large = problem.C * norms.max() * self.rows**0.5 > _LARGE
-        certified = certificate.certify(
-            problem,
-            sums,
-            entry.request.probe,
-            lambda f: list(map(f, parts)),
-            noise if is_large else None,
+        is_large = bool(problem.C * norms.max() * self.rows**0.5 > _LARGE)
+        certify = partial(
+            certificate.certify, problem, sums, entry.request.probe, lambda f: list(map(f, parts))
         )
+        certified = max(map(certify, [None] + [noise] * is_large), key=lambda c: c.bounds.dual)
         gradient = problem.penalty.l2 * variables
         gradient[:, :-1] -= correlations.T
         gradient[:, -1] = -masses * problem.fit_intercept

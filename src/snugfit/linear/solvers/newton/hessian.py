@@ -21,6 +21,7 @@ from snugfit.memory.arrays import Array
 _DAMPING, _ROUGH_DAMPING = 1e-13, 1e-6  # shares of the diagonal that rounding may have taken
 _WOODBURY_DAMPING = 1e-10  # with less, that identity loses all its digits
 _LEAST_SHARE_SAMPLED = 0.6  # of a diagonal entry. A sample can miss a rare feature's rows
+_LONGEST_STEP = 3.0  # that one row may ask of a score. A class far from its rows has no curvature
 
 
 class Columns(NamedTuple):
@@ -28,6 +29,7 @@ class Columns(NamedTuple):
 
     shifts: Array
     norms: Array
+    stored: Array  # how many entries each has
 
 
 class HessianRequest(NamedTuple):
@@ -52,7 +54,9 @@ class Hessian(NamedTuple):
     diagonal: Array | None = None  # what goes beside a sketch, with a row for each score
 
 
-def assemble(request: HessianRequest, sums: list[Array], source: Source) -> Hessian:
+def assemble(
+    request: HessianRequest, sums: list[Array], source: Source, columns: Columns
+) -> Hessian:
     """From what an accumulator has summed over all the rows."""
     (diagonal, *matrices), blocks, sampled = sums, request.blocks, request.keep < math.inf
     damping = _DAMPING if request.precise else _ROUGH_DAMPING
@@ -69,7 +73,8 @@ def assemble(request: HessianRequest, sums: list[Array], source: Source) -> Hess
         rest[pivots] = 0
         if not source.layout.dense:
             # A rare feature's own curvature would give it long steps, which others then undo.
-            np.maximum(rest, rest.sum() / max(1, np.count_nonzero(rest > least)), out=rest)
+            units = np.append(columns.norms**2 / np.maximum(columns.stored, 1), 0)
+            np.maximum(rest, units * (rest.sum() / (units @ (rest > least) or 1)), out=rest)
             rest[pivots] = 0
         elif source.features > source.rows:
             # Unequal entries would lead out of the rows' span, where only the penalty curves.
@@ -112,6 +117,9 @@ class GramSum:
     def add(self, rows: Rows, weights: Array, slopes: Slopes, seed: list[int]) -> None:
         curvatures = scaled = _curvatures(weights, slopes)
         apart, boosts = len(self._parts) > 1, np.ones((weights.size, 1))
+        if apart:
+            least = np.abs(slopes.duals) * (weights / _LONGEST_STEP)[:, np.newaxis]
+            np.fmax(curvatures, least, out=curvatures)
         if self._request.keep < math.inf:
             # Where each score has a block of its own, it has its own sample too.
             sizes = curvatures * len(self._parts) if apart else curvatures.sum(1, keepdims=True)

@@ -52,7 +52,7 @@ class Newton:
         self._points |= dict(zip(asking, question.points(answer), strict=True))
         made = {
             self.tasks[each.number]: assemble(
-                request, answer.hessians.pop(each.number), self._workspace.source
+                request, answer.hessians.pop(each.number), self._workspace.source, self._columns
             )
             for each in question.entries + question.hessians_only
             if (request := each.request.hessian)
@@ -83,7 +83,8 @@ class Newton:
     def _survey(self) -> Columns:
         centred = self.tasks[0].problem.fit_intercept
         shifts = self._run(SampleMeans()) if centred else np.zeros(self._workspace.source.features)
-        return Columns(shifts, np.sqrt(self._run(SquaresAbout(shifts))[2]))
+        _, stored, squares, _ = self._run(SquaresAbout(shifts))
+        return Columns(shifts, np.sqrt(squares), stored)
 
     def _question(self, tasks: list[Task]) -> GradientPass:
         """A task whose last point still holds keeps that."""
