@@ -30,9 +30,8 @@ class Occurring(NamedTuple):
         octaves = np.frexp(found.counts.astype("f4"))[1].astype(np.int8)
         columns = np.argsort(-octaves, kind="stable")[: max(1, np.count_nonzero(octaves))]
         means, norms = found.means[columns], found.norms[columns]
-        if fit_intercept:  # which leaves a constant feature no weight
-            means[norms == 0] = 0
-        slack = 2.0**-23 if fit_intercept else _LEAST_NORM
+        # An intercept leaves a constant feature no weight.
+        slack = 2.0**-23 * (norms > 0) if fit_intercept else _LEAST_NORM
         norms = np.sqrt(norms * norms * (1 + 2.0**-21) + found.rows * slack**2 * means * means)
         counts = np.maximum(found.counts[columns], 1)
         return cls(

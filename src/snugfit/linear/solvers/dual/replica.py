@@ -81,9 +81,10 @@ class Replica:
         @np.errstate(all="ignore")
         def on(part: slice) -> float:
             means, norms = features.means[part].astype(float), features.norms[part].astype(float)
-            coef, centred = model.table["frozen"][part], model.correlations[part] * (norms > 0)
+            coef, centred = model.table["frozen"][part], model.correlations[part]
             if given.fit_intercept:
                 centred = centred - total * means
+            centred = centred * (norms > 0)
             errors = rounding * (norms + math.sqrt(given.rows) * np.abs(means))
             return work(Piece(coef[:, None], centred[:, None], norms, errors[:, None]))
 

@@ -43,7 +43,7 @@ class Subproblem:
         self._solver = workspace.backend.row_solver(
             task.problem, self._live, source, self.rng, tasks
         )
-        self._numbers = np.empty(0, np.int64)
+        self._numbers, self._empty = np.empty(0, np.int64), (found.norms == 0) & (found.means == 0)
 
     def solve(
         self, candidates: Candidates, start: Iterate, mass: float, target: float, share: float
@@ -65,6 +65,7 @@ class Subproblem:
         )
         assert start.correlations is not None
         low, high = problem.penalty.dead_zone
+        start.correlations[self._empty] = 0  # a sweep leaves denormal numbers there
         lag = start.correlations - problem.penalty.l2 * start.coef
         lag -= np.where(start.coef, np.copysign(np.inf, start.coef), lag).clip(low, high)
         lag *= 1 - share
