@@ -1,9 +1,11 @@
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -19,6 +21,10 @@ from snugfit.linear.solvers import checkpoint
 from snugfit.linear.solvers.dual import solver
 from snugfit.runtime.progress import Progress
 from tests.helpers import labelled, objective, problem, reference_optimum
+from tests.linear import stopped
+from tests.linear.references import stated_objective
+
+VERSION_1 = Path(__file__).parents[1] / "fixtures/version-1/routes"
 
 
 @pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
@@ -74,6 +80,21 @@ def test_a_fit_loses_little_by_going_on_in_another_number_of_batches(tmp_path):
         assert model.report_.route == "dual ascent"
         assert model.report_.passes <= most + 2
     assert fit(128, np.arange(y.size) // BLOCK_ROWS % 11 > 0).report_.passes <= most
+
+
+@pytest.mark.parametrize("name", stopped.FITS)
+def test_a_checkpoint_of_version_1_saves_passes_on_every_route(tmp_path, name):
+    data, make = stopped.FITS[name]
+    X, y = data()
+    saved = shutil.copy(VERSION_1 / f"{name}.checkpoint", tmp_path / "fit.checkpoint").read_bytes()
+    description = json.loads(saved[24 : 24 + int.from_bytes(saved[16:24], "little")])
+    before = description["state"]["gap_by_pass"]
+    fresh = make(tol=1e-6, random_state=0).fit(X, y)
+    resumed = make(tol=1e-6, random_state=0, checkpoint=tmp_path).fit(X, y)
+    assert resumed.report_.gap_by_pass[: len(before)] == before
+    assert 0 < resumed.report_.passes - len(before) < fresh.report_.passes
+    reached = stated_objective(resumed, X, y)
+    assert reached == pytest.approx(stated_objective(fresh, X, y), rel=1e-6)
 
 
 def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch):
