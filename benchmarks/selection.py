@@ -1,73 +1,36 @@
 """What should sit in fast memory: the hinge loss on Fashion-MNIST, with 1/8 of it resident.
 
-The rules share snugfit's reader, kernels, threads and certificate. Those without a working set
-give all their memory to windows, and get the number of epochs per window that suits them best.
+The rules share snugfit's reader and its kernel of sequential ascent. Those without a working set
+give all their memory to one window, get the number of epochs per window that suits them best, and
+are not charged for computing their gap.
 """
 
-import math
 import statistics
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import snugfit
 from benchmarks import fashion
 from benchmarks.table import print_table
-from snugfit.data.columns import glance
 from snugfit.data.opening import open_source
-from snugfit.data.windows import WindowShape, in_order
+from snugfit.data.windows import Window, WindowShape, in_order, shuffled
+from snugfit.linear.backends.ascent import Batch, Live, ascend, load_ascent_kernels
 from snugfit.linear.objective.hinge import Hinge
 from snugfit.linear.objective.problem import Problem
-from snugfit.linear.solvers.driver import Driver
-from snugfit.linear.solvers.dual.anchors import Anchoring
-from snugfit.linear.solvers.dual.learner import Approach
-from snugfit.linear.solvers.dual.solver import DualAscent, load_kernels
-from snugfit.linear.solvers.dual.working_set import ROW_BYTES
-from snugfit.linear.solvers.placement import DeviceRequest, Placement
-from snugfit.linear.solvers.plan import LEAST_WINDOW_BYTES, Plan, Shape
-from snugfit.linear.solvers.task import Stopping, Task, View, Workspace
+from snugfit.linear.solvers.dual import solver
 from snugfit.runtime.job import start_job
-from snugfit.runtime.progress import Progress
-from snugfit.runtime.threads import in_flight
 
 PROBLEM = Problem(Hinge(), C=1.0, fit_intercept=False)
 TOLERANCE = 1e-4
 PATIENCE = 12  # a rule is stopped once it has taken this many times the time of the first
 RESIDENT_SHARE = 1 / 8
-
-
-class Regrouped(DualAscent):
-    def repeat(self, epochs: int) -> None:
-        (learner,) = self.learners
-        visit = learner.visit
-
-        def again(window, prepared):
-            orders = [self._rng.permutation(window.count) for _ in range(epochs - 1)]
-            visit(window, prepared._replace(order=np.concatenate([*orders, prepared.order])))
-
-        learner.visit = again
-
-
-class Sequential(Regrouped):
-    def _deal(self):
-        return in_order(self._workspace.source.block_rows.size, self._shape.blocks)
-
-
-class _OutOfTimeError(Exception):
-    pass
-
-
-class _Watch(Progress):
-    def __init__(self, seconds: float) -> None:
-        self.deadline = time.perf_counter() + seconds
-
-    def passed(self, number: int, gap: float) -> None:
-        self.passes, self.gap = number, gap
-        if time.perf_counter() > self.deadline:
-            raise _OutOfTimeError
+ROUNDS = 32  # so the rows that a sweep holds take a quarter of that share
 
 
 class Result(NamedTuple):
@@ -76,53 +39,64 @@ class Result(NamedTuple):
     gap: float
 
 
-class Rule(NamedTuple):
-    solver: type
-    epochs: int = 1
-    one_window: bool = False  # that takes all the memory, and not several that are read ahead
+def _largest_gaps(store: snugfit.Dataset, size: int, seed: int) -> Result:
+    """An ordinary fit, but for the size of its working set, and that it keeps no other rows."""
+    usual = solver._plan
 
-
-def _fit(store: snugfit.Dataset, rule: Rule, seconds: float, seed: int = 0) -> Result:
-    threads = 1 if rule.one_window else None
-    with start_job(n_jobs=threads) as job, open_source(store, None, job) as data:
-        view = View(*np.array(list(data.labels.counts.items()), float).T)
-        task = Task(
-            PROBLEM, view, Stopping(TOLERANCE, 10**6), np.zeros((1, data.features)), np.zeros(1)
+    def plan(*arguments):
+        made = usual(*arguments)
+        return made._replace(
+            working_set=int(RESIDENT_SHARE * size) - size // ROUNDS,
+            footprint=made.footprint._replace(rounds=ROUNDS, repeats=False),
         )
-        load_kernels(task, data, anchored=False)
-        resident, windows = int(RESIDENT_SHARE * data.disk_bytes), in_flight(job.threads)
-        selecting = rule.solver is DualAscent
-        window_bytes = LEAST_WINDOW_BYTES if selecting else resident // windows
-        window = WindowShape.within(data, window_bytes, ROW_BYTES)
-        working_set = resident - windows * window.size if selecting else 0
-        plan = Plan(Shape(1, window, working_set, 0), job.threads, spill=False, resident_bytes=0)
-        job.progress = watch = _Watch(seconds)
-        start = time.perf_counter()
-        workspace = Workspace(data, np.sign, job, seed, Placement(DeviceRequest("cpu"), job))
-        approach = Approach(glance(data, job), Anchoring.NEVER, math.inf)
-        solver = rule.solver([task], [approach], workspace, plan)
-        if not selecting:
-            solver.repeat(rule.epochs)
-        with suppress(_OutOfTimeError):
-            Driver([task], workspace).run(solver)
-        return Result(time.perf_counter() - start, watch.passes, watch.gap)
+
+    model = snugfit.LinearSVC(loss="hinge", C=PROBLEM.C, fit_intercept=False, tol=TOLERANCE)
+    with mock.patch.object(solver, "_plan", plan):
+        report = model.set_params(device="cpu", random_state=seed).fit(store).report_
+    return Result(report.seconds, report.passes, report.gap)
+
+
+def _windows(store, X, y, regroup: bool, epochs: int, patience: float, seed: int) -> Result:
+    rng, live, duals = np.random.default_rng(seed), Live(np.zeros(X.shape[1])), np.zeros(y.size)
+    with start_job() as job, open_source(store, None, job) as source:
+        load_ascent_kernels(PROBLEM, source.layout)
+        shape = WindowShape.within(source, int(RESIDENT_SHARE * X.nbytes), 0)
+        window, blocks = Window(source, shape, np.sign), source.block_rows.size
+        sequence, result = in_order(blocks, shape.blocks), Result(0.0, 0, 1.0)
+        while result.gap > TOLERANCE and result.seconds < patience:
+            start = time.perf_counter()
+            for chosen in shuffled(blocks, len(sequence), rng) if regroup else sequence:
+                window.fill(chosen)
+                numbers = window.row_numbers()
+                batch = Batch(window.rows, window.targets, window.weights, duals[numbers])
+                for _ in range(epochs):
+                    ascend(PROBLEM, batch, rng.permutation(window.count), live, 0.0)
+                duals[numbers] = batch.duals
+            seconds = result.seconds + time.perf_counter() - start
+            square = live.table @ live.table / 2
+            losses = np.maximum(1 - y * (X @ live.table.astype(X.dtype)), 0).sum()
+            gap = 1 - (PROBLEM.C * y @ duals - square) / (PROBLEM.C * losses + square)
+            result = Result(seconds, result.passes + 1, min(gap, result.gap))
+    return result
 
 
 def working_sets(folder: Path, _rows: int, repeats: int) -> None:
-    store = snugfit.convert(*fashion.relu_features(), out=folder / "fashion.store")
+    X, y = fashion.relu_features()
+    store = snugfit.convert(X, y, out=folder / "fashion.store")
 
-    def median(rule: Rule, seconds: float) -> Result:
-        results = [_fit(store, rule, seconds, seed) for seed in range(repeats)]
-        return Result(*map(statistics.median, zip(*results, strict=True)))
+    def median(fit: Callable[[int], Result]) -> Result:
+        return Result(*map(statistics.median, zip(*map(fit, range(repeats)), strict=True)))
 
-    gaps = median(Rule(DualAscent), math.inf)
+    _largest_gaps(store, X.nbytes, 0)  # so that the kernels are loaded
+    gaps = median(partial(_largest_gaps, store, X.nbytes))
     results, patience = {"Largest gaps": gaps}, PATIENCE * gaps.seconds
-    for name, solver in {"Regrouped windows": Regrouped, "Sequential batches": Sequential}.items():
-        rules = [Rule(solver, epochs, one) for epochs in (1, 3, 8) for one in (False, True)]
-        trials = {rule: _fit(store, rule, patience / 3) for rule in rules}
-        best = min(rules, key=lambda rule: (max(trials[rule].gap, TOLERANCE), trials[rule].seconds))
-        name += f", epochs: {best.epochs}, windows: {'one' if best.one_window else 'several'}"
-        results[name] = median(best, patience)
+    for name, regroup in {"Regrouped windows": True, "Sequential batches": False}.items():
+        fit = partial(_windows, store, X, y, regroup)
+        trials = {epochs: fit(epochs, patience / 3, 0) for epochs in (1, 3, 8)}
+        best = min(
+            trials, key=lambda each: (max(trials[each].gap, TOLERANCE), trials[each].seconds)
+        )
+        results[f"{name}, epochs: {best}"] = median(partial(fit, best, patience))
     table = [
         [
             name,
