@@ -22,7 +22,7 @@ from snugfit.runtime.kernel_cache import KernelCache
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
-_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}, "no_cfunc_wrapper": True}
 
 wait_for_compiler(global_compiler_lock)
 # Finalisers take LLVM's lock on any thread and under any other lock, so a fork cannot wait for it.
@@ -49,16 +49,17 @@ def kernel(function: Function) -> Function:
     return cast(Function, compiled)
 
 
-def inlined(function: Function) -> Function:
-    """Compile a function that kernels call."""
+def inlined(function: Function, **others: Any) -> Function:
+    """Compile a function that kernels call. Python may call it too, unless its name is private."""
+    # Code that unpacks Python's named tuples would take a third of the compiler's memory.
+    options = _OPTIONS | others | {"no_cpython_wrapper": function.__name__.startswith("_")}
     # `_nrt=False` leaves out reference counts, which cost an atomic operation per array and call.
-    return cast(Function, numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function))
+    return cast(Function, numba.njit(forceinline=True, _nrt=False, **options)(function))
 
 
 def exact(function: Function) -> Function:
     """As `inlined`, for arithmetic that must be done just as it is written."""
-    options = _OPTIONS | {"fastmath": False}
-    return cast(Function, numba.njit(forceinline=True, _nrt=False, **options)(function))
+    return inlined(function, fastmath=False)
 
 
 @inlined
