@@ -155,11 +155,15 @@ def test_ctrl_c_at_any_point_of_a_command(data, tmp_path, monkeypatch, cramp, fo
     monkeypatch.setattr(Job, "advance", interrupting(Job.advance))
     monkeypatch.setattr(Timeline, "phase", interrupting(Timeline.phase))
     command(*arguments).checked()
-    for chosen in np.linspace(0, next(calls) - 1, 12).astype(int):  # noqa: B007
-        snugfit.clear_cache()
-        (tmp_path / "saved" / "fit.checkpoint").unlink(missing_ok=True)
-        calls = itertools.count()
-        ran = command(*arguments)
+    for chosen in np.linspace(0, next(calls) - 1, 12).astype(int):
+        while True:
+            snugfit.clear_cache()
+            (tmp_path / "saved" / "fit.checkpoint").unlink(missing_ok=True)
+            calls = itertools.count()
+            ran = command(*arguments)
+            if (made := next(calls)) > chosen:
+                break
+            chosen = made - 1  # the other threads took more of the windows in this run
         assert (ran.status, ran.stdout) == (130, "")
         assert snugfit.load(out).report_.converged
 

@@ -6,11 +6,13 @@ import numpy as np
 
 from snugfit.execution.columns import Moments
 from snugfit.linear.backends.batches import Features
+from snugfit.linear.objective.penalty import pieces
 from snugfit.memory.arrays import Array
 
 # A feature waits for about so many rows between updates. From 2 to 32 take the same passes on the
 # click log, and at 8 the updates are a tenth of the work.
 _ROWS_PER_UPDATE = 8
+SORTING_BYTES = 20  # for each column
 _CHUNK = 256  # features that a thread takes at a time
 _LEAST_NORM = 1e-4  # of the uncentred one. Without an intercept, a constant needs a metric too
 
@@ -28,15 +30,17 @@ class Occurring(NamedTuple):
     @np.errstate(over="ignore")  # such a fit fails its first pass, and takes another route
     def of(cls, found: Moments, fit_intercept: bool) -> Self:
         octaves = np.frexp(found.counts.astype("f4"))[1].astype(np.int8)
-        columns = np.argsort(-octaves, kind="stable")[: max(1, np.count_nonzero(octaves))]
-        means, norms = found.means[columns], found.norms[columns]
-        # An intercept leaves a constant feature no weight.
-        slack = 2.0**-23 * (norms > 0) if fit_intercept else _LEAST_NORM
-        norms = np.sqrt(norms * norms * (1 + 2.0**-21) + found.rows * slack**2 * means * means)
-        counts = np.maximum(found.counts[columns], 1)
-        return cls(
-            found.rows, columns.astype("u4"), *(x.astype("f4") for x in (counts, means, norms))
-        )
+        count = max(1, np.count_nonzero(octaves))
+        columns = np.argsort(-octaves, kind="stable")[:count].astype("u4")
+        made = cls(found.rows, columns, *(np.empty(count, "f4") for _ in range(3)))
+        for part in pieces(count):
+            counts, means, norms = (each[columns[part]] for each in found[1:])
+            # An intercept leaves a constant feature no weight.
+            slack = 2.0**-23 * (norms > 0) if fit_intercept else _LEAST_NORM
+            squares = norms * norms * (1 + 2.0**-21) + found.rows * slack**2 * means * means
+            made.counts[part], made.means[part] = np.maximum(counts, 1), means
+            made.norms[part] = np.sqrt(squares)
+        return made
 
     def in_tiers(self, batches: int) -> Features:
         last = batches.bit_length() - 1

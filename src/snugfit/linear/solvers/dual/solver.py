@@ -15,7 +15,7 @@ from snugfit.execution.footprint import LEAST_WINDOW_BYTES, Footprint
 from snugfit.linear.backends.ascent import load_ascent_kernels
 from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.dual import replica, subproblem, working_set
-from snugfit.linear.solvers.dual.features import Occurring
+from snugfit.linear.solvers.dual.features import SORTING_BYTES, Occurring
 from snugfit.linear.solvers.dual.learner import Approach, Learner
 from snugfit.linear.solvers.dual.passes import Start, Sweep, load_kernels
 from snugfit.linear.solvers.task import Task, Workspace, log
@@ -29,6 +29,7 @@ _SORTED_FEATURE_BYTES, _COLUMN_BYTES = 12, 12
 _HOST_BYTES_PER_DEVICE_BYTE = 3  # a working set has more state here, and may be in float64
 _LEAST_BATCHES, _LEAST_BATCH_ENTRIES = 128, 30_000  # a smaller batch spends its time at barriers
 _L1_CURVATURE = 16  # an L1 penalty adds no curvature, so its fits gain from four times the batches
+_MOST_FORCED_BYTES = 16 * MB  # that a working set's vectors may add to the least limit
 _ROUND_BYTES = 48 * MB  # more mixes a sorted file no better
 
 
@@ -73,7 +74,13 @@ def open_dual_ascent(
     with workspace.job.loading_kernels():
         for task in tasks if selects else ():
             load_ascent_kernels(task.problem, source.layout)
-    found = Occurring.of(moments(source, executor), tasks[0].problem.fit_intercept)
+    sums = moments(source, executor)
+    later = replica.FEATURE_BYTES * np.count_nonzero(sums.counts)
+    with workspace.job.budget.reserve(
+        SORTING_BYTES * source.features, workspace.purpose, later=later
+    ):
+        found = Occurring.of(sums, tasks[0].problem.fit_intercept)
+    del sums
     plan_for = partial(_plan, tasks, workspace, found.columns.size, selects)
     with executor.open(plan_for, room, workspace.purpose) as (plan, run):
         tasks = tasks[: plan.tasks]
@@ -111,9 +118,14 @@ def _batches(task: Task, workspace: Workspace) -> int:
 
 def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool, room: int) -> Plan:
     source, backend, columns = workspace.source, workspace.backend, workspace.source.features
+    # As a last resort, a wide fit does without a working set.
+    selects &= (
+        backend.is_eager or room > 0 or subproblem.COLUMN_BYTES * columns < _MOST_FORCED_BYTES
+    )
     on_shard = replica.FEATURE_BYTES * features
     on_thread = replica.THREAD_FEATURE_BYTES * features
-    each = on_shard + on_thread + selects * (8 * columns + 2 * LEAST_WORKING_SET_BYTES)
+    on_solver = 8 * columns * (1 + selects)  # a pass's reply, and a working set's proximal weights
+    each = on_shard + on_thread + on_solver + selects * 2 * LEAST_WORKING_SET_BYTES
     count = min(len(tasks), max(1, room // 2 // each))
     count = min(count, max(1, backend.room // (2 * backend.least_for_rows(source))))
     # A vector at a time goes to a checkpoint, or is summed for a warm start.
@@ -132,13 +144,10 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
     losses = list({type(task.problem.loss): task.problem.loss for task in tasks}.values())
     footprint = Footprint(
         row=row_bytes,
-        solver=between + selects * 8 * columns * count + workspace.placement.working_bytes,
-        shard=count * (on_shard + working_set.COPIES * size)
-        + _SORTED_FEATURE_BYTES * features
-        + _COLUMN_BYTES * columns
-        + selects * in_a_round,
+        solver=between + count * on_solver + workspace.placement.working_bytes,
+        shard=count * (on_shard + working_set.COPIES * size) + 4 * columns + selects * in_a_round,
         thread=(count + warm) * on_thread + _TEMPORARY_BYTES,
-        message=count * (8 * columns + size) + selects * 8 * columns,
+        message=count * (8 * columns + size) + (4 + selects * 8) * columns,
         rounds=1 << (min(rounds, source.rows) - 1).bit_length(),
         row_vectors=count,
         repeats=True,
