@@ -120,8 +120,8 @@ class DenseGrams(Grams):
             scales = scales[:, scores[:1]] if scores[0] == scores[-1] else scales[:, scores]
             used = np.flatnonzero(scales.any(axis=1))
             weighted = staged if len(self._lists) == 1 else staged.take(used, axis=0)
-            if not np.array_equal(variables.places, np.arange(staged.shape[1])):
-                weighted = weighted.take(variables.places, axis=1)
+            places, first = variables.places, np.arange(variables.places.size)
+            weighted = weighted[:, : first.size] if all(places == first) else weighted[:, places]
             weighted *= scales if len(self._lists) == 1 else scales[used]
             for start in range(0, len(matrix), PANEL):
                 _add_panel(weighted, variables.pivots, matrix, start)
