@@ -59,20 +59,20 @@ def test_slopes_match_differences(name):
 
 @every_loss
 def test_steps_ascend_and_close_the_rows_gap(name):
-    loss, targets, scores, duals, stiffness = _cases(name)
+    loss, targets, scores, duals, curvature = _cases(name)
     for _ in range(300):
-        new = _steps(loss, targets, scores, duals, stiffness)
+        new = _steps(loss, targets, scores, duals, curvature)
         change = new - duals
         gain = loss.dual_value(targets, new) - loss.dual_value(targets, duals)
-        assert (gain - change * scores - stiffness * change**2 / 2 >= -1e-12).all()
-        scores, duals = scores + stiffness * change, new
+        assert (gain - change * scores - curvature * change**2 / 2 >= -1e-12).all()
+        scores, duals = scores + curvature * change, new
     np.testing.assert_allclose(row_gaps(loss, targets, scores, duals), 0, atol=1e-10)
 
 
 @every_loss
 def test_a_row_has_slack_only_if_its_dual_would_stay(name):
-    loss, targets, scores, duals, stiffness = _cases(name)
-    stays = _steps(loss, targets, scores, duals, stiffness) == duals
+    loss, targets, scores, duals, curvature = _cases(name)
+    stays = _steps(loss, targets, scores, duals, curvature) == duals
     np.testing.assert_array_equal(loss.slack(targets, scores, duals) > 0, stays)
 
 
@@ -86,4 +86,5 @@ def test_the_multinomial_loss():
     np.testing.assert_allclose(slopes.duals, own - shares, atol=1e-15)
     np.testing.assert_allclose(slopes.curvature, shares * (1 - shares), atol=1e-15)
     entropy = scipy.special.entr(own - 0.7 * slopes.duals).sum(axis=1)
-    np.testing.assert_allclose(loss.dual_value(targets, 0.7 * slopes.duals), entropy, atol=1e-13)
+    gaps = expected - entropy + (0.7 * slopes.duals * scores).sum(axis=1)
+    np.testing.assert_allclose(loss.shrunk_gaps(expected, 0.3), gaps, atol=1e-12)

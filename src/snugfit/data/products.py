@@ -63,10 +63,7 @@ class SquareSums:
 
     def add(self, rows: Rows, weights: Array) -> None:
         self.weight += float(weights.sum())
-        if self._squares is not None and self._stored is None:
-            dense = as_matrix(rows, weights.size, self._shifts.size)
-            _add_dense_squares(dense, weights, self._shifts, self._squares)
-        elif self._squares is not None:
+        if self._squares is not None:
             _add_squares(rows, weights, self._shifts, self._squares)
         if self._stored is not None:
             sum_rows(Rows(rows.offsets, rows.indices, None), weights, self._stored)
@@ -119,15 +116,6 @@ def _add_dense(X: Array, scales: Array, out: Array) -> None:
     for i in range(whole, len(X)):
         for j in range(out.size):
             out[j] += scales[i] * X[i, j]
-
-
-@kernel
-def _add_dense_squares(X: Array, weights: Array, shifts: Array, out: Array) -> None:
-    for i in range(0, len(X), 2):
-        k = min(i + 1, len(X) - 1)
-        a, b = weights[i], weights[k] * (k > i)
-        for j in range(out.size):
-            out[j] += a * (X[i, j] - shifts[j]) ** 2 + b * (X[k, j] - shifts[j]) ** 2
 
 
 @kernel

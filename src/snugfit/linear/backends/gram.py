@@ -161,13 +161,11 @@ class SparseGrams(Grams):
         return self._sums
 
 
-def load_gram_kernels(layout: Layout, *, pairs: bool, rough: bool) -> None:
+def load_gram_kernels(layout: Layout) -> None:
     rows, picks, places = layout.allocate(0, 0), np.empty(0, np.int64), np.empty(0, np.int32)
-    for dtype in (np.float64, np.float32)[: 1 + rough]:
-        gather(
-            rows, picks, Chosen(picks, np.empty(0), np.empty(0)), places, np.empty((0, 1), dtype)
-        )
-    if pairs:
+    for dtype in "df":
+        gather(rows, picks, Chosen(picks, *np.empty((2, 0))), places, np.empty((0, 1), dtype))
+    if not layout.dense:
         empty = np.empty((0, 0))
         _add_pairs(rows, picks, places, (np.empty((0, 0), np.int32), picks, 0, 0), empty, empty)
         _mirror(empty)

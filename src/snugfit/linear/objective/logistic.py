@@ -19,7 +19,7 @@ class Logistic(NoParameters, RowLoss):
 
     def dual_value(self, targets: Array, duals: Array) -> Array:
         p = targets * duals
-        rest = 1 - p  # the last term mends its rounding, in half the time of log1p
+        rest = 1 - p  # the last term corrects its rounding, in half the time of log1p
         entropy = -p * np.log(np.maximum(p, TINY)) - rest * np.log(np.maximum(rest, TINY))
         return entropy + (p - (1 - rest))
 

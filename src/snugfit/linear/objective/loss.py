@@ -47,10 +47,6 @@ class Loss(ABC):
     def value(self, targets: Array, scores: Array) -> Array: ...
 
     @abstractmethod
-    def dual_value(self, targets: Array, duals: Array) -> Array:
-        """Minus the loss's convex conjugate at -a."""
-
-    @abstractmethod
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
         """A non-smooth loss is smoothed over about `width`. The duals are valid all the same."""
 
@@ -67,6 +63,10 @@ class RowLoss(Loss):
     """A loss of one score, which dual coordinate ascent can take."""
 
     gpu_step: ClassVar[Any] = None  # or a static method, as `backends/gpu/formulas.py` describes
+
+    @abstractmethod
+    def dual_value(self, targets: Array, duals: Array) -> Array:
+        """Minus the loss's convex conjugate at -a."""
 
     def ramps(self, targets: Array, scores: Array) -> list[Array]:
         """Each z, if the loss is a sum of up to two max(0, z) whose slopes in the score are ±1."""
@@ -86,12 +86,11 @@ class RowLoss(Loss):
 
 
 def row_gaps(
-    loss: Loss, targets: Array, scores: Array, duals: Array, values: Array | None = None
+    loss: RowLoss, targets: Array, scores: Array, duals: Array, values: Array | None = None
 ) -> Array:
     """Each row's share of P - D, in units of C. `values` are the losses, if they are at hand."""
     values = loss.value(targets, scores) if values is None else values
-    products = duals * scores if scores.ndim == 1 else (duals * scores).sum(axis=1)
-    return values - loss.dual_value(targets, duals) + products
+    return values - loss.dual_value(targets, duals) + duals * scores
 
 
 def step(loss: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:

@@ -13,11 +13,6 @@ class Multinomial(NoParameters, Loss):
     def value(self, targets: Array, scores: Array) -> Array:
         return np.asarray(self.slopes(targets, scores, 0.0).smoothed)
 
-    def dual_value(self, targets: Array, duals: Array) -> Array:
-        missed = duals[np.arange(targets.size), targets.astype(np.intp)]
-        others = (duals * np.log(np.maximum(-duals, TINY))).sum(axis=1, where=duals < 0)
-        return others - (1 - missed) * np.log1p(np.maximum(-missed, 2**-53 - 1))
-
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
         own = np.arange(targets.size), targets.astype(np.intp)
         shares = scores - scores.max(axis=1, keepdims=True)

@@ -15,7 +15,8 @@ from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
 
 _FIRST_COLUMNS = 600
-_GROWTH = 1.6  # the set's size over the support's
+_GROWTH = 1.6  # the most that the set's size is over the support's
+_SPARE = 100  # columns, beside the support and twice those that would enter it now
 CROWDED = 0.9  # a support above this share of the most columns leaves no room to work
 _ROUGH, _FINE = 0.02, 1e-8  # how far a step solves its model
 
@@ -78,11 +79,8 @@ class ColumnSet:
 
     def step(self, here: Point) -> Array:
         assert self._hessian is not None
-        (block,), (matrix,), penalty = (
-            self._hessian.blocks,
-            self._hessian.matrices,
-            self._problem.penalty,
-        )
+        (block,), (matrix,), damping, *_ = self._hessian
+        penalty = self._problem.penalty
         C, penalised = self._problem.C, block % here.variables.shape[1] < self._norms.size
         model = Quadratic(
             matrix,
@@ -95,7 +93,7 @@ class ColumnSet:
         start = min(model.centre, lead, key=model.value)
         accuracy = _FINE if self._complete and not self._hessian.sampled else _ROUGH
         solved = np.zeros(here.variables.shape)
-        solved.ravel()[block] = minimise(model, start, accuracy, self._hessian.damping)
+        solved.ravel()[block] = minimise(model, start, accuracy, damping)
         if self._problem.scores > 1:
             solved[:, -1] -= solved[:, -1].mean()
         self._leads[self._task.view] = solved
@@ -130,7 +128,8 @@ class ColumnSet:
         support, candidates = int((ranks == np.inf).sum()), int((ranks > -np.inf).sum())
         if support > CROWDED * self._most and candidates > self._most:
             raise CrowdedError
-        size = min(max(_FIRST_COLUMNS, int(_GROWTH * support)), self._most, max(1, candidates))
+        wanted = min(int(_GROWTH * support), 2 * int((ranks > 0).sum()) - support + _SPARE)
+        size = min(max(_FIRST_COLUMNS, wanted), self._most, max(1, candidates))
         return np.sort(np.argpartition(-ranks.ravel(), size - 1)[:size])
 
     def _correct(self, hessian: Hessian, here: Point, before: Point) -> None:

@@ -12,7 +12,7 @@ from snugfit.linear.solvers.newton.column_set import CrowdedError
 from snugfit.linear.solvers.newton.costs import Schedule
 from snugfit.linear.solvers.newton.hessian import Columns, HessianRequest
 from snugfit.linear.solvers.newton.points import Point, Request, Stepper
-from snugfit.linear.solvers.newton.smoothing import InteriorPoint
+from snugfit.linear.solvers.newton.smoothing import Smoothing
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
 
@@ -32,7 +32,7 @@ class Descent:
         columns: Columns,
         schedule: Schedule,
         steppers: Iterator[Stepper],
-        smoothing: InteriorPoint,
+        smoothing: Smoothing,
         polish: bool,
     ) -> None:
         """Each of the `steppers` takes over when the one before is crowded out.

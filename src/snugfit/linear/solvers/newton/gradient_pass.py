@@ -186,16 +186,12 @@ class GradientPass(Pass[Answer]):
         return Point(variables, certified.bounds.primal + totals[0], gradient, certified, totals[1])
 
 
-def load_pass_kernels(
-    problems: list[Problem], rough: bool, is_proximal: bool, source: Source
-) -> None:
-    scores = max(problem.scores for problem in problems)
-    load_products(source.layout, {1, min(2, scores * len(problems))})
+def load_pass_kernels(problems: list[Problem], source: Source) -> None:
+    load_products(source.layout, {1, min(2, sum(problem.scores for problem in problems))})
     load_column_kernels(source)
     certificate.load_certificate_kernel()
-    load_gram_kernels(source.layout, pairs=not source.layout.dense, rough=rough)
-    problems[0].loss.slopes(np.empty(0), np.empty((0, scores)[: 1 + (scores > 1)]), 1.0)
-    if is_proximal:
+    load_gram_kernels(source.layout)
+    if not problems[0].loss.is_smooth:
         nothing = np.empty(0)
         proximal.proximal_slopes(problems[0].loss, nothing, nothing, nothing, 1.0, moves=False)
 
@@ -205,10 +201,8 @@ def _slopes(entry: Entry, shard: Shard, window: Window, targets: Array, scores: 
     if loss.is_smooth:
         return loss.slopes(targets, scores, width)
     stored = [shard.row_vector((entry.number, k)) for k in range(1 if is_proximal else ROW_VECTORS)]
-    state, is_due = (
-        [each.read(window) for each in stored],
-        shard.state.get(entry.number, 0) < updates,
-    )
+    state = [each.read(window) for each in stored]
+    is_due = shard.state.get(entry.number, 0) < updates
     if is_proximal:
         slopes = proximal.proximal_slopes(loss, targets, scores, state[0], width, moves=is_due)
     else:

@@ -12,7 +12,7 @@ from snugfit.execution.footprint import Footprint
 from snugfit.linear.backends.quadratic import load_quadratic_kernels
 from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.newton.column_set import ColumnSet
-from snugfit.linear.solvers.newton.costs import Costs, Schedule, block_side, widest_whole
+from snugfit.linear.solvers.newton.costs import Costs, Schedule, block_side
 from snugfit.linear.solvers.newton.descent import Descent, Visits
 from snugfit.linear.solvers.newton.gradient_pass import (
     ROW_VECTORS,
@@ -26,7 +26,7 @@ from snugfit.linear.solvers.newton.points import Point, Stepper
 from snugfit.linear.solvers.newton.quasi_newton import QuasiNewton
 from snugfit.linear.solvers.newton.sharing import Sharing
 from snugfit.linear.solvers.newton.sizes import Plan, plan_within
-from snugfit.linear.solvers.newton.smoothing import AugmentedLagrangian, InteriorPoint
+from snugfit.linear.solvers.newton.smoothing import Smoothing
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
 
@@ -131,24 +131,18 @@ class Newton:
 
         polish = not held and costs.is_tiny(problem.scores * (columns.norms.size + 1))
         mean_square = columns.norms @ columns.norms * task.view.total_weight / source.used_rows**2
-        smoothing = (
-            InteriorPoint(task) if smooth or not wide else AugmentedLagrangian(task, mean_square)
-        )
+        smoothing = Smoothing(task, mean_square, is_proximal=wide and not smooth)
         return Descent(task, columns, schedule, steppers(), smoothing, polish).run()
 
 
 @contextmanager
 def open_newton(tasks: list[Task], workspace: Workspace, room: int) -> Iterator[Newton]:
     source, problems = workspace.source, [task.problem for task in tasks]
-    smooth = problems[0].loss.is_smooth
-    proximal = not smooth and source.features >= widest_whole(source, room)
-    is_expensive = not Costs(source, 1).is_cheap(source.features + 1)
-    rough = not workspace.backend.sums_by_group or problems[0].scores > 1 or is_expensive
     base = Footprint(
         solver=workspace.placement.working_bytes,
-        row_vectors=0 if smooth else ROW_VECTORS,
+        row_vectors=0 if problems[0].loss.is_smooth else ROW_VECTORS,
         repeats=True,
-        load_kernels=partial(load_pass_kernels, problems, rough, proximal),
+        load_kernels=partial(load_pass_kernels, problems),
     )
     with workspace.job.loading_kernels():
         load_quadratic_kernels(corner=any(problem.penalty.has_corner for problem in problems))
