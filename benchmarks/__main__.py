@@ -45,6 +45,7 @@ BENCHMARKS = {
     "family-fashion": family.on_fashion,
     "lasso": columns.lasso,
     "classes": columns.ten_classes,
+    "many-classes": columns.many_classes,
     "sweep": sweep.certified_share,
     "nist": nist.digits,
     "networks": networks.limits,

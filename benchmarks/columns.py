@@ -1,4 +1,4 @@
-"""Working sets of columns, a path and ten classes, all on Fashion-MNIST."""
+"""Working sets of columns, a path and ten classes on Fashion-MNIST, and 1000 generated classes."""
 
 import time
 from pathlib import Path
@@ -11,7 +11,15 @@ from sklearn import linear_model
 
 import snugfit
 from benchmarks import fashion
-from benchmarks.family import HEADER, RESIDENT_SHARE, Data, an_eighth_resident, compare, timed
+from benchmarks.family import (
+    HEADER,
+    RESIDENT_SHARE,
+    Data,
+    an_eighth_resident,
+    compare,
+    timed,
+    warm_up,
+)
 from benchmarks.pursuit import soonest
 from benchmarks.table import print_table
 from snugfit.linear.solvers.newton import sizes
@@ -27,8 +35,8 @@ def _descend(columns, coef, residuals, l1, epochs):
     """Coordinate descent on columns of norm 1."""
     for _ in range(epochs):
         for j in range(len(columns)):
-            pull = coef[j] + np.dot(columns[j], residuals)
-            new = np.sign(pull) * max(abs(pull) - l1, 0)
+            correlation = coef[j] + np.dot(columns[j], residuals)
+            new = np.sign(correlation) * max(abs(correlation) - l1, 0)
             change = np.float32(new - coef[j])
             if change != 0:
                 coef[j] += change
@@ -101,15 +109,24 @@ def lasso(folder: Path, _rows: int, repeats: int) -> None:
 
 
 def ten_classes(_folder: Path, _rows: int, repeats: int) -> None:
-    X, y = fashion.pixels_and_classes()
+    _classes(*fashion.pixels_and_classes(), "Ten classes from 784 pixels, C = 1", repeats)
 
+
+def many_classes(_folder: Path, _rows: int, repeats: int) -> None:
+    rng = np.random.default_rng(0)
+    y = rng.integers(1000, size=20_000)
+    X = rng.normal(size=(1000, 20))[y] + rng.normal(size=(y.size, 20))
+    _classes(X, y, "1000 Gaussian clusters, 20,000 × 20, C = 1", repeats)
+
+
+def _classes(X, y, title: str, repeats: int) -> None:
     def objective(model) -> float:
         coef = model.coef_.astype(float)
         scores = X @ coef.T + model.intercept_
         losses = scipy.special.logsumexp(scores, axis=1) - scores[np.arange(y.size), y]
         return losses.sum() + (coef**2).sum() / 2
 
-    snugfit.LogisticRegression(tol=0.9).fit(X, y)  # so that the kernels are compiled
+    warm_up(snugfit.LogisticRegression(max_iter=2), X, y)
     seconds, fitted = timed(lambda: snugfit.LogisticRegression(random_state=0).fit(X, y), repeats)
     assert fitted.report_.converged
     goal, rows = (
@@ -131,4 +148,4 @@ def ten_classes(_folder: Path, _rows: int, repeats: int) -> None:
                 f"{spent / seconds:.1f}×" + ", not there" * (not arrived),
             ]
         )
-    print_table("Ten classes from 784 pixels, C = 1", ["Tool", "Seconds", "Ratio"], rows)
+    print_table(title, ["Tool", "Seconds", "Ratio"], rows)

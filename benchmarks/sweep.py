@@ -208,11 +208,9 @@ def outcome(case: Case, folder: Path) -> Outcome:
     X, y = data(case)
     theirs, ended = peers_answer(case, folder)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        try:
-            fitted = estimator(case).fit(X, y)
-        except snugfit.MemoryLimitError:  # the limit has no room for compiling a kernel
-            estimator(case).set_params(memory_limit="+300MB").fit(X, y)
-            fitted = estimator(case).fit(X, y)
+        if case.limit != "auto":  # which has no room to compile kernels
+            estimator(case).set_params(memory_limit="+250MB", max_iter=30).fit(X, y)
+        fitted = estimator(case).fit(X, y)
     ours, report = objective(case, X, y, fitted), fitted.report_
     solves = ended and theirs <= ours * (1 + TOLERANCE)
     is_false = ours * (1 - report.gap) > theirs * (1 + 1e-10)  # which allows for NumPy's rounding

@@ -247,10 +247,10 @@ def test_a_sketch_serves_changing_curvature_with_the_same_bits_on_any_threads(na
     _assert_no_worse(one, X, y, peer.coef_, peer.intercept_)
 
 
-@pytest.mark.parametrize("seed", [111, thorough(48)])
-def test_l1_on_sparse_columns_in_mixed_units_whose_support_outgrows_the_limit(seed):
+@pytest.mark.parametrize("seed", [111, 18, thorough(48)])
+def test_l1_on_sparse_columns_whose_support_outgrows_the_limit(seed):
     case = sweep.case(seed)
-    assert (case.sparse, case.scale, case.limit) == (True, "mixed", "+100MB")
+    assert (case.sparse, case.limit) == (True, "+100MB")
     X, y = sweep.data(case)
     for limit in ("+300MB", case.limit):  # the first has room to compile
         model = _certified(sweep.estimator(case).set_params(memory_limit=limit), X, y)

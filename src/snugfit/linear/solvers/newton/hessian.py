@@ -71,14 +71,15 @@ def assemble(
         least = max(damping, _WOODBURY_DAMPING) * rest
         rest[blocks[0]] -= np.einsum("ij,ij->j", F, F)
         rest[pivots] = 0
-        if not source.layout.dense:
+        if source.features > source.rows:
+            # Unequal entries would lead out of the rows' span, where only the penalty curves.
+            mean = rest.sum() / max(1, source.rows - len(F))
+            rest[:-1] = mean if source.layout.dense else np.maximum(rest[:-1], mean)
+        elif not source.layout.dense:
             # A rare feature's own curvature would give it long steps, which others then undo.
             units = np.append(columns.norms**2 / np.maximum(columns.stored, 1), 0)
             np.maximum(rest, units * (rest.sum() / (units @ (rest > least) or 1)), out=rest)
             rest[pivots] = 0
-        elif source.features > source.rows:
-            # Unequal entries would lead out of the rows' span, where only the penalty curves.
-            rest[:-1] = rest.sum() / max(1, source.rows - len(F))
         np.maximum(rest, least, out=rest)
     return Hessian(blocks, factors, damping, False, pivots, diagonal)
 
