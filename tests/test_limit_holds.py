@@ -78,7 +78,7 @@ def test_memory_does_not_grow_with_rows(tmp_path):
             file.write(b"1 1:1\n0 2:1\n1 1:1\n0 1:1\n" * 10_000)
     _under_the_least_limit("convert", path, "--out", store := tmp_path / "store")
     _, limit = _under_the_least_limit(
-        "train", store, "--model", "svm", "-C", 1e-7, "--tol", 0.5, "--out", tmp_path / "m"
+        "train", store, "--model", "svm", "-C", 1e-7, "--tol", 0.05, "--out", tmp_path / "m"
     )
     ran, _ = _under_the_least_limit("evaluate", tmp_path / "m", store, "--json")
     assert limit < 300 * MB

@@ -64,7 +64,7 @@ def train(
     inputs = [file.path for each in (training, held_out) if each for file in files_of(each)]
     for path in filter(None, (out, report)):
         check_writable(path, inputs)
-    with running(training, memory_limit, threads) as job:
+    with running(training, memory_limit, threads, fits=True) as job:
         from snugfit.data.converting import check_validation
         from snugfit.linear import fitting
         from snugfit.linear.cross_validation import cross_validate

@@ -88,7 +88,9 @@ class Budget:
         with _ledger:
             if self._room() < most:
                 meter.return_freed_memory()
-            granted = min(self.require(least, purpose, later=later), max(least, most))
+            # An earlier reservation that is in use counts twice, so room can be below 0.
+            room = self.require(least, purpose, later=later) if least else max(0, self._room())
+            granted = min(room, max(least, most))
             self._reserved += granted
             self.largest_least = max(self.largest_least, least)
         try:

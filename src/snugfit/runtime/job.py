@@ -23,7 +23,8 @@ FIRST_KERNEL_BYTES = 68 * MB  # Numba loads its runtime with the first kernel, c
 COMPILE_BYTES = 48 * MB
 SECOND_COMPILE_BYTES = 24 * MB  # a first run compiles the reader, then the solver
 # Before the data is read, a refusal allows for the least buffers and a million features.
-TYPICAL_WORK_BYTES = 78 * MB
+TYPICAL_WORK_BYTES = 40 * MB
+TYPICAL_FIT_BYTES = 78 * MB
 
 
 @dataclass
@@ -73,9 +74,10 @@ def start_job(
     progress: Progress | None = None,
     spill_dir: PathLike | None = None,
     reader_bytes: int = 0,
+    work_bytes: int = TYPICAL_WORK_BYTES,
 ) -> Iterator[Job]:
     timeline = Timeline()
-    threads, later_bytes = thread_count(n_jobs), TYPICAL_WORK_BYTES + reader_bytes
+    threads, later_bytes = thread_count(n_jobs), work_bytes + reader_bytes
     with interruptible(), Budget(Limit.parse(memory_limit)) as budget:
         if not Job._numba_ready:
             startup = FIRST_KERNEL_BYTES + (0 if "numba" in sys.modules else NUMBA_IMPORT_BYTES)

@@ -32,7 +32,7 @@ from snugfit.linear.solvers.placement import DeviceRequest
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import LimitSetting
 from snugfit.runtime.files import PathLike
-from snugfit.runtime.job import Job, start_job
+from snugfit.runtime.job import TYPICAL_FIT_BYTES, Job, start_job
 from snugfit.runtime.progress import PlainLines
 
 Class = TypeVar("Class", bound=type)
@@ -169,7 +169,8 @@ class LinearEstimator(BaseEstimator):
 
     def _job(self, X: Any) -> AbstractContextManager[Job]:
         progress = PlainLines() if self.verbose else None
-        return start_job(self.memory_limit, self.n_jobs, progress, self.spill_dir, reader_bytes(X))
+        sizes = reader_bytes(X), TYPICAL_FIT_BYTES
+        return start_job(self.memory_limit, self.n_jobs, progress, self.spill_dir, *sizes)
 
     def _adopt(self, model: LinearModel) -> None:
         self._model = model
