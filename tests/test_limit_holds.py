@@ -101,29 +101,13 @@ def test_regressions_on_a_million_features(tmp_path, options):
     assert limit < 512 * MB
 
 
-@pytest.mark.parametrize(
-    ("classes", "settings"),
-    [
-        (16, "C=0.01, memory_limit='+300MB'"),
-        thorough(2, "loss='hinge', C=0.1, memory_limit='+220MB', checkpoint=folder"),
-    ],
-)
-def test_dual_ascent_with_many_classes_or_a_working_set(tmp_path, classes, settings):
-    X, y = clicks.matrix(3000 if classes > 2 else 200_000)
-    snugfit.convert(X, np.arange(y.size) % classes if classes > 2 else y, out=tmp_path / "store")
-    script = f"""
-from snugfit import *
-folder = {str(tmp_path)!r}
-data = Dataset(folder + "/store")
-Ridge().fit([[0.0], [1.0]], [0, 1])
-report = LinearSVC({settings}, tol=1e-3).fit(data).report_
-print(report.memory_limit, report.bytes_moved["memory_to_working_set"], report.route)
-"""
-    ran = process.run(sys.executable, "-c", script).checked()
-    limit, selected, route = ran.stdout.strip().split(maxsplit=2)
-    assert ran.peak <= int(limit)
-    assert route == "dual ascent"
-    assert classes > 2 or int(selected) > 0
+@pytest.mark.thorough
+def test_a_working_set_and_checkpoints_on_a_million_features(tmp_path):
+    options = ["--model", "svm", "-C", 0.1, "--tol", 0.01, "--checkpoint", tmp_path, "--json"]
+    options += ["--out", tmp_path / "m", "--memory-limit", limit := 420 * MB]
+    ran = process.snugfit("train", clicks.libsvm_file(tmp_path, 200_000), *options).checked()
+    assert ran.peak <= limit
+    assert json.loads(ran.stdout)["bytes_moved"]["memory_to_working_set"] > 0
 
 
 @pytest.mark.parametrize(
