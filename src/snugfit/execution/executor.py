@@ -116,6 +116,9 @@ class ClusterExecutor(Executor):
         self, plan_for: Callable[[int], Plan], room: int, purpose: str
     ) -> Iterator[tuple[Plan, Runner]]:
         plans, source, job = _smaller_and_smaller(plan_for, room), self._source, self._job
+        most = source.worker_room or 0
+        most = max(most, _on_worker(plans[-1].footprint) + most // 4)
+        plans = [plan for plan in plans if _on_worker(plan.footprint) <= most]
         costs = [_on_client(plan.footprint) for plan in plans]
         with job.budget.reserve(costs[-1], purpose, most=costs[0]) as granted, serial_blas():
             plan = next(plan for plan, cost in zip(plans, costs, strict=True) if cost <= granted)
@@ -159,6 +162,11 @@ def _delegated(results: Iterable[Result]) -> Generator[Result]:
 
 def _on_client(footprint: Footprint) -> int:
     return footprint.solver + MESSAGE_COPIES * footprint.message
+
+
+def _on_worker(footprint: Footprint) -> int:
+    own = footprint.shard + footprint.thread + footprint.window
+    return own + MESSAGE_COPIES * footprint.message
 
 
 def _run(

@@ -15,7 +15,7 @@ from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.dual.passes import Correlations, OnReplica, Reply, Request, SomeDuals
 from snugfit.linear.solvers.dual.replica import VECTORS, Iterate, Replica
 from snugfit.linear.solvers.dual.subproblem import Subproblem
-from snugfit.linear.solvers.dual.working_set import Candidates
+from snugfit.linear.solvers.dual.working_set import ROW_BYTES, Candidates
 from snugfit.linear.solvers.task import OVERFLOW, Task, Workspace, log
 from snugfit.memory.arrays import Array
 from snugfit.runtime.threads import Result
@@ -30,11 +30,9 @@ _LEAST_RESPONSE = 0.3
 # Weights are extrapolated in every second pass from the fourth. One pass's change is mostly noise.
 _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD, _MOST_MOMENTUM = 3, 2, 0.7
 _MARGIN_SHARE = 0.4  # of the tolerance, spent on keeping an L1 fit's duals feasible
-_SUBPROBLEM_GAP = 0.05  # of the whole gap, where a working set's solve stops
-# A small working set cannot make up all the weights' lag, and spoils them by trying. Its share of
-# that rises after a pass that finds better weights, and falls after any other.
-_FIRST_SHARE, _SHARE_RISE, _SHARE_FALL, _LEAST_SHARE = 0.25, 2.0, 0.25, 1 / 64
-_PASSES_FOR_WORKING_SET = 10  # a non-smooth fit that looks like needing more takes one
+_SUBPROBLEM_GAP = 0.05  # of the rows' gaps, where a working set's solve stops
+# Of the moving rows. On sparse data a smaller working set is slower than none.
+_LEAST_SHARE = 0.2
 _STEP_HEADROOM = 8  # times the first pass's steps, up to which sums keep their bits
 _PASSES_TO_JUDGE = 6  # the pace is that of up to this many passes, after as many again
 _ROWS_AT_ONCE = 2**18
@@ -45,7 +43,7 @@ class Approach(NamedTuple):
     batches: int
     patience: float  # the task is given up if it looks like needing more passes than this
     working_set: int  # its bytes
-    subproblem: Callable[[], Subproblem]
+    subproblem: Subproblem | None
 
 
 class Learner:
@@ -56,8 +54,7 @@ class Learner:
         self._approach, self._workspace, self._run = approach, workspace, run
         self._probe, self._margin, self._rounded = 0.5, 0.0, 0.0
         self._threshold = -math.inf  # of the working set's candidates
-        self._share = _FIRST_SHARE
-        self._subproblem: Subproblem | None = None
+        self._subproblem = approach.subproblem
 
     def constants(self, rows: float) -> Constants:
         problem, task = self._problem, self.task
@@ -82,13 +79,11 @@ class Learner:
             self._on_replicas(
                 Replica.move_to, Iterate(task.coef[0, :0], task.null_model.intercept[0])
             )
-        if self._workspace.backend.is_eager:
-            self._call_in_working_set()
 
     def request(self) -> Request:
         task, batches, passes = self.task, self._approach.batches, len(self.task.gap_by_pass)
-        scale = _THETA * (_NON_SMOOTH_THETA if task.has_kinks else 1)
-        thetas = np.minimum(scale * 2.0 ** np.arange(batches.bit_length()) / batches, 1)
+        scale = _NON_SMOOTH_THETA if task.has_kinks else 1
+        thetas = scale * np.minimum(_THETA * 2.0 ** np.arange(batches.bit_length()) / batches, 1)
         count, phase = divmod(passes - _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD)
         extrapolates = count >= 0 and not (phase or task.has_kinks or self._subproblem)
         momentum = min(count / (count + 1), _MOST_MOMENTUM) if extrapolates else -1.0
@@ -121,18 +116,12 @@ class Learner:
         )
         if reply.candidates:
             self._solve(reply, reply.candidates)
-        elif task.has_kinks and (
-            self._workspace.source.layout.dense or self._passes_to_go(2) > _PASSES_FOR_WORKING_SET
-        ):
-            self._call_in_working_set()
 
     def snapshot(self) -> tuple[State, Iterator[Array]]:
         """All but the working set's rows, which each pass gathers anew."""
         state = {
             "controls": self._read(Replica.controls),
-            "scalars": [self._probe, self._margin, self._rounded, max(self._threshold, -1e300)],
-            "working_set": self._subproblem is not None,
-            "share": self._share,
+            "scalars": [self._probe, self._margin, self._rounded, self._threshold],
         }
 
         def vectors() -> Iterator[Array]:
@@ -145,7 +134,6 @@ class Learner:
         if not state.keys() & {"controls", "anchored"}:  # the earliest do not state their layout
             self.start()
             return
-        self._share = state.get("share", _FIRST_SHARE)
         if "controls" in state:
             for name in VECTORS:
                 fill(values := self._read(Replica.vector, name).copy())
@@ -159,8 +147,6 @@ class Learner:
             self._run(SomeDuals(self._number, rows, duals))
         if "controls" not in state:
             self._start_at(coef, state["intercept"], has_duals=True)
-        if state["working_set"] or self._workspace.backend.is_eager:
-            self._call_in_working_set()
 
     def _weights_of_version_1(self, state: State, fill: Fill) -> Array:
         """With anchors it has a level and a rate for each feature, the anchors, and two bytes."""
@@ -180,21 +166,21 @@ class Learner:
             Replica.move_to, Iterate(coef[columns], intercept, sums[columns], sums[-1])
         )
 
-    def _call_in_working_set(self) -> None:
-        if self._approach.working_set and not self._subproblem:
-            log.debug(
-                "Task %d takes a working set of %d bytes.", self._number, self._approach.working_set
-            )
-            self._subproblem = self._approach.subproblem()
-
     def _solve(self, reply: Reply, candidates: Candidates) -> None:
         assert self._subproblem is not None
-        task, start = self.task, self._read(Replica.iterate)
-        target = _SUBPROBLEM_GAP * (task.bounds.primal - task.bounds.dual)
-        is_best = reply.certified.bounds.primal <= task.bounds.primal + target
-        share = self._share * (_SHARE_RISE if is_best else _SHARE_FALL)
-        self._share = share = min(max(share, _LEAST_SHARE), 1)
-        iterate, members = self._subproblem.solve(candidates, start, reply.mass, target, share)
+        task, source, room = self.task, self._workspace.source, self._approach.working_set
+        row_bytes = ROW_BYTES + source.layout.entry_bytes * source.entries / source.rows
+        is_small = room < _LEAST_SHARE * candidates.moving * row_bytes
+        if is_small and not (source.layout.dense or self._workspace.backend.is_eager):
+            self._threshold = math.inf  # the moving rows are only counted
+            return
+        if self._threshold == math.inf:
+            self._threshold = -math.inf
+            return
+        log.debug("Task %d has %d moving rows, and a working set.", self._number, candidates.moving)
+        gap = min(task.bounds.primal - task.bounds.dual, reply.certified.smoothing_gap)
+        start, target = self._read(Replica.iterate), _SUBPROBLEM_GAP * gap
+        iterate, members = self._subproblem.solve(candidates, start, reply.mass, target)
         self._threshold, order = candidates.threshold, members.numbers.argsort()
         self._run(SomeDuals(self._number, members.numbers[order], members.batch.duals[order]))
         self._on_replicas(Replica.move_to, iterate)

@@ -86,14 +86,16 @@ def open_dual_ascent(
         tasks = tasks[: plan.tasks]
         batches = max(plan.footprint.rounds, *(_batches(task, workspace) for task in tasks))
         log.debug("Dual ascent takes %d tasks, in %d batches a pass.", len(tasks), batches)
-        learners, kept = [], found if selects else None
+        learners = []
         for number, (task, patience) in enumerate(zip(tasks, patiences, strict=False)):
-            make = partial(subproblem.Subproblem, task, workspace, kept, norms, len(tasks))
-            approach = Approach(found.columns, batches, patience, plan.working_set, make)
+            inner = None
+            if plan.working_set:
+                inner = subproblem.Subproblem(task, workspace, found, norms, len(tasks))
+            approach = Approach(found.columns, batches, patience, plan.working_set, inner)
             learners.append(Learner(number, task, approach, workspace, run))
         constants = {k: learner.constants(found.rows) for k, learner in enumerate(learners)}
         features = found.in_tiers(batches)
-        del found
+        del found, inner, approach
         run(Start(constants, features))
         del features
         try:

@@ -46,11 +46,12 @@ class Subproblem:
         self._numbers, self._empty = np.empty(0, np.int64), (found.norms == 0) & (found.means == 0)
 
     def solve(
-        self, candidates: Candidates, start: Iterate, mass: float, target: float, share: float
+        self, candidates: Candidates, start: Iterate, mass: float, target: float
     ) -> tuple[Iterate, Members]:
         """Until the set's gap is `target`. `mass` is C Σ |a| over all the rows.
 
-        The weights lag behind the duals, and only a `share` of that residual is made up here.
+        The weights lag behind the duals. The set makes up as large a share of that residual as it
+        has of the moving rows. A few rows that made up all of it would spoil the weights.
         """
         members, survivors = candidates.choose(self._solver.capacity, self._numbers)
         source, live, problem, null = (
@@ -64,6 +65,7 @@ class Subproblem:
             members.lengths[survivors.size :].sum()
         )
         assert start.correlations is not None
+        share = min(1.0, members.numbers.size / max(1, candidates.moving))
         low, high = problem.penalty.dead_zone
         start.correlations[self._empty] = 0  # a sweep leaves denormal numbers there
         lag = start.correlations - problem.penalty.l2 * start.coef

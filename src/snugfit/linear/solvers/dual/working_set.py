@@ -50,6 +50,7 @@ class Candidates:
         self._layout, self._room, self.threshold = layout, room, threshold
         self._parts: list[Members] = []
         self._size, self._lock = 0, threading.Lock()
+        self.moving = 0  # rows that were offered and are not at rest, kept or not
 
     def __getstate__(self) -> dict[str, Any]:
         self._prune(self._room)
@@ -65,11 +66,12 @@ class Candidates:
         sizes = self._sizes(rows.lengths[picks])
         if sizes.sum() > self._room:
             picks = picks[_best(rows.priorities[picks], numbers[picks], sizes, self._room, 1)]
-        self._add(rows.taken(picks, self._layout))
+        self._add(rows.taken(picks, self._layout), int((rows.priorities >= 0).sum()))
 
     def merge(self, other: "Candidates") -> None:
+        self.moving += other.moving
         while other._parts:
-            self._add(other._parts.pop())
+            self._add(other._parts.pop(), 0)
 
     def choose(self, capacity: Capacity, earlier: Array) -> tuple[Members, Array]:
         """The working set, and the places in `earlier` of the rows that stay, which come first.
@@ -102,8 +104,9 @@ class Candidates:
             copy_rows(part.batch.rows, picks := np.flatnonzero(own >= 0), rows, own[picks])
         return Members(Batch(rows, *state), numbers, ranks)
 
-    def _add(self, part: Members) -> None:
+    def _add(self, part: Members, moving: int) -> None:
         with self._lock:
+            self.moving += moving
             self._parts.append(part)
             self._size += int(self._sizes(part.lengths).sum())
             if self._size > _OVERFLOW * self._room:
