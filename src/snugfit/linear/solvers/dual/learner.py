@@ -35,6 +35,7 @@ _SUBPROBLEM_GAP = 0.05  # of the rows' gaps, where a working set's solve stops
 _LEAST_SHARE = 0.2
 _STEP_HEADROOM = 8  # times the first pass's steps, up to which sums keep their bits
 _PASSES_TO_JUDGE = 6  # the pace is that of up to this many passes, after as many again
+_ROUNDING_GAP = 1e-12  # a gap below this that has stopped falling is rounding
 _ROWS_AT_ONCE = 2**18
 
 
@@ -107,7 +108,8 @@ class Learner:
             self._margin = (
                 _MARGIN_SHARE * task.stopping.tol * task.bounds.primal / reply.margin_cost
             )
-        task.finished = task.is_close
+        is_stuck = task.gap_by_pass[-2:] == [task.gap] * 2 and task.gap < _ROUNDING_GAP
+        task.finished = task.is_close or is_stuck
         if task.finished:
             return
         patience = self._approach.patience
