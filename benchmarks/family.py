@@ -21,7 +21,7 @@ from benchmarks.models import LOSSES, MODELS, Model, Peer, peers
 from benchmarks.pursuit import Try, soonest
 from benchmarks.table import print_table
 from snugfit.data.store.reader import Store
-from snugfit.linear.solvers.dual import learner
+from snugfit.linear.solvers.dual import solver
 
 TOLERANCE = 1e-4
 RESIDENT_SHARE = 1 / 8
@@ -76,19 +76,20 @@ def _laid_out(X, by_columns: bool, dtype: type):
 def an_eighth_resident(data: Data):
     """Of the store's bytes: a working set of rows if there is one, or else part of the store."""
     share = int(RESIDENT_SHARE * Path(data.store.source[0]).stat().st_size)
-    keep, working_set = Store.keep_resident, learner.WorkingSet
+    keep, usual, kept = Store.keep_resident, solver._plan, [share]
 
     def keep_less(store, size):
-        keep(store, min(size, share))
+        keep(store, min(size, kept[0]))
 
-    def smaller(source, size):
-        keep(source, 0)
-        return working_set(source, min(size, share))
+    def smaller(*arguments):
+        plan = usual(*arguments)
+        kept[0] = 0 if plan.working_set else share
+        return plan._replace(working_set=min(plan.working_set, share))
 
     process.run("wc", "-l", data.store.source[0])  # into the page cache
     with (
         mock.patch.object(Store, "keep_resident", keep_less),
-        mock.patch.object(learner, "WorkingSet", smaller),
+        mock.patch.object(solver, "_plan", smaller),
     ):
         yield
 
