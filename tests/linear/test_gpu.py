@@ -26,8 +26,8 @@ from snugfit.linear.backends.gpu import device
 from snugfit.linear.backends.gpu.arena import Arena
 from snugfit.linear.backends.gpu.backend import Gpu
 from snugfit.linear.backends.gpu.formulas import FORMULAS
+from snugfit.linear.backends.gpu.merging import merge_duals
 from snugfit.linear.backends.gpu.row_pages import RowPages
-from snugfit.linear.backends.merging import merge_duals
 from snugfit.linear.objective.hinge import Hinge
 from snugfit.linear.objective.loss import row_gaps
 from snugfit.linear.objective.problem import LOSSES, Problem

@@ -12,9 +12,9 @@ import numpy as np
 from snugfit.data.source import Source
 from snugfit.linear.backends.ascent import Batch, Live, scores_of
 from snugfit.linear.backends.backend import RowSolver
+from snugfit.linear.backends.gpu.merging import merge_duals
 from snugfit.linear.backends.gpu.row_pages import RowPages
 from snugfit.linear.backends.gpu.steps import Equipment, Start, Steps, fixed_bytes
-from snugfit.linear.backends.merging import merge_duals
 from snugfit.linear.objective.problem import Problem
 from snugfit.memory.arrays import Array
 
