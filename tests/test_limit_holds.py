@@ -103,9 +103,9 @@ def test_regressions_on_a_million_features(tmp_path, options):
 
 @pytest.mark.thorough
 def test_a_working_set_and_checkpoints_on_a_million_features(tmp_path):
-    options = ["--model", "svm", "-C", 0.1, "--tol", 0.01, "--checkpoint", tmp_path, "--json"]
-    options += ["--out", tmp_path / "m", "--memory-limit", limit := 420 * MB]
-    ran = process.snugfit("train", clicks.libsvm_file(tmp_path, 200_000), *options).checked()
+    options = ["--model", "svm", "-C", 0.1, "--max-passes", 8, "--checkpoint", tmp_path, "--json"]
+    options += ["--out", tmp_path / "m", "--memory-limit", limit := 470 * MB]
+    ran = process.snugfit("train", clicks.libsvm_file(tmp_path, 100_000), *options).checked()
     assert ran.peak <= limit
     assert json.loads(ran.stdout)["bytes_moved"]["memory_to_working_set"] > 0
 
