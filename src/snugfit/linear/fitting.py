@@ -25,6 +25,7 @@ from snugfit.runtime.job import Job
 
 _ABSENT_CLASS_SCORE = -1e30  # for one that has no weight. Files hold finite numbers only
 _COPIES_TO_SOLVE = 2  # of a model, at the least
+_LATER_BYTES = 24  # for each feature, that a survey of them takes beyond those copies
 _LEFT_BY_A_FIT = 16 * MB  # its kernels and its threads' memory
 
 
@@ -102,7 +103,7 @@ class Fitter(NamedTuple):
         # A fit that could not be saved is refused before it starts.
         saving = source.description_bytes + _LEFT_BY_A_FIT * bool(source.encoding)
         size = len(orders) * self.model_bytes + max(_COPIES_TO_SOLVE * self.model_bytes, saving)
-        with job.budget.reserve(size, purpose):
+        with job.budget.reserve(size, purpose, later=_LATER_BYTES * source.features):
             # `full` touches the pages, so that the next stage finds them counted.
             coefs = [np.full((scores, source.features), 0.0) for _ in orders]
         groups = [self._tasks(order, coef) for order, coef in zip(orders, coefs, strict=True)]

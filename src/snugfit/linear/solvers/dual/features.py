@@ -12,7 +12,8 @@ from snugfit.memory.arrays import Array
 # A feature waits for about so many rows between updates. From 2 to 32 take the same passes on the
 # click log, and at 8 the updates are a tenth of the work.
 _ROWS_PER_UPDATE = 8
-SORTING_BYTES = 20  # for each column
+SORTING_BYTES = 24  # for each feature that occurs
+_FIRST = np.zeros(1, "u4")  # stands in where none does
 _CHUNK = 256  # features that a thread takes at a time
 _LEAST_NORM = 1e-4  # of the uncentred one. Without an intercept, a constant needs a metric too
 
@@ -29,11 +30,11 @@ class Occurring(NamedTuple):
     @classmethod
     @np.errstate(over="ignore")  # such a fit fails its first pass, and takes another route
     def of(cls, found: Moments, fit_intercept: bool) -> Self:
-        octaves = np.frexp(found.counts.astype("f4"))[1].astype(np.int8)
-        count = max(1, np.count_nonzero(octaves))
-        columns = np.argsort(-octaves, kind="stable")[:count].astype("u4")
-        made = cls(found.rows, columns, *(np.empty(count, "f4") for _ in range(3)))
-        for part in pieces(count):
+        columns = np.flatnonzero(found.counts).astype("u4") if found.counts.any() else _FIRST
+        octaves = np.frexp(found.counts[columns].astype("f4"))[1].astype(np.int8)
+        columns = columns[np.argsort(-octaves, kind="stable")]
+        made = cls(found.rows, columns, *(np.empty(columns.size, "f4") for _ in range(3)))
+        for part in pieces(columns.size):
             counts, means, norms = (each[columns[part]] for each in found[1:])
             # An intercept leaves a constant feature no weight.
             slack = 2.0**-23 * (norms > 0) if fit_intercept else _LEAST_NORM

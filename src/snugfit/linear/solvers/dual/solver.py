@@ -75,10 +75,9 @@ def open_dual_ascent(
         for task in tasks if selects else ():
             load_ascent_kernels(task.problem, source.layout)
     sums = moments(source, executor)
-    later = replica.FEATURE_BYTES * np.count_nonzero(sums.counts)
-    with workspace.job.budget.reserve(
-        SORTING_BYTES * source.features, workspace.purpose, later=later
-    ):
+    count = int(np.count_nonzero(sums.counts))
+    later = replica.FEATURE_BYTES * count
+    with workspace.job.budget.reserve(SORTING_BYTES * count, workspace.purpose, later=later):
         found = Occurring.of(sums, tasks[0].problem.fit_intercept)
     del sums
     plan_for = partial(_plan, tasks, workspace, found.columns.size, selects)
