@@ -3,12 +3,15 @@
 import logging
 import warnings
 
+import dask.array as da
+import distributed
 import numpy as np
 import pytest
 import scipy.sparse
 from sklearn.exceptions import ConvergenceWarning
 
 import snugfit
+from benchmarks.cluster import NO_DASHBOARD
 
 
 def dense(rows, columns, scale=1.0):
@@ -87,6 +90,19 @@ def test_a_store_takes_the_route_of_its_arrays(tmp_path):
         y = np.arange(X.shape[0]) % 2
         store = snugfit.convert(X, y, out=tmp_path / f"{X.shape[1]}.store")
         assert Logistic().fit(store).report_.route == Logistic().fit(X, y).report_.route
+
+
+def test_a_cluster_sketches_correlated_columns_as_one_machine_does():
+    factors = dense(400, 20)
+    X, y = factors @ dense(20, 5000) + dense(400, 5000, 0.3), factors.sum(axis=1) > 0
+    alone = Logistic(random_state=0).fit(X, y).report_
+    options = {"processes": False, "memory_limit": 0, **NO_DASHBOARD}
+    with distributed.Client(n_workers=2, threads_per_worker=1, **options):
+        parts = da.from_array(X, (100, -1)), da.from_array(y, 100)
+        spread = Logistic(random_state=0).fit(*parts).report_
+    assert spread.route == alone.route == "L-BFGS"
+    assert spread.passes <= 1.5 * alone.passes
+    assert spread.objective == pytest.approx(alone.objective, rel=1e-4)
 
 
 def test_the_log_has_the_route_and_its_reason(caplog):
