@@ -45,6 +45,8 @@ class Descent:
         self._steppers = steppers
         self._stepper = next(self._steppers)
         self._polish = polish and task.problem.loss.is_smooth
+        is_ridge = task.problem.penalty.l2 > 0 and not task.problem.penalty.has_corner
+        self._is_quadratic = task.has_constant_curvature and is_ridge and not polish
         self._probe = 0.5
         self._smoothing = smoothing
 
@@ -122,6 +124,8 @@ class Descent:
                 length /= 4
                 continue
             trial = yield from self._visit(variables, hessian)
+            if self._is_quadratic and (bend := slope + self._slope(trial, here.variables)) < 0:
+                return _lowest_between(here, trial, slope / bend, slope)
             rise = trial.value - here.value
             if abs(rise) <= _VALUE_NOISE * abs(here.value):
                 rise = (slope - self._slope(trial, here.variables)) / 2
@@ -149,3 +153,12 @@ class Descent:
         if not self._polish or decrement <= 1e-26 * here.value:
             return False
         return decrement > SUM_ROUNDING * here.value or decrement < last / 4
+
+
+def _lowest_between(here: Point, trial: Point, share: float, slope: float) -> Point:
+    """An exact line search, at no pass. It makes L-BFGS take the steps of conjugate gradients."""
+    variables = here.variables + share * (trial.variables - here.variables)
+    gradient = here.gradient + share * (trial.gradient - here.gradient)
+    return trial._replace(
+        variables=variables, gradient=gradient, value=here.value + share * slope / 2
+    )

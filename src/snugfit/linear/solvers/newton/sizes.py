@@ -25,6 +25,7 @@ _SURVEY_VECTORS = 4
 _LEAST_HISTORY, _MOST_HISTORY = 3, 40
 _ROW_BYTES, _SCORE_BYTES, _TASK_BYTES = 60, 120, 32  # in a window
 _BYTES_PER_PAIR_OF_SCORES = 100  # a task's sums by class, in the windows of one thread
+_SMALL_SKETCHES = 2**22  # numbers in all, which add a few milliseconds to a step
 _TASKS_SHARE = 0.8  # of the room
 
 
@@ -65,6 +66,7 @@ def _plan(tasks: list[Task], source: Source, base: Footprint, room: int) -> Plan
     grams = column_sets * gram_bytes(side) + with_blocks * blocks * gram_bytes(block)
     # Sparse rows seldom have a strong feature beside a given weak one, so they repay less.
     worth = max(source.entries**2 // (source.rows * source.features), FIRST_RANK**2)
+    worth = max(worth, _SMALL_SKETCHES // (count * scores))
     sketch = max(4, min(side**2 // max(1, with_blocks * scores), worth)) * (not block)
     sketches = 8 * with_blocks * scores * sketch
     vectors = 8 * variables * count
