@@ -110,9 +110,10 @@ class Window(LabelWindow):
 
     def renumber(self, numbers: Array) -> None:
         """Replace each sparse entry's column by its entry in `numbers`."""
-        if (indices := self.rows.indices) is not None:
-            renumber(indices[: self.rows.offsets[self.count]], numbers, self._buffer.indices)
-            self.rows = self.rows._replace(indices=self._buffer.indices)
+        indices, out = self.rows.indices, self._buffer.indices
+        if indices is not None and out is not None:
+            renumber(indices[: self.rows.offsets[self.count]], numbers, out)
+            self.rows = self.rows._replace(indices=out)
 
     def _read(self) -> None:
         numbers, source = self.blocks.tolist(), self._source
@@ -141,7 +142,7 @@ class Window(LabelWindow):
         if offsets is None:
             ends[:] = np.arange(bounds[0] + 1, bounds[-1] + 1) * self._source.features
         else:
-            ends[:] = of_rows(offsets, starts[0] + 1)
+            ends[:] = offsets[places + (starts[0] + 1).repeat(counts)]
             before = offsets[starts[0]].astype(np.int64)
             sizes = ends[bounds[1:] - bounds[0] - 1] - before
             ends += (first + sizes.cumsum() - sizes - before).repeat(counts)

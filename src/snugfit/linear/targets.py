@@ -1,5 +1,6 @@
 """A source's labels as a model needs them: classes or numbers, weighted, whole or by fold."""
 
+import operator
 from functools import partial
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ class Targets:
         source, count = self._source, len(self.classes)
         if folds == [None] and not (source.weighted or source.share):
             return np.array([[source.labels.counts[label] for label in self.classes]], float)
-        return source.reduce(partial(self._sums(folds).by_class, count), np.add, self._job)
+        return source.reduce(partial(self._sums(folds).by_class, count), operator.add, self._job)
 
     def _moments(self, folds: list[Counts | None]) -> list[tuple[float, Array, Array]]:
         """Each fold's weight, and its targets' means and deviations."""

@@ -63,7 +63,8 @@ class Learner:
         return Constants(
             float(problem.C),
             float(problem.penalty.l2),
-            *map(float, problem.penalty.dead_zone),
+            float(problem.penalty.dead_zone[0]),
+            float(problem.penalty.dead_zone[1]),
             problem.fit_intercept,
             float(rows),
             curvature := task.row_curvature(rows),

@@ -118,7 +118,7 @@ class _Stepper:
     def advance(self, loaded: Any, share: Share, start: int, end: int) -> None:
         replica, loss = self._replica, self._request.problem.loss
         state = replica.given, replica.features, replica.model
-        batches.advance(loss, *state, *loaded[:2], share, start, end)
+        batches.advance(loss, *state, loaded[0], loaded[1], share, start, end)
 
     def change(self, batch: int) -> Array:
         features = self._replica.features

@@ -32,7 +32,9 @@ class Replica:
             np.zeros(count, TABLE),
             np.zeros((threads, count + 1)),
             np.zeros(count),
-            *np.zeros((3, count), np.float32),
+            np.zeros(count, np.float32),
+            np.zeros(count, np.float32),
+            np.zeros(count, np.float32),
             np.zeros((features.chunk_tiers.size, 8)),
             np.zeros(threads, SCALARS),
             np.zeros((threads, features.due.size), TIER),
@@ -57,7 +59,7 @@ class Replica:
 
     def vector(self, name: str) -> Array:
         """One of `VECTORS`."""
-        return self.model.table[name] if name in TABLE.fields else getattr(self.model, name)
+        return self.model.table[name] if name in (TABLE.names or ()) else getattr(self.model, name)
 
     def set_vector(self, name: str, values: Array) -> None:
         self.vector(name)[:] = values
