@@ -40,7 +40,7 @@ def launch_each_kernel():
     for dtype in (np.float32, np.float64):
         gpu.clear()
         nought = np.zeros(1, np.int64)
-        grams = gpu.grams(Chosen(nought, ONE, ONE), [Variables(nought, nought, 0)], 1, dtype, 1)
+        grams = gpu.grams(Chosen(nought, ONE, ONE), [Variables(nought, nought, 0)], 1, dtype)
         grams._add_staged(np.ones((1, 2), dtype), [np.ones((1, 1), dtype)])
 
 
