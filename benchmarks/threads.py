@@ -30,18 +30,17 @@ def fit(store: Path, threads: int) -> tuple[float, int, str]:
     model.fit(snugfit.Dataset(store))
     seconds = time.perf_counter() - start
     assert model.report_.converged
-    assert model.report_.threads == threads
     digest = hashlib.sha256(model.coef_.tobytes() + model.intercept_.tobytes()).hexdigest()
     return seconds, model.report_.passes, digest[:12]
 
 
-def serial_share(store: Path) -> float:
-    """The share of a one-thread fit that holds the GIL, or is outside the work of a team.
+def serial_shares(store: Path) -> tuple[float, float]:
+    """The shares of a one-thread fit outside a team's work, and inside it but holding the GIL.
 
-    It is sampled by a compiled signal handler, since one in Python would wait for the GIL.
+    They are sampled by a compiled signal handler, since one in Python would wait for the GIL.
     """
     holds_gil = numba.types.ExternalFunction("PyGILState_Check", numba.types.intc())
-    counts = np.zeros(3, np.int64)  # whether in a team's work, all samples, serial samples
+    counts = np.zeros(4, np.int64)  # whether in a team's work; samples outside, with GIL, without
     pointer = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.c_int64)
     as_pointer, address = (
         pointer(numba.cfunc("int64(int64)")(lambda x: x).address),
@@ -51,8 +50,7 @@ def serial_share(store: Path) -> float:
     @numba.cfunc("void(intc)")
     def sample(_):
         found = as_pointer(address)
-        found[1] += 1
-        found[2] += holds_gil() or not found[0]
+        found[1 if not found[0] else 2 if holds_gil() else 3] += 1
 
     def run(team, work, most, own=Team.run):
         counts[0] = 1
@@ -66,7 +64,7 @@ def serial_share(store: Path) -> float:
             fit(store, 1)
     signal.setitimer(signal.ITIMER_PROF, 0)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    return counts[2] / counts[1]
+    return tuple(counts[1:3] / counts.sum())
 
 
 def scaling(folder: Path, rows: int, repeats: int) -> None:
@@ -90,4 +88,5 @@ def scaling(folder: Path, rows: int, repeats: int) -> None:
     print_table(f"{rows:,} clicks on {CORES} cores", header, table)
     ceiling = 2 * seconds[1] / statistics.median(apart[1:])
     print(f"\nTwo one-thread fits, side by side, get {ceiling:.2f}× as much done as one.")
-    print(f"Of a one-thread fit, {serial_share(store):.1%} cannot be shared among threads.")
+    alone, locked = serial_shares(store)
+    print(f"Of a one-thread fit, {alone:.1%} is for one thread, and {locked:.1%} holds the GIL.")

@@ -21,6 +21,7 @@ from snugfit.runtime.threads import Result
 # Small blocks mix well when dealt into windows; large ones are cheap to read.
 BLOCK_ROWS = 1024
 BLOCK_ENTRIES = 65_536
+LOCATED_BYTES = 4 * 10**6  # that `locate` reads at a time, beside one more block
 MAX_INDEX = 2**31 - 1
 MESSAGE_COPIES = 6  # of what goes to or from a worker, if the scheduler is in this process too
 MOST_LOSSES = 5  # of workers, in one pass

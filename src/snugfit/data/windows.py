@@ -6,13 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from snugfit.data.rows import renumber
-from snugfit.data.source import Runs, Source
-from snugfit.memory.arrays import Array, run_places
-from snugfit.memory.limits import MB
+from snugfit.data.source import LOCATED_BYTES, Runs, Source
+from snugfit.memory.arrays import Array, join_runs
 
 LabelEncoder = Callable[[Array], Array]
-
-_BYTES_AT_ONCE, _TEMPORARY_ROW_BYTES = 4 * MB, 64  # of the blocks that are read together
 
 
 class WindowShape(NamedTuple):
@@ -52,7 +49,7 @@ def shuffled(blocks: int, windows: int, rng: np.random.Generator) -> list[Array]
 
 def reading_bytes(source: Source, shape: WindowShape) -> int:
     """What filling a window may take beside the window."""
-    return source.read_bytes + min(shape.size, _BYTES_AT_ONCE)
+    return source.read_bytes + min(shape.size, LOCATED_BYTES)
 
 
 class LabelWindow:
@@ -79,7 +76,8 @@ class LabelWindow:
 
     def row_numbers(self) -> Array:
         """Each row's place in the source."""
-        return run_places(self._source.first_rows[self.blocks], self.bounds)
+        shifts = self._source.first_rows[self.blocks] - self.bounds[:-1]
+        return np.arange(self.count) + shifts.repeat(np.diff(self.bounds))
 
     def fill(self, blocks: Array) -> None:
         self.blocks, self.bounds = blocks, np.append(0, self._source.block_rows[blocks].cumsum())
@@ -105,15 +103,12 @@ class Window(LabelWindow):
     def __init__(self, source: Source, shape: WindowShape, encode: LabelEncoder | None) -> None:
         super().__init__(source, shape, encode)
         self.rows = self._buffer = source.layout.allocate(shape.rows, shape.entries)
-        size = _TEMPORARY_ROW_BYTES * shape.rows + source.layout.entry_bytes * shape.entries
-        self._at_once = max(1, shape.blocks * min(shape.size, _BYTES_AT_ONCE) // size)
 
     def renumber(self, numbers: Array) -> None:
         """Replace each sparse entry's column by its entry in `numbers`."""
-        indices, out = self.rows.indices, self._buffer.indices
-        if indices is not None and out is not None:
-            renumber(indices[: self.rows.offsets[self.count]], numbers, out)
-            self.rows = self.rows._replace(indices=out)
+        if (indices := self.rows.indices) is not None:
+            renumber(indices[: self.rows.offsets[self.count]], numbers, self._buffer.indices)
+            self.rows = self.rows._replace(indices=self._buffer.indices)
 
     def _read(self) -> None:
         numbers, source = self.blocks.tolist(), self._source
@@ -123,9 +118,9 @@ class Window(LabelWindow):
             self._copy_labels(view.labels, view.weights, slice(self.count))
             return
         self.rows, done = self._buffer, 0
-        for start in range(0, len(numbers), self._at_once):
-            for runs in source.locate(self.blocks[start : start + self._at_once]):
-                self._copy(runs, self.bounds[done : (done := done + runs.starts.shape[1]) + 1])
+        for runs in source.locate(self.blocks) if numbers else ():
+            self._copy(runs, self.bounds[done : (done := done + runs.starts.shape[1]) + 1])
+            del runs  # before the next are read
         if self.rows.indices is not None and source.first_index:
             self.rows.indices[: self.rows.offsets[self.count]] -= np.uint32(source.first_index)
 
@@ -133,24 +128,21 @@ class Window(LabelWindow):
         (offsets, *entries, labels, weights), starts = runs
         own, counts = self._buffer.offsets.view(np.int64), np.diff(bounds)
         rows, first = slice(bounds[0], bounds[-1]), own[bounds[0]]
-        places = run_places(np.zeros(counts.size, np.int64), bounds - bounds[0])
-
-        def of_rows(array: Array | None, starts: Array) -> Array | None:
-            return None if array is None else array[places + starts.repeat(counts)]
-
         ends = own[1:][rows]
         if offsets is None:
             ends[:] = np.arange(bounds[0] + 1, bounds[-1] + 1) * self._source.features
         else:
-            ends[:] = offsets[places + (starts[0] + 1).repeat(counts)]
+            join_runs(offsets, starts[0] + 1, counts, ends)
             before = offsets[starts[0]].astype(np.int64)
             sizes = ends[bounds[1:] - bounds[0] - 1] - before
             ends += (first + sizes.cumsum() - sizes - before).repeat(counts)
-        sizes = np.diff(own[bounds]).tolist()
-        for array, at, out in zip(entries, starts[1:3].tolist(), self._buffer[1:], strict=True):
+        for array, at, out in zip(entries, starts[1:3], self._buffer[1:], strict=True):
             if out is not None and array is None:
                 out[first : ends[-1]] = 1
             elif out is not None and array is not None:
-                parts = [array[a : a + size] for a, size in zip(at, sizes, strict=True)]
-                np.concatenate(parts, out=out[first : ends[-1]], casting="unsafe")
-        self._copy_labels(of_rows(labels, starts[3]), of_rows(weights, starts[4]), rows)
+                join_runs(array, at, np.diff(own[bounds]), out[first : ends[-1]])
+        labels, weights = (
+            None if array is None else join_runs(array, at, counts)
+            for array, at in zip((labels, weights), starts[3:], strict=True)
+        )
+        self._copy_labels(labels, weights, rows)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-def run_places(starts: Array, bounds: Array) -> Array:
-    """Runs of consecutive numbers, side by side: run k counts from starts[k], at bounds[k]."""
-    return np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], np.diff(bounds))
+def join_runs(array: Array, starts: Array, sizes: Array, out: Array | None = None) -> Array:
+    """Runs of `array`, side by side. They are cast to the type of `out`."""
+    runs = [array[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
+    return np.concatenate(runs or [array[:0]], out=out, casting="unsafe")

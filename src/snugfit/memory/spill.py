@@ -6,13 +6,14 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import platformdirs
 
-from snugfit.memory.arrays import Array, run_places
+from snugfit.memory.arrays import Array, join_runs
 from snugfit.memory.limits import format_size
 
 
@@ -38,11 +39,11 @@ class Vector(Protocol):
 
     def read_runs(self, starts: Array, bounds: Array, out: Array) -> None:
         """Run k is from starts[k] on here, and from bounds[k] to bounds[k + 1] in `out`."""
-        for start, low, high in zip(starts.tolist(), bounds, bounds[1:], strict=False):
+        for start, (low, high) in zip(starts.tolist(), pairwise(bounds.tolist()), strict=True):
             self.read(start, out[low:high])
 
     def write_runs(self, starts: Array, bounds: Array, values: Array) -> None:
-        for start, low, high in zip(starts.tolist(), bounds, bounds[1:], strict=False):
+        for start, (low, high) in zip(starts.tolist(), pairwise(bounds.tolist()), strict=True):
             self.write(start, values[low:high])
 
     def close(self) -> None: ...
@@ -59,10 +60,7 @@ class ResidentVector(Vector):
         self._values[start : start + values.size] = values
 
     def read_runs(self, starts: Array, bounds: Array, out: Array) -> None:
-        self._values.take(run_places(starts, bounds), out=out, mode="clip")
-
-    def write_runs(self, starts: Array, bounds: Array, values: Array) -> None:
-        self._values[run_places(starts, bounds)] = values
+        join_runs(self._values, starts, np.diff(bounds), out)
 
     def close(self) -> None:
         del self._values

@@ -14,7 +14,7 @@ import xxhash
 from snugfit.data.encoding.schema import JSON_GROWTH, Encoding
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout, kernel_type
-from snugfit.data.source import BLOCK_ENTRIES, MAX_INDEX, Block, Runs, Source
+from snugfit.data.source import BLOCK_ENTRIES, LOCATED_BYTES, MAX_INDEX, Block, Runs, Source
 from snugfit.data.store.format import (
     ALIGNMENT,
     HEADER,
@@ -150,8 +150,9 @@ class Store(Source):
         return self._decode(payload[places[0] :], block)
 
     def locate(self, blocks: Array) -> Iterator[Runs]:
-        records = self._index[blocks]
-        kinds = np.column_stack([records["types"], blocks < self._mirrored])
+        records, is_read = self._index[blocks], blocks >= self._mirrored
+        reads = (self._extents(blocks)[1] * is_read).cumsum() // LOCATED_BYTES
+        kinds = np.column_stack([records["types"], is_read, reads])
         changes = np.flatnonzero((kinds[1:] != kinds[:-1]).any(axis=1)) + 1
         for start, end in itertools.pairwise([0, *changes.tolist(), blocks.size]):
             yield sections(*self._load(blocks[start:end]), records[start:end])
