@@ -129,6 +129,7 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
     each = on_shard + on_thread + on_solver + selects * 2 * LEAST_WORKING_SET_BYTES
     count = min(len(tasks), max(1, room // 2 // each))
     count = min(count, max(1, backend.room // (2 * backend.least_for_rows(source))))
+    in_a_round = min(max(room // 4, LEAST_WINDOW_BYTES), _ROUND_BYTES)
     # A vector at a time goes to a checkpoint, or is summed for a warm start.
     warm = any(task.warm for task in tasks) or workspace.is_checkpointed
     between = selects * subproblem.COLUMN_BYTES * columns or warm * 24 * columns
@@ -140,7 +141,6 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
         working_set.ROW_BYTES * source.rows + entry_bytes,
     )
     row_bytes = _ROW_BYTES + selects * _SELECTING_ROW_BYTES
-    in_a_round = min(max(room // 4, LEAST_WINDOW_BYTES), _ROUND_BYTES)
     rounds = math.ceil(((24 + row_bytes) * source.rows + entry_bytes) / in_a_round)
     losses = list({type(task.problem.loss): task.problem.loss for task in tasks}.values())
     footprint = Footprint(
