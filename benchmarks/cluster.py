@@ -1,5 +1,6 @@
 """The click log on a local Dask cluster, whose workers are processes of one thread."""
 
+import itertools
 import json
 import os
 import signal
@@ -30,10 +31,10 @@ MODELS = {
 
 
 @contextmanager
-def cluster(workers: int):
+def cluster(workers: int, memory: int = WORKER_MEMORY):
     import distributed
 
-    options = {"threads_per_worker": 1, "memory_limit": WORKER_MEMORY, **NO_DASHBOARD}
+    options = {"threads_per_worker": 1, "memory_limit": memory, **NO_DASHBOARD}
     with distributed.Client(n_workers=workers, host="127.0.0.1", **options) as client:
         yield client
 
@@ -95,12 +96,13 @@ def sorted_by_label(folder: Path, rows: int, _repeats: int) -> None:
     snugfit.convert(X[order], y[order], out=folder / "sorted.store")
     del X
     alone = {name: make().fit(mixed).report_ for name, make in MODELS.items()}
-    for workers in (2, 8):
-        with cluster(workers) as client:
+    for workers, memory in itertools.product((2, 8), (WORKER_MEMORY, 2 * WORKER_MEMORY)):
+        with cluster(workers, memory) as client:
             for name, make in MODELS.items():
                 report = make().fit(snugfit.Dataset(folder / "sorted.store", client=client)).report_
                 moved = report.bytes_moved["to_workers"] + report.bytes_moved["from_workers"]
-                row = [name, workers, report.passes, alone[name].passes, f"{report.gap:.1e}"]
+                row = [name, f"{workers} of {memory // MB}MB", report.passes, alone[name].passes]
+                row += [f"{report.gap:.1e}"]
                 row += [f"{report.objective / alone[name].objective - 1:.1e}"]
                 row += [f"{moved / report.passes / MB:.1f}"]
                 table.append([*map(str, row), f"{max(client.run(meter.peak).values()) // MB}"])

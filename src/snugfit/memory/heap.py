@@ -1,10 +1,14 @@
 """glibc's heap, where freed memory stays resident: its size, and keeping large blocks out."""
 
 import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from snugfit.memory import meter
 
 USUAL_THRESHOLD = 32 * 2**20  # where glibc's own ends up, once it has seen large blocks freed
+_FIRST_THRESHOLD = 2**17
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _IS_MAPPED = 2  # in the word before a block
 _LARGEST_PLUG = 2**28
@@ -29,6 +33,25 @@ def used_and_free() -> tuple[int, int]:
     return found.uordblks + found.hblkhd, found.fordblks
 
 
+@contextmanager
+def usual_thresholds() -> Iterator[None]:
+    """Set aside MALLOC_TRIM_THRESHOLD_, under which each temporary array costs page faults."""
+    trim = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
+    if not (IS_GLIBC and trim.isdigit()) or "MALLOC_MMAP_THRESHOLD_" in os.environ:
+        yield
+        return
+    _set_thresholds(USUAL_THRESHOLD, 2 * USUAL_THRESHOLD)
+    try:
+        yield
+    finally:
+        _set_thresholds(_FIRST_THRESHOLD, int(trim))
+
+
+def _set_thresholds(mapped: int, trimmed: int) -> None:
+    _libc.mallopt(_M_MMAP_THRESHOLD, mapped)
+    _libc.mallopt(_M_TRIM_THRESHOLD, trimmed)
+
+
 class Heap:
     """glibc stops adapting its threshold once it is set, and that cannot be undone."""
 
@@ -49,8 +72,7 @@ class Heap:
     def _set(self, threshold: int) -> None:
         while self._plugs:
             _libc.free(self._plugs.pop())
-        _libc.mallopt(_M_MMAP_THRESHOLD, threshold)
-        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * threshold)
+        _set_thresholds(threshold, 2 * threshold)
         meter.return_freed_memory()
 
     def _plug_holes(self, threshold: int) -> None:

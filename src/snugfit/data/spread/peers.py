@@ -64,6 +64,7 @@ class Peers:
         self.worker, self.rank, self._call = worker, rank, call
         self._mailbox = _mailboxes[call.name, worker.address]
         self._comms: dict[int, Any] = {}
+        self._sending: Future[Any] | None = None
         children = range(2 * rank + 1, min(2 * rank + 3, len(call.addresses)))
         self._replies = [self._start(self._ask(child)) for child in children]
 
@@ -90,6 +91,7 @@ class Peers:
                 part += self._receive(rank ^ 1 << bit)
             if rank + paired < count:
                 self._send(rank + paired, part)
+        self._await_sending()
 
     def close(self) -> None:
         for rank, comm in self._comms.items():
@@ -97,8 +99,13 @@ class Peers:
 
     def _send(self, rank: int, numbers: Array) -> None:
         letter = {"name": self._call.name, "sender": self.rank, "numbers": numbers.tobytes()}
-        sent = self._start(self._write(rank, {"op": "snugfit_post", "reply": False, **letter}))
-        self._mailbox.wait_for(sent.done)
+        self._await_sending()  # which keeps letters in order, and few of them in memory
+        message = {"op": "snugfit_post", "reply": False, **letter}
+        self._sending = self._start(self._write(rank, message))
+
+    def _await_sending(self) -> None:
+        if self._sending:
+            self._mailbox.wait_for(self._sending.done)
 
     def _receive(self, rank: int) -> Array:
         letters = self._mailbox.letters[rank]

@@ -14,7 +14,7 @@ from distributed import get_worker
 
 from snugfit.data.spread import peers
 from snugfit.errors import MemoryLimitError
-from snugfit.memory import meter
+from snugfit.memory import heap, meter
 from snugfit.memory.limits import Limit, LimitSetting, format_size
 from snugfit.runtime.job import Job, start_job
 from snugfit.runtime.progress import Progress
@@ -71,7 +71,8 @@ def job_on(worker: Any, terms: Terms, request_bytes: int) -> Iterator[tuple[Job,
     """A job under the worker's limit, and the notes that it makes."""
     progress, limit = _Notes(), _limit(terms, worker)
     try:
-        with start_job(limit, worker.state.nthreads, progress) as job:
+        # Dask starts its workers with a low threshold for trimming the heap.
+        with heap.usual_thresholds(), start_job(limit, worker.state.nthreads, progress) as job:
             job.budget.require(request_bytes, "what the client sends")
             yield job, progress.notes
     except MemoryLimitError as error:
