@@ -106,9 +106,10 @@ class Window(LabelWindow):
 
     def renumber(self, numbers: Array) -> None:
         """Replace each sparse entry's column by its entry in `numbers`."""
-        if (indices := self.rows.indices) is not None:
-            renumber(indices[: self.rows.offsets[self.count]], numbers, self._buffer.indices)
-            self.rows = self.rows._replace(indices=self._buffer.indices)
+        indices, out = self.rows.indices, self._buffer.indices
+        if indices is not None and out is not None:
+            renumber(indices[: self.rows.offsets[self.count]], numbers, out)
+            self.rows = self.rows._replace(indices=out)
 
     def _read(self) -> None:
         numbers, source = self.blocks.tolist(), self._source

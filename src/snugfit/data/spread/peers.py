@@ -38,7 +38,7 @@ class _Mailbox:
         self.changed = threading.Condition()
         self.letters: dict[int, deque[bytes]] = defaultdict(deque)  # by sender
         self.error: BaseException | None = None
-        self.running: asyncio.Future[bytes] | None = None
+        self.running: asyncio.Future[Any] | None = None
 
     def fail(self, error: BaseException) -> None:
         with self.changed:
@@ -147,7 +147,7 @@ async def serve(call: bytes, rank: int, dask_worker: Any) -> tuple[bool, bytes]:
     del call
     if (place := (asked.name, dask_worker.address)) in _ended:
         return False, pickle.dumps(AbortedError())
-    peers, done = Peers(dask_worker, asked, rank), Future[tuple[bool, bytes]]()
+    peers, done = Peers(dask_worker, asked, rank), Future[Any]()
 
     def work() -> None:
         try:
@@ -155,7 +155,7 @@ async def serve(call: bytes, rank: int, dask_worker: Any) -> tuple[bool, bytes]:
         except Exception as error:
             done.set_result((False, _pickled(error)))
 
-    _mailboxes[place].running = running = asyncio.wrap_future(done)  # type: ignore[arg-type]
+    _mailboxes[place].running = running = asyncio.wrap_future(done)
     threading.Thread(target=work, name="snugfit", daemon=True).start()
     try:
         return await asyncio.shield(running)
