@@ -11,8 +11,7 @@ from sklearn import linear_model
 
 import snugfit
 from benchmarks import clicks, fashion
-from snugfit.linear.backends.backend import Capacity
-from snugfit.linear.backends.cpu import CpuRows
+from snugfit.linear.backends.backend import Capacity, RowSolver
 from snugfit.linear.solvers.dual import solver
 from snugfit.runtime.team import Team
 from tests.helpers import command, labelled, objective, reference_optimum, thorough, write_libsvm
@@ -77,7 +76,7 @@ def test_a_working_set_far_smaller_than_the_moving_rows_does_no_harm(monkeypatch
     model = snugfit.LinearSVC(loss="hinge", fit_intercept=False, max_iter=30, random_state=0)
     force("dual")
     roomy = model.fit(X, y).report_
-    monkeypatch.setattr(CpuRows, "capacity", Capacity(rows=500))
+    monkeypatch.setattr(RowSolver, "capacity", Capacity(rows=500))
     report = model.fit(X, y).report_
     assert report.bytes_moved["memory_to_working_set"] > 0
     reached = objective("hinge", 1.0, X, y, model.coef_, 0.0)

@@ -20,7 +20,7 @@ from benchmarks import batches, fashion, process
 from benchmarks.gpu import arithmetic_on_the_cpu
 from snugfit.data.opening import open_source
 from snugfit.data.rows import Rows, score_rows
-from snugfit.linear.backends import cpu, gram
+from snugfit.linear.backends import gram
 from snugfit.linear.backends.ascent import Batch, Live
 from snugfit.linear.backends.gpu import device
 from snugfit.linear.backends.gpu.arena import Arena
@@ -56,7 +56,7 @@ def kernels_only(monkeypatch):
         score_rows(batch.rows, model.table["frozen"].copy(), given.intercept, scores)
 
     monkeypatch.setattr("snugfit.linear.backends.batches.advance", only_score)
-    monkeypatch.setattr(cpu, "ascend", lambda *_: None)
+    monkeypatch.setattr("snugfit.linear.backends.backend.ascend", lambda *_: None)
     take = Arena.take
 
     def stale(arena, *shape, **kind):

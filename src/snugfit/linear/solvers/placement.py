@@ -12,7 +12,6 @@ from snugfit.data.source import Source
 from snugfit.errors import InputError, MemoryLimitError
 from snugfit.execution.shard import Shard
 from snugfit.linear.backends.backend import Backend
-from snugfit.linear.backends.cpu import Cpu
 from snugfit.memory import meter
 from snugfit.memory.limits import MB, LimitSetting, check_device_limit
 from snugfit.runtime.job import Job
@@ -53,7 +52,7 @@ class Placement:
             )
         self.request, self._job, self._on_workers = request, job, on_workers
         self._gpu: Gpu | None = None
-        self.backend: Backend = Cpu()
+        self.backend = Backend()
         self.reason = "as asked"
         self._seconds_per_row = 0.0  # of the CPU's, that a GPU could save
         self._elsewhere = Use("cpu", "", 0)

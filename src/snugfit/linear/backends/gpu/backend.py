@@ -1,4 +1,4 @@
-"""The GPU behind the backends' protocol."""
+"""The GPU as a backend. What it has no kernel or no room for stays with the CPU."""
 
 from typing import Any
 
@@ -7,8 +7,7 @@ import torch
 
 from snugfit.data.source import Source
 from snugfit.linear.backends.ascent import Live
-from snugfit.linear.backends.backend import HeldColumns, RowSolver
-from snugfit.linear.backends.cpu import CpuRows
+from snugfit.linear.backends.backend import Backend, HeldColumns, RowSolver
 from snugfit.linear.backends.gpu.arena import ALIGNMENT, Arena
 from snugfit.linear.backends.gpu.bus import Bus, lane_bytes
 from snugfit.linear.backends.gpu.columns import MOST_HELD, GpuColumns, columns_within
@@ -18,7 +17,7 @@ from snugfit.linear.backends.gpu.grams import GpuGrams
 from snugfit.linear.backends.gpu.row_pages import row_bytes
 from snugfit.linear.backends.gpu.rows import GpuRows
 from snugfit.linear.backends.gpu.steps import Equipment, fixed_bytes
-from snugfit.linear.backends.gram import Chosen, DenseGrams, Grams, Variables
+from snugfit.linear.backends.gram import Chosen, Grams, Variables
 from snugfit.linear.objective.problem import Problem
 from snugfit.memory.limits import MB, LimitSetting
 
@@ -27,7 +26,7 @@ _FOR_GRAMS = 512 * MB
 _LEAST_GRAM_SIDE = 64
 
 
-class Gpu:
+class Gpu(Backend):
     sums_by_group, is_eager = False, True
 
     def __init__(self, limit: LimitSetting, source: Source, tasks: int, scores: int) -> None:
@@ -59,16 +58,15 @@ class Gpu:
     def row_solver(
         self, problem: Problem, live: Live, source: Source, rng: np.random.Generator, tasks: int
     ) -> RowSolver:
-        finisher = CpuRows(problem, live, rng)
         if type(problem.loss) not in FORMULAS:
-            return finisher
-        return GpuRows(self._equipment, problem, live, source, self.room // tasks, finisher)
+            return super().row_solver(problem, live, source, rng, tasks)
+        return GpuRows(self._equipment, problem, live, source, self.room // tasks, rng)
 
     def grams(self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any) -> Grams:
         sizes = (8 * each.places.size * (each.places.size + 1) + 2 * ALIGNMENT for each in lists)
         # A smaller matrix would cost many more passes, and the kernel makes only square ones.
         if sum(sizes) > self.arena.free or lists[0].pivots is not None:
-            return DenseGrams(chosen, lists, features, dtype)
+            return super().grams(chosen, lists, features, dtype)
         return GpuGrams(self._equipment, chosen, lists, features, dtype)
 
     def held_columns(self, source: Source, least: int) -> HeldColumns | None:

@@ -24,7 +24,9 @@ _ENOUGH_PROGRESS = 0.5
 _EXCHANGE_COST, _STEP_COST, _LAUNCH_COST = 3, 0.005, 30
 
 
-class GpuRows:
+class GpuRows(RowSolver):
+    """The CPU takes over a set on which float32 gains too little."""
+
     def __init__(
         self,
         equipment: Equipment,
@@ -32,21 +34,20 @@ class GpuRows:
         live: Live,
         source: Source,
         room: int,
-        finisher: RowSolver,
+        rng: np.random.Generator,
     ) -> None:
-        """The `finisher` takes over a set on which float32 gains too little."""
-        self._problem, self._live, self._bus = problem, live, equipment.bus
-        self._finisher = finisher
+        super().__init__(problem, live, rng)
+        self._bus = equipment.bus
         self._pages = RowPages(equipment, source, room - fixed_bytes(source.features))
-        self.capacity, anchored = self._pages.capacity, live.zone is not None
+        self.capacity, proximal = self._pages.capacity, live.zone is not None
         most, width = self.capacity.rows, source.features
         self._steps = Steps(
-            equipment, self._pages.pages, most, width, rates=anchored, held=anchored
+            equipment, self._pages.pages, most, width, rates=proximal, held=proximal
         )
 
     def admit(self, members: Batch, survivors: Array) -> None:
-        self._finisher.admit(members, survivors)
-        self._members, self._last_gap, self._is_spent = members, math.inf, False
+        super().admit(members, survivors)
+        self._last_gap, self._is_spent = math.inf, False
         count = members.duals.size
         self._arrivals: Iterable[int] = self._pages.replace(members.rows, count, survivors)
 
@@ -54,7 +55,7 @@ class GpuRows:
     def improve(self, moving: Array, gap: float, target: float, stride: float) -> float:
         self._is_spent |= gap > _ENOUGH_PROGRESS * self._last_gap
         if self._is_spent:
-            return self._finisher.improve(moving, gap, target, stride)
+            return super().improve(moving, gap, target, stride)
         self._last_gap, size = gap, self._members.duals.size
         self._start(stride)
         steps, _ = self._steps.run(lambda _: _AIM * self._problem.C * target)
@@ -63,8 +64,8 @@ class GpuRows:
         return _EXCHANGE_COST * size + steps * (_STEP_COST * size + _LAUNCH_COST)
 
     def release(self) -> None:
-        self._finisher.release()
-        del self._members, self._arrivals
+        super().release()
+        del self._arrivals
 
     def _start(self, stride: float) -> None:
         live, steps, (_, targets, weights, duals) = self._live, self._steps, self._members
