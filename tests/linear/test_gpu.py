@@ -22,7 +22,7 @@ from snugfit.data.opening import open_source
 from snugfit.data.rows import Rows, score_rows
 from snugfit.linear.backends import gram
 from snugfit.linear.backends.ascent import Batch, Live
-from snugfit.linear.backends.gpu import device
+from snugfit.linear.backends.gpu import device, libraries
 from snugfit.linear.backends.gpu.arena import Arena
 from snugfit.linear.backends.gpu.backend import Gpu
 from snugfit.linear.backends.gpu.formulas import FORMULAS
@@ -287,9 +287,9 @@ def test_auto_says_why_it_takes_a_device(monkeypatch):
 
     assert reason().startswith("cpu: too small a job")
     monkeypatch.setattr(placement, "WORTHWHILE_SECONDS", 0)
-    monkeypatch.setattr(placement, "_has_driver", lambda: False)
+    monkeypatch.setattr(libraries, "has_driver", lambda: False)
     assert reason() == "cpu: no GPU is present"
-    monkeypatch.setattr(placement, "_has_driver", lambda: True)
+    monkeypatch.setattr(libraries, "has_driver", lambda: True)
     assert re.fullmatch("cuda: .* of the CPU's work", reason())
     assert reason(device="cpu") == "cpu: as asked"
     assert reason(memory_limit="+100MB") == "cpu: the limits have no room for a GPU"
@@ -299,7 +299,7 @@ def test_auto_says_why_it_takes_a_device(monkeypatch):
 def test_cuda_without_a_gpu_or_the_extra_is_refused_before_the_data_is_read(monkeypatch, tmp_path):
     (tmp_path / "bad.svm").write_text("1 1:x\n")
     model, nothing = snugfit.Ridge(device="cuda"), snugfit.Dataset(tmp_path / "bad.svm")
-    monkeypatch.setattr(placement, "_has_driver", lambda: True)
+    monkeypatch.setattr(libraries, "has_driver", lambda: True)
     monkeypatch.setattr(device, "is_interpreted", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(snugfit.InputError, match="PyTorch finds no GPU"):

@@ -1,19 +1,15 @@
 """Which device a fit runs on, and why."""
 
-import ctypes
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from snugfit.data.source import Source
 from snugfit.errors import InputError, MemoryLimitError
 from snugfit.execution.shard import Shard
 from snugfit.linear.backends.backend import Backend
-from snugfit.memory import meter
-from snugfit.memory.limits import MB, LimitSetting, check_device_limit
+from snugfit.linear.backends.gpu import libraries
+from snugfit.memory.limits import LimitSetting, check_device_limit
 from snugfit.runtime.job import Job
 
 if TYPE_CHECKING:
@@ -21,9 +17,6 @@ if TYPE_CHECKING:
 
 DEVICES = ("auto", "cpu", "cuda")
 WORTHWHILE_SECONDS = 20  # loading PyTorch, compiling and the transfers have to be repaid
-# Of the process's memory. Both are well above what one machine took, since builds differ.
-LIBRARY_BYTES = 1200 * MB  # PyTorch, Triton and the driver
-WORKING_BYTES = 300 * MB  # what loads with the first launches, and the pinned buffers
 
 
 class DeviceRequest(NamedTuple):
@@ -72,7 +65,7 @@ class Placement:
 
     @property
     def working_bytes(self) -> int:
-        return WORKING_BYTES * bool(self._gpu)
+        return libraries.WORKING_BYTES * bool(self._gpu)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker gets what it needs to choose for itself."""
@@ -109,7 +102,7 @@ class Placement:
             self._open(source, tasks, scores)
         elif seconds < WORTHWHILE_SECONDS:
             self.reason = "too small a job to repay any GPU"
-        elif not _has_driver():
+        elif not libraries.has_driver():
             self.reason = "no GPU is present"
         else:
             try:
@@ -126,22 +119,9 @@ class Placement:
 
     def _load_libraries(self) -> str | None:
         """What stands in the way, if anything."""
-        if not (find_spec("torch") and find_spec("triton")):
-            return "PyTorch or Triton is missing. Install them: pip install 'snugfit[gpu]'"
-        if not (_has_driver() or os.environ.get("TRITON_INTERPRET")):
-            return "no GPU is present"
-        before, loaded = meter.resident(), "torch" in sys.modules and "triton" in sys.modules
-        self._job.budget.require(
-            WORKING_BYTES + LIBRARY_BYTES * (not loaded),
-            "a GPU's libraries, which the CPU does without",
-            later=self._job.later_bytes,
-        )
-        with self._job.timeline.phase("kernels"):
-            from snugfit.linear.backends.gpu.device import obstacle
-
-            found = obstacle()  # which starts the driver
-        self.host_bytes += 0 if found else meter.resident() - before
-        return found
+        obstacle, taken = libraries.load(self._job)
+        self.host_bytes += taken
+        return obstacle
 
     def _open(self, source: Source, tasks: int, scores: int) -> None:
         from snugfit.linear.backends.gpu.backend import Gpu
@@ -149,14 +129,3 @@ class Placement:
         gpu = Gpu(self.request.memory_limit, source, tasks, scores)
         self.backend = self._gpu = gpu
         self.reason = f"{gpu.name}: {self.reason}"
-
-
-def _has_driver() -> bool:
-    """Asked before PyTorch is loaded, which takes seconds and hundreds of MB."""
-    for name in ("libcuda.so.1", "libamdhip64.so"):
-        try:
-            ctypes.CDLL(name)
-        except OSError:
-            continue
-        return True
-    return False
