@@ -102,9 +102,9 @@ def _by_folds(
     for places, models in fit_in_groups(fitter, orders):
         gap = max(gap, *(model.report.gap for model in models))
         tests = [folds[place % len(folds)].test for place in places]
-        for part, held in _turns(fitter, len(models), scoring):
+        for part, size in _turns(fitter, len(models), scoring):
             predictors = [each.predictor for each in models[part]]
-            scored = score_windows(models[part], source, job, encode=encode, spare=(held, held))
+            scored = score_windows(models[part], source, job, encode=encode, spare=(size, size))
             with scored as (windows, _):
                 scores[places[part]] = _judge(fitter, predictors, tests[part], windows, scoring)
     return scores.reshape(-1, len(folds)), gap
@@ -116,10 +116,10 @@ def _leaving_one_out(fitter: Fitter, candidates: list[Settings], scoring: str | 
         raise InputError("Leaving one row out needs every alpha above 0. Drop the 0, or set cv.")
     scores = np.empty((len(candidates), 1))
     models = [Predictor([], each) for each in candidates]
-    for part, held in _turns(fitter, len(models), scoring):
+    for part, size in _turns(fitter, len(models), scoring):
         alphas = [each.strength for each in candidates[part]]
         with (
-            fitter.workspace.job.budget.reserve(held, "the held-out scores"),
+            fitter.workspace.job.budget.reserve(size, "the held-out scores"),
             closing(left_out(fitter, alphas, candidates[0].fit_intercept)) as windows,
         ):
             all_rows: list[Counts] = [np.ones_like] * len(alphas)
@@ -145,7 +145,7 @@ def _judge(
     scoring: str | Scorer,
 ) -> Array:
     width, sums = fitter.targets.scores, np.zeros((len(models), 2))
-    held: list[list[tuple[Array, Array, Array]]] = [[] for _ in models]
+    held_out: list[list[tuple[Array, Array, Array]]] = [[] for _ in models]
     for window in windows:
         targets = fitter.targets.of_rows(window.targets, window.row_numbers)
         counts = {test: window.weights * test(window.row_numbers) for test in set(tests)}
@@ -158,13 +158,13 @@ def _judge(
                 measure, sign = STREAMED.get(scoring, _OWN_DEVIANCE)
                 sums[k, 0] += sign * (weights @ measure(model, scores, targets[rows]))
             else:
-                held[k].append((scores, targets[rows], weights))
+                held_out[k].append((scores, targets[rows], weights))
     if not sums[:, 1].all():
         raise InputError("A fold holds out no row that has weight. Use fewer folds.")
     if isinstance(scoring, str):
         return sums[:, 0] / sums[:, 1]
     results = []
-    for model, pieces in zip(models, held, strict=True):
+    for model, pieces in zip(models, held_out, strict=True):
         scores, targets, weights = map(np.concatenate, zip(*pieces, strict=True))
         results.append(scoring(model, scores, targets, None if (weights == 1).all() else weights))
     return np.array(results)

@@ -65,10 +65,9 @@ def open_fitter(training: Training, settings: Settings, job: Job) -> Iterator["F
     if not settings.family.classifies and np.ndim(y) == 2 and np.shape(y)[1] > 1:
         columns = np.asarray(y)
         y = columns[:, 0]
+    on_workers = bool(client_of(training.X))
     with (
-        closing(
-            Placement(training.device, job, on_workers=bool(client_of(training.X)))
-        ) as placement,
+        closing(Placement(training.device, job, on_workers=on_workers)) as placement,
         open_source(training.X, y, job, weights=training.weights) as source,
     ):
         targets = Targets(source, settings, job, columns)
@@ -91,9 +90,8 @@ class Fitter(NamedTuple):
     def fit_all_rows(self, settings: Settings, start: LinearModel | None = None) -> LinearModel:
         checkpoint = None
         if self.training.checkpoint is not None:
-            checkpoint = Checkpoint(
-                checkpoint_file(self.training.checkpoint), self._identity(settings)
-            )
+            path = checkpoint_file(self.training.checkpoint)
+            checkpoint = Checkpoint(path, self._identity(settings))
         return self.fit([Order(settings, self.targets.outputs([None])[0], start)], checkpoint)[0]
 
     def fit(self, orders: list[Order], checkpoint: Checkpoint | None = None) -> list[LinearModel]:
@@ -118,20 +116,17 @@ class Fitter(NamedTuple):
 
     def _tasks(self, order: Order, coef: Array) -> list[Task]:
         settings, tasks = order.settings, []
+        stopping = Stopping(settings.tol, settings.max_iter)
         start = order.start if order.start and order.start.coef.shape == coef.shape else None
         for view, scores in order.outputs:
             problem, _ = settings.problem(view.total_weight, len(scores))
             # With a class absent, the rows are spread out afterwards.
             own = coef[scores[0] : scores[0] + 1] if len(scores) == 1 else coef[: len(scores)]
-            task = Task(
-                problem, view, Stopping(settings.tol, settings.max_iter), own, np.zeros(len(scores))
-            )
+            task = Task(problem, view, stopping, own, np.zeros(len(scores)))
             if start and (start.intercept[scores] > _ABSENT_CLASS_SCORE).all():
-                own[:], task.warm = (
-                    start.coef[scores].clip(0 if settings.positive else -np.inf),
-                    True,
-                )
+                own[:] = start.coef[scores].clip(0 if settings.positive else -np.inf)
                 task.intercept[:] = start.intercept[scores] * settings.fit_intercept
+                task.warm = True
             tasks.append(task)
         return tasks
 
@@ -173,15 +168,9 @@ class Fitter(NamedTuple):
             route="; ".join(name for name, _ in routes),
             route_reason="; ".join(reason for _, reason in routes),
         )
+        classes, first_index = self.targets.classes, source.first_index
         return LinearModel(
-            coef,
-            intercept,
-            self.targets.classes,
-            source.first_index,
-            settings,
-            report,
-            None,
-            source.encoding,
+            coef, intercept, classes, first_index, settings, report, encoding=source.encoding
         )
 
     def _identity(self, settings: Settings) -> dict[str, Any]:

@@ -62,8 +62,8 @@ class LabelSums(NamedTuple):
         shape = WindowShape(blocks, blocks * int(source.block_rows.max()), 0, 0)
         with job.budget.reserve(row_bytes * shape.rows + source.read_bytes, "the labels"):
             window = LabelWindow(source, shape, self.encode)
-            for hand in in_order(source.block_rows.size, blocks):
-                window.fill(hand)
+            for some in in_order(source.block_rows.size, blocks):
+                window.fill(some)
                 numbers = window.row_numbers()
                 weights = [window.weights * (fold(numbers) if fold else 1) for fold in self.folds]
                 yield numbers, window.targets, np.array(weights)

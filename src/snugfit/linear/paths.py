@@ -33,11 +33,8 @@ def grid(
 
     With L1, a number of them starts where the first weight leaves 0, and ends at `eps` times that.
     """
-    if (
-        not np.size(strengths)
-        or not l1_ratios
-        or (isinstance(strengths, numbers.Integral) and strengths < 1)
-    ):
+    count = strengths if isinstance(strengths, numbers.Integral) else np.size(strengths)
+    if count < 1 or not l1_ratios:
         raise InputError("There are no strengths or L1 ratios to try. Give at least one of each.")
     if not (isinstance(eps, numbers.Real) and 0 < eps < np.inf):
         raise InputError(f"eps is {eps!r}, and must be a finite number above 0.")
@@ -46,9 +43,9 @@ def grid(
         lists = [np.ravel(strengths).tolist()] * len(paths)
     else:
         outputs = fitter.targets.outputs([None])[0]
-        pull = _largest_correlation(fitter, settings, outputs) if any(l1_ratios) else 0.0
+        peak = _largest_correlation(fitter, settings, outputs) if any(l1_ratios) else 0.0
         ends = [
-            np.array([1, 1 / eps]) * each.l1_ratio / pull if each.l1_ratio and pull else L2_RANGE
+            np.array([1, 1 / eps]) * each.l1_ratio / peak if each.l1_ratio and peak else L2_RANGE
             for each in paths
         ]
         total = outputs[0].view.total_weight
@@ -67,9 +64,8 @@ def fit_in_groups(
 ) -> Iterator[tuple[list[int], list[LinearModel]]]:
     """Yield places in `orders` and their models, from the strongest penalty to the weakest."""
     source, budget = fitter.workspace.source, fitter.workspace.job.budget
-    size = max(
-        1, int(_RESULTS_SHARE * budget.nominal_room(source.held_bytes)) // fitter.model_bytes
-    )
+    room = int(_RESULTS_SHARE * budget.nominal_room(source.held_bytes))
+    size = max(1, room // fitter.model_bytes)
     places = sorted(
         range(len(orders)),
         key=lambda k: (-orders[k].settings.l1_ratio, orders[k].settings.weakness),

@@ -30,11 +30,6 @@ class Scored(NamedTuple):
     row_numbers: Array
 
 
-class Scores(NamedTuple):
-    windows: Iterator[Scored]
-    spare_bytes: int  # reserved for the caller
-
-
 @contextmanager
 def score_windows(
     models: list[LinearModel],
@@ -43,8 +38,8 @@ def score_windows(
     *,
     encode: LabelEncoder | None = None,
     spare: tuple[int, int] = (0, 0),
-) -> Iterator[Scores]:
-    """Score `source`. `spare` is the least and the most memory that the caller needs meanwhile."""
+) -> Iterator[tuple[Iterator[Scored], int]]:
+    """Yields the scores, and the caller's share of memory, between the two sizes of `spare`."""
     width, features = sum(len(model.coef) for model in models), models[0].coef.shape[1]
     needs = Footprint(
         _WINDOW_BYTES,
@@ -56,16 +51,14 @@ def score_windows(
         load_kernels=lambda rows: load_products(rows.layout, {min(2, width)}),
     )
     intercepts = np.concatenate([model.intercept for model in models])
-    scan, purpose = (
-        partial(_scored, [m.coef for m in models], intercepts),
-        f"scoring {source.rows:,} rows",
-    )
+    scan = partial(_scored, [model.coef for model in models], intercepts)
+    purpose = f"scoring {source.rows:,} rows"
     with (
         executor_for(source, encode, job).stream(scan, needs, 8 * (width + 3), purpose) as windows,
         job.budget.reserve(0, purpose, most=spare[1] - spare[0]) as more,
     ):
         job.progress.stage("Scoring")
-        yield Scores(windows, spare[0] + more)
+        yield windows, spare[0] + more
 
 
 def _scored(coefs: list[Array], intercepts: Array, shard: Shard) -> Generator[Scored]:
@@ -78,10 +71,8 @@ def _scored(coefs: list[Array], intercepts: Array, shard: Shard) -> Generator[Sc
         if window.rows.indices is not None:
             indices = window.rows.indices[: window.rows.offsets[window.count]]
             np.minimum(indices, unseen, out=indices)
-        scores, numbers = (
-            times(window.rows, window.count, weights) + intercepts,
-            window.row_numbers(),
-        )
+        scores = times(window.rows, window.count, weights) + intercepts
+        numbers = window.row_numbers()
         used = source.is_used(numbers) if source.share else np.ones(window.count, bool)
         return Scored(scores[used], window.targets[used], window.weights[used], numbers[used])
 

@@ -24,7 +24,7 @@ from snugfit.runtime.kernels import inlined, kernel, prefetch, shrink
 # How many rows ahead each load is asked for. Each one needs the result of the one before.
 _ROW_AHEAD, _ENTRIES_AHEAD, _WEIGHTS_AHEAD = 12, 6, 2
 # Later rows undo part of each step, so a longer one saves passes. Above 0.5, it still ascends.
-_STIFFNESS_SHARE = 0.7
+_CURVATURE_SHARE = 0.7
 _TWO = np.uint64(2)
 
 Zone = tuple[float, float] | None
@@ -43,8 +43,8 @@ class Batch(NamedTuple):
 class Live:
     """The weights as they move.
 
-    Without a `zone`, `table` is the weights. With one, it holds a pull and a rate for each feature,
-    side by side, and the weight is the rate times what of the pull lies beyond the zone.
+    Without a `zone`, `table` is the weights. With one, it has a correlation and a rate for each
+    feature, side by side, and the weight is the rate times the correlation, soft-thresholded.
     """
 
     table: Array
@@ -95,8 +95,8 @@ def _read(rows: Rows, row: Any, table: Array, zone: Zone) -> tuple[float, float]
 
 
 @inlined
-def _waking(rows: Rows, row: Any, scale: float, table: Array, zone: Zone) -> float:
-    """The further response of the weights that adding scale·x to the pulls would move off 0."""
+def _entering(rows: Rows, row: Any, scale: float, table: Array, zone: Zone) -> float:
+    """The further response of the weights that scale·x more correlation would move off 0."""
     if zone is None:
         return 0.0
     start, response = rows.offsets[row], 0.0
@@ -163,11 +163,11 @@ def _ascend(
         cost = C * weight
         dot, response = _read(rows, row, table, zone)
         old = duals[row]
-        stiffness = _STIFFNESS_SHARE * cost * (response + stride)
-        new = step(loss, targets[row], dot + intercept, old, stiffness)
-        waking = _waking(rows, row, cost * (new - old), table, zone)
-        if waking > 0:
-            new = step(loss, targets[row], dot + intercept, old, stiffness + cost * waking)
+        curvature = _CURVATURE_SHARE * cost * (response + stride)
+        new = step(loss, targets[row], dot + intercept, old, curvature)
+        entering = _entering(rows, row, cost * (new - old), table, zone)
+        if entering > 0:
+            new = step(loss, targets[row], dot + intercept, old, curvature + cost * entering)
         if new != old:
             duals[row] = new
             _add(rows, row, cost * (new - old), table, zone)

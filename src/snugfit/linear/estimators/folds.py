@@ -23,12 +23,11 @@ _SPLITTING_ROW_BYTES = 80  # that a splitter takes while it runs
 def folds_of(
     cv: Any, training: Training, job: Job, params: dict[str, Any], *, stratified: bool = False
 ) -> int | list[Fold]:
-    if training.y is None or not np.ndim(training.y):
-        if not (cv is None or isinstance(cv, numbers.Integral)):
-            raise InputError("A Dataset is split at random, so cv must be the number of folds.")
+    is_count, has_y = cv is None or isinstance(cv, numbers.Integral), np.ndim(training.y) > 0
+    if is_count and (not has_y or client_of(training.X)):  # a splitter's would travel in each pass
         return DEFAULT_FOLDS if cv is None else int(cv)
-    if client_of(training.X) and (cv is None or isinstance(cv, numbers.Integral)):
-        return DEFAULT_FOLDS if cv is None else int(cv)  # a splitter's would travel in each pass
+    if not has_y:
+        raise InputError("A Dataset is split at random, so cv must be the number of folds.")
     y = np.asanyarray(training.y)
     if y.dtype.kind == "f" and not np.isfinite(y).all():
         row = np.argwhere(~np.isfinite(y))[0, 0]

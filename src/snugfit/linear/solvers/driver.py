@@ -55,14 +55,14 @@ class Driver:
             while waiting := [task for task in self._tasks if not task.finished]:
                 try:
                     with ExitStack() as turn:
-                        self.run(self._open_solver(waiting, turn))
+                        self._run(self._open_solver(waiting, turn))
                 except StateLostError:
                     losses[len(self.gap_by_pass)] += 1
                     if losses[len(self.gap_by_pass)] == MOST_LOSSES:
                         raise InputError(KEEPS_LOSING.format(self._workspace.source.name)) from None
                     log.debug("The solver's state is lost. It goes on from the best weights.")
 
-    def run(self, solver: Solver) -> None:
+    def _run(self, solver: Solver) -> None:
         job = self._workspace.job
         saved, self._saved_solver = self._saved_solver, None
         if saved and saved[0]["tasks"] == self._numbers(solver):

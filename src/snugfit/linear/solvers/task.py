@@ -123,10 +123,6 @@ class Task:
         return self.stopping.max_passes - len(self.gap_by_pass)
 
     @property
-    def has_kinks(self) -> bool:
-        return not self.problem.loss.is_smooth
-
-    @property
     def has_constant_curvature(self) -> bool:
         return self.problem.loss.is_quadratic
 
@@ -165,5 +161,5 @@ def null_model(problem: Problem, view: View) -> NullModel:
     loss = float(shares @ problem.loss.value(targets, scores))
     duals = problem.loss.slopes(targets, scores, loss / 10 or 1.0).duals
     slope = float((shares @ np.abs(duals)).mean())
-    # That of a parabola with this value and slope, since a kink has none of its own.
+    # That of a parabola with this value and slope, since a non-smooth loss has none of its own.
     return NullModel(intercept, loss, slope, slope * slope / (2 * loss) if loss and slope else 1.0)

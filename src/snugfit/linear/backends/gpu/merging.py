@@ -1,7 +1,7 @@
 """Taking over duals that were found elsewhere, from older weights or in lower precision.
 
 A line search on the dual objective, in float64, keeps as much of their change as is a gain. The
-pulls are then moved by exactly that change, as the certificate requires.
+correlations are then moved by exactly that change, as the certificate requires.
 """
 
 import numpy as np
@@ -20,10 +20,10 @@ def merge_duals(problem: Problem, batch: Batch, proposed: Array, live: Live, str
     change, costs = proposed - duals, problem.C * weights
     if not (change.any() and np.isfinite(change).all()):
         return
-    held = live.table if live.zone is None else live.table[::2]
-    sum_rows(batch.rows, costs * change, pulls := np.zeros(held.size))
+    levels = live.table if live.zone is None else live.table[::2]
+    sum_rows(batch.rows, costs * change, moves := np.zeros(levels.size))
     total = inner(costs, change)
-    curvature = _curvature(pulls, live) + stride * total * total
+    curvature = _curvature(moves, live) + stride * total * total
     slope = inner(costs * change, scores_of(batch, live))
     before = problem.loss.dual_value(targets, duals)
 
@@ -40,21 +40,21 @@ def merge_duals(problem: Problem, batch: Batch, proposed: Array, live: Live, str
     if not share:
         return
     new = proposed - (1 - share) * change
-    pulls *= share
-    held += pulls
+    moves *= share
+    levels += moves
     live.intercept += share * stride * total
     live.total += share * total
     duals[:] = new
 
 
-def _curvature(pulls: Array, live: Live) -> float:
-    """The most that the penalty's conjugate bends while these are added to the live pulls."""
+def _curvature(moves: Array, live: Live) -> float:
+    """The most that the penalty's conjugate bends while the live correlations make these moves."""
     if live.zone is None:
-        return inner(pulls, pulls)
+        return inner(moves, moves)
     total, (low, high) = 0.0, live.zone
-    for part in pieces(pulls.size):
-        held, rates = live.table.reshape(-1, 2)[part].T
-        ends = held, held + pulls[part]
-        awake = (np.minimum(*ends) < low) | (np.maximum(*ends) > high)
-        total += inner(rates * awake, pulls[part] ** 2)
+    for part in pieces(moves.size):
+        levels, rates = live.table.reshape(-1, 2)[part].T
+        ends = levels, levels + moves[part]
+        active = (np.minimum(*ends) < low) | (np.maximum(*ends) > high)
+        total += inner(rates * active, moves[part] ** 2)
     return total

@@ -48,6 +48,12 @@ class Sums(NamedTuple):
     step_square: float  # ‖C Δa‖²
     candidates: Candidates | None
 
+    def plus(self, other: "Sums") -> "Sums":
+        if self.candidates and other.candidates:
+            self.candidates.merge(other.candidates)
+        step_square = self.step_square + other.step_square
+        return Sums(self.groups + other.groups, step_square, self.candidates)
+
 
 class Reply(NamedTuple):
     coef: Array  # the certified weights, by column
@@ -73,15 +79,7 @@ class Sweep(Pass[list[Sums]]):
         return [stepper.sums() for stepper in steppers]
 
     def combine(self, first: list[Sums], second: list[Sums]) -> list[Sums]:
-        for ours, theirs in zip(first, second, strict=True):
-            if ours.candidates and theirs.candidates:
-                ours.candidates.merge(theirs.candidates)
-        return [
-            Sums(
-                ours.groups + theirs.groups, ours.step_square + theirs.step_square, ours.candidates
-            )
-            for ours, theirs in zip(first, second, strict=True)
-        ]
+        return list(map(Sums.plus, first, second))
 
     def finish(self, total: list[Sums], shard: Shard) -> list[Reply]:
         return list(map(partial(_reply, shard), self.requests, total))
@@ -137,9 +135,8 @@ class _Stepper:
             self._groups[blocks] = certificate.group_sums(
                 request.problem, rows, request.probe, are_slopes=False, parts=bounds
             )
-            self._steps[blocks] = np.add.reduceat(
-                (costs * (duals - before[some])) ** 2, bounds[:-1]
-            )
+            steps = costs * (duals - before[some])
+            self._steps[blocks] = np.add.reduceat(steps**2, bounds[:-1])
         if request.candidates:
             request.candidates.offer(request.problem.loss, batch, scores, window.row_numbers())
 

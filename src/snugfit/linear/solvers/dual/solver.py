@@ -70,7 +70,7 @@ def open_dual_ascent(
     tasks: list[Task], patiences: list[float], workspace: Workspace, norms: RowNorms, room: int
 ) -> Iterator[DualAscent]:
     source, executor = workspace.source, workspace.executor
-    selects = workspace.backend.is_eager or tasks[0].has_kinks
+    selects = workspace.backend.is_eager or not tasks[0].problem.loss.is_smooth
     with workspace.job.loading_kernels():
         for task in tasks if selects else ():
             load_ascent_kernels(task.problem, source.layout)

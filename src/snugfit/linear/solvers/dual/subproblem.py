@@ -25,24 +25,22 @@ class Subproblem:
         self, task: Task, workspace: Workspace, found: Occurring, norms: RowNorms, tasks: int
     ) -> None:
         """It shares the backend with as many as there are `tasks`."""
-        self._task, self._problem, self._workspace = task, task.problem, workspace
+        self._task, self._workspace = task, workspace
         source, penalty = workspace.source, task.problem.penalty
-        self._proximal: Array | None = None
+        self._proximal: Array | None = None  # the proximal term's weight for each feature
         response = 1.0  # how much x·w changes as a typical row is added to v, as a share of x·x
         if penalty.has_corner or not source.layout.dense:
             squares = found.norms.astype(float) ** 2 + found.rows * found.means.astype(float) ** 2
             # Just enough that frequent features leave a typical row's step well conditioned.
             thetas = np.minimum(found.counts.sum() / found.rows / found.counts, _MOST_THETA)
-            held = np.maximum(task.row_curvature(found.rows) * squares * thetas - penalty.l2, 0)
-            self._proximal = held = np.where(squares > 0, held, 1.0)
-            response = float((squares / (held + penalty.l2)).sum() / (squares.sum() or 1))
+            wanted = task.row_curvature(found.rows) * squares * thetas
+            self._proximal = np.where(squares > 0, np.maximum(wanted - penalty.l2, 0), 1.0)
+            response = float((squares / (self._proximal + penalty.l2)).sum() / (squares.sum() or 1))
         self._live = Live(np.empty(0), None if self._proximal is None else penalty.dead_zone)
         self._stride = _OF_SQUARED_MEAN * norms.square_of_mean + _OF_MEAN_SQUARE * norms.mean_square
         self._stride *= response
-        self.rng = np.random.default_rng(workspace.seed)
-        self._solver = workspace.backend.row_solver(
-            task.problem, self._live, source, self.rng, tasks
-        )
+        rng = np.random.default_rng(workspace.seed)
+        self._solver = workspace.backend.row_solver(task.problem, self._live, source, rng, tasks)
         self._numbers, self._empty = np.empty(0, np.int64), (found.norms == 0) & (found.means == 0)
 
     def solve(
@@ -54,16 +52,10 @@ class Subproblem:
         has of the moving rows. A few rows that made up all of it would spoil the weights.
         """
         members, survivors = candidates.choose(self._solver.capacity, self._numbers)
-        source, live, problem, null = (
-            self._workspace.source,
-            self._live,
-            self._problem,
-            self._task.null_model,
-        )
-        self._numbers, entry_bytes = members.numbers, source.layout.entry_bytes
-        self._workspace.job.bytes_to_working_set += entry_bytes * int(
-            members.lengths[survivors.size :].sum()
-        )
+        task, source, live = self._task, self._workspace.source, self._live
+        problem, null, self._numbers = task.problem, task.null_model, members.numbers
+        new_entries = int(members.lengths[survivors.size :].sum())
+        self._workspace.job.bytes_to_working_set += source.layout.entry_bytes * new_entries
         assert start.correlations is not None
         share = min(1.0, members.numbers.size / max(1, candidates.moving))
         low, high = problem.penalty.dead_zone
@@ -73,15 +65,12 @@ class Subproblem:
         lag *= 1 - share
         live.table = np.subtract(start.correlations, lag, start.correlations)
         live.intercept, live.total = start.intercept, share * start.total
-        if (held := self._proximal) is not None:
-            rates = 1 / (held + problem.penalty.l2)
-            live.table = np.column_stack([live.table + held * start.coef, rates]).reshape(-1)
+        if (proximal := self._proximal) is not None:
+            rates = 1 / (proximal + problem.penalty.l2)
+            live.table = np.column_stack([live.table + proximal * start.coef, rates]).reshape(-1)
         # The curvature falls as the duals do, where rows are fitted well.
-        curvature = null.curvature * (
-            mass / null.slope
-            if mass > 0 and null.slope
-            else problem.C * self._task.view.total_weight
-        )
+        cost = mass / null.slope if mass > 0 and null.slope else problem.C * task.view.total_weight
+        curvature = null.curvature * cost
         stride = (self._stride + _OF_INVERSE_CURVATURE / curvature) * problem.fit_intercept
         row_cost = _ENTRIES_PER_ROW + source.entries / source.rows
         allowed = max(_MOST_PASSES * source.rows, _LEAST_ENTRIES / row_cost)
@@ -95,10 +84,10 @@ class Subproblem:
             allowed -= self._solver.improve(moving, gap, target / problem.C, stride)
         self._solver.release()
         coef = correlations = live.table
-        if held is not None:
+        if proximal is not None:
             levels = live.table[::2]
-            coef = (levels - levels.clip(*problem.penalty.dead_zone)) * rates
-            correlations = levels - held * start.coef
+            coef = (levels - levels.clip(low, high)) * rates
+            correlations = levels - proximal * start.coef
         live.table = np.empty(0)
         lag += correlations
         return Iterate(coef, live.intercept, lag, live.total + (1 - share) * start.total), members

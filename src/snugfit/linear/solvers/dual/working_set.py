@@ -21,9 +21,8 @@ def priorities(loss: RowLoss, batch: Batch, scores: Array) -> Array:
     """Largest gaps first. Rows at rest come last, below 0, the nearest to moving first."""
     _, targets, weights, duals = batch
     slack = np.where(weights > 0, loss.slack(targets, scores, duals), np.inf)
-    return np.where(
-        slack > 0, -slack, weights * np.maximum(row_gaps(loss, targets, scores, duals), 0)
-    )
+    gaps = weights * np.maximum(row_gaps(loss, targets, scores, duals), 0)
+    return np.where(slack > 0, -slack, gaps)
 
 
 class Members(NamedTuple):
@@ -53,7 +52,7 @@ class Candidates:
         self.moving = 0  # rows that were offered and are not at rest, kept or not
 
     def __getstate__(self) -> dict[str, Any]:
-        self._prune(self._room)
+        self._prune()
         return vars(self) | {"_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -110,15 +109,15 @@ class Candidates:
             self._parts.append(part)
             self._size += int(self._sizes(part.lengths).sum())
             if self._size > _OVERFLOW * self._room:
-                self._prune(self._room)
+                self._prune()
 
-    def _prune(self, room: int) -> None:
-        if self._size <= room:
+    def _prune(self) -> None:
+        if self._size <= self._room:
             return
         ranks, numbers, lengths = self._columns()
         sizes, keeps, first = self._sizes(lengths), np.zeros(ranks.size, bool), 0
         # One more than fit, which keeps out any smaller row that ranks below it.
-        kept = _best(ranks, numbers, sizes, room, spare=1)
+        kept = _best(ranks, numbers, sizes, self._room, spare=1)
         keeps[kept], self._size, self.threshold = True, int(sizes[kept].sum()), ranks[kept[-1]]
         for place, part in enumerate(self._parts):
             own = keeps[first : (first := first + part.numbers.size)]
