@@ -17,8 +17,8 @@ import snugfit
 from benchmarks import clicks, process
 from snugfit import InputError, LinearSVC, LogisticRegression
 from snugfit.data.source import BLOCK_ROWS
-from snugfit.linear.solvers import checkpoint
 from snugfit.linear.solvers.dual import solver
+from snugfit.runtime import checkpoint
 from snugfit.runtime.progress import Progress
 from tests.helpers import labelled, objective, problem, reference_optimum
 from tests.linear import stopped

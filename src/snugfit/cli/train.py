@@ -68,10 +68,10 @@ def train(
         from snugfit.data.converting import check_validation
         from snugfit.linear import fitting
         from snugfit.linear.cross_validation import cross_validate
-        from snugfit.linear.curves import Curves
         from snugfit.linear.evaluation import evaluate
         from snugfit.linear.model_file import save_model
         from snugfit.linear.solvers.placement import DeviceRequest
+        from snugfit.metrics.curves import Curves
         from snugfit.report.html import Quality, write_page
         from snugfit.report.summaries import aligned, fit_lines, metrics_lines, search_text, subject
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugfit.data.encoding.keys import scrambled
+from snugfit.data.label_sums import Counts
 from snugfit.errors import InputError
 from snugfit.linear import measures
 from snugfit.linear.fitting import Fitter, Order, Training, open_fitter
-from snugfit.linear.label_sums import Counts
 from snugfit.linear.leave_one_out import left_out
 from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.paths import fit_in_groups, grid

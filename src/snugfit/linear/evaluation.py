@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.data.label_sums import require_range
 from snugfit.data.labels import show_label
 from snugfit.data.names import listed
 from snugfit.data.opening import open_source
 from snugfit.data.source import Source
 from snugfit.errors import InputError
 from snugfit.linear import measures
-from snugfit.linear.curves import Curves
-from snugfit.linear.label_sums import require_range
 from snugfit.linear.model import LinearModel, encoded_labels
 from snugfit.linear.prediction import Scored, score_windows
-from snugfit.linear.ranking import auc, rank_keys
 from snugfit.linear.targets import require_numbers
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.memory.sorting import sorted_pieces
+from snugfit.metrics.curves import Curves
+from snugfit.metrics.ranking import auc, rank_keys
 from snugfit.runtime.job import Job
 
 _KEYS_AT_ONCE = 2**15

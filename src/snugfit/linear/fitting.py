@@ -12,7 +12,6 @@ from snugfit.data.opening import open_source
 from snugfit.errors import InputError
 from snugfit.linear.model import FitReport, LinearModel
 from snugfit.linear.settings import Settings, checked
-from snugfit.linear.solvers.checkpoint import Checkpoint, checkpoint_file
 from snugfit.linear.solvers.driver import Driver
 from snugfit.linear.solvers.placement import DeviceRequest, Placement
 from snugfit.linear.solvers.task import Stopping, Task, Workspace
@@ -20,6 +19,7 @@ from snugfit.linear.targets import Output, Targets
 from snugfit.memory import meter
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
+from snugfit.runtime.checkpoint import Checkpoint, checkpoint_file
 from snugfit.runtime.files import PathLike
 from snugfit.runtime.job import Job
 

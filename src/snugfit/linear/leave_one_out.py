@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from snugfit.data.label_sums import of_rows
 from snugfit.data.products import as_matrix, load_products, times
 from snugfit.data.source import Source
 from snugfit.data.windows import Window
@@ -19,7 +20,6 @@ from snugfit.execution.executor import Pass
 from snugfit.execution.footprint import WINDOW_BYTES, Footprint
 from snugfit.execution.shard import Shard
 from snugfit.linear.fitting import Fitter
-from snugfit.linear.label_sums import of_rows
 from snugfit.linear.prediction import Scored
 from snugfit.memory.arrays import Array
 from snugfit.runtime.blas import BUFFER_BYTES

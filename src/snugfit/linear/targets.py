@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from snugfit.data.label_sums import LABELS_AT_ONCE, Counts, LabelSums, Moments, of_rows
 from snugfit.data.labels import MAX_DISTINCT, Label, LabelCensus, show_label
 from snugfit.data.names import folded, listed, quoted
 from snugfit.data.source import Source
 from snugfit.errors import InputError
-from snugfit.linear.label_sums import LABELS_AT_ONCE, Counts, LabelSums, Moments, of_rows
 from snugfit.linear.model import encoded_labels
 from snugfit.linear.settings import Settings
 from snugfit.linear.solvers.task import OVERFLOW, View

@@ -7,10 +7,10 @@ from snugfit.data.labels import show_label
 from snugfit.data.names import printable
 from snugfit.drawing.charts import Axis, Guide, line_chart
 from snugfit.drawing.page import bar, section, table, write_sections
-from snugfit.linear.curves import Curves
 from snugfit.linear.evaluation import Metrics, evaluate
 from snugfit.linear.model import FitReport, LinearModel, model_of
 from snugfit.memory.limits import MB, format_size
+from snugfit.metrics.curves import Curves
 from snugfit.report.features import strongest_features
 from snugfit.report.summaries import fit_lines, metrics_lines, subject
 from snugfit.runtime.files import PathLike, check_writable

@@ -13,11 +13,11 @@ from snugfit.execution.columns import sample_norms
 from snugfit.execution.shard import StateLostError
 from snugfit.linear.objective.bounds import Bounds
 from snugfit.linear.solvers import routes
-from snugfit.linear.solvers.checkpoint import Checkpoint, Fill, State
 from snugfit.linear.solvers.dual.solver import open_dual_ascent
 from snugfit.linear.solvers.newton.solver import open_newton
 from snugfit.linear.solvers.task import OVERFLOW, Task, Workspace, log
 from snugfit.memory.arrays import Array
+from snugfit.runtime.checkpoint import Checkpoint, Fill, State
 
 
 class Solver(Protocol):

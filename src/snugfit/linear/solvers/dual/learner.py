@@ -11,13 +11,13 @@ from snugfit.errors import InputError
 from snugfit.execution.executor import Runner
 from snugfit.linear.backends.batches import Constants
 from snugfit.linear.objective.certificate import next_probe
-from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.dual.passes import Correlations, OnReplica, Reply, Request, SomeDuals
 from snugfit.linear.solvers.dual.replica import VECTORS, Iterate, Replica
 from snugfit.linear.solvers.dual.subproblem import Subproblem
 from snugfit.linear.solvers.dual.working_set import ROW_BYTES, Candidates
 from snugfit.linear.solvers.task import OVERFLOW, Task, Workspace, log
 from snugfit.memory.arrays import Array
+from snugfit.runtime.checkpoint import Fill, State
 from snugfit.runtime.threads import Result
 
 # θ is this many times the share of the rows that a tier's update waits for, and at most 1. A third

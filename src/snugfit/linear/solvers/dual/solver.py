@@ -13,7 +13,6 @@ from snugfit.execution.columns import RowNorms, moments
 from snugfit.execution.executor import Runner
 from snugfit.execution.footprint import LEAST_WINDOW_BYTES, Footprint
 from snugfit.linear.backends.ascent import load_ascent_kernels
-from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.dual import replica, subproblem, working_set
 from snugfit.linear.solvers.dual.features import SORTING_BYTES, Occurring
 from snugfit.linear.solvers.dual.learner import Approach, Learner
@@ -21,6 +20,7 @@ from snugfit.linear.solvers.dual.passes import Start, Sweep, load_kernels
 from snugfit.linear.solvers.task import Task, Workspace, log
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
+from snugfit.runtime.checkpoint import Fill, State
 
 LEAST_WORKING_SET_BYTES = 1 * MB
 _ROW_BYTES, _SELECTING_ROW_BYTES = 80, 80  # in a window

@@ -10,7 +10,6 @@ from snugfit.execution.columns import SampleMeans, SquaresAbout
 from snugfit.execution.executor import Runner
 from snugfit.execution.footprint import Footprint
 from snugfit.linear.backends.quadratic import load_quadratic_kernels
-from snugfit.linear.solvers.checkpoint import Fill, State
 from snugfit.linear.solvers.newton.column_set import ColumnSet
 from snugfit.linear.solvers.newton.costs import Costs, Schedule, block_side
 from snugfit.linear.solvers.newton.descent import Descent, Visits
@@ -29,6 +28,7 @@ from snugfit.linear.solvers.newton.sizes import Plan, plan_within
 from snugfit.linear.solvers.newton.smoothing import Smoothing
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
+from snugfit.runtime.checkpoint import Fill, State
 
 
 class Newton:

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn import calibration, metrics
 
-from snugfit.linear.curves import CALIBRATION_BINS, ROC_POINTS, Curves
-from snugfit.linear.evaluation import rank_keys
+from snugfit.metrics.curves import CALIBRATION_BINS, ROC_POINTS, Curves
+from snugfit.metrics.ranking import rank_keys
 
 
 @pytest.mark.parametrize("decimals", [0, 12])

@@ -1,0 +1,1 @@
+"""Metrics of ranked scores, in bounded memory. Knows no model."""
