@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.linear.objective.hinge import smoothed_ramp
 from snugfit.linear.objective.loss import Pair, RowLoss, Slopes
+from snugfit.linear.objective.proximal import smoothed_ramp
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined, shrink
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from snugfit.linear.objective.loss import NoParameters, Pair, RowLoss, Slopes
+from snugfit.linear.objective.proximal import smoothed_ramp
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined
 
@@ -39,16 +40,3 @@ class Hinge(NoParameters, RowLoss):
         p, short = target * dual, 1 - target * score
         gap = np.maximum(short, 0.0) - np.clip(p, 0.0, 1.0) * short
         return target * np.clip(p + short / curvature, 0.0, 1.0), gap
-
-
-def smoothed_ramp(z: Array, width: float) -> tuple[Array, Array, Array]:
-    """max(0, z) as max over p of pz + width·log(4p(1 - p)), with its two derivatives.
-
-    These are an interior-point method's barriers, on which Newton's method is safe at any width.
-    """
-    size = np.abs(z)
-    root = np.sqrt(z * z + 4 * width * width)
-    minor = 2 * width / (root + size + 2 * width)  # the smaller of p and 1 - p
-    spread = minor * (1 - minor)
-    slope = np.where(z > 0, 1 - minor, minor)
-    return slope * z + width * np.log(4 * spread), slope, spread / root
