@@ -84,7 +84,7 @@ def hinge(gpu, source, X, y, *, C: float, effort: float, regroup: bool) -> Itera
 
 def lasso(gpu, source, X, y, *, l1: float, effort: float) -> Iterator:
     """Each batch of columns is solved to the share `effort` of its slope."""
-    held, rows, y = gpu.held_columns(source, 1), _rows(X), y.astype(float)
+    held, rows, y = gpu.device_columns(source, 1), _rows(X), y.astype(float)
     coef, residuals = np.zeros(X.shape[1]), y.copy()
 
     def gap() -> float:

@@ -36,7 +36,7 @@ def launch_each_kernel():
         solver = gpu.row_solver(Problem(loss(), 1.0, True), Live(ONE, zone), source, None, 2)
         launch_steps(solver._steps, loss())
     gpu.clear()
-    launch_steps(gpu.held_columns(source, 1)._steps, Penalty())
+    launch_steps(gpu.device_columns(source, 1)._steps, Penalty())
     for dtype in (np.float32, np.float64):
         gpu.clear()
         nought = np.zeros(1, np.int64)

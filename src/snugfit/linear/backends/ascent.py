@@ -72,7 +72,7 @@ def scores_of(batch: Batch, live: Live) -> Array:
 
 
 def load_ascent_kernels(problem: Problem, layout: Layout) -> None:
-    nothing, plain = np.empty(0), layout.dense and not problem.penalty.has_corner
+    nothing, plain = np.empty(0), layout.dense and not problem.penalty.sparsifies
     batch = Batch(layout.allocate(0, 0), nothing, nothing, nothing)
     live = Live(nothing, None if plain else problem.penalty.dead_zone)
     ascend(problem, batch, np.empty(0, np.int64), live, 0.0)

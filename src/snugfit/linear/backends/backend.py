@@ -56,7 +56,7 @@ class RowSolver:
         del self._members
 
 
-class HeldColumns(Protocol):
+class DeviceColumns(Protocol):
     """A working set of whole columns. The number after the last feature is the constant 1."""
 
     most: int
@@ -94,6 +94,6 @@ class Backend:
     def grams(self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any) -> Grams:
         return DenseGrams(chosen, lists, features, dtype)
 
-    def held_columns(self, source: Source, least: int) -> HeldColumns | None:
+    def device_columns(self, source: Source, least: int) -> DeviceColumns | None:
         """If it has room for `least` of them. Their Gram matrix serves a CPU better."""
         return None

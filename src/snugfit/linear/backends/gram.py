@@ -87,7 +87,6 @@ class DenseGrams(Grams):
 
     def finish(self) -> list[Array]:
         self._flush()
-        self._collect()
         units = 1 / np.append(self._chosen.scales, 1)
         for variables, matrix in zip(self._lists, self._sums, strict=True):
             for start in range(0, len(matrix) * (variables.pivots is None), PANEL):
@@ -102,9 +101,6 @@ class DenseGrams(Grams):
         factors = [np.concatenate(each) for each in zip(*self._factors, strict=True)]
         self._add_staged(self._staged[: self._count], factors)
         self._count, self._factors = 0, []
-
-    def _collect(self) -> None:
-        """Bring the sums up to date, at least on and below their diagonals."""
 
     def _add_staged(self, staged: Array, factors: list[Array]) -> None:
         if are_many(len(self._lists), staged.shape[1]) and len(self._stack):

@@ -78,21 +78,21 @@ class Quadratic(NamedTuple):
 
     def value(self, point: Array) -> float:
         smooth = (point - self.centre) @ (self.gradient + self.gradient_at(point)) / 2
-        return float(smooth + self.corner_slopes(point) @ point)
+        return float(smooth + self.l1_slopes(point) @ point)
 
-    def corner_slopes(self, point: Array) -> Array:
+    def l1_slopes(self, point: Array) -> Array:
         return np.where(point > 0, self.highs, np.where(point < 0, self.lows, 0))
 
     def residuals(self, point: Array, gradient: Array) -> Array:
         """The smallest subgradient."""
         resting = gradient + (-gradient).clip(self.lows, self.highs)
-        return np.where(point == 0, resting, gradient + self.corner_slopes(point))
+        return np.where(point == 0, resting, gradient + self.l1_slopes(point))
 
 
-def load_quadratic_kernels(*, corner: bool) -> None:
+def load_quadratic_kernels(*, sparsifies: bool) -> None:
     matrix, vector = np.empty((0, 0)), np.empty(0)
     _copy_upper(matrix, np.empty(0, np.int64), matrix)
-    if corner:
+    if sparsifies:
         _sweep(Quadratic(matrix, *[vector] * 5), vector, vector, vector, 0)
 
 
@@ -124,28 +124,26 @@ def minimise(model: Quadratic, start: Array, accuracy: float, damping: float) ->
 
 def _newton_on_support(model: Quadratic, point: Array, gradient: Array, damping: float) -> Array:
     """Follows Newton's step. A variable that reaches 0 stays there, and the others adjust."""
-    cornered = model.lows < model.highs
-    free = np.flatnonzero((point != 0) | ~cornered)
+    penalised = model.lows < model.highs
+    free = np.flatnonzero((point != 0) | ~penalised)
     factor, here = Factor(model.matrix, model.ridge, damping, free), point[free]
-    step, signs = (
-        -factor.solve((gradient + model.corner_slopes(point))[free]),
-        np.sign(here) * cornered[free],
-    )
-    rows, held = factor.upper, 0
+    step = -factor.solve((gradient + model.l1_slopes(point))[free])
+    signs = np.sign(here) * penalised[free]
+    rows, zeroed = factor.upper, 0
     while (crossing := np.flatnonzero((here + step) * signs < 0)).size:
-        if not held:
+        if not zeroed:
             inverse = scipy.linalg.lapack.dpotri(rows.T, True, True)[0].T  # its upper half
             rows = np.empty(inverse.shape)
         reaches = -here[crossing] / step[crossing]
         u, reach = crossing[reaches.argmin()], reaches.min()
         here += reach * step
         # The inverse among the others is its Schur complement, which `rows` factorise.
-        row = np.append(inverse[:u, u], inverse[u, u:]) - rows[:held, u] @ rows[:held]
+        row = np.append(inverse[:u, u], inverse[u, u:]) - rows[:zeroed, u] @ rows[:zeroed]
         if row[u] <= 0:
             step[:] = 0
         else:
             step = (1 - reach) * (step - step[u] / row[u] * row)
-            rows[held], held = row / np.sqrt(row[u]), held + 1
+            rows[zeroed], zeroed = row / np.sqrt(row[u]), zeroed + 1
         signs[u], free[u] = 0, ~free[u]
     out = np.zeros(point.size)
     out[free[free >= 0]] = (here + step)[free >= 0]

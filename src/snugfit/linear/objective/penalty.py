@@ -25,7 +25,7 @@ class Penalty(NamedTuple):
         return self.l1 == self.l2 == 0
 
     @property
-    def has_corner(self) -> bool:
+    def sparsifies(self) -> bool:
         """Whether it holds weights at exactly 0."""
         return self.l1 > 0 or self.positive
 
@@ -52,10 +52,10 @@ class Penalty(NamedTuple):
 
         def gaps(correlations: Array) -> Array:
             inside = correlations.clip(*self.dead_zone)
-            corner = self.l1 * np.abs(coef) - inside * coef
+            of_l1 = self.l1 * np.abs(coef) - inside * coef
             if not self.l2:
-                return corner
-            return corner + (correlations - inside - self.l2 * coef) ** 2 / (2 * self.l2)
+                return of_l1
+            return of_l1 + (correlations - inside - self.l2 * coef) ** 2 / (2 * self.l2)
 
         if not np.any(errors):
             return float(gaps(correlations).sum())

@@ -55,7 +55,7 @@ def interior_slopes(
 def _primal_dual_terms(z: Array, multiplier: Array, width: float) -> tuple[Array, Array]:
     """A ramp's slope, and the curvature that its multiplier gives it.
 
-    The barrier's own curvature would not see a row until a step had overshot its corner.
+    The barrier's own curvature would not see a row until a step had overshot the ramp's 0.
     """
     p = smoothed_ramp(z, width)[1]
     low, high = p * multiplier, (1 - p) * (1 - multiplier)

@@ -29,7 +29,7 @@ def condition(task: Task, workspace: Workspace, norms: RowNorms) -> float:
 def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> Route:
     problem, source = task.problem, workspace.source
     narrow, number = source.features < widest_whole(source, room), condition(task, workspace, norms)
-    primal = COLUMNS if problem.penalty.has_corner else NEWTON if narrow else LBFGS
+    primal = COLUMNS if problem.penalty.sparsifies else NEWTON if narrow else LBFGS
     shape = "few enough features for their Gram matrix" if narrow else "many dense features"
     if task.stalled:
         return Route(primal, "dual ascent was too slow")
@@ -41,11 +41,11 @@ def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> Rout
         if narrow and number > _HOPELESS:
             return Route(primal, "the loss is not smooth, and the penalty is very weak")
         return Route(DUAL_ASCENT, "the loss is not smooth")
-    if problem.penalty.has_corner and not narrow and source.rows < widest_whole(source, room):
+    if problem.penalty.sparsifies and not narrow and source.rows < widest_whole(source, room):
         return Route(primal, "so few rows leave few weights off 0")
     if not (narrow or source.layout.dense):
         return Route(DUAL_ASCENT, "many sparse features")
-    is_easy = number <= _EASY and not (problem.penalty.has_corner or task.warm)
+    is_easy = number <= _EASY and not (problem.penalty.sparsifies or task.warm)
     if is_easy and not (source.layout.dense or Costs(source, 1).is_cheap(source.features)):
         return Route(DUAL_ASCENT, "the penalty is strong, and a Gram matrix is expensive")
     return Route(primal, shape)
@@ -59,7 +59,7 @@ def gpu_work(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> fl
         is_slow = not task.problem.loss.is_smooth and condition(task, workspace, norms) > _EASY
         return is_slow * _PASSES_OF_INNER_WORK * costs.of_pass / 1e9
     side = block_side(source.features, scores, widest_whole(source, room))
-    if task.problem.penalty.has_corner:
+    if task.problem.penalty.sparsifies:
         side = min(source.features, source.rows, NARROW)
     if costs.by_pairs(side):
         return 0.0
@@ -70,9 +70,7 @@ def patience(task: Task, workspace: Workspace, room: int) -> int:
     source = workspace.source
     if source.features < widest_whole(source, room):
         # Newton's method takes a hundred Gram matrices or more for a loss that is not smooth.
-        is_expensive = not task.problem.loss.is_smooth and not Costs(source, 1).is_cheap(
-            source.features
-        )
-        return _PATIENCE_IF_NOT_SMOOTH if is_expensive else _PATIENCE_IF_NARROW
-    is_smooth = task.problem.loss.is_smooth and not task.problem.penalty.has_corner
+        is_cheap = task.problem.loss.is_smooth or Costs(source, 1).is_cheap(source.features)
+        return _PATIENCE_IF_NARROW if is_cheap else _PATIENCE_IF_NOT_SMOOTH
+    is_smooth = task.problem.loss.is_smooth and not task.problem.penalty.sparsifies
     return _PATIENCE_IF_WIDE if is_smooth else _PATIENCE_IF_NOT_SMOOTH

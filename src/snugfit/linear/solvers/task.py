@@ -122,10 +122,6 @@ class Task:
     def passes_left(self) -> int:
         return self.stopping.max_passes - len(self.gap_by_pass)
 
-    @property
-    def has_constant_curvature(self) -> bool:
-        return self.problem.loss.is_quadratic
-
     @functools.cached_property
     def null_model(self) -> NullModel:
         return null_model(self.problem, self.view)

@@ -7,7 +7,7 @@ import torch
 
 from snugfit.data.source import Source
 from snugfit.linear.backends.ascent import Live
-from snugfit.linear.backends.backend import Backend, HeldColumns, RowSolver
+from snugfit.linear.backends.backend import Backend, DeviceColumns, RowSolver
 from snugfit.linear.backends.gpu.arena import ALIGNMENT, Arena
 from snugfit.linear.backends.gpu.bus import Bus, lane_bytes
 from snugfit.linear.backends.gpu.columns import MOST_HELD, GpuColumns, columns_within
@@ -69,6 +69,6 @@ class Gpu(Backend):
             return super().grams(chosen, lists, features, dtype)
         return GpuGrams(self._equipment, chosen, lists, features, dtype)
 
-    def held_columns(self, source: Source, least: int) -> HeldColumns | None:
+    def device_columns(self, source: Source, least: int) -> DeviceColumns | None:
         most = columns_within(source, self.arena.free)
         return GpuColumns(self._equipment, source, most) if most >= least else None

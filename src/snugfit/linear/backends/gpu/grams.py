@@ -62,9 +62,11 @@ class GpuGrams(DenseGrams):
                         **LAUNCH,
                     )
 
-    def _collect(self) -> None:
+    def finish(self) -> list[Array]:
+        self._flush()
         for matrix, out in zip(self._matrices, self._sums, strict=True):
             self._bus.read(matrix.view(-1), out.reshape(-1))
+        return super().finish()
 
 
 @triton.jit

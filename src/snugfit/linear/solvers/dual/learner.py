@@ -193,7 +193,7 @@ class Learner:
         gaps = [*self.task.gap_by_pass, self.task.gap]
         if len(gaps) < 2 * span:
             return 0.0
-        if self._problem.penalty.has_corner:  # one feature can hold its gap up for many passes
+        if self._problem.penalty.sparsifies:  # one feature can hold its gap up for many passes
             span = len(gaps) // 2
         pace = math.log(gaps[-1 - span] / gaps[-1]) / span
         goal = max(self.task.stopping.tol, 2 * self.task.bounds.rounding)

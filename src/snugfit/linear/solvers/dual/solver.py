@@ -111,7 +111,7 @@ def least_bytes(features: int) -> int:
 
 def _batches(task: Task, workspace: Workspace) -> int:
     """More of them need less of a proximal term, and so move frequent features faster."""
-    curvature = task.row_curvature(1) * (_L1_CURVATURE if task.problem.penalty.has_corner else 1)
+    curvature = task.row_curvature(1) * (_L1_CURVATURE if task.problem.penalty.sparsifies else 1)
     most = workspace.source.entries / _LEAST_BATCH_ENTRIES
     wanted = most if workspace.source.layout.dense else min(math.sqrt(curvature), most)
     return 1 << int(math.log2(max(wanted, _LEAST_BATCHES)))

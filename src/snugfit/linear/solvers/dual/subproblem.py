@@ -29,7 +29,7 @@ class Subproblem:
         source, penalty = workspace.source, task.problem.penalty
         self._proximal: Array | None = None  # the proximal term's weight for each feature
         response = 1.0  # how much x·w changes as a typical row is added to v, as a share of x·x
-        if penalty.has_corner or not source.layout.dense:
+        if penalty.sparsifies or not source.layout.dense:
             squares = found.norms.astype(float) ** 2 + found.rows * found.means.astype(float) ** 2
             # Just enough that frequent features leave a typical row's step well conditioned.
             thetas = np.minimum(found.counts.sum() / found.rows / found.counts, _MOST_THETA)

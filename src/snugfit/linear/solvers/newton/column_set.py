@@ -45,9 +45,8 @@ class ColumnSet:
         self._hessian: Hessian | None = None
         self._chosen_here = False
         self._complete = False
-        self._movable = np.tile(
-            np.append(columns.norms > 0, task.problem.fit_intercept), (task.problem.scores, 1)
-        )
+        movable = np.append(columns.norms > 0, task.problem.fit_intercept)
+        self._movable = np.tile(movable, (task.problem.scores, 1))
 
     def needs(self, here: Point | None) -> HessianRequest | None:
         if here is None:
@@ -63,9 +62,7 @@ class ColumnSet:
 
     def renewal(self, here: Point) -> HessianRequest | None:
         assert self._hessian is not None
-        if not (
-            self._schedule.is_due and (self._complete or not self._task.has_constant_curvature)
-        ):
+        if not self._schedule.is_due or (self._problem.loss.is_quadratic and not self._complete):
             return None
         return self._schedule.gram(self._hessian.blocks, here, renewal=True)
 

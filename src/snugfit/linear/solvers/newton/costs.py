@@ -59,10 +59,9 @@ class Costs(NamedTuple):
 
     @property
     def of_pass(self) -> float:
-        entry = _DENSE_ENTRY if self.source.layout.dense else _SPARSE_ENTRY
-        return (
-            entry * self.source.entries * self.scores**0.5 + _ROW * self.source.rows * self.scores
-        )
+        source, scores = self.source, self.scores
+        entry = _DENSE_ENTRY if source.layout.dense else _SPARSE_ENTRY
+        return entry * source.entries * scores**0.5 + _ROW * source.rows * scores
 
     def by_pairs(self, side: int, rank: int = 0) -> bool:
         may = self.on_cpu and not self.source.layout.dense
@@ -70,9 +69,8 @@ class Costs(NamedTuple):
 
     def of_gram(self, side: int, rows: float, rank: int = 0) -> float:
         """With its factorisation. Given a `rank`, it is for only so many of its rows."""
-        row = (
-            self._row_by_pairs(side) if self.by_pairs(side, rank) else self._row_by_blas(side, rank)
-        )
+        in_pairs = self.by_pairs(side, rank)
+        row = self._row_by_pairs(side) if in_pairs else self._row_by_blas(side, rank)
         return rows * row + _MULTIPLY_ADD * side * (2 * rank**2 or side**2 / 3)
 
     def group_rows(self, requests: list[HessianRequest]) -> float:
@@ -94,9 +92,8 @@ class Costs(NamedTuple):
         return _MULTIPLY_ADD * side * (rank or side / 2) + 2 * side
 
     def _row_by_pairs(self, side: int) -> float:
-        return (
-            _SPARSE_PAIR * min(side, self.scores * self.source.entries / self.source.rows) ** 2 / 2
-        )
+        variables = self.scores * self.source.entries / self.source.rows
+        return _SPARSE_PAIR * min(side, variables) ** 2 / 2
 
 
 class Schedule:
@@ -110,7 +107,7 @@ class Schedule:
         """An interior-point method needs it anew at `each_step`."""
         self.costs, self.rows = costs, costs.source.rows
         self._task, self._all_rows, self._each_step = task, all_rows, each_step
-        self._effort = 1.0 + task.has_constant_curvature  # a first one that lasts should be good
+        self._effort = 1.0 + task.problem.loss.is_quadratic  # a first one that lasts should be good
         self._interval = self._steps = self._last_sample = self._curvature = 0.0
         self._slow, self._rank = True, 0
         self.exact = False  # whether the last request was for all rows, in float64
@@ -122,7 +119,7 @@ class Schedule:
 
     @property
     def is_due(self) -> bool:
-        if self._task.has_constant_curvature and self.exact:
+        if self._task.problem.loss.is_quadratic and self.exact:
             return False
         return self._interval == 0 or (self._slow and self._steps >= self._interval)
 
@@ -142,7 +139,7 @@ class Schedule:
         self.exact = costs.by_pairs(side) or again or (cheap and not passing)
         cost = len(blocks) * costs.of_gram(side, rows if self.exact else sample / 2)
         # A step with an L1 penalty takes several factorisations, and any other some solves.
-        step = 3 * costs.of_gram(side, 0) if self._task.problem.penalty.has_corner else 2 * side**2
+        step = 3 * costs.of_gram(side, 0) if self._task.problem.penalty.sparsifies else 2 * side**2
         share = max(cost / (costs.of_pass + len(blocks) * step + _STEP), 1)
         waiting = share * self._effort if apart else min(share, _LONGEST_INTERVAL)
         self._interval = 0 if (cheap and self.exact) or self._each_step else waiting

@@ -45,8 +45,8 @@ class Descent:
         self._steppers = steppers
         self._stepper = next(self._steppers)
         self._polish = polish and task.problem.loss.is_smooth
-        is_ridge = task.problem.penalty.l2 > 0 and not task.problem.penalty.has_corner
-        self._is_quadratic = task.has_constant_curvature and is_ridge and not polish
+        is_ridge = task.problem.penalty.l2 > 0 and not task.problem.penalty.sparsifies
+        self._is_quadratic = task.problem.loss.is_quadratic and is_ridge and not polish
         self._probe = 0.5
         self._smoothing = smoothing
 
@@ -81,7 +81,7 @@ class Descent:
         if not task.warm or of_null_model < task.bounds.primal < math.inf:
             return np.column_stack([np.zeros(task.coef.shape), task.null_model.intercept])
         start = np.column_stack([task.coef * (norms > 0), task.intercept + task.coef @ shifts])
-        if self._problem.scores > 1 and not self._problem.penalty.has_corner:
+        if self._problem.scores > 1 and not self._problem.penalty.sparsifies:
             start -= start.mean(axis=0)
         return start
 
@@ -118,7 +118,7 @@ class Descent:
         length = 1.0
         for _ in range(_MOST_BACKTRACKS):
             variables = here.variables + length * step
-            if self._problem.penalty.has_corner and self._stepper.keeps_signs:
+            if self._problem.penalty.sparsifies and self._stepper.keeps_signs:
                 variables[:, :-1][variables[:, :-1] * here.variables[:, :-1] < 0] = 0
             if (slope := self._slope(here, variables)) >= 0:
                 length /= 4

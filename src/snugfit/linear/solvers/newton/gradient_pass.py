@@ -79,8 +79,8 @@ class GradientPass(Pass[Answer]):
                 shard.row_vector((number, k))
         with self.placement.at(shard, len(asking), scores) as placement:
             backend = placement.backend
-            if not all(each.held for each in requests):
-                backend.clear()  # held columns too: their stepper has given way
+            if not all(each.device for each in requests):
+                backend.clear()  # its columns too: their stepper has given way
             rows = Costs(shard.source, stacked.shape[1]).group_rows(requests)
             compute = partial(self._sum, shard, backend, np.ascontiguousarray(stacked), asking)
             in_order = asking and not backend.sums_by_group
@@ -134,9 +134,8 @@ class GradientPass(Pass[Answer]):
                 rows = certificate.Scored(targets, problem.C * row_weights, own, slopes.duals)
                 certificate.add_slopes(problem, rows, slopes, entry.request.probe, sums)
                 if not problem.loss.is_smooth:
-                    totals[0] += inner(
-                        rows.costs, slopes.smoothed - problem.loss.value(targets, own)
-                    )
+                    excess = slopes.smoothed - problem.loss.value(targets, own)
+                    totals[0] += inner(rows.costs, excess)
                 totals[1] += (row_weights @ slopes.curvature).sum()
                 if entry.number in hessians:
                     hessians[entry.number].add(window.rows, row_weights, slopes, seed)
@@ -156,19 +155,15 @@ class GradientPass(Pass[Answer]):
     ) -> GramSum | ColumnDelivery:
         request, scores = entry.request.hessian, entry.problem.scores
         assert request is not None
-        if request.held:
-            return ColumnDelivery(request.blocks[0], request.held, self.columns)
-        pairs = Costs(source, scores, backend.sums_by_group).by_pairs(
-            request.blocks[0].size, request.rank
-        )
+        if request.device:
+            return ColumnDelivery(request.blocks[0], request.device, self.columns)
+        costs = Costs(source, scores, backend.sums_by_group)
+        pairs = costs.by_pairs(request.blocks[0].size, request.rank)
         return GramSum(request, source, None if pairs else backend, self.columns, scores)
 
     def _point(self, entry: Entry, sums: Array, totals: Array, correlations: Array) -> Point:
-        problem, variables, (shifts, norms, _) = (
-            entry.problem,
-            entry.request.variables,
-            self.columns,
-        )
+        problem, variables = entry.problem, entry.request.variables
+        shifts, norms, _ = self.columns
         masses, coef = certificate.total_duals(sums), variables[:, :-1].T
         correlations -= np.outer(shifts, masses)
         correlations[norms == 0] = 0

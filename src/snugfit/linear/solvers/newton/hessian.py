@@ -12,7 +12,7 @@ import numpy as np
 from snugfit.data.products import SquareSums
 from snugfit.data.rows import Rows
 from snugfit.data.source import Source
-from snugfit.linear.backends.backend import Backend, HeldColumns
+from snugfit.linear.backends.backend import Backend, DeviceColumns
 from snugfit.linear.backends.gram import Chosen, SparseGrams, Variables
 from snugfit.linear.backends.quadratic import nystrom_factor
 from snugfit.linear.objective.loss import Slopes
@@ -37,7 +37,7 @@ class HessianRequest(NamedTuple):
     keep: float = math.inf  # a row is sampled with this times its curvature as its chance
     precise: bool = False  # float64, and not float32
     rows: float = math.inf  # about how many the sample will have
-    held: HeldColumns | None = None  # where the block's columns go, in place of their Gram matrix
+    device: DeviceColumns | None = None  # takes the block's columns, in place of a Gram matrix
     pivots: Array | None = None  # places in each block, of the rows that a sketch is made from
 
     @property
@@ -150,14 +150,14 @@ class GramSum:
 
 
 class ColumnDelivery:
-    """Sums nothing, but hands a pass's rows to a device that holds their columns."""
+    """Sums nothing, but sends a pass's rows to a device that holds their columns."""
 
-    def __init__(self, block: Array, held: HeldColumns, columns: Columns) -> None:
-        self._held = held
-        held.choose(block, columns.shifts)
+    def __init__(self, block: Array, device: DeviceColumns, columns: Columns) -> None:
+        self._device = device
+        device.choose(block, columns.shifts)
 
     def add(self, rows: Rows, weights: Array, slopes: Slopes, seed: list[int]) -> None:
-        self._held.add(rows, _curvatures(weights, slopes)[:, 0])
+        self._device.add(rows, _curvatures(weights, slopes)[:, 0])
 
     def finish(self) -> list[Array]:
         return [np.empty(0)]

@@ -19,7 +19,7 @@ class Request(NamedTuple):
 class Point(NamedTuple):
     variables: Array
     value: float  # the smoothed objective
-    gradient: Array  # of all but the penalty's corner
+    gradient: Array  # of all but the penalty's non-smooth part
     certified: Certified
     total_curvature: float  # of the rows' losses in their scores, in units of C
     hessian: Hessian | None = None

@@ -56,7 +56,7 @@ class QuasiNewton:
 
     def step(self, here: Point) -> Array:
         penalty, weights = self._problem.penalty, here.variables[:, :-1]
-        if not penalty.has_corner:
+        if not penalty.sparsifies:
             if (pivots := self._pivots_if_the_rest_is_done(here)) is not None:
                 return -self._precondition(here.gradient, pivots)
             return -self._inverse_times(here.gradient, None)
@@ -114,7 +114,7 @@ class QuasiNewton:
         out = np.zeros(vector.shape)
         for places, factor in self._factors:
             out.ravel()[places] = factor.solve(vector.ravel()[places])
-        if len(vector) > 1 and not self._problem.penalty.has_corner:
+        if len(vector) > 1 and not self._problem.penalty.sparsifies:
             out -= out.mean(axis=0)  # the loss is blind to what all scores share
         out /= self._problem.C
         return out

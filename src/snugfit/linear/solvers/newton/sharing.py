@@ -8,9 +8,9 @@ from snugfit.linear.solvers.task import Task
 
 def group_of(task: Task) -> object:
     """The same for tasks that can share."""
-    if not task.has_constant_curvature:
+    if not task.problem.loss.is_quadratic:
         return task
-    return task.view.counts_of, task.problem.penalty.has_corner
+    return task.view.counts_of, task.problem.penalty.sparsifies
 
 
 class Sharing:

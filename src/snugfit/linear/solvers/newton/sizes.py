@@ -51,18 +51,18 @@ def _plan(tasks: list[Task], source: Source, base: Footprint, room: int) -> Plan
     count, scores = len(tasks), max(task.problem.scores for task in tasks)
     variables = scores * (source.features + 1)
     history = min(max(room // 8 // count // (16 * variables), _LEAST_HISTORY), _MOST_HISTORY)
-    cornered = [task for task in tasks if task.problem.penalty.has_corner]
-    most = MOST_SIDE if cornered else int(widest_whole(source, UNLIMITED) * scores**0.5) + 1
+    with_l1 = [task for task in tasks if task.problem.penalty.sparsifies]
+    most = MOST_SIDE if with_l1 else int(widest_whole(source, UNLIMITED) * scores**0.5) + 1
     side = min(side_within(room), most, variables + 1)
     block = block_side(source.features, scores, side)
-    widest = side if cornered else block
+    widest = side if with_l1 else block
     # A column set that is crowded out goes on with blocks of its own, like a task without L1.
     may_crowd = side < variables and (
-        scores * source.rows > CROWDED * side or any(task.problem.penalty.l2 for task in cornered)
+        scores * source.rows > CROWDED * side or any(task.problem.penalty.l2 for task in with_l1)
     )
-    with_blocks = count if may_crowd else count - len(cornered)
+    with_blocks = count if may_crowd else count - len(with_l1)
     blocks = 1 if block >= variables else scores
-    column_sets = len(set(map(group_of, cornered)))
+    column_sets = len(set(map(group_of, with_l1)))
     grams = column_sets * gram_bytes(side) + with_blocks * blocks * gram_bytes(block)
     # Sparse rows seldom have a strong feature beside a given weak one, so they repay less.
     worth = max(source.entries**2 // (source.rows * source.features), FIRST_RANK**2)

@@ -13,13 +13,13 @@ from snugfit.linear.backends.quadratic import load_quadratic_kernels
 from snugfit.linear.solvers.newton.column_set import ColumnSet
 from snugfit.linear.solvers.newton.costs import Costs, Schedule, block_side
 from snugfit.linear.solvers.newton.descent import Descent, Visits
+from snugfit.linear.solvers.newton.device_column_set import LEAST_COLUMNS, DeviceColumnSet
 from snugfit.linear.solvers.newton.gradient_pass import (
     ROW_VECTORS,
     Entry,
     GradientPass,
     load_pass_kernels,
 )
-from snugfit.linear.solvers.newton.held_column_set import LEAST_COLUMNS, HeldColumnSet
 from snugfit.linear.solvers.newton.hessian import Columns, assemble
 from snugfit.linear.solvers.newton.points import Point, Stepper
 from snugfit.linear.solvers.newton.quasi_newton import QuasiNewton
@@ -76,8 +76,8 @@ class Newton:
         pass
 
     def close(self) -> None:
-        for held in (self._searches, self._requests, self._points, self._leads):
-            held.clear()
+        for kept in (self._searches, self._requests, self._points, self._leads):
+            kept.clear()
         del self._columns, self._sharing
 
     def _survey(self) -> Columns:
@@ -91,45 +91,40 @@ class Newton:
         wanted = self._sharing.merge({t: h for t in tasks if (h := self._requests[t].hessian)})
         entries, hessians_only, last, self._points = [], [], self._points, {}
         for task in tasks:
-            request = self._requests.pop(task)._replace(hessian=(hessian := wanted.get(task)))
-            entry = Entry(self.tasks.index(task), task.problem, task.view, request)
+            problem, hessian = task.problem, wanted.get(task)
+            request = self._requests.pop(task)._replace(hessian=hessian)
+            entry = Entry(self.tasks.index(task), problem, task.view, request)
             known = last.get(task)
-            if known and known.variables is request.variables and task.has_constant_curvature:
+            if known and known.variables is request.variables and problem.loss.is_quadratic:
                 self._points[task] = known
                 hessians_only += [entry] * bool(hessian)
             else:
                 entries.append(entry)
-            if hessian and hessian.blocks and not hessian.held and task.problem.penalty.has_corner:
+            if hessian and hessian.blocks and not hessian.device and problem.penalty.sparsifies:
                 self._workspace.job.bytes_to_working_set += 8 * hessian.blocks[0].size ** 2
+        rows, placement = self._workspace.source.rows, self._workspace.placement
         seed = int(self._rng.integers(2**63))
-        return GradientPass(
-            entries,
-            hessians_only,
-            self._columns,
-            self._workspace.source.rows,
-            seed,
-            self._workspace.placement,
-        )
+        return GradientPass(entries, hessians_only, self._columns, rows, seed, placement)
 
     def _search(self, task: Task) -> Visits:
         problem, columns, plan = task.problem, self._columns, self._plan
-        source, backend, held = self._workspace.source, self._workspace.backend, None
+        source, backend, device = self._workspace.source, self._workspace.backend, None
         costs = Costs(source, problem.scores, backend.sums_by_group)
-        if problem.penalty.has_corner and problem.scores == len(self.tasks) == 1:
-            held = backend.held_columns(source, min(LEAST_COLUMNS, source.features))
+        if problem.penalty.sparsifies and problem.scores == len(self.tasks) == 1:
+            device = backend.device_columns(source, min(LEAST_COLUMNS, source.features))
         smooth, wide = problem.loss.is_smooth, not block_side(source.features, 1, plan.side)
         shared = self._sharing.is_shared(task)
         schedule = Schedule(costs, task, all_rows=shared, each_step=not (smooth or wide))
 
         def steppers() -> Iterator[Stepper]:
-            if held:
-                yield HeldColumnSet(task, columns, schedule, held)
-            if problem.penalty.has_corner:
+            if device:
+                yield DeviceColumnSet(task, columns, schedule, device)
+            if problem.penalty.sparsifies:
                 yield ColumnSet(task, columns, schedule, plan.side, self._leads)
                 self._sharing.leave(task)
             yield QuasiNewton(task, columns, schedule, plan)
 
-        polish = not held and costs.is_tiny(problem.scores * (columns.norms.size + 1))
+        polish = not device and costs.is_tiny(problem.scores * (columns.norms.size + 1))
         mean_square = columns.norms @ columns.norms * task.view.total_weight / source.used_rows**2
         smoothing = Smoothing(task, mean_square, is_proximal=wide and not smooth)
         return Descent(task, columns, schedule, steppers(), smoothing, polish).run()
@@ -145,7 +140,7 @@ def open_newton(tasks: list[Task], workspace: Workspace, room: int) -> Iterator[
         load_kernels=partial(load_pass_kernels, problems),
     )
     with workspace.job.loading_kernels():
-        load_quadratic_kernels(corner=any(problem.penalty.has_corner for problem in problems))
+        load_quadratic_kernels(sparsifies=any(problem.penalty.sparsifies for problem in problems))
     plan_for, purpose = partial(plan_within, tasks, source, base), workspace.purpose
     with (
         workspace.executor.open(plan_for, room, purpose) as (plan, run),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from snugfit.linear.backends.backend import HeldColumns
+from snugfit.linear.backends.backend import DeviceColumns
 from snugfit.linear.solvers.newton.column_set import ColumnSet, CrowdedError
 from snugfit.linear.solvers.newton.costs import Schedule
 from snugfit.linear.solvers.newton.hessian import Columns, HessianRequest
@@ -14,12 +14,14 @@ LEAST_COLUMNS = 32
 _ROUGH, _FINE = 0.03, 0.003  # how far a step solves its model
 
 
-class HeldColumnSet(ColumnSet):
+class DeviceColumnSet(ColumnSet):
     """It gives way to a Gram matrix if it is crowded, or if first-order steps in float32 stall."""
 
-    def __init__(self, task: Task, columns: Columns, schedule: Schedule, held: HeldColumns) -> None:
-        super().__init__(task, columns, schedule, held.most, {})
-        self._held = held
+    def __init__(
+        self, task: Task, columns: Columns, schedule: Schedule, device: DeviceColumns
+    ) -> None:
+        super().__init__(task, columns, schedule, device.most, {})
+        self._device = device
         self._has_stalled = self._has_stepped = False
 
     def needs(self, here: Point | None) -> HessianRequest | None:
@@ -28,14 +30,14 @@ class HeldColumnSet(ColumnSet):
         if here is None or (self._hessian and self._covers(here)):
             return None
         self._chosen_here, self._hessian = True, None
-        return HessianRequest([self._choose(here)], held=self._held)
+        return HessianRequest([self._choose(here)], device=self._device)
 
     def renewal(self, here: Point) -> HessianRequest | None:
         """It costs only a number for each row."""
         assert self._hessian is not None
-        if self._task.has_constant_curvature:
+        if self._problem.loss.is_quadratic:
             return None
-        return HessianRequest(self._hessian.blocks, held=self._held)
+        return HessianRequest(self._hessian.blocks, device=self._device)
 
     def learn(self, here: Point, before: Point | None) -> None:
         self._hessian = here.hessian or self._hessian
@@ -49,7 +51,7 @@ class HeldColumnSet(ColumnSet):
         centre, solved = here.variables[0, block], np.zeros(here.variables.shape)
         of_losses = here.gradient[0, block] - penalty.l2 * centre * (block < self._norms.size)
         scaled = penalty._replace(l1=penalty.l1 / C, l2=penalty.l2 / C)
-        solved[0, block], came_easily = self._held.minimise(
+        solved[0, block], came_easily = self._device.minimise(
             of_losses / C, centre, scaled, _FINE if self._complete else _ROUGH
         )
         self._has_stalled = not came_easily or self._gains_nothing()
