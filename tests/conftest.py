@@ -82,6 +82,7 @@ def force(monkeypatch):
 
         if route != "chosen":
             monkeypatch.setattr(routes, "choose", forced)
+            monkeypatch.setattr(solver, "_SMALL_ENTRIES", 0)
             monkeypatch.setattr(routes, "patience", lambda *_: math.inf)
             monkeypatch.setattr(costs.Costs, "is_tiny", lambda *_: False)
         if route in ("sampled", "wide"):

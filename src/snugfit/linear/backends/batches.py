@@ -39,8 +39,8 @@ _ROW_AHEAD, _ENTRIES_AHEAD, _TABLE_AHEAD = 12, 6, 2
 _OVERSHOOT, _MOST_RISE = 0.7, 8.0
 _SAMPLES = 64  # of changes, that the correlation is taken over
 _RESTING = 0.45  # scales the response's root for a weight at 0, which a batch may or may not move
-# Times a row's own response, for the rest of its batch. 1 diverges on tf-idf, and 2 adds passes.
-_SAFETY = 1.2
+# Times a row's own response, for the rest of its batch. 1.2 swings on tf-idf, and 2 adds passes.
+_SAFETY = 1.5
 _DAMPING = 4.0  # times l2. A weight whose proximal term is weaker than that needs no momentum
 _FOUR = np.uint64(4)
 

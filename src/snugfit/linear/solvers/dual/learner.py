@@ -87,7 +87,8 @@ class Learner:
         scale = 1 if (smooth := self._problem.loss.is_smooth) else _NON_SMOOTH_THETA
         thetas = scale * np.minimum(_THETA * 2.0 ** np.arange(batches.bit_length()) / batches, 1)
         count, phase = divmod(passes - _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD)
-        extrapolates = count >= 0 and smooth and not (phase or self._subproblem)
+        solves = self._subproblem and self._threshold < math.inf
+        extrapolates = count >= 0 and smooth and not (phase or solves)
         momentum = min(count / (count + 1), _MOST_MOMENTUM) if extrapolates else -1.0
         candidates = None  # weights of 0 would rank no row above another
         if self._subproblem and task.passes_left > 1 and (passes or task.warm):

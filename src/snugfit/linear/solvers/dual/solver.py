@@ -28,6 +28,8 @@ _TEMPORARY_BYTES = 3 * MB  # of a thread, for a piece of the rows or of the feat
 _SORTED_FEATURE_BYTES, _COLUMN_BYTES = 12, 12
 _HOST_BYTES_PER_DEVICE_BYTE = 3  # a working set has more state here, and may be in float64
 _LEAST_BATCHES, _LEAST_BATCH_ENTRIES = 128, 30_000  # a smaller batch spends its time at barriers
+# Data that cannot fill the batches is solved faster by sequential ascent, as one working set.
+_SMALL_ENTRIES = _LEAST_BATCHES * _LEAST_BATCH_ENTRIES
 _L1_CURVATURE = 16  # an L1 penalty adds no curvature, so its fits gain from four times the batches
 _MOST_FORCED_BYTES = 16 * MB  # that a working set's vectors may add to the least limit
 _ROUND_BYTES = 48 * MB  # more mixes a sorted file no better
@@ -71,6 +73,7 @@ def open_dual_ascent(
 ) -> Iterator[DualAscent]:
     source, executor = workspace.source, workspace.executor
     selects = workspace.backend.is_eager or not tasks[0].problem.loss.is_smooth
+    selects |= source.entries < _SMALL_ENTRIES
     with workspace.job.loading_kernels():
         for task in tasks if selects else ():
             load_ascent_kernels(task.problem, source.layout)
@@ -135,7 +138,7 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
     between = selects * subproblem.COLUMN_BYTES * columns or warm * 24 * columns
     room = max(0, room - count * each - between - _SORTED_FEATURE_BYTES * features)
     entry_bytes = source.layout.entry_bytes * source.entries
-    size = min(room // 2 // working_set.COPIES, _HOST_BYTES_PER_DEVICE_BYTE * backend.room) // count
+    size = min(2 * room // 3 // working_set.COPIES, _HOST_BYTES_PER_DEVICE_BYTE * backend.room) // count
     size = selects * min(
         max(size, LEAST_WORKING_SET_BYTES, source.read_bytes),
         working_set.ROW_BYTES * source.rows + entry_bytes,

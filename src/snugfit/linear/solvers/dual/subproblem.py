@@ -10,10 +10,12 @@ from snugfit.linear.solvers.dual.working_set import Candidates, Members, priorit
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
 
-COLUMN_BYTES = 8 * 8
+COLUMN_BYTES = 8 * 9
 # A solve makes at most as many updates as this many passes, or as touch this many entries.
 _MOST_PASSES, _LEAST_ENTRIES, _ENTRIES_PER_ROW = 4, 20_000_000, 30
 _MOST_THETA = 0.4  # of a feature's curvature, that the proximal term takes
+# A weight that keeps moving one way is held less firmly by this factor, and a turn undoes it twice.
+_LOOSENING, _LOOSEST = 0.75, 1e-6
 # Within a solve the intercept is the weight of a constant feature s, by the method of multipliers.
 # That converges fast once s² is about ‖mean x‖² plus the inverse of the objective's curvature in
 # the intercept. These factors took the fewest passes in trials.
@@ -36,6 +38,7 @@ class Subproblem:
             wanted = task.row_curvature(found.rows) * squares * thetas
             self._proximal = np.where(squares > 0, np.maximum(wanted - penalty.l2, 0), 1.0)
             response = float((squares / (self._proximal + penalty.l2)).sum() / (squares.sum() or 1))
+        self._holds = np.ones(found.columns.size, np.float32)  # signed by each weight's last move
         self._live = Live(np.empty(0), None if self._proximal is None else penalty.dead_zone)
         self._stride = _OF_SQUARED_MEAN * norms.square_of_mean + _OF_MEAN_SQUARE * norms.mean_square
         self._stride *= response
@@ -66,6 +69,7 @@ class Subproblem:
         live.table = np.subtract(start.correlations, lag, start.correlations)
         live.intercept, live.total = start.intercept, share * start.total
         if (proximal := self._proximal) is not None:
+            proximal = proximal * np.abs(self._holds)
             rates = 1 / (proximal + problem.penalty.l2)
             live.table = np.column_stack([live.table + proximal * start.coef, rates]).reshape(-1)
         # The curvature falls as the duals do, where rows are fitted well.
@@ -88,6 +92,11 @@ class Subproblem:
             levels = live.table[::2]
             coef = (levels - levels.clip(low, high)) * rates
             correlations = levels - proximal * start.coef
+            self._loosen(np.sign(coef - start.coef, out=rates))
         live.table = np.empty(0)
         lag += correlations
         return Iterate(coef, live.intercept, lag, live.total + (1 - share) * start.total), members
+
+    def _loosen(self, signs: Array) -> None:
+        factors = np.where(signs * self._holds > 0, _LOOSENING, _LOOSENING**-2)
+        np.copysign((factors * np.abs(self._holds)).clip(_LOOSEST, 1), signs, self._holds)
