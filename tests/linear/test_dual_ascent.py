@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from sklearn import linear_model
+from sklearn.feature_extraction.text import TfidfTransformer
 
 import snugfit
 from benchmarks import clicks, fashion
@@ -17,6 +18,51 @@ from snugfit.runtime.team import Team
 from tests.helpers import command, labelled, objective, reference_optimum, thorough, write_libsvm
 from tests.linear import stopped
 from tests.linear.references import TIGHT, stated_objective
+
+SMALL_ENTRIES = solver._SMALL_ENTRIES
+
+
+@pytest.fixture(autouse=True)
+def as_large_data(monkeypatch):
+    monkeypatch.setattr(solver, "_SMALL_ENTRIES", 0)
+
+
+@pytest.fixture(scope="module")
+def text():
+    """tf-idf of 12,000 documents, whose words follow Zipf's law, and a noisy score for each."""
+    rng, odds = np.random.default_rng(0), 1 / np.arange(1, 20_001)
+    words = rng.choice(odds.size, 360_000, p=odds / odds.sum())
+    counts = scipy.sparse.csr_matrix((np.ones(words.size), (np.arange(words.size) // 30, words)))
+    X = TfidfTransformer().fit_transform(counts)
+    scores = X @ (rng.normal(size=X.shape[1]) * (rng.random(X.shape[1]) < 0.2))
+    return X, scores / scores.std() + 0.4 * rng.normal(size=scores.size)
+
+
+def test_batches_do_not_swing_on_text(text):
+    report = snugfit.Ridge(random_state=0).fit(*text).report_
+    assert report.route == "dual ascent"
+    assert report.passes <= 14
+
+
+@pytest.mark.parametrize(
+    "model",
+    [snugfit.LogisticRegression(), snugfit.LogisticRegression(l1_ratio=1), snugfit.LinearSVC(C=10)],
+    ids=repr,
+)
+def test_small_data_with_a_rare_class_takes_few_passes(monkeypatch, text, model):
+    monkeypatch.setattr(solver, "_SMALL_ENTRIES", SMALL_ENTRIES)
+    X, scores = text
+    model.set_params(random_state=0).fit(X, scores > np.quantile(scores, 0.997))
+    assert model.report_.passes <= 20
+
+
+def test_a_warm_weight_on_a_constant_feature_goes_to_zero(text):
+    X, y = text[0][:4000], text[1][:4000] > 0
+    X = scipy.sparse.hstack([X, np.ones((4000, 1))], "csr")
+    model = snugfit.LogisticRegression(warm_start=True, fit_intercept=False).fit(X, y)
+    model.coef_[0, -1] = 3
+    model.set_params(fit_intercept=True).fit(X, y)
+    assert (model.report_.route, model.coef_[0, -1]) == ("dual ascent", 0)
 
 
 @pytest.fixture(scope="module")

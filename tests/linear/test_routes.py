@@ -82,7 +82,7 @@ def test_each_kind_of_data_has_its_route_on_any_number_of_threads(kind):
 )
 def test_the_multinomial_loss_takes_a_primal_route(columns, ratio, route):
     report = fitted(Logistic(l1_ratio=ratio), sparse(5000, columns), classes=3)
-    assert (report.route, report.route_reason) == (route, "a row has several scores")
+    assert (report.route, report.route_reason) == (route, "there are three or more classes")
 
 
 def test_a_store_takes_the_route_of_its_arrays(tmp_path):

@@ -73,9 +73,6 @@ class Shard:
             raise StateLostError
         return self.state[key]
 
-    def has_row_vector(self, key: object) -> bool:
-        return key in self._row_vectors
-
     def row_vector(self, key: object) -> RowVector:
         """One number for each row, 0 at first."""
         if key not in self._row_vectors:
@@ -94,24 +91,24 @@ class Shard:
         A group has about `group_rows` or more, so that a large result is worth its combining.
         Infinity makes one group, whose windows then come in order.
         """
-        hands = self._hands()
+        blocks = self._window_blocks()
         # A power of two divides evenly among most numbers of threads.
         most = 1 << max(1, int(self.source.rows / max(group_rows, 1)).bit_length() - 1)
-        count = min(len(hands), 1 if group_rows == np.inf else most)
-        groups = np.array_split(np.arange(len(hands)), count)
+        count = min(len(blocks), 1 if group_rows == np.inf else most)
+        groups = np.array_split(np.arange(len(blocks)), count)
         tickets, turn, totals = itertools.count(), threading.Condition(), list[Result]()
         combined, filled = 0, itertools.count(1)
 
         def windows(thread: int, group: Array, window: Window) -> Iterator[Window]:
             for number in group.tolist():
                 self.team.check()
-                for upcoming in hands[number + 1 : number + 2]:
+                for upcoming in blocks[number + 1 : number + 2]:
                     self.source.prefetch(upcoming)
-                window.fill(hands[number])
+                window.fill(blocks[number])
                 yield window
                 done = next(filled)
                 if thread == 0:
-                    self.job.advance(done / len(hands))
+                    self.job.advance(done / len(blocks))
 
         def work(thread: int) -> None:
             nonlocal combined
@@ -133,19 +130,19 @@ class Shard:
 
     def scan(self, compute: Callable[[Window], Result]) -> Generator[Result]:
         """`compute` of each window, in order. A result must not be a view of its window."""
-        hands, threads = self._hands(), self.team.size
+        blocks, threads = self._window_blocks(), self.team.size
 
         def work(number: int) -> Result:
-            for upcoming in hands[number + threads :][:1]:
+            for upcoming in blocks[number + threads :][:1]:
                 self.source.prefetch(upcoming)
             with self.windows.borrow() as window:
-                window.fill(hands[number])
+                window.fill(blocks[number])
                 return compute(window)
 
-        with closing(ordered_map(work, range(len(hands)), min(threads, len(hands)))) as results:
+        with closing(ordered_map(work, range(len(blocks)), min(threads, len(blocks)))) as results:
             for done, result in enumerate(results, 1):
                 yield result
-                self.job.advance(done / len(hands))
+                self.job.advance(done / len(blocks))
 
     @contextmanager
     def sample(self, size: int) -> Iterator[Window]:
@@ -168,7 +165,7 @@ class Shard:
         self.team.run(take_turns, len(items))
         return results
 
-    def _hands(self) -> list[Array]:
+    def _window_blocks(self) -> list[Array]:
         shape = WindowShape.within(self.source, self.footprint.window, self.footprint.row)
         return in_order(self.source.block_rows.size, shape.blocks)
 
@@ -206,7 +203,7 @@ def reserve_shard(
         resident = max(0, spare - row_bytes(footprint) * (not spills) - _ARENA_BYTES * threads)
         source.keep_resident(resident * wanted.repeats)
         _log.debug(
-            "For %s: %d threads, %d bytes for data in memory, and the rows' state %s.",
+            "For %s: %d threads, %d bytes to keep stored rows in memory, and the rows' state %s.",
             *(purpose, threads, resident, "on disk" if spills else "in memory"),
         )
         yield Shard(source, encode, job, footprint, threads, spills)

@@ -42,12 +42,14 @@ class Team:
     def __init__(self, size: int) -> None:
         self.size = size
         self.barrier = np.zeros(_LOCKS + size, np.intp)
-        self._helpers = ThreadPoolExecutor(max(1, size - 1), "snugfit")
+        # A pool each, since one pool may queue work while a thread only looks idle.
+        self._helpers = [ThreadPoolExecutor(1, "snugfit") for _ in range(size - 1)]
         self._errors: list[BaseException] = []
         self._stopping = threading.Lock()
 
     def close(self) -> None:
-        self._helpers.shutdown()
+        for helper in self._helpers:
+            helper.shutdown()
 
     def run(self, work: Callable[[int], None], most: int) -> None:
         """`work(thread)` on up to `most` threads. The first error stops them all, and is raised."""
@@ -60,7 +62,7 @@ class Team:
         futures = []
         try:
             for thread in range(1, threads):
-                futures.append(self._helpers.submit(self._guarded, work, thread))
+                futures.append(self._helpers[thread - 1].submit(self._guarded, work, thread))
             self._guarded(work, 0)
             wait(futures)
         except BaseException as error:

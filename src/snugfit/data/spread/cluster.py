@@ -110,7 +110,7 @@ class Cluster:
                         raise worker.LostError
             self.bytes_returned += len(result := peers.unwrap(reply.result()))
             return pickle.loads(result)
-        except Exception as error:
+        except BaseException as error:  # after Ctrl-C too, the workers must stop
             with self._job.budget.awaiting_others():
                 self._client.run(peers.abort, name, on_error="ignore")
             if isinstance(error, distributed.comm.CommClosedError | ConnectionError):

@@ -127,10 +127,17 @@ class Peers:
 
     async def _write(self, rank: int, message: dict[str, Any]) -> None:
         if rank not in self._comms:
-            self._comms[rank] = await self.worker.rpc.connect(self._call.addresses[rank])
+            self._comms[rank] = await self._connect(rank)
         await self._comms[rank].write(message)
 
+    async def _connect(self, rank: int) -> Any:
+        try:
+            return await self.worker.rpc.connect(self._call.addresses[rank])
+        except OSError as error:  # Dask's timeout is a bare one
+            raise ConnectionError(error) from None
+
     async def _ask(self, rank: int) -> bytes:
+        self.worker.rpc.reuse(self._call.addresses[rank], await self._connect(rank))
         peer = self.worker.rpc(self._call.addresses[rank])
         return unwrap(await peer.snugfit_serve(call=pickle.dumps(self._call), rank=rank))
 

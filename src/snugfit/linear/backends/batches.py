@@ -126,18 +126,20 @@ def begin(
             mean, norm = np.float64(features.means[k]), np.float64(features.norms[k])
             if norm == 0:
                 continue
-            weight, held = _weight(entry, slope), theta * given.curvature * norm * norm
+            weight, proximal = _weight(entry, slope), theta * given.curvature * norm * norm
             low, high = _zone(given, norm)
             model.moves[k] += weight - entry.frozen
             entry.frozen, entry.change = weight, 0
             if momentum >= 0:
-                new = weight + momentum * model.moves[k] * held / (held + _DAMPING * given.l2)
+                new = weight + momentum * model.moves[k] * proximal / (
+                    proximal + _DAMPING * given.l2
+                )
                 if low < high and weight * new <= 0:  # an L1 penalty stops a weight at 0
                     new = 0.0
                 model.slopes[k] = new * np.inf if new else min(max(slope, low), high)
                 entry.change, model.moves[k] = new - weight, 0
             # Rows are not centred, so a feature's square counts only as far as it varies.
-            root = norm / np.sqrt((norm * norm + given.rows * mean * mean) * (held + given.l2))
+            root = norm / np.sqrt((norm * norm + given.rows * mean * mean) * (proximal + given.l2))
             entry.response = root * (_RESTING if (weight == 0) & (low < high) else 1.0)
     meet(barrier, thread)
 
@@ -329,16 +331,16 @@ def _force(
         scale = tier.theta * given.curvature
         for k in _span(features, chunk):
             mean, norm = np.float64(features.means[k]), np.float64(features.norms[k])
-            held, (low, high) = scale * norm * norm, _zone(given, norm)
+            proximal, (low, high) = scale * norm * norm, _zone(given, norm)
             weight = _weight(model.table[k], model.slopes[k])
             slope, change = min(max(model.slopes[k], low), high), totals[k]
             model.correlations[k] = correlation = model.correlations[k] + change
             force = correlation - slope - given.l2 * weight
             totals[k] = level = (
-                weight * (held + given.l2) + slope + change + pace * force - mean * lag
+                weight * (proximal + given.l2) + slope + change + pace * force - mean * lag
             )
             if not given.fit_intercept:
-                beyond, rate = shrink(level, low, high), _rate(held + given.l2, norm)
+                beyond, rate = shrink(level, low, high), _rate(proximal + given.l2, norm)
                 moved += mean * (beyond * rate - weight)
                 yielding += mean * mean * rate * ((beyond != 0) | (weight != 0) | (low == high))
         model.partial[chunk, 0], model.partial[chunk, 1] = moved, yielding
@@ -353,14 +355,14 @@ def _rate(curvature: float, norm: float) -> float:
 def _along_mean(given: Constants, features: Features, model: Model, top: int, thread: int) -> Any:
     """The multiplier's change, and the rank-one term's weight."""
     scalars = model.scalars[thread]
-    held = model.tiers[thread, 0].theta * given.curvature * given.rows
+    proximal = model.tiers[thread, 0].theta * given.curvature * given.rows
     scalars.total += model.partial[0, 6]
     if given.fit_intercept:
-        return model.partial[0, 6] + scalars.total / given.batches, held
+        return model.partial[0, 6] + scalars.total / given.batches, proximal
     moved = yielding = 0.0
     for chunk in range(features.due[top]):
         moved, yielding = moved + model.partial[chunk, 0], yielding + model.partial[chunk, 1]
-    return held * moved / (1 + held * yielding), held
+    return proximal * moved / (1 + proximal * yielding), proximal
 
 
 @inlined
@@ -379,17 +381,17 @@ def _apply(
         moved = now = across = before = 0.0
         for k in _span(features, chunk):
             mean, norm = np.float64(features.means[k]), np.float64(features.norms[k])
-            stiff, (low, high) = scale * norm * norm + given.l2, _zone(given, norm)
+            curvature, (low, high) = scale * norm * norm + given.l2, _zone(given, norm)
             entry, level = model.table[k], totals[k] - mean * along[0]
             old, last = _weight(entry, model.slopes[k]), model.last[k]
-            new = shrink(level, low, high) * _rate(stiff, norm)
+            new = shrink(level, low, high) * _rate(curvature, norm)
             model.slopes[k] = level if new == 0 else new * np.inf
             entry.change, change = new - entry.frozen, new - old
             model.last[k], totals[k] = change, _offset(given, mean, norm)
             if low < high and (new == 0) != (old == 0):
                 entry.response *= _RESTING if new == 0 else 1 / _RESTING
-            moved, now = moved + mean * change, now + stiff * change * change
-            across, before = across + stiff * change * last, before + stiff * last * last
+            moved, now = moved + mean * change, now + curvature * change * change
+            across, before = across + curvature * change * last, before + curvature * last * last
         sums = model.partial[chunk]
         sums[2], sums[3], sums[4], sums[5] = moved, now, across, before
 

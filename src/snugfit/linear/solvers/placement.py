@@ -48,7 +48,7 @@ class Placement:
         self.backend = Backend()
         self.reason = "as asked"
         self._seconds_per_row = 0.0  # of the CPU's, that a GPU could save
-        self._elsewhere = Use("cpu", "", 0)
+        self._elsewhere = Use("cpu", "the workers choose for themselves", 0)
         self.host_bytes = 0  # that the GPU's libraries take of the limit
         if request.device == "cuda":
             check_device_limit(request.memory_limit)

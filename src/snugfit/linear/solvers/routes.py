@@ -34,7 +34,7 @@ def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> Rout
     if task.stalled:
         return Route(primal, "dual ascent was too slow")
     if problem.scores > 1:
-        return Route(primal, "a row has several scores")
+        return Route(primal, "there are three or more classes")
     if problem.penalty.is_absent:
         return Route(primal, "there is no penalty")
     if not problem.loss.is_smooth:

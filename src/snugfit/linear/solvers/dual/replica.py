@@ -45,6 +45,7 @@ class Replica:
         model, (coef, intercept, correlations, total) = self.model, iterate
         model.scalars[:], model.tiers["multiplier"] = (intercept, total, 0.0, intercept), 0
         if correlations is not None:
+            coef = coef * (self.features.norms > 0)  # batches never move such a weight
             model.table["frozen"], model.table["change"] = coef, 0
             model.correlations[:], model.last[:] = correlations, 0
             np.clip(correlations, self.given.low, self.given.high, out=model.slopes)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from snugfit.data.source import BLOCK_ROWS
 from snugfit.execution.columns import RowNorms, moments
 from snugfit.execution.executor import Runner
 from snugfit.execution.footprint import LEAST_WINDOW_BYTES, Footprint
@@ -25,7 +26,7 @@ from snugfit.runtime.checkpoint import Fill, State
 LEAST_WORKING_SET_BYTES = 1 * MB
 _ROW_BYTES, _SELECTING_ROW_BYTES = 80, 80  # in a window
 _TEMPORARY_BYTES = 3 * MB  # of a thread, for a piece of the rows or of the features
-_SORTED_FEATURE_BYTES, _COLUMN_BYTES = 12, 12
+_SORTED_FEATURE_BYTES, _COLUMN_BYTES, _BLOCK_BYTES = 12, 12, 88
 _HOST_BYTES_PER_DEVICE_BYTE = 3  # a working set has more state here, and may be in float64
 _LEAST_BATCHES, _LEAST_BATCH_ENTRIES = 128, 30_000  # a smaller batch spends its time at barriers
 # Data that cannot fill the batches is solved faster by sequential ascent, as one working set.
@@ -126,7 +127,7 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
     selects &= (
         backend.is_eager or room > 0 or subproblem.COLUMN_BYTES * columns < _MOST_FORCED_BYTES
     )
-    on_shard = replica.FEATURE_BYTES * features
+    on_shard = replica.FEATURE_BYTES * features + _BLOCK_BYTES * (source.rows // BLOCK_ROWS)
     on_thread = replica.THREAD_FEATURE_BYTES * features
     on_solver = 8 * columns * (1 + selects)  # a pass's reply, and a working set's proximal weights
     each = on_shard + on_thread + on_solver + selects * 2 * LEAST_WORKING_SET_BYTES
@@ -138,7 +139,7 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
     between = selects * subproblem.COLUMN_BYTES * columns or warm * 24 * columns
     room = max(0, room - count * each - between - _SORTED_FEATURE_BYTES * features)
     entry_bytes = source.layout.entry_bytes * source.entries
-    size = min(2 * room // 3 // working_set.COPIES, _HOST_BYTES_PER_DEVICE_BYTE * backend.room) // count
+    size = min(room // 3, _HOST_BYTES_PER_DEVICE_BYTE * backend.room) // count
     size = selects * min(
         max(size, LEAST_WORKING_SET_BYTES, source.read_bytes),
         working_set.ROW_BYTES * source.rows + entry_bytes,
