@@ -33,6 +33,7 @@ _LEAST_BATCHES, _LEAST_BATCH_ENTRIES = 128, 30_000  # a smaller batch spends its
 _SMALL_ENTRIES = _LEAST_BATCHES * _LEAST_BATCH_ENTRIES
 _L1_CURVATURE = 16  # an L1 penalty adds no curvature, so its fits gain from four times the batches
 _MOST_FORCED_BYTES = 16 * MB  # that a working set's vectors may add to the least limit
+_LEAST_ROUND_BYTES = 16 * MB  # each round needs a batch, and on a cluster each batch an exchange
 _ROUND_BYTES = 48 * MB  # more mixes a sorted file no better
 
 
@@ -123,20 +124,18 @@ def _batches(task: Task, workspace: Workspace) -> int:
 
 def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool, room: int) -> Plan:
     source, backend, columns = workspace.source, workspace.backend, workspace.source.features
-    # As a last resort, a wide fit does without a working set.
-    selects &= (
-        backend.is_eager or room > 0 or subproblem.COLUMN_BYTES * columns < _MOST_FORCED_BYTES
-    )
+    # A wide fit does without a working set if the limit has no room for its vectors.
+    vectors = subproblem.COLUMN_BYTES * columns
+    selects &= backend.is_eager or vectors < max(room - least_bytes(features), _MOST_FORCED_BYTES)
     on_shard = replica.FEATURE_BYTES * features + _BLOCK_BYTES * (source.rows // BLOCK_ROWS)
     on_thread = replica.THREAD_FEATURE_BYTES * features
     on_solver = 8 * columns * (1 + selects)  # a pass's reply, and a working set's proximal weights
     each = on_shard + on_thread + on_solver + selects * 2 * LEAST_WORKING_SET_BYTES
     count = min(len(tasks), max(1, room // 2 // each))
     count = min(count, max(1, backend.room // (2 * backend.least_for_rows(source))))
-    in_a_round = min(max(room // 4, LEAST_WINDOW_BYTES), _ROUND_BYTES)
     # A vector at a time goes to a checkpoint, or is summed for a warm start.
     warm = any(task.warm for task in tasks) or workspace.is_checkpointed
-    between = selects * subproblem.COLUMN_BYTES * columns or warm * 24 * columns
+    between = selects * vectors or warm * 24 * columns
     room = max(0, room - count * each - between - _SORTED_FEATURE_BYTES * features)
     entry_bytes = source.layout.entry_bytes * source.entries
     size = min(room // 3, _HOST_BYTES_PER_DEVICE_BYTE * backend.room) // count
@@ -145,7 +144,10 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
         working_set.ROW_BYTES * source.rows + entry_bytes,
     )
     row_bytes = _ROW_BYTES + selects * _SELECTING_ROW_BYTES
-    rounds = math.ceil(((24 + row_bytes) * source.rows + entry_bytes) / in_a_round)
+    whole = (24 + row_bytes) * source.rows + entry_bytes
+    least = max(LEAST_WINDOW_BYTES, min(whole // _LEAST_BATCHES + 1, _LEAST_ROUND_BYTES))
+    in_a_round = min(max(room // 4, least), _ROUND_BYTES)
+    rounds = math.ceil(whole / in_a_round)
     losses = list({type(task.problem.loss): task.problem.loss for task in tasks}.values())
     footprint = Footprint(
         row=row_bytes,

@@ -77,7 +77,7 @@ class Candidates:
 
         The threshold rises to that of the set, or to just below 0.
         """
-        self._prune(self._room)
+        self._prune()
         ranks, numbers, lengths = self._columns()
         moving = int((ranks >= 0).sum())
         most = min(capacity.rows, moving + max(moving, _LEAST_RESTING_ROWS))
