@@ -66,7 +66,7 @@ def test_a_fit_loses_little_by_going_on_in_another_number_of_batches(tmp_path):
 
     def fit(batches, weights=None, **settings):
         model = LogisticRegression(C=0.1, tol=1e-6, random_state=0, **settings)
-        with mock.patch.object(solver, "_batches", lambda *_: batches):
+        with mock.patch.multiple(solver, _batches=lambda *_: batches, _SMALL_ENTRIES=0):
             return model.fit(X, y, weights)
 
     unbroken = [fit(batches).report_ for batches in (128, 512)]
@@ -120,7 +120,7 @@ def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch)
 
 def test_killed_at_20_random_moments_a_fit_ends_at_the_same_optimum(tmp_path, cache_folder):
     data, folder = clicks.csv_file(tmp_path, 20_000), tmp_path / "saved"
-    options = ["train", data, "--target", "click", "--tol", "1e-10", "-C", "3", "--json"]
+    options = ["train", data, "--target", "click", "--tol", "1e-10", "-C", "10", "--json"]
     unbroken = json.loads(process.snugfit(*options, "--out", tmp_path / "a").checked().stdout)
     a_pass = unbroken["seconds_by_phase"]["solving"] / unbroken["passes"]
     assert unbroken["passes"] > 20

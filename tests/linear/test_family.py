@@ -187,7 +187,7 @@ def test_dual_ascent_hands_over_when_it_stalls_unless_memory_is_short(monkeypatc
 
     monkeypatch.setattr(driver, "open_newton", refuse)
     with pytest.warns(ConvergenceWarning, match="100 passes"):
-        model.fit(30 * X, y)
+        model.set_params(tol=1e-12).fit(30 * X, y)
     assert "a higher memory limit" in capsys.readouterr().err
 
 

@@ -16,10 +16,11 @@ from snugfit.runtime.kernels import inlined
 # A barrier is an array: how many threads meet there, how many have arrived, whether it is
 # broken, and then a lock for each thread. These are CPython's, which need no GIL.
 _SIZE, _ARRIVED, _BROKEN, _LOCKS = 0, 8, 16, 24  # a cache line each
-_SPINS = 20_000  # about 0.1 ms, which is what it costs to put a thread to sleep and to wake it
+_SPINS = 300  # about 0.1 ms, which is what it costs to put a thread to sleep and to wake it
 
 _acquire = types.ExternalFunction("PyThread_acquire_lock", types.intc(types.intp, types.intc))
 _release = types.ExternalFunction("PyThread_release_lock", types.void(types.intp))
+_yield_core = types.ExternalFunction("sched_yield", types.intc())
 
 
 def _python(name: str, result: Any, *arguments: Any) -> Any:
@@ -122,4 +123,5 @@ def meet(barrier: Array, thread: int) -> bool:
         spins = 0
         while not _acquire(barrier[_LOCKS + thread], np.intc(spins == _SPINS)):
             spins += 1
+            _yield_core()  # to the thread that is awaited, if there are more threads than cores
     return not _fetch_and_add(barrier, _BROKEN, 0)
