@@ -186,8 +186,10 @@ def test_dual_ascent_hands_over_when_it_stalls_unless_memory_is_short(monkeypatc
         raise snugfit.MemoryLimitError("no room", 1)
 
     monkeypatch.setattr(driver, "open_newton", refuse)
-    with pytest.warns(ConvergenceWarning, match="100 passes"):
-        model.set_params(tol=1e-12).fit(30 * X, y)
+    first, report = model.report_, model.fit(30 * X, y).report_
+    assert first.route_reason == "dual ascent was too slow"
+    assert (report.route, report.route_reason) == ("dual ascent", "no faster route has room")
+    assert report.objective == pytest.approx(first.objective, rel=1e-4)
     assert "a higher memory limit" in capsys.readouterr().err
 
 
