@@ -20,7 +20,7 @@ from snugfit.linear.solvers.newton.sharing import group_of
 from snugfit.linear.solvers.task import Task
 from snugfit.runtime.blas import BUFFER_BYTES
 
-_VECTORS = 8  # of a task's variables, beside those that L-BFGS remembers
+_VECTORS = 10  # of a task's variables, beside those that L-BFGS remembers
 _SURVEY_VECTORS = 4
 _LEAST_HISTORY, _MOST_HISTORY = 3, 40
 _ROW_BYTES, _SCORE_BYTES, _TASK_BYTES = 60, 120, 32  # in a window
