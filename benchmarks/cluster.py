@@ -17,6 +17,7 @@ import numpy as np
 import snugfit
 from benchmarks import clicks
 from benchmarks.table import print_table
+from benchmarks.threads import click_store
 from snugfit.memory import meter
 from snugfit.runtime.progress import PlainLines
 
@@ -66,9 +67,7 @@ def killing(folder: Path, rows: int) -> dict:
 
 def speed(folder: Path, rows: int, repeats: int) -> None:
     """From a store in the page cache. All processes have loaded their kernels."""
-    store, seconds, passes = folder / f"clicks-{rows}.store", {}, {}
-    if not store.exists():
-        snugfit.convert(snugfit.Dataset(clicks.libsvm_file(folder, rows)), out=store)
+    store, seconds, passes = click_store(folder, rows), {}, {}
     with cluster(2) as client:
         ways = {"One process with two threads": None, "Two workers": client}
         for _ in range(repeats + 1):

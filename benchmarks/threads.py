@@ -23,6 +23,13 @@ CORES = len(os.sched_getaffinity(0))
 FORCED = (16, 64)
 
 
+def click_store(folder: Path, rows: int) -> Path:
+    store = folder / f"clicks-{rows}.store"
+    if not store.exists():
+        snugfit.convert(snugfit.Dataset(clicks.libsvm_file(folder, rows)), out=store)
+    return store
+
+
 def fit(store: Path, threads: int) -> tuple[float, int, str]:
     """The seconds, the passes and a digest of the model's bits."""
     model = snugfit.LogisticRegression(C=0.1, memory_limit="+4GB", n_jobs=threads, random_state=0)
@@ -68,9 +75,7 @@ def serial_shares(store: Path) -> tuple[float, float]:
 
 
 def scaling(folder: Path, rows: int, repeats: int) -> None:
-    store = folder / f"clicks-{rows}.store"
-    if not store.exists():
-        snugfit.convert(snugfit.Dataset(clicks.libsvm_file(folder, rows)), out=store)
+    store = click_store(folder, rows)
     counts = sorted({CORES, *(1 << k for k in range(CORES.bit_length()))})
     runs, apart = {threads: [] for threads in counts}, []
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
