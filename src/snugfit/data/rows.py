@@ -147,7 +147,7 @@ def renumber(indices: Array, numbers: Array, out: Array) -> None:
     """out[k] = numbers[indices[k]]. `out` may be `indices`."""
     last = np.uint64(indices.size) - ONE
     for entry in range(np.uint64(indices.size)):
-        prefetch(numbers, np.uint64(indices[min(entry + _PREFETCHED_ENTRIES, last)]))
+        prefetch(numbers, np.uint64(indices[min(entry + np.uint64(512), last)]))
         out[entry] = numbers[unvectorised(np.uint64(indices[entry]))]
 
 

@@ -34,7 +34,7 @@ SCALARS = np.dtype([(name, "f8") for name in ("intercept", "total", "multiplier"
 TIER = np.dtype([(name, "f8") for name in ("theta", "multiplier", "now", "across", "before")])
 
 # How many rows ahead each load is asked for.
-_ROW_AHEAD, _ENTRIES_AHEAD, _TABLE_AHEAD = 12, 6, 2
+_ROW_AHEAD, _ENTRIES_AHEAD, _TABLE_AHEAD = 40, 24, 12
 # Successive changes that are this anticorrelated are an overshoot, and θ rises to stop it.
 _OVERSHOOT, _MOST_RISE = 0.7, 8.0
 _SAMPLES = 64  # of changes, that the correlation is taken over
