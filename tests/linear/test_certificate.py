@@ -78,7 +78,7 @@ def test_the_dual_bound_holds_for_duals_that_ignore_the_intercept(loss, seed):
     piece = Piece(coef[:, None], C * (duals @ X)[:, None], np.linalg.norm(X, axis=0))
     for intercept in (False, True):
         stated = Problem(LOSSES[loss](), C, intercept)
-        sums = group_sums(stated, rows, 0.5, are_slopes=False)
+        sums = group_sums(stated.loss, rows, 0.5, False, np.array([0, rows.costs.size]))[0]
         bounds[intercept] = certify(stated, sums, 0.5, lambda of: [of(piece)]).bounds.dual
     assert bounds[True] <= reference_optimum(loss, C, X, y, True) < bounds[False]
 

@@ -174,9 +174,7 @@ def test_a_formula_has_its_losss_gap_and_ascends(name):
     _apply[1,](numbers, given, FORMULAS[type(loss)], **device.LAUNCH)
     new, gaps = numbers[:2].double().cpu().numpy()
     np.testing.assert_allclose(gaps, row_gaps(loss, targets, scores, duals), 1e-4, 1e-4)
-    wanted = [
-        loss.step(loss, *each) for each in zip(targets, scores, duals, stiffness, strict=True)
-    ]
+    wanted = [loss.step(*each) for each in zip(targets, scores, duals, stiffness, strict=True)]
     np.testing.assert_allclose(new, wanted, 1e-4, 1e-4)
 
 

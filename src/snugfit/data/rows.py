@@ -13,7 +13,8 @@ from snugfit.runtime.kernels import inlined, kernel, prefetch, unvectorised
 ONE = np.uint64(1)
 _ENTRIES_PER_CACHE_LINE = np.uint64(16)
 _PREFETCHED_ENTRIES = np.uint64(64)  # the hardware follows a longer row by itself
-_SCORING_ROWS_AHEAD = 3
+# A weight is asked for so many entries before its use. On a server, 80 take twice the time.
+ENTRIES_AHEAD = np.uint64(512)
 
 
 class Rows(NamedTuple):
@@ -93,6 +94,12 @@ def _copy_range(source: Array | None, start: Any, count: Any, target: Any, at: A
 
 
 @inlined
+def rows_ahead(rows: Rows, count: int) -> int:
+    """How many of the first `count` rows have about ENTRIES_AHEAD entries between them."""
+    return 1 + int(ENTRIES_AHEAD * count / (rows.offsets[count] + 8 * count + 1))
+
+
+@inlined
 def prefetch_entries(rows: Rows, row: Any) -> None:
     _prefetch_range(rows.indices, rows.offsets[row], rows.offsets[row + ONE])
     _prefetch_range(rows.values, rows.offsets[row], rows.offsets[row + ONE])
@@ -126,29 +133,22 @@ def add_row(rows: Rows, row: Any, scale: float, weights: Array) -> None:
 @kernel
 def score_rows(rows: Rows, weights: Array, intercept: float, out: Array) -> None:
     """out[i] = xᵢ·w + b, for as many rows as `out` has."""
+    ahead = rows_ahead(rows, out.size)
     for row in range(out.size):
-        if row + _SCORING_ROWS_AHEAD < out.size:
-            prefetch_weights(rows, np.uint64(row + _SCORING_ROWS_AHEAD), weights)
+        if row + ahead < out.size:
+            prefetch_weights(rows, np.uint64(row + ahead), weights)
         out[row] = dot_and_square(rows, np.uint64(row), weights)[0] + intercept
 
 
 @kernel
 def sum_rows(rows: Rows, scales: Array, out: Array) -> None:
     """out += Σ scaleᵢ xᵢ, for as many rows as there are `scales`."""
+    ahead = rows_ahead(rows, scales.size)
     for row in range(scales.size):
-        if row + _SCORING_ROWS_AHEAD < scales.size:
-            prefetch_weights(rows, np.uint64(row + _SCORING_ROWS_AHEAD), out)
+        if row + ahead < scales.size and scales[row + ahead] != 0:
+            prefetch_weights(rows, np.uint64(row + ahead), out)
         if scales[row] != 0:
             add_row(rows, np.uint64(row), scales[row], out)
-
-
-@kernel
-def renumber(indices: Array, numbers: Array, out: Array) -> None:
-    """out[k] = numbers[indices[k]]. `out` may be `indices`."""
-    last = np.uint64(indices.size) - ONE
-    for entry in range(np.uint64(indices.size)):
-        prefetch(numbers, np.uint64(indices[min(entry + np.uint64(512), last)]))
-        out[entry] = numbers[unvectorised(np.uint64(indices[entry]))]
 
 
 @kernel

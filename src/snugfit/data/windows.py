@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.rows import renumber
+from snugfit.data.runs import join_renumbered, join_runs
 from snugfit.data.source import LOCATED_BYTES, Runs, Source
-from snugfit.memory.arrays import Array, join_runs
+from snugfit.memory.arrays import Array
 
 LabelEncoder = Callable[[Array], Array]
 
@@ -103,13 +103,12 @@ class Window(LabelWindow):
     def __init__(self, source: Source, shape: WindowShape, encode: LabelEncoder | None) -> None:
         super().__init__(source, shape, encode)
         self.rows = self._buffer = source.layout.allocate(shape.rows, shape.entries)
+        self._numbers: Array | None = None
 
-    def renumber(self, numbers: Array) -> None:
-        """Replace each sparse entry's column by its entry in `numbers`."""
-        indices, out = self.rows.indices, self._buffer.indices
-        if indices is not None and out is not None:
-            renumber(indices[: self.rows.offsets[self.count]], numbers, out)
-            self.rows = self.rows._replace(indices=out)
+    def fill(self, blocks: Array, numbers: Array | None = None) -> None:
+        """Given `numbers`, each sparse entry's column is replaced by its entry there."""
+        self._numbers = numbers
+        super().fill(blocks)
 
     def _read(self) -> None:
         numbers, source = self.blocks.tolist(), self._source
@@ -122,28 +121,37 @@ class Window(LabelWindow):
         for runs in source.locate(self.blocks) if numbers else ():
             self._copy(runs, self.bounds[done : (done := done + runs.starts.shape[1]) + 1])
             del runs  # before the next are read
-        if self.rows.indices is not None and source.first_index:
-            self.rows.indices[: self.rows.offsets[self.count]] -= np.uint32(source.first_index)
 
     def _copy(self, runs: Runs, bounds: Array) -> None:
-        (offsets, *entries, labels, weights), starts = runs
+        (offsets, indices, values, labels, weights), starts = runs
         own, counts = self._buffer.offsets.view(np.int64), np.diff(bounds)
         rows, first = slice(bounds[0], bounds[-1]), own[bounds[0]]
         ends = own[1:][rows]
         if offsets is None:
             ends[:] = np.arange(bounds[0] + 1, bounds[-1] + 1) * self._source.features
         else:
-            join_runs(offsets, starts[0] + 1, counts, ends)
+            ends[:] = join_runs(offsets, starts[0] + 1, counts)
             before = offsets[starts[0]].astype(np.int64)
             sizes = ends[bounds[1:] - bounds[0] - 1] - before
             ends += (first + sizes.cumsum() - sizes - before).repeat(counts)
-        for array, at, out in zip(entries, starts[1:3], self._buffer[1:], strict=True):
-            if out is not None and array is None:
-                out[first : ends[-1]] = 1
-            elif out is not None and array is not None:
-                join_runs(array, at, np.diff(own[bounds]), out[first : ends[-1]])
+        entries, sizes = slice(first, ends[-1]), np.diff(own[bounds])
+        if indices is not None and (out := self._buffer.indices) is not None:
+            self._copy_indices(indices, starts[1], sizes, out[entries])
+        if (out := self._buffer.values) is not None and values is None:
+            out[entries] = 1
+        elif out is not None and values is not None:
+            join_runs(values, starts[2], sizes, out[entries])
         labels, weights = (
             None if array is None else join_runs(array, at, counts)
             for array, at in zip((labels, weights), starts[3:], strict=True)
         )
         self._copy_labels(labels, weights, rows)
+
+    def _copy_indices(self, indices: Array, starts: Array, sizes: Array, out: Array) -> None:
+        first = self._source.first_index or 0
+        if self._numbers is not None:
+            join_renumbered(indices, starts, sizes, self._numbers, first, out)
+            return
+        join_runs(indices, starts, sizes, out.view(np.int32) if indices.dtype == np.int32 else out)
+        if first:
+            out -= np.uint32(first)

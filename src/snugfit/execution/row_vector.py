@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from snugfit.data.runs import copy_runs, join_runs
 from snugfit.data.source import Source
 from snugfit.data.windows import Window
 from snugfit.memory.arrays import Array
-from snugfit.memory.spill import ResidentVector, SpilledVector, Vector
+from snugfit.memory.spill import SpilledVector
 
 
 class RowVector:
@@ -16,42 +17,55 @@ class RowVector:
     def __init__(self, source: Source, spill_dir: Path | None) -> None:
         self._source = source
         self._starts = source.block_rows.cumsum() - source.block_rows
-        self._vector: Vector = (
-            SpilledVector(source.rows, spill_dir) if spill_dir else ResidentVector(source.rows)
-        )
+        self._file = SpilledVector(source.rows, spill_dir) if spill_dir else None
+        self._values = np.zeros(0 if spill_dir else source.rows)
 
     def close(self) -> None:
-        self._vector.close()
+        del self._values
+        if self._file:
+            self._file.close()
 
     def read(self, window: Window) -> Array:
-        values = np.empty(window.count)
-        self._vector.read_runs(self._starts[window.blocks], window.bounds, values)
-        return values
+        return self._read(window.blocks)
 
     def write(self, window: Window, values: Array) -> None:
-        self._vector.write_runs(self._starts[window.blocks], window.bounds, values)
+        self._write(window.blocks, values)
 
     def get(self, row_numbers: Array) -> Array:
         """Those of ascending rows, numbered as in the whole data. Another shard's are 0."""
         values = np.zeros(row_numbers.size)
         for block, part, places in self._by_block(row_numbers):
-            values[part] = self._of_block(block)[places]
+            values[part] = self._read(block)[places]
         return values
 
     def set(self, row_numbers: Array, values: Array) -> None:
         for block, part, places in self._by_block(row_numbers):
-            whole = self._of_block(block)
+            whole = self._read(block)
             whole[places] = values[part]
-            self._vector.write(int(self._starts[block]), whole)
+            self._write(block, whole)
 
-    def _of_block(self, block: int) -> Array:
-        self._vector.read(int(self._starts[block]), out := np.empty(self._source.block_rows[block]))
-        return out
+    def _read(self, blocks: Array) -> Array:
+        starts, sizes = self._starts[blocks], self._source.block_rows[blocks]
+        if not self._file:
+            return join_runs(self._values, starts, sizes)
+        values = np.empty(sizes.sum())
+        for start, part in zip(starts.tolist(), np.split(values, sizes.cumsum()), strict=False):
+            self._file.read(start, part)
+        return values
 
-    def _by_block(self, row_numbers: Array) -> list[tuple[int, slice, Array]]:
+    def _write(self, blocks: Array, values: Array) -> None:
+        starts, sizes = self._starts[blocks], self._source.block_rows[blocks]
+        values = np.ascontiguousarray(values, np.float64).reshape(sizes.sum())
+        if not self._file:
+            copy_runs(values, sizes.cumsum() - sizes, self._values, starts, sizes)
+            return
+        for start, part in zip(starts.tolist(), np.split(values, sizes.cumsum()), strict=False):
+            self._file.write(start, part)
+
+    def _by_block(self, row_numbers: Array) -> list[tuple[Array, slice, Array]]:
         firsts = self._source.first_rows
         starts, ends = np.searchsorted(row_numbers, [firsts, firsts + self._source.block_rows])
         return [
-            (block, part := slice(starts[block], ends[block]), row_numbers[part] - firsts[block])
-            for block in np.flatnonzero(starts < ends).tolist()
+            (np.array([k]), part := slice(starts[k], ends[k]), row_numbers[part] - firsts[k])
+            for k in np.flatnonzero(starts < ends).tolist()
         ]

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.data.runs import load_run_kernels
 from snugfit.data.source import Source
 from snugfit.data.windows import LabelEncoder, Window, WindowShape, in_order, reading_bytes
 from snugfit.execution.footprint import Footprint
@@ -179,8 +180,9 @@ def reserve_shard(
     Threads, row vectors in memory, and then data in memory get what room is left.
     """
     wanted = footprints[0]
-    if wanted.load_kernels:
-        with job.loading_kernels():
+    with job.loading_kernels():
+        load_run_kernels()
+        if wanted.load_kernels:
             wanted.load_kernels(source)
 
     def cost(footprint: Footprint, threads: int) -> int:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from snugfit.data.rows import renumber
 from snugfit.data.windows import Window, shuffled
 from snugfit.execution.shard import Shard
 from snugfit.memory.arrays import Array
@@ -47,7 +46,6 @@ class Stepper(Protocol):
 
 def load_sweep_kernels() -> None:
     nothing = np.empty(0, np.int64)
-    renumber(*np.empty((3, 0), np.uint32))
     _assign(np.zeros(1, np.int64), nothing, nothing, np.zeros(1, np.int64))
     _meet(np.ones(32, np.intp), 0)  # a broken barrier
 
@@ -74,8 +72,7 @@ def sweep(shard: Shard, steppers: list[Stepper], batches: int, seed: int, number
                 team.check()
                 for upcoming in rounds[number + 1 : number + 2]:
                     source.prefetch(upcoming[thread::threads])
-                window.fill(blocks[thread::threads])
-                window.renumber(numbers)
+                window.fill(blocks[thread::threads], numbers)
                 order, bounds = np.empty(window.count, np.int64), np.empty(per_round + 1, np.int64)
                 _assign(window.bounds, keys[window.blocks], order, bounds)
                 share = Share(team.barrier, thread, number * per_round, order, bounds)

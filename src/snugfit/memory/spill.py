@@ -1,4 +1,4 @@
-"""Long vectors that live in memory or, when it is short, in a file that vanishes with them."""
+"""Long vectors in a file that vanishes with them, for when memory is short."""
 
 import errno
 import os
@@ -6,14 +6,11 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import pairwise
 from pathlib import Path
-from typing import Protocol
 
-import numpy as np
 import platformdirs
 
-from snugfit.memory.arrays import Array, join_runs
+from snugfit.memory.arrays import Array
 from snugfit.memory.limits import format_size
 
 
@@ -30,44 +27,11 @@ def write_at(descriptor: int, data: memoryview, at: int) -> None:
         rest, at = rest[written:], at + written
 
 
-class Vector(Protocol):
-    """Starts as zeros. Threads may read and write separate ranges at once."""
+class SpilledVector:
+    """Items of eight bytes in a file that has no name, so not even a kill leaves it behind.
 
-    def read(self, start: int, out: Array) -> None: ...
-
-    def write(self, start: int, values: Array) -> None: ...
-
-    def read_runs(self, starts: Array, bounds: Array, out: Array) -> None:
-        """Run k is from starts[k] on here, and from bounds[k] to bounds[k + 1] in `out`."""
-        for start, (low, high) in zip(starts.tolist(), pairwise(bounds.tolist()), strict=True):
-            self.read(start, out[low:high])
-
-    def write_runs(self, starts: Array, bounds: Array, values: Array) -> None:
-        for start, (low, high) in zip(starts.tolist(), pairwise(bounds.tolist()), strict=True):
-            self.write(start, values[low:high])
-
-    def close(self) -> None: ...
-
-
-class ResidentVector(Vector):
-    def __init__(self, length: int) -> None:
-        self._values = np.zeros(length)
-
-    def read(self, start: int, out: Array) -> None:
-        out[:] = self._values[start : start + out.size]
-
-    def write(self, start: int, values: Array) -> None:
-        self._values[start : start + values.size] = values
-
-    def read_runs(self, starts: Array, bounds: Array, out: Array) -> None:
-        join_runs(self._values, starts, np.diff(bounds), out)
-
-    def close(self) -> None:
-        del self._values
-
-
-class SpilledVector(Vector):
-    """Items of eight bytes in a file that has no name, so not even a kill leaves it behind."""
+    They start as zeros. Threads may read and write separate ranges at once.
+    """
 
     def __init__(self, length: int, folder: Path) -> None:
         self._folder = folder

@@ -14,7 +14,7 @@ from llvmlite import ir
 from llvmlite.binding import ffi
 from numba.core import cgutils, event, types
 from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 from snugfit.runtime.forks import wait_for_compiler
 from snugfit.runtime.kernel_cache import KernelCache
@@ -34,7 +34,7 @@ def _kernel_sources_digest() -> str:
     digest = hashlib.sha256(Path(__file__).read_bytes())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if any(mark in source for mark in (b"@kernel", b"@inlined", b"@exact", b"@overload")):
+        if any(mark in source for mark in (b"@kernel", b"@inlined", b"@exact", b"def step(")):
             digest.update(source)
     return digest.hexdigest()[:12]
 
@@ -60,6 +60,20 @@ def inlined(function: Function, **others: Any) -> Function:
 def exact(function: Function) -> Function:
     """As `inlined`, for arithmetic that must be done just as it is written."""
     return inlined(function, fastmath=False)
+
+
+def in_kernels(function: Function, choose: Callable[..., Callable[..., Any]]) -> Function:
+    """Let kernels call `function`. They run, just as it is written, `choose(*argument_types)`."""
+    overload(function, _OPTIONS | {"fastmath": False, "forceinline": True}, strict=False)(choose)
+    return function
+
+
+def compiled_method(name: str) -> Callable[..., Any]:
+    """For kernels to call a named tuple's method. Choosing by type keeps them in the disk cache."""
+    return in_kernels(
+        lambda owner, *numbers: getattr(owner, name)(*numbers),
+        lambda owner, *_: getattr(owner.instance_class, name),
+    )
 
 
 @inlined

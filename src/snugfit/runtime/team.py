@@ -11,12 +11,14 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from snugfit.memory.arrays import Array
+from snugfit.memory.system import usable_cores
 from snugfit.runtime.kernels import inlined
 
-# A barrier is an array: how many threads meet there, how many have arrived, whether it is
-# broken, and then a lock for each thread. These are CPython's, which need no GIL.
-_SIZE, _ARRIVED, _BROKEN, _LOCKS = 0, 8, 16, 24  # a cache line each
-_SPINS = 300  # about 0.1 ms, which is what it costs to put a thread to sleep and to wake it
+# A barrier is an array: how many threads meet there, how long they spin, how many have arrived,
+# whether it is broken, and then a lock for each thread. These are CPython's, which need no GIL.
+_SIZE, _PATIENCE, _ARRIVED, _BROKEN, _LOCKS = 0, 1, 8, 16, 24  # what changes has its own cache line
+# About 2 ms. A virtual machine can take a tenth of that to wake a thread that has gone to sleep.
+_SPINS = 6000
 
 _acquire = types.ExternalFunction("PyThread_acquire_lock", types.intc(types.intp, types.intc))
 _release = types.ExternalFunction("PyThread_release_lock", types.void(types.intp))
@@ -56,7 +58,7 @@ class Team:
         """`work(thread)` on up to `most` threads. The first error stops them all, and is raised."""
         threads, self._errors = max(1, min(self.size, most)), []
         self.barrier[:] = 0
-        self.barrier[_SIZE] = threads
+        self.barrier[[_SIZE, _PATIENCE]] = threads, _SPINS * (threads <= usable_cores())
         for thread in range(threads):
             self.barrier[_LOCKS + thread] = lock = _allocate_lock()
             _acquire_lock(lock, 0)
@@ -121,7 +123,7 @@ def meet(barrier: Array, thread: int) -> bool:
                 _release(barrier[_LOCKS + other])
     else:
         spins = 0
-        while not _acquire(barrier[_LOCKS + thread], np.intc(spins == _SPINS)):
+        while not _acquire(barrier[_LOCKS + thread], np.intc(spins == barrier[_PATIENCE])):
             spins += 1
-            _yield_core()  # to the thread that is awaited, if there are more threads than cores
+            _yield_core()  # to the thread that is awaited, if other programs have the cores
     return not _fetch_and_add(barrier, _BROKEN, 0)

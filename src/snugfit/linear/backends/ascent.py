@@ -14,6 +14,7 @@ from snugfit.data.rows import (
     dot_and_square,
     prefetch_entries,
     prefetch_weights,
+    rows_ahead,
     value_of,
 )
 from snugfit.linear.objective.loss import step
@@ -21,8 +22,6 @@ from snugfit.linear.objective.problem import Problem
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined, kernel, prefetch, shrink
 
-# How many rows ahead each load is asked for. Each one needs the result of the one before.
-_ROW_AHEAD, _ENTRIES_AHEAD, _WEIGHTS_AHEAD = 12, 6, 2
 # Later rows undo part of each step, so a longer one saves passes. Above 0.5, it still ascends.
 _CURVATURE_SHARE = 0.7
 _TWO = np.uint64(2)
@@ -129,15 +128,14 @@ def _prefetch_table(rows: Rows, row: Any, table: Array, zone: Zone) -> None:
 
 
 @inlined
-def _prefetch_ahead(batch: Batch, order: Array, place: int, table: Array, zone: Zone) -> None:
-    if place + _ROW_AHEAD < order.size:
-        row = np.uint64(order[place + _ROW_AHEAD])
-        prefetch(batch.rows.offsets, row)
-        prefetch(batch.targets, row)
-        prefetch(batch.weights, row)
-        prefetch(batch.duals, row)
-        prefetch_entries(batch.rows, np.uint64(order[place + _ENTRIES_AHEAD]))
-        _prefetch_table(batch.rows, np.uint64(order[place + _WEIGHTS_AHEAD]), table, zone)
+def _prefetch_ahead(batch: Batch, order: Array, place: int, ahead: int) -> None:
+    """Each load needs the result of the one before."""
+    row = np.uint64(order[min(place + 3 * ahead, order.size - 1)])
+    prefetch(batch.rows.offsets, row)
+    prefetch(batch.targets, row)
+    prefetch(batch.weights, row)
+    prefetch(batch.duals, row)
+    prefetch_entries(batch.rows, np.uint64(order[min(place + 2 * ahead, order.size - 1)]))
 
 
 @kernel
@@ -153,9 +151,10 @@ def _ascend(
 ) -> float:
     """For a row of weight u: a' = step(y, x·w + b, a), and (v, b) += C u (a' - a) (x, stride)."""
     rows, targets, weights, duals = batch
-    total = 0.0
+    total, ahead = 0.0, rows_ahead(rows, duals.size)
     for place in range(order.size):
-        _prefetch_ahead(batch, order, place, table, zone)
+        _prefetch_ahead(batch, order, place, ahead)
+        _prefetch_table(rows, np.uint64(order[min(place + ahead, order.size - 1)]), table, zone)
         row = np.uint64(order[place])
         weight = weights[row]
         if weight == 0:
@@ -179,7 +178,7 @@ def _ascend(
 @kernel
 def _live_scores(rows: Rows, table: Array, zone: Zone, intercept: float, out: Array) -> None:
     """out[i] = xᵢ·w + b, for as many rows as `out` has."""
+    ahead = rows_ahead(rows, out.size)
     for row in range(out.size):
-        if row + _WEIGHTS_AHEAD < out.size:
-            _prefetch_table(rows, np.uint64(row + _WEIGHTS_AHEAD), table, zone)
+        _prefetch_table(rows, np.uint64(min(row + ahead, out.size - 1)), table, zone)
         out[row] = _read(rows, np.uint64(row), table, zone)[0] + intercept

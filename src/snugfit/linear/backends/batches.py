@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.rows import ONE, Rows, column_of, prefetch_entries, value_of
+from snugfit.data.rows import ONE, Rows, column_of, prefetch_entries, rows_ahead, value_of
 from snugfit.execution.sweep import Share
 from snugfit.linear.backends.ascent import Batch
 from snugfit.linear.objective.loss import step
@@ -33,8 +33,7 @@ SCALARS = np.dtype([(name, "f8") for name in ("intercept", "total", "multiplier"
 # successive changes, in the metric.
 TIER = np.dtype([(name, "f8") for name in ("theta", "multiplier", "now", "across", "before")])
 
-# How many rows ahead each load is asked for.
-_ROW_AHEAD, _ENTRIES_AHEAD, _TABLE_AHEAD = 40, 24, 12
+_TILE = 64  # rows, whose entries stay in the CPU's cache from their scores to their sums
 # Successive changes that are this anticorrelated are an overshoot, and θ rises to stop it.
 _OVERSHOOT, _MOST_RISE = 0.7, 8.0
 _SAMPLES = 64  # of changes, that the correlation is taken over
@@ -165,16 +164,17 @@ def advance(
 ) -> None:
     """See `Stepper.advance`. `scores` become those of the frozen weights."""
     barrier, thread = share.barrier, share.thread
-    scratch = np.empty((2, batch.duals.size))
+    scratch, ahead = np.empty((2, _TILE)), rows_ahead(batch.rows, batch.duals.size)
     for stage in range(start, end):
         number = stage // 2
         top = _top_tier(number)
         if stage % 2 == 0:
-            place = number - share.first_batch
-            order = share.order[share.bounds[place] : share.bounds[place + 1]]
-            _score(batch, order, model.table, scores, scratch)
-            _step(loss, given, batch, order, model.scalars[thread].intercept, scores, scratch)
-            _scatter(batch.rows, order, scratch[0], model.sums[thread])
+            place, intercept = number - share.first_batch, model.scalars[thread].intercept
+            for first in range(share.bounds[place], share.bounds[place + 1], _TILE):
+                order, count = share.order[first:], min(_TILE, share.bounds[place + 1] - first)
+                _score(batch.rows, order, count, ahead, model.table, scores, scratch)
+                _step(loss, given, batch, order[:count], intercept, scores, scratch)
+                _scatter(batch.rows, order, ahead, scratch[0, :count], model.sums[thread])
             if not meet(barrier, thread):
                 return
             _collect(given, features, model, top, team_size(barrier), thread)
@@ -199,13 +199,9 @@ def _top_tier(batch: int) -> int:
 
 
 @inlined
-def _lead(rows: Rows, order: Array, place: int) -> Any:
-    """Start loading later rows. Returns how far a soon one's entries are from this row's."""
-    if place + _ROW_AHEAD >= order.size:
-        return np.uint64(0)
-    prefetch(rows.offsets, np.uint64(order[place + _ROW_AHEAD]))
-    prefetch_entries(rows, np.uint64(order[place + _ENTRIES_AHEAD]))
-    row, soon = np.uint64(order[place]), np.uint64(order[place + _TABLE_AHEAD])
+def _lead(rows: Rows, order: Array, place: int, ahead: int) -> Any:
+    """How far the entries of a row that comes soon are from this row's."""
+    row, soon = np.uint64(order[place]), np.uint64(order[min(place + ahead, order.size - 1)])
     # This row may be the longer, and must not lead past the later of the two.
     length = rows.offsets[row + ONE] - rows.offsets[row]
     return (
@@ -220,11 +216,14 @@ def _prefetch_column(indices: Array | None, entry: Any, array: Array) -> None:
 
 
 @inlined
-def _score(batch: Batch, order: Array, table: Array, scores: Array, out: Array) -> None:
+def _score(
+    rows: Rows, order: Array, count: int, ahead: int, table: Array, scores: Array, out: Array
+) -> None:
     """Each row's frozen score, and in `out` the live one's change and its response to the row."""
-    rows = batch.rows
-    for place in range(order.size):
-        row, lead = np.uint64(order[place]), _lead(rows, order, place)
+    for place in range(count):
+        prefetch(rows.offsets, np.uint64(order[min(place + 3 * ahead, order.size - 1)]))
+        prefetch_entries(rows, np.uint64(order[min(place + 2 * ahead, order.size - 1)]))
+        row, lead = np.uint64(order[place]), _lead(rows, order, place, ahead)
         start, frozen, change, response = rows.offsets[row], 0.0, np.float32(0), np.float32(0)
         for entry in range(start, rows.offsets[row + ONE]):
             _prefetch_column(rows.indices, entry + lead, table)
@@ -268,13 +267,13 @@ def _term(values: Array | None, entry: Any, scale: float) -> float:
 
 
 @inlined
-def _scatter(rows: Rows, order: Array, scales: Array, all_sums: Array) -> None:
+def _scatter(rows: Rows, order: Array, ahead: int, scales: Array, all_sums: Array) -> None:
     sums, (_, indices, values) = all_sums[1:], rows
-    for place in range(order.size):
+    for place in range(scales.size):
         if scales[place] == 0:
             continue
-        row, scale, lead = np.uint64(order[place]), untied(scales[place]), _lead(rows, order, place)
-        start, end = rows.offsets[row], rows.offsets[row + ONE]
+        row, lead = np.uint64(order[place]), _lead(rows, order, place, ahead)
+        start, end, scale = rows.offsets[row], rows.offsets[row + ONE], untied(scales[place])
         all_sums[0], rest = all_sums[0] + scale, start
         # Four columns are read before any is written: a load waits for earlier stores' places.
         while indices is not None and rest + _FOUR <= end:

@@ -15,17 +15,17 @@ things are bounded and not computed.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 
 from snugfit.linear.objective.bounds import SUM_ROUNDING, Bounds
-from snugfit.linear.objective.loss import Slopes, row_gaps
+from snugfit.linear.objective.loss import Slopes, dual_value, value
 from snugfit.linear.objective.penalty import inner
 from snugfit.linear.objective.problem import Problem
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import kernel
+from snugfit.runtime.kernels import exact, kernel
 
 _CORRELATION_ROUNDING = 1e-13  # of ‖x - mean‖ ‖C a‖. Sums of Unix times lose a fifth of that
 
@@ -55,27 +55,45 @@ class Certified(NamedTuple):
     smoothing_gap: float  # the part of the gap that is due to smoothing a loss
 
 
-def load_certificate_kernel() -> None:
-    nothing, none = np.empty(0), np.empty(0, np.int64)
-    _add_by_group(none, none, nothing, (nothing,) * 3, np.empty((0, 0)), np.empty((0, 0, 0)))
+def load_certificate_kernels(problem: Problem) -> None:
+    rows, no_scores = Scored(*np.empty((4, 0))), np.empty((0, problem.scores))
+    slopes = Slopes(no_scores, no_scores, rows.scores)
+    add_slopes(problem, rows, slopes, 0.5, empty_sums(problem))
 
 
-def group_sums(
-    problem: Problem, rows: Scored, probe: float, *, are_slopes: bool, parts: Array | None = None
-) -> Array:
+@kernel
+def group_sums(loss: Any, rows: Scored, probe: float, are_slopes: bool, parts: Array) -> Array:
     """A row for each group: its gaps at a shrinkage of 0, `probe` and 1; its duals; their squares.
 
     The gap at a shrinkage of 1 is the loss, and that at 0 is 0 for duals that `are_slopes`.
-    Given the bounds of `parts` of the rows, there is such a table for each.
+    There is such a table for each part of the rows, and `parts` has their bounds.
     """
-    loss, (targets, costs, scores, duals) = problem.loss, rows
-    values = loss.value(targets, scores)
-    probed = row_gaps(loss, targets, scores, (1 - probe) * duals, values)
-    gaps = np.zeros(values.size) if are_slopes else row_gaps(loss, targets, scores, duals, values)
-    bounds = np.array([0, values.size]) if parts is None else parts
-    sums, by_score = np.zeros((bounds.size - 1, 2, 5)), np.ascontiguousarray(duals[:, np.newaxis])
-    _add_by_group(1 * (duals < 0), bounds, costs, (gaps, probed, values), by_score, sums)
-    return sums[0] if parts is None else sums
+    out = np.zeros((parts.size - 1, 2, 5))
+    for part in range(parts.size - 1):
+        some = slice(parts[part], parts[part + 1])
+        targets, costs, scores, duals = rows[0][some], rows[1][some], rows[2][some], rows[3][some]
+        terms = np.zeros((5, costs.size))
+        for row in range(costs.size):
+            target, score, dual = targets[row], scores[row], duals[row]
+            terms[2, row] = whole = value(loss, target, score)
+            terms[1, row] = _gap(loss, target, score, (1 - probe) * dual, whole)
+        for row in range(0 if are_slopes else costs.size):
+            terms[0, row] = _gap(loss, targets[row], scores[row], duals[row], terms[2, row])
+        for row in range(costs.size):
+            terms[3, row], terms[4, row] = duals[row], costs[row] * duals[row] * duals[row]
+        for k in range(5):
+            above = below = 0.0
+            for row in range(costs.size):
+                term = costs[row] * terms[k, row]
+                above += term if (costs[row] > 0) & ~(duals[row] < 0) else 0.0
+                below += term if (costs[row] > 0) & (duals[row] < 0) else 0.0
+            out[part, 0, k], out[part, 1, k] = above, below
+    return out
+
+
+@exact
+def _gap(loss: Any, target: float, score: float, dual: float, value: float) -> float:
+    return value - dual_value(loss, target, dual) + dual * score
 
 
 def empty_sums(problem: Problem) -> Array:
@@ -85,11 +103,13 @@ def empty_sums(problem: Problem) -> Array:
 def add_slopes(problem: Problem, rows: Scored, slopes: Slopes, probe: float, out: Array) -> None:
     """Add the `group_sums` of these rows. With several scores, a group is a class."""
     if problem.scores == 1:
-        out += group_sums(problem, rows, probe, are_slopes=problem.loss.is_smooth)
+        rows, whole = Scored(*map(np.ascontiguousarray, rows)), np.array([0, rows.costs.size])
+        out += group_sums(problem.loss, rows, probe, problem.loss.is_smooth, whole)[0]
         return
     classes, values = rows.targets.astype(np.int64), np.asarray(slopes.smoothed)
-    gaps = np.zeros(classes.size), problem.loss.shrunk_gaps(values, probe), values
-    _add_by_group(classes, np.array([0, classes.size]), rows.costs, gaps, rows.duals, out[None])
+    _add_by_class(
+        classes, rows.costs, problem.loss.shrunk_gaps(values, probe), values, slopes.duals, out
+    )
 
 
 def next_probe(certified: Certified) -> float:
@@ -164,17 +184,15 @@ def _balancing(masses: Array) -> Array:
 
 
 @kernel
-def _add_by_group(
-    groups: Array, bounds: Array, costs: Array, gaps: tuple[Array, ...], duals: Array, out: Array
+def _add_by_class(
+    classes: Array, costs: Array, probed: Array, values: Array, duals: Array, out: Array
 ) -> None:
     scores = duals.shape[1]
-    for part in range(bounds.size - 1):
-        for row in range(bounds[part], bounds[part + 1]):
-            cost, group = costs[row], groups[row]
-            if cost > 0:
-                for k in range(3):
-                    out[part, group, k] += cost * gaps[k][row]
-                for k in range(scores):
-                    dual = cost * duals[row, k]
-                    out[part, group, 3 + k] += dual
-                    out[part, group, 3 + scores + k] += dual * dual
+    for row in range(costs.size):
+        cost, group = costs[row], classes[row]
+        if cost > 0:
+            out[group, 1] += cost * probed[row]
+            out[group, 2] += cost * values[row]
+            for k in range(scores):
+                out[group, 3 + k] += cost * duals[row, k]
+                out[group, 3 + scores + k] += (cost * duals[row, k]) ** 2

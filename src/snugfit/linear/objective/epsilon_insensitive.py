@@ -7,7 +7,7 @@ import numpy as np
 from snugfit.linear.objective.loss import Pair, RowLoss, Slopes
 from snugfit.linear.objective.proximal import smoothed_ramp
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, shrink
+from snugfit.runtime.kernels import shrink
 
 
 class Tolerance(NamedTuple):
@@ -36,11 +36,9 @@ class EpsilonInsensitive(Tolerance, RowLoss):
         inside = (self.epsilon - np.abs(errors)) * (duals == 0)
         return np.maximum(inside + (duals * errors - self.epsilon) * (np.abs(duals) == 1), 0)
 
-    @staticmethod
-    @inlined
-    def step(loss: Tolerance, target: float, score: float, dual: float, curvature: float) -> float:
+    def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         curvature = max(curvature, 1e-300)  # a row may be empty
-        correlation = shrink(curvature * dual + target - score, -loss.epsilon, loss.epsilon)
+        correlation = shrink(curvature * dual + target - score, -self.epsilon, self.epsilon)
         return min(max(correlation / curvature, -1.0), 1.0)
 
     @staticmethod

@@ -5,7 +5,6 @@ import numpy as np
 from snugfit.linear.objective.loss import NoParameters, Pair, RowLoss, Slopes
 from snugfit.linear.objective.proximal import smoothed_ramp
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined
 
 
 class Hinge(NoParameters, RowLoss):
@@ -29,9 +28,7 @@ class Hinge(NoParameters, RowLoss):
         beyond_margin = targets * scores - 1
         return np.maximum(beyond_margin * (duals == 0) - beyond_margin * (duals == targets), 0)
 
-    @staticmethod
-    @inlined
-    def step(_: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:
+    def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         p = target * dual + (1 - target * score) / max(curvature, 1e-300)  # a row may be empty
         return target * min(max(p, 0.0), 1.0)
 

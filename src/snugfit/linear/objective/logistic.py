@@ -1,13 +1,11 @@
 """The logistic loss, log(1 + exp(-ys)). Its dual is a = yp, with p from 0 to 1."""
 
-import math
-
 import numpy as np
 
 from snugfit.linear.objective.loss import TINY, NoParameters, Pair, RowLoss, Slopes
 from snugfit.linear.objective.multinomial import Multinomial
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined
+from snugfit.runtime.elementary import exp, log, log1p
 
 
 class Logistic(NoParameters, RowLoss):
@@ -15,12 +13,12 @@ class Logistic(NoParameters, RowLoss):
     multi_class = Multinomial
 
     def value(self, targets: Array, scores: Array) -> Array:
-        return np.log1p(np.exp(-np.abs(scores))) - np.minimum(targets * scores, 0)
+        return log1p(exp(-np.abs(scores))) - np.minimum(targets * scores, 0)
 
     def dual_value(self, targets: Array, duals: Array) -> Array:
         p = targets * duals
         rest = 1 - p  # the last term corrects its rounding, in half the time of log1p
-        entropy = -p * np.log(np.maximum(p, TINY)) - rest * np.log(np.maximum(rest, TINY))
+        entropy = -p * log(np.maximum(p, TINY)) - rest * log(np.maximum(rest, TINY))
         return entropy + (p - (1 - rest))
 
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
@@ -36,13 +34,11 @@ class Logistic(NoParameters, RowLoss):
         shrunk = np.exp(-np.abs(scores))
         return np.where(scores * [-1, 1] > 0, 1, shrunk) / (1 + shrunk)
 
-    @staticmethod
-    @inlined
-    def step(_: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:
+    def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         # A Newton step towards the wanted p, with the entropy's least curvature on the way
         # there. That makes it an ascent, with one exponential and no inner loop.
         p = target * dual
-        wanted = 1 / (1 + math.exp(target * score))
+        wanted = 1 / (1 + np.exp(target * score))
         flattest = min(max(0.5, min(p, wanted)), max(p, wanted))
         p += (wanted - p) / (1 + curvature * flattest * (1 - flattest))
         return target * min(max(p, 0.0), 1.0)

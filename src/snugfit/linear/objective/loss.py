@@ -13,9 +13,9 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from numba.extending import overload
 
 from snugfit.memory.arrays import Array
+from snugfit.runtime.kernels import compiled_method
 
 TINY = np.finfo(np.float64).tiny
 Pair = tuple[Array, Array]
@@ -60,7 +60,10 @@ class Loss(ABC):
 
 
 class RowLoss(Loss):
-    """A loss of one score, which dual coordinate ascent can take."""
+    """A loss of one score, which dual coordinate ascent can take.
+
+    `value`, `dual_value` and `step` are also compiled for single numbers.
+    """
 
     gpu_step: ClassVar[Any] = None  # or a static method, as `backends/gpu/formulas.py` describes
 
@@ -76,33 +79,17 @@ class RowLoss(Loss):
         """How far a score may move before its dual would. 0 for a dual that is not at a bound."""
         return np.zeros(scores.size)
 
-    @staticmethod
     @abstractmethod
-    def step(loss: Any, target: float, score: float, dual: float, curvature: float) -> float:
-        """The next dual, at which D is no lower. Compiled.
+    def step(self, target: float, score: float, dual: float, curvature: float) -> float:
+        """The next dual, at which D is no lower.
 
         A change of 1 in the dual changes the row's own score by `curvature`.
         """
 
 
-def row_gaps(
-    loss: RowLoss, targets: Array, scores: Array, duals: Array, values: Array | None = None
-) -> Array:
-    """Each row's share of P - D, in units of C. `values` are the losses, if they are at hand."""
-    values = loss.value(targets, scores) if values is None else values
-    return values - loss.dual_value(targets, duals) + duals * scores
+def row_gaps(loss: RowLoss, targets: Array, scores: Array, duals: Array) -> Array:
+    """Each row's share of P - D, in units of C."""
+    return loss.value(targets, scores) - loss.dual_value(targets, duals) + duals * scores
 
 
-def step(loss: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:
-    """`loss.step`, for kernels. Choosing by the loss's type keeps them in the disk cache."""
-    return loss.step(loss, target, score, dual, curvature)
-
-
-@overload(step)
-def _compiled_step(loss: Any, target: Any, score: Any, dual: Any, curvature: Any) -> Any:
-    chosen = loss.instance_class.step
-
-    def run(loss: Any, target: Any, score: Any, dual: Any, curvature: Any) -> Any:
-        return chosen(loss, target, score, dual, curvature)
-
-    return run
+value, dual_value, step = map(compiled_method, ("value", "dual_value", "step"))

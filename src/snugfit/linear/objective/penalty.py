@@ -57,8 +57,9 @@ class Penalty(NamedTuple):
                 return of_l1
             return of_l1 + (correlations - inside - self.l2 * coef) ** 2 / (2 * self.l2)
 
-        if not np.any(errors):
-            return float(gaps(correlations).sum())
+        if self.l2 and not self.sparsifies:
+            furthest = np.abs(correlations - self.l2 * coef) + errors
+            return inner(furthest, furthest) / (2 * self.l2)
         return float(np.maximum(gaps(correlations - errors), gaps(correlations + errors)).sum())
 
     def feasible_share(self, furthest_reach: float) -> float:

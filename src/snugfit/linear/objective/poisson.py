@@ -9,7 +9,7 @@ import numpy as np
 
 from snugfit.linear.objective.loss import TINY, NoParameters, Pair, RowLoss, Slopes
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined
+from snugfit.runtime.elementary import where
 
 _LARGEST_SCORE = 300.0  # where a step's exponential is cut off
 
@@ -22,11 +22,11 @@ class Poisson(NoParameters, RowLoss):
     def value(self, targets: Array, scores: Array) -> Array:
         units = targets + (targets == 0)
         excess = scores - np.log(units)
-        return np.where(targets > 0, targets * (np.expm1(excess) - excess), np.exp(scores))
+        return where(targets > 0, targets * (np.expm1(excess) - excess), np.exp(scores))
 
     def dual_value(self, targets: Array, duals: Array) -> Array:
         units, means = targets + (targets == 0), targets - duals
-        log_ratios = np.where(
+        log_ratios = where(
             2 * means > units,
             np.log1p(np.maximum((targets - units - duals) / units, -0.5)),
             np.log(np.maximum(means / units, TINY)),
@@ -43,9 +43,7 @@ class Poisson(NoParameters, RowLoss):
     def predictions(self, scores: Array) -> Array:
         return np.exp(scores)
 
-    @staticmethod
-    @inlined
-    def step(_: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:
+    def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         # As for the logistic loss: Newton, with the least curvature on the way to the wanted mean.
         mean, wanted = target - dual, math.exp(min(score, _LARGEST_SCORE))
         return min(dual + (mean - wanted) / (1 + curvature * max(mean, wanted)), target)

@@ -4,7 +4,6 @@ import numpy as np
 
 from snugfit.linear.objective.loss import NoParameters, Pair, RowLoss, Slopes
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined
 
 
 class Squared(NoParameters, RowLoss):
@@ -19,9 +18,7 @@ class Squared(NoParameters, RowLoss):
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
         return Slopes(targets - scores, np.ones(scores.size))
 
-    @staticmethod
-    @inlined
-    def step(_: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:
+    def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         return dual + (target - score - dual) / (1 + curvature)
 
     @staticmethod

@@ -5,7 +5,7 @@ import numpy as np
 from snugfit.linear.objective.epsilon_insensitive import Tolerance
 from snugfit.linear.objective.loss import Pair, RowLoss, Slopes
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, shrink
+from snugfit.runtime.kernels import shrink
 
 
 class SquaredEpsilonInsensitive(Tolerance, RowLoss):
@@ -25,10 +25,8 @@ class SquaredEpsilonInsensitive(Tolerance, RowLoss):
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
         return np.maximum(self.epsilon - np.abs(targets - scores), 0) * (duals == 0)
 
-    @staticmethod
-    @inlined
-    def step(loss: Tolerance, target: float, score: float, dual: float, curvature: float) -> float:
-        correlation = shrink(curvature * dual + target - score, -loss.epsilon, loss.epsilon)
+    def step(self, target: float, score: float, dual: float, curvature: float) -> float:
+        correlation = shrink(curvature * dual + target - score, -self.epsilon, self.epsilon)
         return correlation / (curvature + 0.5)
 
     @staticmethod

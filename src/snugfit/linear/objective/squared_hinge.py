@@ -4,7 +4,6 @@ import numpy as np
 
 from snugfit.linear.objective.loss import NoParameters, Pair, RowLoss, Slopes
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined
 
 
 class SquaredHinge(NoParameters, RowLoss):
@@ -23,9 +22,7 @@ class SquaredHinge(NoParameters, RowLoss):
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
         return np.maximum(targets * scores - 1, 0) * (duals == 0)
 
-    @staticmethod
-    @inlined
-    def step(_: RowLoss, target: float, score: float, dual: float, curvature: float) -> float:
+    def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         p = target * dual
         return target * max(p + (1 - target * score - p / 2) / (curvature + 0.5), 0.0)
 

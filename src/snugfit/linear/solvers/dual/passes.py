@@ -25,7 +25,6 @@ from snugfit.linear.solvers.task import View
 from snugfit.memory.arrays import Array
 from snugfit.runtime.reproducible import ROUNDING
 
-_ROWS_AT_ONCE = 2**14  # whose temporaries stay in the CPU's cache
 _RELAXING = 0.7  # of a θ that an overshoot has raised, in each pass
 
 
@@ -126,17 +125,13 @@ class _Stepper:
     def unload(self, window: Window, loaded: Any) -> None:
         (batch, scores, before), request = loaded, self._request
         self._duals.write(window, batch.duals)
-        count = max(1, _ROWS_AT_ONCE * window.blocks.size // max(1, window.count))
-        for first in range(0, window.blocks.size, count):
-            blocks, bounds = window.blocks[first:][:count], window.bounds[first:][: count + 1]
-            some, bounds = slice(bounds[0], bounds[-1]), bounds - bounds[0]
-            costs, duals = request.problem.C * batch.weights[some], batch.duals[some]
-            rows = certificate.Scored(batch.targets[some], costs, scores[some], duals)
-            self._groups[blocks] = certificate.group_sums(
-                request.problem, rows, request.probe, are_slopes=False, parts=bounds
-            )
-            steps = costs * (duals - before[some])
-            self._steps[blocks] = np.add.reduceat(steps**2, bounds[:-1])
+        costs, problem = request.problem.C * batch.weights, request.problem
+        rows = certificate.Scored(batch.targets, costs, scores, batch.duals)
+        sums = certificate.group_sums(problem.loss, rows, request.probe, False, window.bounds)
+        self._groups[window.blocks] = sums
+        before -= batch.duals
+        before *= costs
+        self._steps[window.blocks] = np.add.reduceat(np.square(before, before), window.bounds[:-1])
         if request.candidates:
             request.candidates.offer(request.problem.loss, batch, scores, window.row_numbers())
 
@@ -245,18 +240,18 @@ class Correlations(Pass[Array]):
         return total
 
 
-def load_kernels(losses: list[Any], warm: bool, selects: bool, source: Source) -> None:
+def load_kernels(problems: list[Problem], warm: bool, selects: bool, source: Source) -> None:
     rows, nothing, none = source.layout.allocate(0, 0), np.empty(0), np.empty(0, np.int64)
     features = Occurring(0.0, np.empty(0, "u4"), *np.empty((3, 0), "f4")).in_tiers(1)
     given = batches.Constants(0.0, 0.0, 0.0, 0.0, True, 0.0, 0.0, 0.0, 1)
     state, broken = (given, features, Replica(given, features, 1).model), np.ones(32, np.intp)
     load_sweep_kernels()
-    certificate.load_certificate_kernel()
     batches.clear_sums(given, features, np.empty(1))
     batches.begin(*state, 0.0, broken, 0)
-    for loss in losses:
+    for problem in problems:
+        certificate.load_certificate_kernels(problem)
         batch, share = Batch(rows, nothing, nothing, nothing), Share(broken, 0, 0, none, none)
-        batches.advance(loss, *state, batch, nothing, share, 0, 0)
+        batches.advance(problem.loss, *state, batch, nothing, share, 0, 0)
     if warm:
         score_rows(rows, nothing, 0.0, nothing)
     if selects:

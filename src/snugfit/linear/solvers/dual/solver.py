@@ -148,7 +148,6 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
     least = max(LEAST_WINDOW_BYTES, min(whole // _LEAST_BATCHES + 1, _LEAST_ROUND_BYTES))
     in_a_round = min(max(room // 4, least), _ROUND_BYTES)
     rounds = math.ceil(whole / in_a_round)
-    losses = list({type(task.problem.loss): task.problem.loss for task in tasks}.values())
     footprint = Footprint(
         row=row_bytes,
         solver=between + count * on_solver + workspace.placement.working_bytes,
@@ -158,6 +157,6 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
         rounds=1 << (min(rounds, source.rows) - 1).bit_length(),
         row_vectors=count,
         repeats=True,
-        load_kernels=partial(load_kernels, losses, warm, selects),
+        load_kernels=partial(load_kernels, [task.problem for task in tasks], warm, selects),
     )
     return Plan(count, size, footprint)

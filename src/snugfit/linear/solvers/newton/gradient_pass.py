@@ -184,7 +184,8 @@ class GradientPass(Pass[Answer]):
 def load_pass_kernels(problems: list[Problem], source: Source) -> None:
     load_products(source.layout, {1, min(2, sum(problem.scores for problem in problems))})
     load_column_kernels(source)
-    certificate.load_certificate_kernel()
+    for problem in problems:
+        certificate.load_certificate_kernels(problem)
     load_gram_kernels(source.layout)
     if not problems[0].loss.is_smooth:
         nothing = np.empty(0)
