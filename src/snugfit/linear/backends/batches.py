@@ -172,9 +172,10 @@ def advance(
             place, intercept = number - share.first_batch, model.scalars[thread].intercept
             for first in range(share.bounds[place], share.bounds[place + 1], _TILE):
                 order, count = share.order[first:], min(_TILE, share.bounds[place + 1] - first)
-                _score(batch.rows, order, count, ahead, model.table, scores, scratch)
+                sums, tile = model.sums[thread], scratch[:, :count]
+                _score(batch.rows, order, ahead, model.table, sums[1:], scores, tile)
                 _step(loss, given, batch, order[:count], intercept, scores, scratch)
-                _scatter(batch.rows, order, ahead, scratch[0, :count], model.sums[thread])
+                _scatter(batch.rows, order, scratch[0, :count], sums)
             if not meet(barrier, thread):
                 return
             _collect(given, features, model, top, team_size(barrier), thread)
@@ -199,17 +200,6 @@ def _top_tier(batch: int) -> int:
 
 
 @inlined
-def _lead(rows: Rows, order: Array, place: int, ahead: int) -> Any:
-    """How far the entries of a row that comes soon are from this row's."""
-    row, soon = np.uint64(order[place]), np.uint64(order[min(place + ahead, order.size - 1)])
-    # This row may be the longer, and must not lead past the later of the two.
-    length = rows.offsets[row + ONE] - rows.offsets[row]
-    return (
-        min(rows.offsets[soon], max(rows.offsets[soon + ONE], length) - length) - rows.offsets[row]
-    )
-
-
-@inlined
 def _prefetch_column(indices: Array | None, entry: Any, array: Array) -> None:
     if indices is not None:
         prefetch(array, np.uint64(indices[entry]))
@@ -217,20 +207,23 @@ def _prefetch_column(indices: Array | None, entry: Any, array: Array) -> None:
 
 @inlined
 def _score(
-    rows: Rows, order: Array, count: int, ahead: int, table: Array, scores: Array, out: Array
+    rows: Rows, order: Array, ahead: int, table: Array, sums: Array, scores: Array, out: Array
 ) -> None:
     """Each row's frozen score, and in `out` the live one's change and its response to the row."""
-    for place in range(count):
-        prefetch(rows.offsets, np.uint64(order[min(place + 3 * ahead, order.size - 1)]))
-        prefetch_entries(rows, np.uint64(order[min(place + 2 * ahead, order.size - 1)]))
-        row, lead = np.uint64(order[place]), _lead(rows, order, place, ahead)
-        start, frozen, change, response = rows.offsets[row], 0.0, np.float32(0), np.float32(0)
-        for entry in range(start, rows.offsets[row + ONE]):
+    last = order.size - 1
+    for place in range(out.shape[1]):
+        prefetch(rows.offsets, np.uint64(order[min(place + 3 * ahead, last)]))
+        prefetch_entries(rows, np.uint64(order[min(place + 2 * ahead, last)]))
+        row, soon = np.uint64(order[place]), np.uint64(order[min(place + ahead, last)])
+        start, end = rows.offsets[row], rows.offsets[row + ONE]
+        # This row may be longer than the one that comes soon, and must not lead past its end.
+        lead = min(rows.offsets[soon], max(rows.offsets[soon + ONE], end - start) - (end - start))
+        frozen, change, response, lead = 0.0, np.float32(0), np.float32(0), lead - start
+        for entry in range(start, end):
             _prefetch_column(rows.indices, entry + lead, table)
-            found, value = (
-                table[column_of(rows.indices, entry, start)],
-                value_of(rows.values, entry),
-            )
+            _prefetch_column(rows.indices, entry, sums)
+            found = table[column_of(rows.indices, entry, start)]
+            value = value_of(rows.values, entry)
             frozen += value * found.frozen
             change += np.float32(value) * found.change
             response += (np.float32(value) * found.response) ** 2
@@ -267,12 +260,12 @@ def _term(values: Array | None, entry: Any, scale: float) -> float:
 
 
 @inlined
-def _scatter(rows: Rows, order: Array, ahead: int, scales: Array, all_sums: Array) -> None:
+def _scatter(rows: Rows, order: Array, scales: Array, all_sums: Array) -> None:
     sums, (_, indices, values) = all_sums[1:], rows
     for place in range(scales.size):
         if scales[place] == 0:
             continue
-        row, lead = np.uint64(order[place]), _lead(rows, order, place, ahead)
+        row = np.uint64(order[place])
         start, end, scale = rows.offsets[row], rows.offsets[row + ONE], untied(scales[place])
         all_sums[0], rest = all_sums[0] + scale, start
         # Four columns are read before any is written: a load waits for earlier stores' places.
@@ -285,11 +278,9 @@ def _scatter(rows: Rows, order: Array, ahead: int, scales: Array, all_sums: Arra
                 column_of(indices, entries[3], start),
             )
             for k in range(4):
-                _prefetch_column(indices, entries[k] + lead, sums)
                 sums[columns[k]] += _term(values, entries[k], scale)
             rest += _FOUR
         for entry in range(rest, end):
-            _prefetch_column(indices, entry + lead, sums)
             sums[column_of(indices, entry, start)] += _term(values, entry, scale)
 
 
