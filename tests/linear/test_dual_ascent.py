@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import scipy.sparse
 from sklearn import linear_model
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfTransformer
 
 import snugfit
 from benchmarks import clicks, fashion
 from snugfit.linear.backends.backend import Capacity, RowSolver
-from snugfit.linear.solvers.dual import solver
+from snugfit.linear.solvers.dual import learner, solver
 from snugfit.runtime.team import Team
 from tests.helpers import command, labelled, objective, reference_optimum, thorough, write_libsvm
 from tests.linear import stopped
@@ -186,3 +187,37 @@ def test_the_choices_are_traced_at_debug_level_and_no_higher(caplog):
     for choice in (report.route, report.route_reason, report.device_reason, "batches", "threads"):
         assert choice in caplog.text
     assert re.findall(r"gap of (\S+)\.", caplog.text) == [f"{x:.3g}" for x in report.gap_by_pass]
+
+
+@pytest.fixture(scope="module")
+def wide_clicks():
+    """Most features are rare, and many are copies of each other."""
+    X, y = clicks.matrix(8000)
+    return X[:, np.unique(X.indices)], y
+
+
+def weak_l1(**settings):
+    return snugfit.LogisticRegression(C=3, l1_ratio=1, fit_intercept=False, **settings)
+
+
+def test_recentring_saves_a_weak_l1_fit_passes_and_its_gap_is_true(monkeypatch, wide_clicks):
+    model = weak_l1(max_iter=1000, random_state=0).fit(*wide_clicks)
+    peer = linear_model.LogisticRegression(
+        C=3, l1_ratio=1, fit_intercept=False, solver="liblinear", tol=1e-5, random_state=0
+    ).fit(*wide_clicks)
+    at = partial(stated_objective, model, *wide_clicks)
+    assert model.report_.route == "dual ascent"
+    assert 1 - at(coef=peer.coef_) / at() <= model.gap_ <= model.tol
+    monkeypatch.setattr(learner, "_RECENTRING_SHARE", 0)
+    with pytest.warns(ConvergenceWarning):
+        weak_l1(max_iter=model.report_.passes + 10, random_state=0).fit(*wide_clicks)
+
+
+def test_a_recentred_fit_goes_on_from_its_checkpoint_to_the_same_bits(wide_clicks, tmp_path):
+    unbroken = weak_l1(max_iter=1000, random_state=0).fit(*wide_clicks)
+    with pytest.warns(ConvergenceWarning):
+        stop = unbroken.report_.passes - 2
+        weak_l1(max_iter=stop, random_state=0, checkpoint=tmp_path).fit(*wide_clicks)
+    assert re.search(rb'"recentred": [1-9]', (tmp_path / "fit.checkpoint").read_bytes())
+    resumed = weak_l1(max_iter=1000, random_state=0, checkpoint=tmp_path).fit(*wide_clicks)
+    np.testing.assert_array_equal(resumed.coef_, unbroken.coef_)

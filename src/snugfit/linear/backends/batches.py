@@ -19,7 +19,7 @@ from snugfit.execution.sweep import Share
 from snugfit.linear.backends.ascent import Batch
 from snugfit.linear.objective.loss import step
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel, prefetch, shrink
+from snugfit.runtime.kernels import exact, inlined, kernel, prefetch, shrink
 from snugfit.runtime.reproducible import offset_for, plus_terms, untied
 from snugfit.runtime.team import meet, team_size
 
@@ -64,7 +64,8 @@ class Model(NamedTuple):
     table: Array
     sums: Array  # for each thread: the change of C Σ a, and then Δv. Thread 0's get the totals
     correlations: Array  # v
-    slopes: Array  # g for a weight at 0, and otherwise infinity with the weight's sign
+    slopes: Array  # g for a weight at its centre, and otherwise infinity with its side's sign
+    centres: Array  # of the L1 penalty, which are 0 until it is recentred
     last: Array  # each weight's latest change
     moves: Array  # each weight's change since the last extrapolation
     partial: Array  # sums over each chunk
@@ -93,10 +94,11 @@ def _zone(given: Constants, norm: float) -> tuple[float, float]:
     return share * given.low, share * given.high
 
 
-@inlined
-def _weight(entry: Any, slope: float) -> float:
-    weight = entry.frozen + entry.change
-    return weight if slope * weight == np.inf else 0.0
+@exact
+def _weight(entry: Any, centre: float) -> float:
+    """The live weight, less the L1 penalty's centre."""
+    frozen = entry.frozen - centre
+    return 0.0 if entry.change == np.float32(-frozen) else frozen + entry.change
 
 
 @inlined
@@ -121,22 +123,21 @@ def begin(
     for chunk in range(thread, features.chunk_tiers.size, threads):
         theta = tiers[features.chunk_tiers[chunk]].theta
         for k in _span(features, chunk):
-            entry, slope = model.table[k], model.slopes[k]
+            entry, slope, centre = model.table[k], model.slopes[k], model.centres[k]
             mean, norm = np.float64(features.means[k]), np.float64(features.norms[k])
             if norm == 0:
                 continue
-            weight, proximal = _weight(entry, slope), theta * given.curvature * norm * norm
+            weight, proximal = _weight(entry, centre), theta * given.curvature * norm * norm
             low, high = _zone(given, norm)
-            model.moves[k] += weight - entry.frozen
-            entry.frozen, entry.change = weight, 0
+            model.moves[k] += centre + weight - entry.frozen
+            entry.frozen, new = centre + weight, weight
             if momentum >= 0:
-                new = weight + momentum * model.moves[k] * proximal / (
-                    proximal + _DAMPING * given.l2
-                )
+                new += momentum * model.moves[k] * proximal / (proximal + _DAMPING * given.l2)
                 if low < high and weight * new <= 0:  # an L1 penalty stops a weight at 0
                     new = 0.0
-                model.slopes[k] = new * np.inf if new else min(max(slope, low), high)
-                entry.change, model.moves[k] = new - weight, 0
+                model.moves[k] = 0
+            model.slopes[k] = new * np.inf if new else min(max(slope, low), high)
+            entry.change = new - weight
             # Rows are not centred, so a feature's square counts only as far as it varies.
             root = norm / np.sqrt((norm * norm + given.rows * mean * mean) * (proximal + given.l2))
             entry.response = root * (_RESTING if (weight == 0) & (low < high) else 1.0)
@@ -322,7 +323,7 @@ def _force(
         for k in _span(features, chunk):
             mean, norm = np.float64(features.means[k]), np.float64(features.norms[k])
             proximal, (low, high) = scale * norm * norm, _zone(given, norm)
-            weight = _weight(model.table[k], model.slopes[k])
+            weight = _weight(model.table[k], model.centres[k])
             slope, change = min(max(model.slopes[k], low), high), totals[k]
             model.correlations[k] = correlation = model.correlations[k] + change
             force = correlation - slope - given.l2 * weight
@@ -373,10 +374,11 @@ def _apply(
             mean, norm = np.float64(features.means[k]), np.float64(features.norms[k])
             curvature, (low, high) = scale * norm * norm + given.l2, _zone(given, norm)
             entry, level = model.table[k], totals[k] - mean * along[0]
-            old, last = _weight(entry, model.slopes[k]), model.last[k]
+            centre, last = model.centres[k], model.last[k]
+            old = _weight(entry, centre)
             new = shrink(level, low, high) * _rate(curvature, norm)
             model.slopes[k] = level if new == 0 else new * np.inf
-            entry.change, change = new - entry.frozen, new - old
+            entry.change, change = new - (entry.frozen - centre), new - old
             model.last[k], totals[k] = change, _offset(given, mean, norm)
             if low < high and (new == 0) != (old == 0):
                 entry.response *= _RESTING if new == 0 else 1 / _RESTING

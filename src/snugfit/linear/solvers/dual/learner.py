@@ -29,7 +29,10 @@ _NON_SMOOTH_THETA = 3.0  # times that, since such a loss has no curvature to dam
 _LEAST_RESPONSE = 0.3
 # Weights are extrapolated in every second pass from the fourth. One pass's change is mostly noise.
 _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD, _MOST_MOMENTUM = 3, 2, 0.7
-_MARGIN_SHARE = 0.4  # of the tolerance, spent on keeping an L1 fit's duals feasible
+_MARGIN_SHARE = 0.1  # of the tolerance, spent on keeping an L1 fit's duals feasible
+# A pure L1 penalty is recentred once its slack is this share of the tolerance. The slack then grows
+# by half, and swings for a few passes in which it is not judged. More momentum makes it swing on.
+_RECENTRING_SHARE, _SETTLING_PASSES, _RECENTRED_MOMENTUM = 0.55, 5, 0.4
 _SUBPROBLEM_GAP = 0.05  # of the rows' gaps, where a working set's solve stops
 # Of the moving rows. On sparse data a smaller working set is slower than none.
 _LEAST_SHARE = 0.2
@@ -55,6 +58,7 @@ class Learner:
         self._approach, self._workspace, self._run = approach, workspace, run
         self._probe, self._margin, self._rounded = 0.5, 0.0, 0.0
         self._threshold = -math.inf  # of the working set's candidates
+        self._recentred = 0  # passes since the L1 penalty's centre left 0
         self._subproblem = approach.subproblem
 
     def constants(self, rows: float) -> Constants:
@@ -89,7 +93,8 @@ class Learner:
         count, phase = divmod(passes - _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD)
         solves = self._subproblem and self._threshold < math.inf
         extrapolates = count >= 0 and smooth and not (phase or solves)
-        momentum = min(count / (count + 1), _MOST_MOMENTUM) if extrapolates else -1.0
+        most = _RECENTRED_MOMENTUM if self._recentred else _MOST_MOMENTUM
+        momentum = min(count / (count + 1), most) if extrapolates else -1.0
         candidates = None  # weights of 0 would rank no row above another
         if self._subproblem and task.passes_left > 1 and (passes or task.warm):
             layout = self._workspace.source.layout
@@ -107,29 +112,42 @@ class Learner:
         task.offer(reply.coef, reply.intercept, bounds)
         self._probe, self._rounded = next_probe(reply.certified), reply.rounded
         if reply.margin_cost:
-            self._margin = (
-                _MARGIN_SHARE * task.stopping.tol * task.bounds.primal / reply.margin_cost
-            )
+            allowed = task.stopping.tol * task.bounds.primal
+            self._margin = _MARGIN_SHARE * allowed / reply.margin_cost
+            if not (self._problem.penalty.l2 or self._subproblem):
+                self._recentre(reply.slack, allowed)
         is_stuck = task.gap_by_pass[-2:] == [task.gap] * 2 and task.gap < _ROUNDING_GAP
         task.finished = task.is_close or is_stuck
         if task.finished:
             return
-        patience = self._approach.patience
-        task.stalled |= (
-            self._passes_to_go(int(min(_PASSES_TO_JUDGE, patience / _PASSES_TO_JUDGE))) > patience
-        )
+        task.stalled |= self._passes_to_go(reply.slack) > self._approach.patience
         if reply.candidates:
             self._solve(reply, reply.candidates)
+
+    def _recentre(self, slack: float, allowed: float) -> None:
+        """Weights of a weak L1 fit drift long after they are good enough, and keep v beyond l1.
+
+        With the penalty centred on them they stop, and the duals settle within their bounds.
+        """
+        is_near = slack < allowed * (1 if self._recentred else _RECENTRING_SHARE)
+        # The gap can settle just above the tolerance, so this gets at most half of the passes.
+        has_time = 2 * self._recentred < len(self.task.gap_by_pass)
+        stays = (is_near and has_time) or 0 < self._recentred < _SETTLING_PASSES
+        if stays != bool(self._recentred):
+            log.debug("Task %d centres its penalty on %s.", self._number, "w" if stays else "0")
+            self._on_replicas(Replica.recentre, stays)
+        self._recentred = self._recentred + 1 if stays else 0
 
     def snapshot(self) -> tuple[State, Iterator[Array]]:
         """All but the working set's rows, which each pass gathers anew."""
         state = {
             "controls": self._read(Replica.controls),
             "scalars": [self._probe, self._margin, self._rounded, self._threshold],
+            "recentred": self._recentred,
         }
 
         def vectors() -> Iterator[Array]:
-            yield from (self._read(Replica.vector, name).copy() for name in VECTORS)
+            yield from (self._read(Replica.vector, name).copy() for name in self._vectors)
             yield from (self._run(SomeDuals(self._number, rows)) for rows in self._stretches())
 
         return state, vectors()
@@ -139,7 +157,8 @@ class Learner:
             self.start()
             return
         if "controls" in state:
-            for name in VECTORS:
+            self._recentred = state.get("recentred", 0)
+            for name in self._vectors:
                 fill(values := self._read(Replica.vector, name).copy())
                 self._on_replicas(Replica.set_vector, name, values)
             self._on_replicas(Replica.set_controls, *state["controls"])
@@ -151,6 +170,10 @@ class Learner:
             self._run(SomeDuals(self._number, rows, duals))
         if "controls" not in state:
             self._start_at(coef, state["intercept"], has_duals=True)
+
+    @property
+    def _vectors(self) -> tuple[str, ...]:
+        return (*VECTORS, "centres") if self._recentred else VECTORS
 
     def _weights_of_version_1(self, state: State, fill: Fill) -> Array:
         """With anchors it has a level and a rate for each feature, the anchors, and two bytes."""
@@ -189,14 +212,18 @@ class Learner:
         self._run(SomeDuals(self._number, members.numbers[order], members.batch.duals[order]))
         self._on_replicas(Replica.move_to, iterate)
 
-    def _passes_to_go(self, span: int) -> float:
-        """At the pace of the last `span` passes. 0 until there have been twice as many."""
+    def _passes_to_go(self, slack: float) -> float:
+        """At the pace of the last few passes. 0 until there have been twice as many."""
         gaps = [*self.task.gap_by_pass, self.task.gap]
+        span = int(min(_PASSES_TO_JUDGE, self._approach.patience / _PASSES_TO_JUDGE))
         if len(gaps) < 2 * span:
             return 0.0
+        reached = gaps[-1]
         if self._problem.penalty.sparsifies:  # one feature can hold its gap up for many passes
             span = len(gaps) // 2
-        pace = math.log(gaps[-1 - span] / gaps[-1]) / span
+        if slack and not self._problem.penalty.l2:
+            reached = min(reached, slack / self.task.bounds.primal)
+        pace = math.log(gaps[-1 - span] / reached) / span
         goal = max(self.task.stopping.tol, 2 * self.task.bounds.rounding)
         return math.log(gaps[-1] / goal) / pace if pace > 0 else sys.float_info.max
 

@@ -61,6 +61,7 @@ class Reply(NamedTuple):
     rounded: float
     mass: float  # C Σ |a|
     margin_cost: float  # what a margin of 1 would add to the gap
+    slack: float  # Σ |l1 |w| - w v|: about what a lasso's gap would be, were no v beyond l1
     candidates: Candidates | None
 
 
@@ -148,13 +149,14 @@ def _reply(shard: Shard, request: Request, sums: Sums) -> Reply:
     total = float(certificate.total_duals(sums.groups)[0])
     over = partial(replica.over_pieces, shard, total, ROUNDING * math.sqrt(given.rows * rounded))
     certified = certificate.certify(problem, sums.groups, request.probe, over)
-    cost = sum(over(lambda p: float(np.abs(p.coef[:, 0]) @ p.norms**2))) if given.high else 0.0
+    cost = slack = 0.0
+    if l1 := given.high:
+        cost = l1 * sum(over(lambda p: float(np.abs(p.coef[:, 0]) @ p.norms**2)))
+        slack = sum(over(lambda p: np.abs(l1 * np.abs(p.coef) - p.coef * p.correlations).sum()))
     coef = np.zeros(shard.source.features)
     coef[replica.features.columns] = replica.model.table["frozen"]
     mass = float(np.abs(sums.groups[:, 3]).sum())
-    return Reply(
-        coef, given.intercept, certified, rounded, mass, given.high * cost, sums.candidates
-    )
+    return Reply(coef, given.intercept, certified, rounded, mass, cost, slack, sums.candidates)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from snugfit.linear.objective.certificate import Piece
 from snugfit.linear.objective.penalty import pieces
 from snugfit.memory.arrays import Array
 
-FEATURE_BYTES, THREAD_FEATURE_BYTES = TABLE.itemsize + 8 + 3 * 4, 8
+FEATURE_BYTES, THREAD_FEATURE_BYTES = TABLE.itemsize + 8 + 4 * 4, 8
 VECTORS = ("frozen", "change", "correlations", "slopes", "last", "moves")  # for a checkpoint
 
 
@@ -35,6 +35,7 @@ class Replica:
             np.zeros(count, np.float32),
             np.zeros(count, np.float32),
             np.zeros(count, np.float32),
+            np.zeros(count, np.float32),
             np.zeros((features.chunk_tiers.size, 8)),
             np.zeros(threads, SCALARS),
             np.zeros((threads, features.due.size), TIER),
@@ -52,14 +53,21 @@ class Replica:
             np.copysign(np.inf, coef, out=model.slopes, where=coef != 0)
 
     def iterate(self) -> Iterate:
-        model = self.model
-        coef = model.table["frozen"] + model.table["change"]
-        coef[~np.isinf(model.slopes) | ((model.slopes > 0) != (coef > 0))] = 0
-        intercept, total, *_ = model.scalars[0].tolist()
-        return Iterate(coef, intercept, model.correlations.copy(), total)
+        intercept, total, *_ = self.model.scalars[0].tolist()
+        frozen, change = self.model.table["frozen"], self.model.table["change"]
+        coef = (frozen + change) * (change != -frozen.astype(np.float32))
+        return Iterate(coef, intercept, self.model.correlations.copy(), total)
+
+    def recentre(self, on_the_weights: bool) -> None:
+        """Centre the L1 penalty on the live weights, or else on 0 again."""
+        model, table = self.model, self.model.table
+        # In float32, so that a weight can rest exactly on its centre.
+        np.add(table["frozen"], table["change"], out=model.centres, dtype=np.float32)
+        table["frozen"], table["change"], model.moves[:] = model.centres, 0, 0
+        model.centres[:] *= on_the_weights
 
     def vector(self, name: str) -> Array:
-        """One of `VECTORS`."""
+        """A field of the model or of its table."""
         return self.model.table[name] if name in (TABLE.names or ()) else getattr(self.model, name)
 
     def set_vector(self, name: str, values: Array) -> None:
