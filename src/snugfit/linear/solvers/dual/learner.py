@@ -20,18 +20,20 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.checkpoint import Fill, State
 from snugfit.runtime.threads import Result
 
-# θ is this many times the share of the rows that a tier's update waits for, and at most 1. A third
+# θ is this many times the share of the rows that a tier's update waits for, and at most 1. A sixth
 # less overshoots on the click log, and twice as much adds passes to weak penalties.
-_THETA = 2.5
+_THETA, _UNDAMPED_THETA = 2.0, 2.5  # the second without L2, or if the loss is not smooth
 _NON_SMOOTH_THETA = 3.0  # times that, since such a loss has no curvature to damp a step
 # Over h, for such a loss. Rows on its margin step together, and with a strong penalty they would
 # swing the mean score for ever. From 0.04 to 0.3 all stop that.
 _LEAST_RESPONSE = 0.3
 # Weights are extrapolated in every second pass from the fourth. One pass's change is mostly noise.
 _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD, _MOST_MOMENTUM = 3, 2, 0.7
-_MARGIN_SHARE = 0.1  # of the tolerance, spent on keeping an L1 fit's duals feasible
-# A pure L1 penalty is recentred once its slack is this share of the tolerance. The slack then grows
-# by half, and swings for a few passes in which it is not judged. More momentum makes it swing on.
+# Of the tolerance, spent on keeping an L1 fit's duals feasible. Recentring does that for less.
+_MARGIN_SHARE, _MARGIN_SHARE_IF_RECENTRING = 0.4, 0.1
+_PASSES_BEFORE_RECENTRING = 35  # it takes about ten, which a shorter fit would not earn back
+# It begins once the slack is this share of the tolerance. The slack then grows by half, and swings
+# for a few passes in which it is not judged. More momentum makes it swing on.
 _RECENTRING_SHARE, _SETTLING_PASSES, _RECENTRED_MOMENTUM = 0.55, 5, 0.4
 _SUBPROBLEM_GAP = 0.05  # of the rows' gaps, where a working set's solve stops
 # Of the moving rows. On sparse data a smaller working set is slower than none.
@@ -89,7 +91,8 @@ class Learner:
     def request(self) -> Request:
         task, batches, passes = self.task, self._approach.batches, len(self.task.gap_by_pass)
         scale = 1 if (smooth := self._problem.loss.is_smooth) else _NON_SMOOTH_THETA
-        thetas = scale * np.minimum(_THETA * 2.0 ** np.arange(batches.bit_length()) / batches, 1)
+        theta = _THETA if smooth and self._problem.penalty.l2 else _UNDAMPED_THETA
+        thetas = scale * np.minimum(theta * 2.0 ** np.arange(batches.bit_length()) / batches, 1)
         count, phase = divmod(passes - _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD)
         solves = self._subproblem and self._threshold < math.inf
         extrapolates = count >= 0 and smooth and not (phase or solves)
@@ -114,7 +117,9 @@ class Learner:
         if reply.margin_cost:
             allowed = task.stopping.tol * task.bounds.primal
             self._margin = _MARGIN_SHARE * allowed / reply.margin_cost
-            if not (self._problem.penalty.l2 or self._subproblem):
+            is_slow = len(task.gap_by_pass) >= _PASSES_BEFORE_RECENTRING
+            if is_slow and not (self._problem.penalty.l2 or self._subproblem):
+                self._margin *= _MARGIN_SHARE_IF_RECENTRING / _MARGIN_SHARE
                 self._recentre(reply.slack, allowed)
         is_stuck = task.gap_by_pass[-2:] == [task.gap] * 2 and task.gap < _ROUNDING_GAP
         task.finished = task.is_close or is_stuck
