@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from snugfit.execution.columns import Moments
-from snugfit.linear.backends.batches import Features
+from snugfit.linear.backends.batch_weights import Features
 from snugfit.linear.objective.penalty import pieces
 from snugfit.memory.arrays import Array
 

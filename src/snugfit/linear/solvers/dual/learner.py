@@ -9,7 +9,7 @@ import numpy as np
 
 from snugfit.errors import InputError
 from snugfit.execution.executor import Runner
-from snugfit.linear.backends.batches import Constants
+from snugfit.linear.backends.batch_weights import Constants
 from snugfit.linear.objective.certificate import next_probe
 from snugfit.linear.solvers.dual.passes import Correlations, OnReplica, Reply, Request, SomeDuals
 from snugfit.linear.solvers.dual.replica import VECTORS, Iterate, Replica

@@ -14,7 +14,7 @@ from snugfit.data.windows import Window
 from snugfit.execution.executor import Pass
 from snugfit.execution.shard import Shard
 from snugfit.execution.sweep import Share, load_sweep_kernels, sweep
-from snugfit.linear.backends import batches
+from snugfit.linear.backends import batch_weights, batches
 from snugfit.linear.backends.ascent import Batch
 from snugfit.linear.objective import certificate
 from snugfit.linear.objective.problem import Problem
@@ -105,9 +105,9 @@ class _Stepper:
         replica = self._replica
         given, features, model = replica.given, replica.features, replica.model
         if not replica.cleared[thread]:
-            batches.clear_sums(given, features, model.sums[thread])
+            batch_weights.clear_sums(given, features, model.sums[thread])
             replica.cleared[thread] = True
-        batches.begin(given, features, model, self._request.momentum, barrier, thread)
+        batch_weights.begin(given, features, model, self._request.momentum, barrier, thread)
 
     def load(self, window: Window) -> tuple[Batch, Array, Array]:
         batch = Batch(window.rows, *self._request.view.of(window), self._duals.read(window))
@@ -163,8 +163,8 @@ def _reply(shard: Shard, request: Request, sums: Sums) -> Reply:
 class Start(Pass[None]):
     """Give each of these tasks its replicas."""
 
-    constants: dict[int, batches.Constants]
-    features: batches.Features
+    constants: dict[int, batch_weights.Constants]
+    features: batch_weights.Features
 
     def run(self, shard: Shard) -> None:
         # A column that is left out occurs only in rows of weight 0, so any number does for it.
@@ -245,11 +245,11 @@ class Correlations(Pass[Array]):
 def load_kernels(problems: list[Problem], warm: bool, selects: bool, source: Source) -> None:
     rows, nothing, none = source.layout.allocate(0, 0), np.empty(0), np.empty(0, np.int64)
     features = Occurring(0.0, np.empty(0, "u4"), *np.empty((3, 0), "f4")).in_tiers(1)
-    given = batches.Constants(0.0, 0.0, 0.0, 0.0, True, 0.0, 0.0, 0.0, 1)
+    given = batch_weights.Constants(0.0, 0.0, 0.0, 0.0, True, 0.0, 0.0, 0.0, 1)
     state, broken = (given, features, Replica(given, features, 1).model), np.ones(32, np.intp)
     load_sweep_kernels()
-    batches.clear_sums(given, features, np.empty(1))
-    batches.begin(*state, 0.0, broken, 0)
+    batch_weights.clear_sums(given, features, np.empty(1))
+    batch_weights.begin(*state, 0.0, broken, 0)
     for problem in problems:
         certificate.load_certificate_kernels(problem)
         batch, share = Batch(rows, nothing, nothing, nothing), Share(broken, 0, 0, none, none)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugfit.execution.shard import Shard
-from snugfit.linear.backends.batches import SCALARS, TABLE, TIER, Constants, Features, Model
+from snugfit.linear.backends.batch_weights import SCALARS, TABLE, TIER, Constants, Features, Model
 from snugfit.linear.objective.certificate import Piece
 from snugfit.linear.objective.penalty import pieces
 from snugfit.memory.arrays import Array
