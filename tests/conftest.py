@@ -77,7 +77,7 @@ def force(monkeypatch):
     def choose(route):
         def forced(task, *others):
             if route == "dual" and not task.stalled:
-                return routes.Route(routes.DUAL_ASCENT, "forced")
+                return routes.DUAL_ASCENT, "forced"
             return usual(dataclasses.replace(task, stalled=True), *others)
 
         if route != "chosen":

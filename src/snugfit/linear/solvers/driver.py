@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Protocol
 
 from snugfit.data.source import KEEPS_LOSING, MOST_LOSSES
@@ -51,7 +52,7 @@ class Driver:
         losses = Counter[int]()  # by pass
         with ExitStack() as stack:
             if self._checkpoint and self._checkpoint.path.exists():
-                self._resume(*stack.enter_context(self._checkpoint.load()))
+                self._resume(self._checkpoint.path, *stack.enter_context(self._checkpoint.load()))
             while waiting := [task for task in self._tasks if not task.finished]:
                 try:
                     with ExitStack() as turn:
@@ -150,7 +151,7 @@ class Driver:
         }
         checkpoint.save(state, itertools.chain((task.coef for task in self._tasks), vectors))
 
-    def _resume(self, state: State, fill: Fill) -> None:
+    def _resume(self, path: Path, state: State, fill: Fill) -> None:
         for task, saved in zip(self._tasks, state["tasks"], strict=True):
             fill(task.coef)
             task.intercept[:], bounds, task.gap_by_pass, task.warm, task.stalled = saved
@@ -158,7 +159,4 @@ class Driver:
             task.finished = task.is_close or task.passes_left <= 0
         self._route(self._tasks)
         self.gap_by_pass, self._saved_solver = state["gap_by_pass"], (state["solver"], fill)
-        assert self._checkpoint is not None
-        self._workspace.job.progress.note(
-            f"Going on from pass {len(self.gap_by_pass)} of {self._checkpoint.path}."
-        )
+        self._workspace.job.progress.note(f"Going on from pass {len(self.gap_by_pass)} of {path}.")

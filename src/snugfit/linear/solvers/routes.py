@@ -1,7 +1,6 @@
 """Which solver gets a task, and why. It follows from the data and the stated limit alone."""
 
 import math
-from typing import NamedTuple
 
 from snugfit.execution.columns import RowNorms
 from snugfit.linear.solvers.newton.costs import NARROW, Costs, block_side, widest_whole
@@ -15,47 +14,42 @@ _PATIENCE_IF_NARROW, _PATIENCE_IF_WIDE, _PATIENCE_IF_NOT_SMOOTH = 20, 80, 1000
 _PASSES_OF_INNER_WORK, _GRAMS, _ROWS_PER_VARIABLE = 30, 5, 20  # in a typical fit
 
 
-class Route(NamedTuple):
-    name: str
-    reason: str
-
-
 def condition(task: Task, workspace: Workspace, norms: RowNorms) -> float:
     """The curvature that one row gives its own score, over the penalty's."""
     curvature = task.row_curvature(workspace.source.used_rows) * norms.mean_square
     return curvature / task.problem.penalty.l2 if task.problem.penalty.l2 else math.inf
 
 
-def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> Route:
+def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> tuple[str, str]:
     problem, source = task.problem, workspace.source
     narrow, number = source.features < widest_whole(source, room), condition(task, workspace, norms)
     primal = COLUMNS if problem.penalty.sparsifies else NEWTON if narrow else LBFGS
     shape = "few enough features for their Gram matrix" if narrow else "many dense features"
     if task.stalled:
-        return Route(primal, "dual ascent was too slow")
+        return primal, "dual ascent was too slow"
     if problem.scores > 1:
-        return Route(primal, "there are three or more classes")
+        return primal, "there are three or more classes"
     if problem.penalty.is_absent:
-        return Route(primal, "there is no penalty")
+        return primal, "there is no penalty"
     if not problem.loss.is_smooth:
         if narrow and number > _HOPELESS:
-            return Route(primal, "the loss is not smooth, and the penalty is very weak")
-        return Route(DUAL_ASCENT, "the loss is not smooth")
+            return primal, "the loss is not smooth, and the penalty is very weak"
+        return DUAL_ASCENT, "the loss is not smooth"
     if problem.penalty.sparsifies and not narrow and source.rows < widest_whole(source, room):
-        return Route(primal, "so few rows leave few weights off 0")
+        return primal, "so few rows leave few weights off 0"
     if not (narrow or source.layout.dense):
-        return Route(DUAL_ASCENT, "many sparse features")
+        return DUAL_ASCENT, "many sparse features"
     is_easy = number <= _EASY and not (problem.penalty.sparsifies or task.warm)
     if is_easy and not (source.layout.dense or Costs(source, 1).is_cheap(source.features)):
-        return Route(DUAL_ASCENT, "the penalty is strong, and a Gram matrix is expensive")
-    return Route(primal, shape)
+        return DUAL_ASCENT, "the penalty is strong, and a Gram matrix is expensive"
+    return primal, shape
 
 
 def gpu_work(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> float:
     """Roughly the seconds of one core that a GPU would save. The CPU still makes the passes."""
     source, scores = workspace.source, task.problem.scores
     costs = Costs(source, scores)
-    if choose(task, workspace, norms, room).name == DUAL_ASCENT:
+    if choose(task, workspace, norms, room)[0] == DUAL_ASCENT:
         is_slow = not task.problem.loss.is_smooth and condition(task, workspace, norms) > _EASY
         return is_slow * _PASSES_OF_INNER_WORK * costs.of_pass / 1e9
     side = block_side(source.features, scores, widest_whole(source, room))

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -44,24 +44,22 @@ _ROUNDING_GAP = 1e-12  # a gap below this that has stopped falling is rounding
 _ROWS_AT_ONCE = 2**18
 
 
-class Approach(NamedTuple):
-    columns: Array  # of the features that occur, in their order
-    batches: int
-    patience: float  # the task is given up if it looks like needing more passes than this
-    working_set: int  # its bytes
-    subproblem: Subproblem | None
-
-
+@dataclass(eq=False)
 class Learner:
-    def __init__(
-        self, number: int, task: Task, approach: Approach, workspace: Workspace, run: Runner
-    ) -> None:
-        self.task, self._number, self._problem = task, number, task.problem
-        self._approach, self._workspace, self._run = approach, workspace, run
+    _number: int
+    task: Task
+    _workspace: Workspace
+    _run: Runner
+    _columns: Array  # of the features that occur, in their order
+    _batches: int
+    _patience: float  # the task is given up if it looks like needing more passes than this
+    _subproblem: Subproblem | None
+
+    def __post_init__(self) -> None:
+        self._problem = self.task.problem
         self._probe, self._margin, self._rounded = 0.5, 0.0, 0.0
         self._threshold = -math.inf  # of the working set's candidates
         self._recentred = 0  # passes since the L1 penalty's centre left 0
-        self._subproblem = approach.subproblem
 
     def constants(self, rows: float) -> Constants:
         problem, task = self._problem, self.task
@@ -75,7 +73,7 @@ class Learner:
             float(rows),
             curvature := task.row_curvature(rows),
             _STEP_HEADROOM * step,
-            self._approach.batches,
+            self._batches,
             least_response=_LEAST_RESPONSE * (not problem.loss.is_smooth) / curvature,
         )
 
@@ -89,7 +87,7 @@ class Learner:
             )
 
     def request(self) -> Request:
-        task, batches, passes = self.task, self._approach.batches, len(self.task.gap_by_pass)
+        task, batches, passes = self.task, self._batches, len(self.task.gap_by_pass)
         scale = 1 if (smooth := self._problem.loss.is_smooth) else _NON_SMOOTH_THETA
         theta = _THETA if smooth and self._problem.penalty.l2 else _UNDAMPED_THETA
         thetas = scale * np.minimum(theta * 2.0 ** np.arange(batches.bit_length()) / batches, 1)
@@ -101,14 +99,14 @@ class Learner:
         candidates = None  # weights of 0 would rank no row above another
         if self._subproblem and task.passes_left > 1 and (passes or task.warm):
             layout = self._workspace.source.layout
-            candidates = Candidates(layout, self._approach.working_set, self._threshold)
+            candidates = Candidates(layout, self._subproblem.room, self._threshold)
         details = thetas, momentum, self._margin, self._probe, self._rounded, candidates
         return Request(self._number, self._problem, task.view, *details)
 
     def learn(self, reply: Reply) -> None:
         task, bounds = self.task, reply.certified.bounds
         if not math.isfinite(bounds.primal + bounds.dual):
-            if self._approach.patience == math.inf:
+            if self._patience == math.inf:
                 raise InputError(OVERFLOW)
             task.stalled = True
             return
@@ -125,7 +123,7 @@ class Learner:
         task.finished = task.is_close or is_stuck
         if task.finished:
             return
-        task.stalled |= self._passes_to_go(reply.slack) > self._approach.patience
+        task.stalled |= self._passes_to_go(reply.slack) > self._patience
         if reply.candidates:
             self._solve(reply, reply.candidates)
 
@@ -193,14 +191,12 @@ class Learner:
         task, weights = self.task, None if has_duals else (coef, intercept)
         smoothing = (task.null_model.loss or 1.0) * min(task.gap, 0.01)
         sums = self._run(Correlations(self._number, self._problem, task.view, weights, smoothing))
-        columns = self._approach.columns
-        self._on_replicas(
-            Replica.move_to, Iterate(coef[columns], intercept, sums[columns], sums[-1])
-        )
+        iterate = Iterate(coef[self._columns], intercept, sums[self._columns], sums[-1])
+        self._on_replicas(Replica.move_to, iterate)
 
     def _solve(self, reply: Reply, candidates: Candidates) -> None:
         assert self._subproblem is not None
-        task, source, room = self.task, self._workspace.source, self._approach.working_set
+        task, source, room = self.task, self._workspace.source, self._subproblem.room
         row_bytes = ROW_BYTES + source.layout.entry_bytes * source.entries / source.rows
         is_small = room < _LEAST_SHARE * candidates.moving * row_bytes
         if is_small and not (source.layout.dense or self._workspace.backend.is_eager):
@@ -220,7 +216,7 @@ class Learner:
     def _passes_to_go(self, slack: float) -> float:
         """At the pace of the last few passes. 0 until there have been twice as many."""
         gaps = [*self.task.gap_by_pass, self.task.gap]
-        span = int(min(_PASSES_TO_JUDGE, self._approach.patience / _PASSES_TO_JUDGE))
+        span = int(min(_PASSES_TO_JUDGE, self._patience / _PASSES_TO_JUDGE))
         if len(gaps) < 2 * span:
             return 0.0
         reached = gaps[-1]

@@ -16,7 +16,7 @@ from snugfit.execution.footprint import LEAST_WINDOW_BYTES, Footprint
 from snugfit.linear.backends.ascent import load_ascent_kernels
 from snugfit.linear.solvers.dual import replica, subproblem, working_set
 from snugfit.linear.solvers.dual.features import SORTING_BYTES, Occurring
-from snugfit.linear.solvers.dual.learner import Approach, Learner
+from snugfit.linear.solvers.dual.learner import Learner
 from snugfit.linear.solvers.dual.passes import Start, Sweep, load_kernels
 from snugfit.linear.solvers.task import Task, Workspace, log
 from snugfit.memory.arrays import Array
@@ -90,16 +90,15 @@ def open_dual_ascent(
         tasks = tasks[: plan.tasks]
         batches = max(plan.footprint.rounds, *(_batches(task, workspace) for task in tasks))
         log.debug("Dual ascent takes %d tasks, in %d batches a pass.", len(tasks), batches)
-        learners = []
-        for number, (task, patience) in enumerate(zip(tasks, patiences, strict=False)):
-            inner = None
-            if plan.working_set:
-                inner = subproblem.Subproblem(task, workspace, found, norms, len(tasks))
-            approach = Approach(found.columns, batches, patience, plan.working_set, inner)
-            learners.append(Learner(number, task, approach, workspace, run))
+        learners, parts = [], (workspace, found, norms, len(tasks), plan.working_set)
+        for k, task in enumerate(tasks):
+            inner = subproblem.Subproblem(task, *parts) if plan.working_set else None
+            learners.append(
+                Learner(k, task, workspace, run, found.columns, batches, patiences[k], inner)
+            )
         constants = {k: learner.constants(found.rows) for k, learner in enumerate(learners)}
         features = found.in_tiers(batches)
-        del found, inner, approach
+        del found, inner, parts
         run(Start(constants, features))
         del features
         try:

@@ -24,11 +24,11 @@ _OF_SQUARED_MEAN, _OF_MEAN_SQUARE, _OF_INVERSE_CURVATURE = 0.5, 0.02, 15.0
 
 class Subproblem:
     def __init__(
-        self, task: Task, workspace: Workspace, found: Occurring, norms: RowNorms, tasks: int
+        self, task: Task, space: Workspace, found: Occurring, norms: RowNorms, tasks: int, room: int
     ) -> None:
-        """It shares the backend with as many as there are `tasks`."""
-        self._task, self._workspace = task, workspace
-        source, penalty = workspace.source, task.problem.penalty
+        """Its rows may take `room` bytes. It shares the backend with `tasks` in all."""
+        self._task, self._workspace, self.room = task, space, room
+        source, penalty = space.source, task.problem.penalty
         self._proximal: Array | None = None  # the proximal term's weight for each feature
         response = 1.0  # how much x·w changes as a typical row is added to v, as a share of x·x
         if penalty.sparsifies or not source.layout.dense:
@@ -42,8 +42,8 @@ class Subproblem:
         self._live = Live(np.empty(0), None if self._proximal is None else penalty.dead_zone)
         self._stride = _OF_SQUARED_MEAN * norms.square_of_mean + _OF_MEAN_SQUARE * norms.mean_square
         self._stride *= response
-        rng = np.random.default_rng(workspace.seed)
-        self._solver = workspace.backend.row_solver(task.problem, self._live, source, rng, tasks)
+        rng = np.random.default_rng(space.seed)
+        self._solver = space.backend.row_solver(task.problem, self._live, source, rng, tasks)
         self._numbers, self._empty = np.empty(0, np.int64), (found.norms == 0) & (found.means == 0)
 
     def solve(
