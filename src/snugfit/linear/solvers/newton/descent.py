@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,30 +26,22 @@ _MOST_IDLE_STEPS = 8
 _FLAT = 1e-12  # without a penalty, an objective below this share of the null model's counts as 0
 
 
+@dataclass(eq=False)
 class Descent:
-    def __init__(
-        self,
-        task: Task,
-        columns: Columns,
-        schedule: Schedule,
-        steppers: Iterator[Stepper],
-        smoothing: Smoothing,
-        polish: bool,
-    ) -> None:
-        """Each of the `steppers` takes over when the one before is crowded out.
+    _task: Task
+    _columns: Columns
+    _schedule: Schedule
+    _steppers: Iterator[Stepper]  # each takes over when the one before is crowded out
+    _smoothing: Smoothing
+    _polish: bool  # whether to go on past the tolerance for as long as steps gain digits
 
-        With `polish`, it goes on past the tolerance for as long as steps gain digits.
-        """
-        self._task, self._problem = task, task.problem
-        self._columns = columns
-        self._schedule = schedule
-        self._steppers = steppers
+    def __post_init__(self) -> None:
+        self._problem = problem = self._task.problem
         self._stepper = next(self._steppers)
-        self._polish = polish and task.problem.loss.is_smooth
-        is_ridge = task.problem.penalty.l2 > 0 and not task.problem.penalty.sparsifies
-        self._is_quadratic = task.problem.loss.is_quadratic and is_ridge and not polish
+        is_ridge = problem.penalty.l2 > 0 and not problem.penalty.sparsifies
+        self._is_quadratic = problem.loss.is_quadratic and is_ridge and not self._polish
+        self._polish &= problem.loss.is_smooth
         self._probe = 0.5
-        self._smoothing = smoothing
 
     def run(self) -> Visits:
         task, decrement, idle = self._task, math.inf, 0
