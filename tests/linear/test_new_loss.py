@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 import pytest
-import scipy.special
 from sklearn import linear_model, metrics
 
 import snugfit
 from snugfit.linear.cross_validation import Search, cross_validate
 from snugfit.linear.estimators.base import LinearRegressor, parameters
 from snugfit.linear.fitting import Training
-from snugfit.linear.objective.loss import NoParameters, RowLoss, Slopes
+from snugfit.linear.objective.loss import TINY, NoParameters, RowLoss, Slopes
 from snugfit.linear.objective.problem import FAMILIES, Family
 from snugfit.runtime.job import start_job
 from snugfit.runtime.kernels import inlined
@@ -29,7 +28,7 @@ class Gamma(NoParameters, RowLoss):
         return scores - np.log(targets) + targets * np.exp(-scores) - 1
 
     def dual_value(self, targets, duals):
-        return duals * (np.log(targets) + 1) + scipy.special.entr(1 + duals)
+        return duals * (np.log(targets) + 1) - (1 + duals) * np.log(np.maximum(1 + duals, TINY))
 
     def slopes(self, targets, scores, width):
         ratios = targets * np.exp(-scores)

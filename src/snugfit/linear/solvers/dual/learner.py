@@ -59,6 +59,7 @@ class Learner:
         self._problem = self.task.problem
         self._probe, self._margin, self._rounded = 0.5, 0.0, 0.0
         self._threshold = -math.inf  # of the working set's candidates
+        self._may_recentre = not (self._problem.penalty.l2 or self._subproblem)
         self._recentred = 0  # passes since the L1 penalty's centre left 0
 
     def constants(self, rows: float) -> Constants:
@@ -115,8 +116,7 @@ class Learner:
         if reply.margin_cost:
             allowed = task.stopping.tol * task.bounds.primal
             self._margin = _MARGIN_SHARE * allowed / reply.margin_cost
-            is_slow = len(task.gap_by_pass) >= _PASSES_BEFORE_RECENTRING
-            if is_slow and not (self._problem.penalty.l2 or self._subproblem):
+            if self._may_recentre and len(task.gap_by_pass) >= _PASSES_BEFORE_RECENTRING:
                 self._margin *= _MARGIN_SHARE_IF_RECENTRING / _MARGIN_SHARE
                 self._recentre(reply.slack, allowed)
         is_stuck = task.gap_by_pass[-2:] == [task.gap] * 2 and task.gap < _ROUNDING_GAP
@@ -222,7 +222,7 @@ class Learner:
         reached = gaps[-1]
         if self._problem.penalty.sparsifies:  # one feature can hold its gap up for many passes
             span = len(gaps) // 2
-        if slack and not self._problem.penalty.l2:
+        if slack and self._may_recentre:  # which will close the rest of the gap
             reached = min(reached, slack / self.task.bounds.primal)
         pace = math.log(gaps[-1 - span] / reached) / span
         goal = max(self.task.stopping.tol, 2 * self.task.bounds.rounding)
