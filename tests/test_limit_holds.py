@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
+import scipy.sparse
 
 import snugfit
 from benchmarks import clicks, parquet, process
@@ -21,7 +22,7 @@ MB = 10**6
 
 @pytest.fixture(scope="module")
 def click_log(tmp_path_factory):
-    path = clicks.libsvm_file(tmp_path_factory.mktemp("clicks"), 1_000_000)
+    path = clicks.libsvm_file(tmp_path_factory.mktemp("clicks"), 1_100_000)
     yield path
     path.unlink()
 
@@ -57,6 +58,16 @@ def test_a_first_run_compiles_under_the_limit_that_a_refusal_suggests(tmp_path, 
     assert "Compiling" not in second.stderr
     assert second.peak <= limit
     np.testing.assert_array_equal(snugfit.load(tmp_path / "m").coef_, coef)
+
+
+def test_compiling_stops_at_the_limit_between_one_kernel_and_the_next(tmp_path):
+    X = scipy.sparse.random(300, 20_000, density=0.002, format="csr", random_state=0)
+    snugfit.convert(X, np.arange(300) % 2, out=tmp_path / "store")
+    limit = 275 * MB  # room to begin the solver's kernels, and not to finish them
+    options = ["--out", tmp_path / "m", "--memory-limit", limit]
+    ran = process.snugfit("train", tmp_path / "store", *options, env={"NUMBA_CACHE_DIR": tmp_path})
+    assert ran.peak <= limit
+    assert "too small for compiling kernels" in ran.stderr
 
 
 def test_every_command_keeps_to_a_tight_limit_on_many_threads(tmp_path, click_log):

@@ -13,7 +13,7 @@ from snugfit.linear.fitting import Training
 from snugfit.linear.objective.loss import TINY, NoParameters, RowLoss, Slopes
 from snugfit.linear.objective.problem import FAMILIES, Family
 from snugfit.runtime.job import start_job
-from snugfit.runtime.kernels import inlined
+from snugfit.runtime.kernel_cache import KernelCache
 from tests.helpers import labelled
 
 
@@ -40,9 +40,7 @@ class Gamma(NoParameters, RowLoss):
     def predictions(self, scores):
         return np.exp(scores)
 
-    @staticmethod
-    @inlined
-    def step(_, target, score, dual, curvature):
+    def step(self, target, score, dual, curvature):
         wanted = target * math.exp(-score)
         return dual + (wanted - 1 - dual) / (1 + curvature * max(1 + dual, wanted))
 
@@ -58,6 +56,8 @@ class GammaRegressor(LinearRegressor):
 def amounts(monkeypatch):
     family = Family("GammaRegressor", {"gamma": Gamma}, "alpha", averages=True)
     monkeypatch.setitem(FAMILIES, "gamma", family)
+    # Or every process that read the kernels' cache would import this file, to unpickle the class.
+    monkeypatch.setattr(KernelCache, "save_overload", lambda *_: None)
     X, y = labelled("numbers")
     return X, np.exp(y / y.std() / 2)
 

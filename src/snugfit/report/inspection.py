@@ -17,7 +17,7 @@ from snugfit.memory import meter
 from snugfit.memory.budget import MARGIN
 from snugfit.memory.limits import LimitSetting
 from snugfit.report.features import strongest_features
-from snugfit.runtime.job import COMPILE_BYTES, Job, start_job
+from snugfit.runtime.job import COMPILE_BYTES, SECOND_COMPILE_BYTES, Job, start_job
 
 Facts = dict[str, Any]
 
@@ -48,7 +48,7 @@ def data_facts(data: Dataset, job: Job) -> Facts:
     held = meter.resident() + MARGIN
     fitting = least_bytes(facts["features"])
     # The fit has kernels of its own to load, and on a first run to compile.
-    least = held + COMPILE_BYTES + max(fitting, job.budget.largest_least)
+    least = held + COMPILE_BYTES + SECOND_COMPILE_BYTES + max(fitting, job.budget.largest_least)
     return facts | {
         "least_memory": least,
         "resident_memory": least + facts["disk"] + 8 * facts["rows"],

@@ -20,8 +20,8 @@ from snugfit.runtime.timeline import Timeline
 # Measured growth of resident memory, rounded up.
 NUMBA_IMPORT_BYTES = 64 * MB
 FIRST_KERNEL_BYTES = 68 * MB  # Numba loads its runtime with the first kernel, cached or not
-COMPILE_BYTES = 48 * MB
-SECOND_COMPILE_BYTES = 24 * MB  # a first run compiles the reader, then the solver
+COMPILE_BYTES = 48 * MB  # for one kernel
+SECOND_COMPILE_BYTES = 48 * MB  # a first run compiles the reader, then the solver
 # Before the data is read, a refusal allows for the least buffers and a million features.
 TYPICAL_WORK_BYTES = 40 * MB
 TYPICAL_FIT_BYTES = 78 * MB

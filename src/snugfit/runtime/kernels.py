@@ -124,22 +124,24 @@ def eight_bytes(_context: Any, array: Any, _index: Any) -> Any:
     return types.uint64(array, types.uint64), generate
 
 
-class _FirstCompile(event.Listener):
+class _EachCompile(event.Listener):
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback
-        self._thread: int | None = threading.get_ident()
+        self._thread = threading.get_ident()
+        self._depth = 0  # what a kernel calls is compiled inside its own event
 
     def on_start(self, _event: Any) -> None:
         if self._thread == threading.get_ident():
-            self._thread = None
-            self._callback()
+            self._depth += 1
+            if self._depth == 1:
+                self._callback()
 
     def on_end(self, _event: Any) -> None:
-        pass
+        self._depth -= self._thread == threading.get_ident()
 
 
 @contextmanager
 def before_compiling(callback: Callable[[], None]) -> Iterator[None]:
-    """Call `callback` once if this thread is about to compile what the cache lacks."""
-    with event.install_listener("numba:compile", _FirstCompile(callback)):
+    """Call `callback` whenever this thread is about to compile a kernel that the cache lacks."""
+    with event.install_listener("numba:compile", _EachCompile(callback)):
         yield
