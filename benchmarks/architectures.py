@@ -9,6 +9,10 @@ FROZEN_LLAMA = hf.LlamaConfig(
     hidden_size=1536, intermediate_size=4096, num_hidden_layers=16, num_attention_heads=12
 )
 
+TINY_GPT2 = hf.GPT2Config(
+    vocab_size=100, n_embd=32, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1
+)
+
 
 def _text(words: int, rows: int, tokens: int) -> dict:
     ids = torch.randint(words, (rows, tokens))
@@ -57,6 +61,7 @@ def build(name: str):
             _images(3),
         ),
         "Llama-58M": lambda: (_small_llama(), _text(32000, 4, 256)),
+        "tiny": lambda: (hf.GPT2LMHeadModel(TINY_GPT2), _text(100, 1, 16)),
     }
     model, batch = makers[name]() if name in makers else (_with_lora(name), _text(32000, 2, 128))
     return model.train(), batch

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-import dask
 import numpy as np
 
 import snugfit
@@ -42,6 +41,8 @@ def cluster(workers: int, memory: int = WORKER_MEMORY):
 
 def killing(folder: Path, rows: int) -> dict:
     """Under a limit, with SIGKILL to one of two workers in the fourth pass."""
+    import dask
+
     path, notes, peaks = clicks.libsvm_file(folder, rows), [], []
     best = MODELS["Logistic"](tol=1e-6).fit(snugfit.Dataset(path)).report_.objective
     with cluster(2) as client:

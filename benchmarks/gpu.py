@@ -48,17 +48,29 @@ def arithmetic_on_the_cpu():
         yield
 
 
+class HostEvent:
+    """Stands in for a CUDA event in a rehearsal."""
+
+    def record(self, _stream) -> None:
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end: "HostEvent") -> float:
+        return 1000 * (end.time - self.time)
+
+
 @contextmanager
 def kernel_seconds():
     """Yields a function that sums the time of the steps that the block launched."""
     import torch
 
+    from snugfit.linear.backends.gpu.device import is_interpreted
     from snugfit.linear.backends.gpu.steps import Steps
 
     own, pairs = Steps._launch_burst, []
+    event = HostEvent if is_interpreted() else partial(torch.cuda.Event, enable_timing=True)
 
     def timed(steps):
-        pairs.append(pair := [torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        pairs.append(pair := [event() for _ in range(2)])
         first = steps._burst is None  # which compiles and records, on the host
         pair[0].record(steps._device.kernels)
         own(steps)
@@ -109,13 +121,18 @@ def compare(estimator, X, y, rules: dict, share: int, timing: bool) -> list[list
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu")
     parser.add_argument("--count", action="store_true", help="bytes only, without a GPU")
+    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, without a GPU")
     parser.add_argument("--shares", type=int, nargs="+", default=[2, 4, 8], help="1/N is resident")
     options = parser.parse_args()
-    if options.count:
+    on_cpu = options.count or options.rehearse
+    if on_cpu:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
     from benchmarks import batches
 
-    real = fashion.FOLDER.exists()
+    real = fashion.FOLDER.exists() and not options.rehearse
+    tall, wide = (
+        ((200, 10_000), (4000, 500)) if options.rehearse else ((1000, 60_000), (16_000, 3000))
+    )
     images = fashion.pixels_and_classes if real else fashion.generated_pixels_and_classes
     header = HEADER + ["Seconds", "Ratio", "GPU busy"] * (not options.count)
 
@@ -124,14 +141,14 @@ def main() -> None:
         title += f", {len(X):,} × {X.shape[1]:,}, {'Fashion-MNIST' if real else 'generated images'}"
         print_table(title, header, [row for part in parts for row in part])
 
-    with arithmetic_on_the_cpu() if options.count else ExitStack():
-        X, y = fashion.relu_features(images=images)
+    with arithmetic_on_the_cpu() if on_cpu else ExitStack():
+        X, y = fashion.relu_features(*tall, images)
         rules = {
             "Regrouped windows": partial(batches.hinge, C=1.0, regroup=True),
             "Sequential batches": partial(batches.hinge, C=1.0, regroup=False),
         }
         table("Hinge", snugfit.LinearSVC(loss="hinge", fit_intercept=False), X, y, rules)
-        X, y = fashion.relu_features(16_000, 3000, images)
+        X, y = fashion.relu_features(*wide, images)
         l1 = WEAKEST * float(np.abs(y @ X).max())
         rules = {"Sequential batches": partial(batches.lasso, l1=l1)}
         table("Lasso", snugfit.Lasso(l1 / len(X), fit_intercept=False), X, y, rules)

@@ -18,7 +18,7 @@ WITHIN = WindowShape.within
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # planning compiles many times
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs the GPU too
 if not Path("/dev/nvidiactl").exists():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
 
 
 def pytest_collection_finish():

@@ -1,4 +1,4 @@
-"""What only a GPU can show."""
+"""What only a GPU can show. One model also runs without one, to rehearse the test itself."""
 
 import copy
 
@@ -10,20 +10,24 @@ from snugfit.nn.trees import map_tensors
 from tests.nn import comparing as c
 from tests.nn.models import WORDS, Tagger, images, own_loss, tagging_loss, text, transformer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 FROZEN = {"streamed": c.Streamed.FROZEN}
+TRANSFORMERS = "gpt2", "llama", "distilbert", "resnet"
 
 
 def _on_gpu(batch):
-    return map_tensors(torch.Tensor.cuda, batch)
+    return map_tensors(lambda each: each.to(DEVICE), batch)
 
 
 @pytest.mark.parametrize("techniques", [c.ALL_BUT_SPLIT, c.ALL_BUT_EARLY], ids=["whole", "split"])
-@pytest.mark.parametrize("name", ["tagger", "gpt2", "llama", "distilbert", "resnet"])
+@pytest.mark.parametrize(
+    "name", ["tagger", *(pytest.param(name, marks=needs_a_gpu) for name in TRANSFORMERS)]
+)
 def test_the_same_update(monkeypatch, name, techniques):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     dropout = 0.0 if "rows" in techniques else 0.1
-    model = (Tagger(dropout) if name == "tagger" else transformer(name, dropout)).cuda()
+    model = (Tagger(dropout) if name == "tagger" else transformer(name, dropout)).to(DEVICE)
     if name == "tagger":
         model.layers[0].requires_grad_(False)
     batches = [_on_gpu((images if name == "resnet" else text)(seed)) for seed in (0, 1)]
@@ -31,6 +35,7 @@ def test_the_same_update(monkeypatch, name, techniques):
     c.assert_same_steps(model, loss_fn, batches, techniques | FROZEN)
 
 
+@needs_a_gpu
 @pytest.mark.parametrize("precision", [None, "bfloat16", "float16"])
 def test_the_limit_holds(precision):
     model, batch = Tagger(width=512, layers=8).cuda(), _on_gpu(text(0, 64, 256))
@@ -45,6 +50,7 @@ def test_the_limit_holds(precision):
     assert losses[2] < losses[0]
 
 
+@needs_a_gpu
 def test_a_trainer_keeps_its_limit_and_its_losses(tmp_path):
     from transformers import Trainer, TrainingArguments
 
@@ -67,6 +73,7 @@ def test_a_trainer_keeps_its_limit_and_its_losses(tmp_path):
     assert limited_peak <= peak // 3
 
 
+@needs_a_gpu
 @pytest.mark.parametrize("prefetches", [False, True])
 def test_watching_finds_slow_copies_and_not_prefetched_ones(prefetches):
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(3))).cuda()
