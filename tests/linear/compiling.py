@@ -19,6 +19,8 @@ from snugfit.linear.backends.gram import Chosen, Variables
 from snugfit.linear.objective.penalty import Penalty
 from snugfit.linear.objective.problem import LOSSES, Problem
 
+# The shared memory that a program may take. From 80 on it is the most that sm_86 and sm_89 allow.
+SHARED_KB = {70: 96, 75: 64, 80: 99, 90: 99}
 ONE = np.ones(1)
 VALUES = [(True, "f4", False), (False, None, False), (False, "f8", False), (True, "f4", True)]
 VALUES += [(False, "f4", True), (True, "u1", False), (False, "u1", False)]
@@ -51,7 +53,7 @@ def launch_steps(steps, terms):
 
 def compile_in_place_of_a_launch(kernel, grid):
     def launch(*arguments, **options):
-        for architecture in (80, 90):
+        for architecture in SHARED_KB:
             triton.runtime.driver.set_active(
                 SimpleNamespace(
                     get_current_target=lambda: GPUTarget("cuda", architecture, 32),  # noqa: B023
@@ -61,7 +63,7 @@ def compile_in_place_of_a_launch(kernel, grid):
             )
             compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
             built = compiled.asm
-            assert compiled.metadata.shared <= 99 * 1024, "the most that sm_86 and sm_89 allow"
+            assert compiled.metadata.shared <= SHARED_KB[architecture] * 1024
             assert built["cubin"]
             print(kernel.__name__, architecture, "tensor-cores" * ("mma" in built["ptx"]))
 

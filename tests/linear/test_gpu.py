@@ -5,6 +5,7 @@ import re
 import sys
 from contextlib import closing
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -307,11 +308,25 @@ def test_cuda_without_a_gpu_or_the_extra_is_refused_before_the_data_is_read(monk
         model.fit(nothing)
 
 
-def test_every_kernel_compiles_for_ampere_and_hopper():
+@pytest.mark.parametrize(
+    ("capability", "words"), [((6, 1), "needs a newer GPU than the card"), ((7, 5), "no image")]
+)
+def test_a_gpu_from_volta_on_is_judged_by_a_first_kernel(monkeypatch, capability, words):
+    monkeypatch.setattr(device, "is_interpreted", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError("no image")))
+    assert words in device.obstacle()
+
+
+def test_every_kernel_compiles_from_volta_to_hopper():
     ran = process.run(sys.executable, "-m", "tests.linear.compiling", env={"TRITON_INTERPRET": 0})
     built = collections.Counter(map(str.strip, ran.checked().stdout.splitlines()))
-    for architecture in (80, 90):
-        assert built.pop(f"_add_products {architecture} tensor-cores") == 2
+    for architecture in (70, 75, 80, 90):
+        assert (
+            built.pop(f"_add_products {architecture}" + " tensor-cores" * (architecture >= 80)) == 2
+        )
         for name in ("propose", "measure", "decide", "advance"):
             assert built.pop(f"{name} {architecture}") == len(FORMULAS)
     assert not built

@@ -40,10 +40,12 @@ def obstacle() -> str | None:
         return None
     if not torch.cuda.is_available():
         return "PyTorch finds no GPU. Check the driver and PyTorch's build"
-    if torch.cuda.get_device_capability() < (8, 0):
+    if torch.cuda.get_device_capability() < (7, 0):
         return f"Triton needs a newer GPU than the {torch.cuda.get_device_name()}"
     try:
-        _touch[1,](torch.empty(1, device="cuda"), **LAUNCH)
+        # A build of PyTorch or of Triton may each have dropped an older GPU.
+        _touch[1,](torch.ones(1, device="cuda"), **LAUNCH)
+        torch.cuda.synchronize()
     except Exception as error:  # such as a full GPU, or no C compiler for Triton's launcher
         return f"a first kernel fails ({type(error).__name__}: {error})"
     return None
