@@ -70,6 +70,22 @@ def test_compiling_stops_at_the_limit_between_one_kernel_and_the_next(tmp_path):
     assert "too small for compiling kernels" in ran.stderr
 
 
+def test_small_kernels_compile_in_less_room_than_a_large_one_needs(tmp_path):
+    program = """if True:
+        import numpy as np, snugfit
+        from snugfit.memory import meter
+        X = np.random.default_rng(0).normal(size=(200, 5))
+        snugfit.Ridge().fit(X, X[:, 0])
+        limit = meter.resident() + 45 * 10**6
+        model = snugfit.LogisticRegression(memory_limit=limit).fit(X, X[:, 0] > 0)
+        print(limit, model.report_.converged)
+    """
+    ran = process.run(sys.executable, "-c", program, env={"NUMBA_CACHE_DIR": tmp_path}).checked()
+    limit, converged = ran.stdout.split()
+    assert ran.peak <= int(limit)
+    assert converged == "True"
+
+
 def test_every_command_keeps_to_a_tight_limit_on_many_threads(tmp_path, click_log):
     store, model = tmp_path / "store", tmp_path / "m"
     for arguments in [

@@ -20,7 +20,7 @@ from snugfit.runtime.timeline import Timeline
 # Measured growth of resident memory, rounded up.
 NUMBA_IMPORT_BYTES = 64 * MB
 FIRST_KERNEL_BYTES = 68 * MB  # Numba loads its runtime with the first kernel, cached or not
-COMPILE_BYTES = 48 * MB  # for one kernel
+COMPILE_BYTES, _SMALL_COMPILE_BYTES = 48 * MB, 20 * MB  # for one large kernel, and for another
 SECOND_COMPILE_BYTES = 48 * MB  # a first run compiles the reader, then the solver
 # Before the data is read, a refusal allows for the least buffers and a million features.
 TYPICAL_WORK_BYTES = 40 * MB
@@ -59,9 +59,11 @@ class Job:
             yield
             Job._numba_ready = True
 
-    def _allow_compiling(self) -> None:
-        later = self.later_bytes + (0 if self._said_compiling else SECOND_COMPILE_BYTES)
-        self.budget.require(COMPILE_BYTES, "compiling kernels", later=later, wait=False)
+    def _allow_compiling(self, is_large: bool) -> None:
+        size = COMPILE_BYTES if is_large else _SMALL_COMPILE_BYTES
+        later = COMPILE_BYTES - size + self.later_bytes
+        later += 0 if self._said_compiling else SECOND_COMPILE_BYTES
+        self.budget.require(size, "compiling kernels", later=later, wait=False)
         if not self._said_compiling:
             self.progress.note("Compiling kernels. Later runs load them from a cache.")
             self._said_compiling = True

@@ -23,6 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}, "no_cfunc_wrapper": True}
+_MARKS_OF_KERNELS = b"@kernel", b"@large_kernel", b"@inlined", b"@exact", b"def step("
 
 wait_for_compiler(global_compiler_lock)
 # Finalisers take LLVM's lock on any thread and under any other lock, so a fork cannot wait for it.
@@ -34,7 +35,7 @@ def _kernel_sources_digest() -> str:
     digest = hashlib.sha256(Path(__file__).read_bytes())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if any(mark in source for mark in (b"@kernel", b"@inlined", b"@exact", b"def step(")):
+        if any(mark in source for mark in _MARKS_OF_KERNELS):
             digest.update(source)
     return digest.hexdigest()[:12]
 
@@ -46,6 +47,13 @@ def kernel(function: Function) -> Function:
     function.__qualname__ += f"_{_kernel_sources_digest()}"
     compiled = numba.njit(nogil=True, **_OPTIONS)(function)
     compiled._cache = KernelCache(function)
+    return cast(Function, compiled)
+
+
+def large_kernel(function: Function) -> Function:
+    """A `kernel` that calls so much that compiling it takes over 20MB."""
+    compiled: Any = kernel(function)
+    compiled.is_large = True
     return cast(Function, compiled)
 
 
@@ -125,23 +133,23 @@ def eight_bytes(_context: Any, array: Any, _index: Any) -> Any:
 
 
 class _EachCompile(event.Listener):
-    def __init__(self, callback: Callable[[], None]) -> None:
+    def __init__(self, callback: Callable[[bool], None]) -> None:
         self._callback = callback
         self._thread = threading.get_ident()
         self._depth = 0  # what a kernel calls is compiled inside its own event
 
-    def on_start(self, _event: Any) -> None:
+    def on_start(self, started: Any) -> None:
         if self._thread == threading.get_ident():
             self._depth += 1
             if self._depth == 1:
-                self._callback()
+                self._callback(hasattr(started.data["dispatcher"], "is_large"))
 
     def on_end(self, _event: Any) -> None:
         self._depth -= self._thread == threading.get_ident()
 
 
 @contextmanager
-def before_compiling(callback: Callable[[], None]) -> Iterator[None]:
-    """Call `callback` whenever this thread is about to compile a kernel that the cache lacks."""
+def before_compiling(callback: Callable[[bool], None]) -> Iterator[None]:
+    """Before this thread compiles a kernel that the cache lacks, tell `callback` if it is large."""
     with event.install_listener("numba:compile", _EachCompile(callback)):
         yield

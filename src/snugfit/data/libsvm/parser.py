@@ -8,7 +8,7 @@ from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import eight_bytes, inlined, kernel
+from snugfit.runtime.kernels import eight_bytes, inlined, large_kernel
 
 _ONE, _EIGHT = np.uint64(1), np.uint64(8)
 _EACH_BYTE = 0x0101_0101_0101_0101
@@ -165,7 +165,7 @@ def _is_qid(text: Array, at: Any) -> Any:
     )
 
 
-@kernel
+@large_kernel
 def parse(text: Array, max_index: int, out: Parsed) -> tuple[int, int, Fault, Any]:
     """Parse `text`, which ends with a line break, up to its first fault.
 

@@ -10,7 +10,7 @@ from snugfit.linear.backends.ascent import Batch
 from snugfit.linear.backends.batch_weights import Constants, Features, Model, collect, update
 from snugfit.linear.objective.loss import step
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel, prefetch
+from snugfit.runtime.kernels import inlined, large_kernel, prefetch
 from snugfit.runtime.reproducible import untied
 from snugfit.runtime.team import meet, team_size
 
@@ -20,7 +20,7 @@ _SAFETY = 1.5
 _FOUR = np.uint64(4)
 
 
-@kernel
+@large_kernel
 def advance(
     loss: Any,
     given: Constants,
