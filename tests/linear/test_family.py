@@ -95,6 +95,8 @@ def test_l1_leaves_exact_zeros_where_scikit_learn_does(force, route):
     )
     np.testing.assert_array_equal(ours.coef_ == 0, theirs.coef_ == 0)
     assert 10 < (ours.coef_ == 0).sum() < 35
+    names = {"dual": "dual ascent", "wide": "L-BFGS"}  # a set of 5 columns is outgrown
+    assert ours.report_.route == names.get(route, "working set of columns")
 
 
 @pytest.mark.parametrize("route", ["chosen", "dual"])

@@ -78,7 +78,8 @@ def test_each_kind_of_data_has_its_route_on_any_number_of_threads(kind):
 
 
 @pytest.mark.parametrize(
-    ("columns", "ratio", "route"), [(200, 0, "Newton"), (20_000, 0, "L-BFGS"), (200, 1, COLUMNS)]
+    ("columns", "ratio", "route"),
+    [(200, 0, "Newton"), (2000, 0, "L-BFGS"), (20_000, 0, "L-BFGS"), (200, 1, COLUMNS)],
 )
 def test_the_multinomial_loss_takes_a_primal_route(columns, ratio, route):
     report = fitted(Logistic(l1_ratio=ratio), sparse(5000, columns), classes=3)

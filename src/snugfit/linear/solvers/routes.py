@@ -23,7 +23,8 @@ def condition(task: Task, workspace: Workspace, norms: RowNorms) -> float:
 def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> tuple[str, str]:
     problem, source = task.problem, workspace.source
     narrow, number = source.features < widest_whole(source, room), condition(task, workspace, norms)
-    primal = COLUMNS if problem.penalty.sparsifies else NEWTON if narrow else LBFGS
+    has_gram = block_side(source.features, problem.scores, widest_whole(source, room))
+    primal = COLUMNS if problem.penalty.sparsifies else NEWTON if has_gram else LBFGS
     shape = "few enough features for their Gram matrix" if narrow else "many dense features"
     if task.stalled:
         return primal, "dual ascent was too slow"

@@ -26,6 +26,7 @@ from snugfit.linear.solvers.newton.quasi_newton import QuasiNewton
 from snugfit.linear.solvers.newton.sharing import Sharing
 from snugfit.linear.solvers.newton.sizes import Plan, plan_within
 from snugfit.linear.solvers.newton.smoothing import Smoothing
+from snugfit.linear.solvers.routes import LBFGS
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
 from snugfit.runtime.checkpoint import Fill, State
@@ -122,6 +123,7 @@ class Newton:
             if problem.penalty.sparsifies:
                 yield ColumnSet(task, columns, schedule, plan.side, self._leads)
                 self._sharing.leave(task)
+                task.route, task.route_reason = LBFGS, "the nonzero weights outgrew the working set"
             yield QuasiNewton(task, columns, schedule, plan)
 
         polish = not device and costs.is_tiny(problem.scores * (columns.norms.size + 1))
