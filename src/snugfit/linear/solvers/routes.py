@@ -22,8 +22,8 @@ def condition(task: Task, workspace: Workspace, norms: RowNorms) -> float:
 
 def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> tuple[str, str]:
     problem, source = task.problem, workspace.source
-    narrow, number = source.features < widest_whole(source, room), condition(task, workspace, norms)
-    has_gram = block_side(source.features, problem.scores, widest_whole(source, room))
+    widest, number = widest_whole(source, room), condition(task, workspace, norms)
+    narrow, has_gram = source.features < widest, block_side(source.features, problem.scores, widest)
     primal = COLUMNS if problem.penalty.sparsifies else NEWTON if has_gram else LBFGS
     shape = "few enough features for their Gram matrix" if narrow else "many dense features"
     if task.stalled:
@@ -36,7 +36,7 @@ def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> tupl
         if narrow and number > _HOPELESS:
             return primal, "the loss is not smooth, and the penalty is very weak"
         return DUAL_ASCENT, "the loss is not smooth"
-    if problem.penalty.sparsifies and not narrow and source.rows < widest_whole(source, room):
+    if problem.penalty.sparsifies and not narrow and source.rows < widest:
         return primal, "so few rows leave few weights off 0"
     if not (narrow or source.layout.dense):
         return DUAL_ASCENT, "many sparse features"
