@@ -1,5 +1,6 @@
 """Fits on Dask. Most use workers that are threads; the last kills one that is a process."""
 
+import gc
 import io
 import json
 import sys
@@ -19,6 +20,8 @@ from benchmarks import clicks, process
 from benchmarks.cluster import MODELS, NO_DASHBOARD
 from snugfit.data.encoding import profiles
 from snugfit.data.spread import worker
+from snugfit.data.spread.cluster import Cluster
+from snugfit.linear.solvers.dual.replica import Replica
 from snugfit.runtime.progress import PlainLines
 from tests.helpers import command, labelled, write_libsvm
 from tests.linear.references import CASES, optimum, stated_objective
@@ -143,6 +146,31 @@ def test_a_lost_part_changes_no_optimum(client, force, monkeypatch, name, route)
         each.close()
     assert spoiled
     assert -1e-8 <= 1 - optimum(case, X, y) / stated_objective(model, X, y) <= model.gap_ <= 1e-3
+
+
+def test_the_pass_that_a_loss_cut_short_is_freed_before_the_next(client, force, monkeypatch):
+    force("dual")
+    reset, left = Cluster.reset, []
+
+    def lose(_, stage):
+        for parts in worker._kept.values() if stage == "Pass 3" and not left else ():
+            for name in [name for name in parts if 2 in np.ravel(name)]:
+                parts.pop(name).close()
+
+    def reset_and_count(cluster):
+        reset(cluster)
+        left.append(sum(type(each) is Replica for each in gc.get_objects()))
+
+    monkeypatch.setattr(PlainLines, "stage", lose)
+    monkeypatch.setattr(Cluster, "reset", reset_and_count)
+    X, y = labelled("signs")
+    gc.collect()
+    gc.disable()  # or it might come by chance
+    try:
+        snugfit.LogisticRegression(verbose=1).fit(da.from_array(X, (100, -1)), y)
+    finally:
+        gc.enable()
+    assert left == [0]
 
 
 def test_workers_that_are_lost_again_and_again_end_the_fit(client, force, monkeypatch):

@@ -1,5 +1,6 @@
 """What runs on a Dask worker: a job for each task or call, and the parts kept between them."""
 
+import gc
 import pickle
 import resource
 import sys
@@ -113,6 +114,7 @@ def reset(key: str) -> None:
     kept = _kept.get(key, {})
     for name in [name for name in kept if not isinstance(name, int)]:
         kept.pop(name).close()
+    gc.collect()  # an aborted pass's arrays are in cycles, through its error and its closures
 
 
 def release(key: str) -> None:
