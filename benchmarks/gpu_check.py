@@ -43,16 +43,18 @@ class Part(NamedTuple):
 
 PARTS = {
     "linear-tests": Part(
-        f"{_PYTEST} tests/linear/test_gpu.py",
+        f"{_PYTEST} tests/linear/test_gpu.py tests/linear/test_gpu_kernels.py",
         "--numprocesses 4 -k 'not compiles'",
-        "-k 'formula_has'",
+        "-k 'formulas_are and hinge'",
     ),
     "dask-tests": Part(f"{_PYTEST} tests/linear/test_cluster.py -k gpus", "", "--collect-only"),
     "network-tests": Part(
         f"{_PYTEST} tests/nn/test_on_a_gpu.py tests/nn/test_prefetch.py", "", "-k 'tagger-whole'"
     ),
     "jax-tests": Part(f"{_PYTEST} tests/test_jax.py", "", "-k 'sum_is_added'"),
-    "linear-speed": Part("-m benchmarks.gpu --shares 8", "", "--rehearse", is_timed=True),
+    "linear-speed": Part(
+        "-m benchmarks.gpu", "--scale 0.1 --seconds 3", "--rehearse", is_timed=True
+    ),
     "network-speed": Part(
         "-m benchmarks.gpu_networks", "distilgpt2 ResNet-50", "--rehearse", is_timed=True
     ),

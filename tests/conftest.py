@@ -3,6 +3,7 @@ import gc
 import math
 import os
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,16 @@ def cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SNUGFIT_CACHE_DIR", str(folder))
     monkeypatch.delenv("SNUGFIT_CACHE_SIZE", raising=False)
     return folder
+
+
+@pytest.fixture
+def quickly():
+    """Without a GPU, kernels are emulated, which is ten times as fast as interpreting them."""
+    from benchmarks import emulation
+
+    tuning = emulation.TUNING._replace(least_batches=8, side=32, block=512, burst=4)
+    with emulation.emulated(tuning) if os.environ.get("TRITON_INTERPRET") == "1" else nullcontext():
+        yield
 
 
 @pytest.fixture
@@ -74,7 +85,7 @@ def force(monkeypatch):
 
     usual = routes.choose
 
-    def choose(route):
+    def choose(route, patience=math.inf):
         def forced(task, *others):
             if route == "dual" and not task.stalled:
                 return routes.DUAL_ASCENT, "forced"
@@ -83,7 +94,7 @@ def force(monkeypatch):
         if route != "chosen":
             monkeypatch.setattr(routes, "choose", forced)
             monkeypatch.setattr(solver, "_SMALL_ENTRIES", 0)
-            monkeypatch.setattr(routes, "patience", lambda *_: math.inf)
+            monkeypatch.setattr(routes, "patience", lambda *_: patience)
             monkeypatch.setattr(costs.Costs, "is_tiny", lambda *_: False)
         if route in ("sampled", "wide"):
             monkeypatch.setattr(costs.Costs, "is_cheap", lambda *_: False)

@@ -3,6 +3,7 @@
 import io
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,3 +128,14 @@ def write_libsvm(path, X, y, first_index=1):
             pairs = zip(row.indices + first_index, row.data.tolist(), strict=True)
             print(label, *(f"{index}:{value!r}" for index, value in pairs), file=file)
     return path
+
+
+class OnAGpu:
+    """A tensor that only DLPack reaches. Without a GPU, it just says that it is on one."""
+
+    def __init__(self, tensor):
+        self._tensor = tensor.cuda() if Path("/dev/nvidiactl").exists() else tensor
+        self.shape, self.__dlpack__ = tuple(tensor.shape), self._tensor.__dlpack__
+
+    def __dlpack_device__(self):
+        return self._tensor.__dlpack_device__() if self._tensor.is_cuda else (13, 0)

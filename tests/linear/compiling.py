@@ -1,79 +1,97 @@
-"""Compile the kernels that fits would launch, for GPUs that need not be present.
+"""Compile every kernel that some fits launch, for GPUs that need not be present.
 
-Run as a program, since the interpreter is chosen once for a process. Prints a line for each kernel.
+Run as a program with the architectures as its arguments, since the interpreter is chosen once for a
+process. The fits go on by emulation. Prints a line for each kernel.
 """
 
 import itertools
+import math
+import sys
+import warnings
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import scipy.sparse
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from snugfit.data.rows import Layout
-from snugfit.linear.backends.ascent import Live
-from snugfit.linear.backends.gpu import backend, device
-from snugfit.linear.backends.gpu.steps import Start
-from snugfit.linear.backends.gram import Chosen, Variables
-from snugfit.linear.objective.penalty import Penalty
-from snugfit.linear.objective.problem import LOSSES, Problem
+import snugfit
+from benchmarks import emulation
+from snugfit.execution.gpu.device import Tuning
+from snugfit.execution.gpu.streaming import Balancer
+from snugfit.linear.solvers import routes
+from snugfit.linear.solvers.newton import sizes
+from tests.helpers import OnAGpu, labelled
+from tests.linear.references import CASES
 
 # The shared memory that a program may take. From 80 on it is the most that sm_86 and sm_89 allow.
 SHARED_KB = {70: 96, 75: 64, 80: 99, 90: 99}
-ONE = np.ones(1)
-VALUES = [(True, "f4", False), (False, None, False), (False, "f8", False), (True, "f4", True)]
-VALUES += [(False, "f4", True), (True, "u1", False), (False, "u1", False)]
+_seen = set()
 
 
-def launch_each_kernel():
-    zones = itertools.cycle([None, (-1.0, 1.0)])
-    losses = [loss for loss in LOSSES.values() if loss.gpu_step]
-    for loss, (dense, kind, half), zone in zip(losses, itertools.cycle(VALUES), zones):
-        layout = Layout(dense, kind and np.dtype(kind))
-        source = SimpleNamespace(
-            layout=layout, float16=half, rows=4000, features=1000, entries=160_000
-        )
-        gpu = backend.Gpu("30MB", source, 1, 1)
-        solver = gpu.row_solver(Problem(loss(), 1.0, True), Live(ONE, zone), source, None, 2)
-        launch_steps(solver._steps, loss())
-    gpu.clear()
-    launch_steps(gpu.device_columns(source, 1)._steps, Penalty())
-    for dtype in (np.float32, np.float64):
-        gpu.clear()
-        nought = np.zeros(1, np.int64)
-        grams = gpu.grams(Chosen(nought, ONE, ONE), [Variables(nought, nought, 0)], 1, dtype)
-        grams._add_staged(np.ones((1, 2), dtype), [np.ones((1, 1), dtype)])
-
-
-def launch_steps(steps, terms):
-    steps.start(Start(ONE, ONE, ONE, ONE, terms))
-    steps._launch_steps()
-
-
-def compile_in_place_of_a_launch(kernel, grid):
-    def launch(*arguments, **options):
-        for architecture in SHARED_KB:
-            triton.runtime.driver.set_active(
-                SimpleNamespace(
-                    get_current_target=lambda: GPUTarget("cuda", architecture, 32),  # noqa: B023
-                    get_current_device=lambda: architecture,  # noqa: B023
-                    get_current_stream=lambda _: 0,
-                )
+def compile_and_emulate(architectures, kernel, grid, *arguments, **options):
+    for architecture in architectures:
+        triton.runtime.driver.set_active(
+            SimpleNamespace(
+                get_current_target=partial(GPUTarget, "cuda", architecture, 32),
+                get_current_device=partial(int, architecture),
+                get_current_stream=lambda _: 0,
             )
-            compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
-            built = compiled.asm
-            assert compiled.metadata.shared <= SHARED_KB[architecture] * 1024
-            assert built["cubin"]
-            print(kernel.__name__, architecture, "tensor-cores" * ("mma" in built["ptx"]))
+        )
+        compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
+        if compiled.hash not in _seen:
+            _seen.add(compiled.hash)
+            assert compiled.metadata.shared <= SHARED_KB[architecture] * 1024, kernel
+            assert compiled.asm["cubin"]
+            ptx = compiled.asm["ptx"]
+            print(kernel.__name__, architecture, "tensor-cores" * ("mma" in ptx), flush=True)
+    emulation.run(kernel, grid, *arguments)
 
-    return launch
+
+def fit(name, form, route, features=80, rows=2100, **parameters):
+    case = CASES[name]
+    X, y = labelled(case.labels, rows=rows, features=features, sparse=form in ("sparse", "ones"))
+    X = {
+        "ones": lambda: scipy.sparse.csr_array(X != 0),
+        "bytes": lambda: np.abs(10 * X).astype(np.uint8),
+        "tensor": lambda: OnAGpu(torch.tensor(X.T.copy()).half().T),
+    }.get(form, lambda: X)()
+    weights = np.arange(rows) % 3 if form == "sparse" else None
+    model = case.estimator(**case.parameters, device="cuda", **{"max_iter": 4} | parameters)
+    with mock.patch.object(routes, "choose", lambda *_: (route, "")):
+        model.fit(X, y, weights)
+
+
+def fit_all():
+    forms = itertools.cycle(["ones", "dense", "sparse", "bytes", "tensor"])
+    for name in ("logistic", "squared-hinge", "squared-svr", "lasso", "poisson", "hinge"):
+        fit(name, next(forms), routes.DUAL_ASCENT, fit_intercept=name != "lasso")
+    fit("svr", "sparse", routes.DUAL_ASCENT, device_memory_limit="+200kB")
+    fit("hinge", "dense", routes.DUAL_ASCENT, device_memory_limit="+200kB")
+    for name, form in (("multinomial", "bytes"), ("multinomial-l1", "sparse"), ("svr", "tensor")):
+        fit(name, form, routes.NEWTON)
+    with mock.patch.object(sizes, "side_within", lambda _: 40):
+        for name, form in (("hinge", "sparse"), ("poisson", "dense")):
+            fit(name, form, routes.LBFGS)
+    for on_the_host in (False, True):
+        with mock.patch.object(Balancer, "is_for_the_host", lambda *_, on=on_the_host: on):
+            fit("lasso", "dense", routes.COLUMNS, 1500, 300, device_memory_limit="+1500kB")
+    with warnings.catch_warnings(action="error"):  # it takes a Gram matrix in float64
+        fit("multinomial", "tensor", routes.NEWTON, 5, tol=1e-13, max_iter=99)
+    X, y = labelled("signs")
+    snugfit.LogisticRegressionCV(Cs=2, cv=2, class_weight="balanced", device="cuda").fit(X, y)
+    snugfit.Ridge(device="cuda", tol=1e-12).fit(X, np.column_stack([y, -y]))
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    launch = partial(compile_and_emulate, list(map(int, sys.argv[1:])))
+    tuning = Tuning.for_gpu(100)._replace(least_batches=2, burst=1)
     with (
-        mock.patch.object(device, "is_interpreted", lambda: True),  # for the CPU's tensors
-        mock.patch.object(device, "INTERPRETED", device.Tuning.for_gpu(100)._replace(burst=1)),
-        mock.patch.object(triton.JITFunction, "__getitem__", compile_in_place_of_a_launch),
+        emulation.emulated(tuning, launch),
+        mock.patch.object(routes, "patience", lambda *_: math.inf),
     ):
-        launch_each_kernel()
+        fit_all()

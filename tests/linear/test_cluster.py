@@ -212,11 +212,40 @@ def test_the_parts_of_a_client_that_is_gone_are_released(client):
     assert orphan.closed
 
 
-def test_workers_sum_gram_matrices_with_the_gpus_kernels(client):
-    X, y = labelled("numbers", rows=60, features=6)
-    model = snugfit.Ridge(device="cuda").fit(da.from_array(X, 60), y)
-    assert (model.report_.device, model.report_.peak_device_memory > 0) == ("cuda", True)
-    np.testing.assert_allclose(model.coef_, snugfit.Ridge().fit(X, y).coef_, atol=1e-6)
+@pytest.mark.parametrize(("name", "route"), [("logistic", "dual"), ("multinomial-l1", "chosen")])
+def test_workers_make_the_passes_on_their_gpus(client, force, quickly, tmp_path, name, route):
+    case = CASES[name]
+    X, y = labelled(case.labels, sparse=route == "dual")
+    X, y = X[np.argsort(y)].astype(np.float32), np.sort(y)
+    force(route)
+    model = case.estimator(**case.parameters, device="cuda", checkpoint=tmp_path)
+    report = model.fit(da.from_array(X, ((40, 110, 150), 12), asarray=False), y).report_
+    X = X.astype(float)
+    assert -1e-8 <= 1 - optimum(case, X, y) / stated_objective(model, X, y) <= report.gap <= 1e-4
+    assert (report.device, report.route == "dual ascent") == ("cuda", route == "dual")
+    assert report.bytes_moved["memory_to_device"] > 0 < report.peak_device_memory
+
+
+@pytest.mark.parametrize("route", ["dual", "primal"])
+def test_a_fit_on_gpus_goes_on_from_its_weights_when_a_worker_is_lost(
+    client, force, quickly, monkeypatch, route
+):
+    X, y = labelled("signs")
+    alone = snugfit.LogisticRegression(C=0.1, tol=1e-6).fit(X, y)
+    force(route)
+
+    def passed(_, number, gap):
+        if number == 3:
+            client.retire_workers(list(client.nthreads())[:1], close_workers=True)
+
+    monkeypatch.setattr(PlainLines, "passed", passed)
+    model = clone(alone).set_params(device="cuda", verbose=1).fit(da.from_array(X, 100), y)
+    _assert_same_optimum(model, alone)
+    assert len(client.nthreads()) == 2
+    assert model.report_.route_reason == (
+        "forced" if route == "dual" else "dual ascent was too slow"
+    )
+    assert model.report_.passes < (16 if route == "dual" else 9)
 
 
 def test_faults_name_their_place(client, tmp_path):

@@ -13,8 +13,7 @@ from sklearn.feature_extraction.text import TfidfTransformer
 
 import snugfit
 from benchmarks import clicks, fashion
-from snugfit.linear.backends.backend import Capacity, RowSolver
-from snugfit.linear.solvers.dual import learner, solver
+from snugfit.linear.solvers.dual import learner, solver, working_set
 from snugfit.runtime.team import Team
 from tests.helpers import command, labelled, objective, reference_optimum, thorough, write_libsvm
 from tests.linear import stopped
@@ -123,7 +122,9 @@ def test_a_working_set_far_smaller_than_the_moving_rows_does_no_harm(monkeypatch
     model = snugfit.LinearSVC(loss="hinge", fit_intercept=False, max_iter=30, random_state=0)
     force("dual")
     roomy = model.fit(X, y).report_
-    monkeypatch.setattr(RowSolver, "capacity", Capacity(rows=500))
+    plan = solver._plan
+    size = 500 * (X[0].nbytes + working_set.ROW_BYTES)
+    monkeypatch.setattr(solver, "_plan", lambda *given: plan(*given)._replace(working_set=size))
     report = model.fit(X, y).report_
     assert report.bytes_moved["memory_to_working_set"] > 0
     reached = objective("hinge", 1.0, X, y, model.coef_, 0.0)

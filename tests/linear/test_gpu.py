@@ -1,9 +1,7 @@
-"""The real kernels: on a GPU if there is one, and otherwise under Triton's interpreter."""
+"""Fits on a GPU. Without one, kernels are interpreted, or emulated where `quickly` says so."""
 
-import collections
 import re
 import sys
-from contextlib import closing
 from functools import partial
 from unittest import mock
 
@@ -11,53 +9,28 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-import triton
-import triton.language as tl
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
-from triton.runtime import interpreter
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import snugfit
-from benchmarks import batches, fashion, process
-from benchmarks.gpu import arithmetic_on_the_cpu
-from snugfit.data.opening import open_source
-from snugfit.data.rows import Rows, score_rows
-from snugfit.linear.backends import gram
-from snugfit.linear.backends.ascent import Batch, Live
-from snugfit.linear.backends.gpu import device, libraries
-from snugfit.linear.backends.gpu.arena import Arena
-from snugfit.linear.backends.gpu.backend import Gpu
-from snugfit.linear.backends.gpu.formulas import FORMULAS
-from snugfit.linear.backends.gpu.merging import merge_duals
-from snugfit.linear.backends.gpu.row_pages import RowPages
-from snugfit.linear.objective.hinge import Hinge
-from snugfit.linear.objective.loss import row_gaps
-from snugfit.linear.objective.problem import LOSSES, Problem
+from benchmarks import batches, fashion
+from benchmarks.gpu_counts import counting, scored_by
+from snugfit.data import arrays
+from snugfit.execution.gpu import budget, device, libraries
+from snugfit.execution.gpu.arena import Arena
+from snugfit.linear.objective.bounds import FLOAT32_ROUNDING
 from snugfit.linear.solvers import placement
-from snugfit.runtime.job import start_job
-from tests.helpers import (
-    EPSILON,
-    MARGIN_LOSSES,
-    labelled,
-    objective,
-    reference_optimum,
-    thorough,
-    write_libsvm,
-)
+from tests.helpers import OnAGpu, labelled, thorough, write_libsvm
 from tests.linear.references import CASES, stated_objective
 
 ON_CUDA = {"device": "cuda", "random_state": 0}
 interpreted = pytest.mark.skipif(not device.is_interpreted(), reason="it stands in for a GPU")
+ONE_SCORE = [name for name, case in CASES.items() if case.labels != "classes"]
 
 
-@pytest.fixture
-def kernels_only(monkeypatch):
-    """The CPU may score and certify, but it updates no dual and sums no Gram matrix."""
-
-    def only_score(_loss, given, _features, model, batch, scores, *_):
-        score_rows(batch.rows, model.table["frozen"].copy(), given.intercept, scores)
-
-    monkeypatch.setattr("snugfit.linear.backends.batches.advance", only_score)
-    monkeypatch.setattr("snugfit.linear.backends.backend.ascend", lambda *_: None)
+@pytest.fixture(autouse=True)
+def stale_memory(monkeypatch):
     take = Arena.take
 
     def stale(arena, *shape, **kind):
@@ -67,214 +40,395 @@ def kernels_only(monkeypatch):
         return tensor
 
     monkeypatch.setattr(Arena, "take", stale)
-    monkeypatch.delattr(gram, "_add_panel")
-    monkeypatch.delattr(gram.SparseGrams, "add")
 
 
-def _assert_at_the_optimum(model, best, X, y):
-    reached = stated_objective(model, X, y)
-    assert -1e-8 <= 1 - stated_objective(best, X, y) / reached <= model.gap_ <= model.tol
-    assert model.report_.device == "cuda"
-    assert model.report_.bytes_moved["memory_to_device"] > 0
+def _limit(size):
+    return size if device.is_interpreted() else f"+{size + 4 * 2**20}"
 
 
-BY_ROWS = "logistic squared-hinge hinge ridge-positive svr elasticnet squared-svr poisson"
-BY_COLUMNS_OR_GRAMS = "logistic-net lasso-positive lasso multinomial multinomial-l1 poisson"
+def _problem(name, sparse=False, **shape):
+    case = CASES[name]
+    X, y = labelled(case.labels, sparse=sparse, **shape)
+    return case.estimator(**case.parameters), X.astype(np.float32), y
+
+
+def _fit_on_both(model, X, y, weights=None, data=None, counts=None, **parameters):
+    """Checks the GPU's certificate against the CPU's optimum, and returns its report."""
+    best = clone(model).set_params(tol=1e-7, device="cpu").fit(X, y, weights)
+    del (counts or [])[1:]
+    model.set_params(**ON_CUDA, **parameters).fit(*(data or (X, y, weights)))
+    reached, lowest = (
+        stated_objective(each, X.astype(float), y, weights) for each in (model, best)
+    )
+    assert np.any(best.coef_)
+    assert -1e-7 <= 1 - lowest / reached <= model.gap_ + 1e-13
+    assert model.report_.objective == pytest.approx(reached, rel=1e-12)
+    assert (model.report_.device, model.report_.converged) == ("cuda", True)
+    return model.report_
+
+
+def _assert_that_the_host_only_launches(counts, rows_to_certify=0):
+    assert [each["rows"] for each in counts[1:]] == [0] * (len(counts) - 2) + [rows_to_certify]
+    assert all(1 <= each["waits"] <= 3 for each in counts[1:-1])
+    assert counts[-1]["waits"] <= 3
 
 
 @pytest.mark.parametrize(
     ("name", "route", "sparse"),
     [
-        (name, route, place % 2 == 1)
-        for route, names in (("dual", BY_ROWS), ("chosen", BY_COLUMNS_OR_GRAMS))
-        for place, name in enumerate(names.split())
+        pytest.param(name, route, place % 2 == 1, marks=[pytest.mark.thorough] * is_slow)
+        for route, names in (("primal", CASES), ("dual", ONE_SCORE))
+        for place, name in enumerate(names)
+        for is_slow in [route == "dual" and name not in ("logistic-net", "hinge", "poisson")]
     ],
 )
-def test_the_kernels_alone_reach_the_optimum_of_the_cpu(request, force, name, route, sparse):
-    case = CASES[name]
-    X, y = labelled(case.labels, rows=60, features=6, sparse=sparse)
-    X = 0.3 * X if route == "dual" else X
-    best = case.estimator(**case.parameters, tol=1e-9).fit(X, y)
-    request.getfixturevalue("kernels_only")
+def test_every_family_reaches_the_cpus_optimum_and_the_host_only_launches(
+    force, name, route, sparse
+):
+    model, X, y = _problem(name, sparse, rows=60, features=6)
+    best = clone(model).set_params(tol=1e-9).fit(X := 0.3 * X if route == "dual" else X, y)
     force(route)
-    model = case.estimator(**case.parameters, **ON_CUDA, tol=1e-3).fit(X, y)
-    assert np.any(best.coef_)
-    _assert_at_the_optimum(model, best, X, y)
+    with counting() as counts:
+        report = model.set_params(**ON_CUDA, tol=1e-3).fit(X, y).report_
+    reached, lowest = (stated_objective(each, X.astype(float), y) for each in (model, best))
+    assert -1e-8 <= 1 - lowest / reached <= report.gap <= 1e-3
+    assert (report.route == "dual ascent") == (route == "dual")
+    _assert_that_the_host_only_launches(counts)
+
+
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [("hinge", "dual"), ("lasso", "dual"), ("svr", "wide"), ("multinomial", "sampled")],
+)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_float64_rows_are_rounded_for_all_but_one_last_pass(force, quickly, name, route, sparse):
+    case = CASES[name]
+    X, y = labelled(case.labels, sparse=sparse)
+    model, weights = case.estimator(**case.parameters), np.arange(300) % 3 / 0.7
+    force(route)
+    with counting() as counts:
+        _fit_on_both(model, X, y, weights, counts=counts, tol=1e-3)
+    _assert_that_the_host_only_launches(counts, rows_to_certify=300)
+
+
+@pytest.mark.parametrize("name", ["ridge", "lasso", "logistic", "poisson", "hinge", "multinomial"])
+@pytest.mark.parametrize("route", ["chosen", "dual"])
+def test_what_float32_cannot_hold_is_finished_in_float64(force, quickly, name, route):
+    case = CASES[name]
+    X, y = labelled(case.labels)
+    model = case.estimator(**case.parameters)
+    best = clone(model).set_params(tol=1e-9).fit(X, y)
+    X[:, 1] += 1e8  # which leaves it no digit
+    force(route if case.labels != "classes" else "sampled", patience=50)
+    report = model.set_params(**ON_CUDA).fit(X, y).report_
+    assert report.converged
+    assert report.objective == pytest.approx(best.report_.objective, rel=report.gap + 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "mean", "scale"),
+    [("logistic", 1.7e9, 1e7), ("ridge", 1.7e9, 100), ("ridge", 1.7e18, 1e15), ("ridge", 0, 1e40)],
+)
+def test_a_time_or_a_huge_feature_wastes_no_passes_in_float32(quickly, name, mean, scale):
+    model, X, y = _problem(name)
+    X = X.astype(float)
+    X[:, 1] = mean + scale * X[:, 1]
+    theirs, ours = (model.set_params(device=on).fit(X, y).report_ for on in ("cpu", "cuda"))
+    assert ours.passes <= theirs.passes + 3
+    assert ours.objective == pytest.approx(theirs.objective, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "offset", "weight"), [("svr", 1e9, 1), ("ridge", 1e11, 1), ("lasso", 0, 1e-50)]
+)
+def test_targets_and_weights_that_float32_would_lose_take_float64(quickly, name, offset, weight):
+    model, X, y = _problem(name)
+    best = clone(model).set_params(tol=1e-9).fit(X, y := y + offset - offset)
+    report = model.set_params(**ON_CUDA).fit(X, y + offset, np.full(300, weight)).report_
+    reached = stated_objective(model, X.astype(float), y, intercept=model.intercept_ - offset)
+    assert 1 - best.report_.objective / reached <= report.gap + 1e-12 <= 1e-4
+    assert report.passes < 40
+
+
+@pytest.mark.parametrize("distinct", [3, 10])
+def test_wide_sparse_rows_of_low_rank(quickly, distinct):
+    X = scipy.sparse.random_array((distinct, 3000), density=0.004, format="csr", rng=1)
+    X, y = X[np.arange(90) % distinct], np.arange(90) % distinct % 3
+    assert _fit_on_both(snugfit.LogisticRegression(), X, y).passes < 25
+
+
+@pytest.mark.parametrize(("name", "route"), [("logistic", "dual"), ("lasso", "chosen")])
+def test_a_tolerance_below_float32s_is_met(force, quickly, name, route):
+    force(route, patience=50)
+    assert _fit_on_both(*_problem(name), tol=1e-11).gap <= 1e-11
+
+
+@pytest.mark.parametrize("passes", [1, 2, 3])
+@pytest.mark.parametrize("route", ["dual", "primal"])
+def test_the_last_pass_that_is_allowed_is_a_proof(force, quickly, route, passes):
+    model, X, y = _problem("logistic")
+    lowest = stated_objective(clone(model).fit(X, y), X.astype(float), y)
+    force(route)
+    with pytest.warns(ConvergenceWarning):
+        report = model.set_params(**ON_CUDA, max_iter=passes).fit(X, y).report_
+    assert report.objective == pytest.approx(stated_objective(model, X.astype(float), y), 1e-12)
+    assert 1 - lowest / report.objective <= report.gap
+    assert (report.passes, np.any(model.coef_)) == (passes, passes > 1 + (route != "dual"))
+
+
+@pytest.mark.parametrize(
+    ("name", "route", "sparse", "side"),
+    [
+        ("hinge", "dual", True, "host"),
+        ("hinge", "dual", False, "device"),
+        thorough("svr", "dual", False, "host"),
+        thorough("svr", "dual", True, "device"),
+        ("poisson", "dual", True, "device"),
+        thorough("hinge", "primal", False, "host"),
+        ("multinomial-l1", "sampled", False, "host"),
+        thorough("multinomial-l1", "primal", True, "device"),
+    ],
+)
+def test_rows_that_do_not_fit_are_scored_by_either_side(
+    cramp, force, quickly, name, route, sparse, side
+):
+    model, X, y = _problem(name, sparse, rows=2400, features=40 if sparse else 16)
+    cramp(40_000)
+    force(route)
+    limit = 300_000 if sparse and name == "multinomial-l1" else 110_000
+    with scored_by(side):
+        report = _fit_on_both(model, 0.3 * X, y, tol=1e-3, device_memory_limit=_limit(limit))
+    assert limit / 2 < report.peak_device_memory <= limit
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("sparse", "side"), [(False, "device"), (True, "host")])
+def test_the_real_kernels_keep_a_working_set_of_rows_that_stream(monkeypatch, force, sparse, side):
+    model, X, y = _problem("hinge", sparse, rows=800, features=32)
+    monkeypatch.setattr(budget, "_SHARE", 8)  # for fewer launches
+    force("dual")
+    with scored_by(side), counting() as counts:
+        _fit_on_both(
+            model.set_params(C=0.003),
+            X,
+            y,
+            counts=counts,
+            tol=3e-3,
+            device_memory_limit=_limit(90_000),
+        )
+    assert len(counts) > 4
+    assert all(each["rows"] >= 800 for each in counts[1:])
+
+
+@pytest.mark.parametrize("side", ["host", "device", None])
+@pytest.mark.parametrize("name", ["lasso", thorough("logistic-net")])
+def test_wide_rows_leave_a_working_set_of_columns_on_the_device(quickly, name, side):
+    model, X, y = _problem(name, rows=120, features=3000)
+    model.set_params(**({"alpha": 3.0} if name == "lasso" else {"C": 0.2}))
+    limit = 700_000 if side else 10**8
+    with scored_by(side), counting() as counts:
+        report = _fit_on_both(model, X, y, counts=counts, device_memory_limit=_limit(limit))
+    assert report.peak_device_memory <= limit
+    assert report.bytes_moved["memory_to_working_set"] == 0, "it made a Gram matrix"
+    if side == "host":
+        assert report.bytes_moved["memory_to_device"] < 1.5 * X.nbytes
+    elif not side:
+        _assert_that_the_host_only_launches(counts)
 
 
 @pytest.mark.parametrize("kind", ["binary", thorough("float16")])
 def test_disk_memory_and_device_work_at_once_and_a_stopped_fit_goes_on(
-    cramp, force, tmp_path, kind
+    cramp, force, quickly, tmp_path, kind
 ):
-    X, y = labelled("signs", rows=240, features=16, sparse=kind == "binary")
+    X, y = labelled("signs", rows=900, features=16, sparse=kind == "binary")
     X = (X != 0).astype(float) if kind == "binary" else X.astype(np.float16).astype(float)
     cramp(30_000, spill=True)
     text = snugfit.Dataset(write_libsvm(tmp_path / "text", X, y), float16=kind == "float16")
     store = snugfit.convert(text, out=tmp_path / "store")
-    make = partial(snugfit.LinearSVC, loss="hinge", C=0.01)
-    best = make(tol=1e-9).fit(X, y)
+    model = snugfit.LinearSVC(loss="hinge", C=0.003, checkpoint=tmp_path, **ON_CUDA)
     force("dual")
-    model = make(**ON_CUDA, device_memory_limit=_above_the_context(24_000), checkpoint=tmp_path)
     with pytest.warns(ConvergenceWarning):
-        first = model.set_params(max_iter=2, tol=1e-9).fit(store).report_
-    report = model.set_params(max_iter=50, tol=1e-3).fit(store).report_
-    _assert_at_the_optimum(model, best, X, y)
+        first = model.set_params(max_iter=2, device_memory_limit=_limit(55_000)).fit(store).report_
+    report = model.set_params(max_iter=50, tol=1e-2).fit(store).report_
+    best = snugfit.LinearSVC(loss="hinge", C=0.003, tol=1e-9).fit(X, y)
+    assert (
+        0 <= 1 - stated_objective(best, X, y) / stated_objective(model, X, y) <= report.gap <= 1e-2
+    )
     assert report.gap_by_pass[:2] == first.gap_by_pass
     assert report.bytes_moved["disk_to_memory"] > 0
-    assert 15_000 < report.peak_device_memory <= 24_000
+    assert report.peak_device_memory <= 55_000 < report.bytes_moved["memory_to_device"]
     model.save(tmp_path / "model")
     assert snugfit.load(tmp_path / "model").report_ == report
 
 
-def _above_the_context(size):
-    return size if device.is_interpreted() else f"+{size + 4 * 2**20}"
-
-
-@interpreted
-def test_rows_that_are_nearly_one_converge_in_any_order_of_the_programs(
-    monkeypatch, request, force
-):
-    rng = np.random.default_rng(0)
-    y = rng.choice([-1, 1], 32)
-    X = y[:, np.newaxis] * (1 + 0.1 * rng.normal(size=(32, 16))) / 4  # correlations of 0.99
-    best = reference_optimum("squared_hinge", 1.0, X, y, fit_intercept=False)
-    request.getfixturevalue("kernels_only")
-    force("dual")
-    monkeypatch.setattr(device, "INTERPRETED", device.INTERPRETED._replace(programs=2, tile=256))
-    builder, fits = interpreter.interpreter_builder, []
-    in_order = builder.set_grid_idx
-    for flip in (False, True):
-
-        def reordered(x, y, z, flip=flip):
-            in_order(builder.grid_dim[0] - 1 - x if flip else x, y, z)
-
-        monkeypatch.setattr(builder, "set_grid_idx", reordered)
-        fits.append(model := snugfit.LinearSVC(fit_intercept=False, tol=1e-3, **ON_CUDA).fit(X, y))
-        reached = objective("squared_hinge", 1.0, X, y, model.coef_, 0)
-        assert 1 - best / reached <= model.gap_ <= 1e-3
-    np.testing.assert_allclose(fits[0].coef_, fits[1].coef_, atol=1e-5)
-
-
-@triton.jit
-def _apply(numbers, given, FORMULA: tl.constexpr):
-    at = numbers + tl.arange(0, 256)
-    new, gap = FORMULA(tl.load(at), tl.load(at + 256), tl.load(at + 512), tl.load(at + 768), given)
-    tl.store(at, new)
-    tl.store(at + 256, gap)
-
-
-@pytest.mark.parametrize("name", [name for name, loss in LOSSES.items() if loss.gpu_step])
-def test_a_formula_has_its_losss_gap_and_ascends(name):
-    rng, loss = np.random.default_rng(0), LOSSES[name](*[EPSILON] * len(LOSSES[name]._fields))
-    targets = rng.choice([-1.0, 1.0], 256) if name in MARGIN_LOSSES else rng.poisson(2, 256) * 1.0
-    scores, stiffness = rng.normal(0, 2, 256), rng.lognormal(0, 2, 256)
-    duals = loss.slopes(targets, rng.normal(0, 2, 256), 0.1).duals
-    place = device.Device().place
-    numbers = torch.tensor(np.array([targets, scores, duals, stiffness]), device=place).float()
-    given = torch.tensor([EPSILON], device=place)
-    _apply[1,](numbers, given, FORMULAS[type(loss)], **device.LAUNCH)
-    new, gaps = numbers[:2].double().cpu().numpy()
-    np.testing.assert_allclose(gaps, row_gaps(loss, targets, scores, duals), 1e-4, 1e-4)
-    wanted = [loss.step(*each) for each in zip(targets, scores, duals, stiffness, strict=True)]
-    np.testing.assert_allclose(new, wanted, 1e-4, 1e-4)
-
-
-def test_a_loss_without_a_formula_steps_on_the_cpu(force, monkeypatch):
-    X, y = labelled("signs", sparse=True)
-    force("dual")
-    monkeypatch.delitem(FORMULAS, Hinge)
-    model = snugfit.LinearSVC(loss="hinge", **ON_CUDA).fit(X, y)
-    reached = objective("hinge", 1.0, X, y, model.coef_, model.intercept_)
-    assert 1 - reference_optimum("hinge", 1.0, X, y, True) / reached <= model.gap_ <= model.tol
-    assert model.report_.bytes_moved["memory_to_device"] == 0
-
-
-def test_pages_hold_the_members_and_only_new_rows_cross_the_bus():
-    rng = np.random.default_rng(0)
-    X = scipy.sparse.csr_matrix(
-        rng.normal(size=(900, 200)) * (rng.random((900, 200)) < rng.random((900, 1)) ** 2)
+@pytest.mark.parametrize("devices", [("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda")])
+@pytest.mark.parametrize("route", ["dual", "primal"])
+def test_an_interrupted_fit_goes_on_on_either_device(force, quickly, tmp_path, route, devices):
+    model, X, y = _problem("logistic", sparse=True)
+    force(route)
+    model.set_params(device=devices[0], checkpoint=tmp_path, random_state=0, tol=1e-6)
+    stop = mock.patch(
+        "snugfit.runtime.progress.Progress.passed", side_effect=[0, 0, KeyboardInterrupt]
     )
-    with (
-        start_job() as job,
-        open_source(X, np.ones(900), job) as source,
-        closing(Gpu(_above_the_context(150_000), source, 1, 1)) as gpu,
+    with stop, pytest.raises(KeyboardInterrupt):
+        model.fit(X, y)
+    gaps = model.set_params(device=devices[1]).fit(X, y).report_.gap_by_pass
+    assert gaps[3] < 0.4 < gaps[0]
+    assert len(gaps) < 25
+    lowest = stated_objective(
+        _problem("logistic")[0].set_params(tol=1e-12).fit(X, y), X.astype(float), y
+    )
+    assert 1 - lowest / model.report_.objective <= gaps[-1] <= 1e-6
+    assert model.report_.objective == pytest.approx(
+        stated_objective(model, X.astype(float), y), 1e-12
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "labels", "route"),
+    [
+        (snugfit.LassoCV(alphas=3, cv=2), "numbers", "chosen"),
+        (
+            snugfit.LogisticRegressionCV(Cs=[0.01, 1], cv=2, class_weight="balanced"),
+            "classes",
+            "chosen",
+        ),
+        (snugfit.LogisticRegressionCV(Cs=[0.01, 0.1], cv=2), "signs", "dual"),
+    ],
+)
+def test_paths_and_folds_share_passes_and_one_upload(request, force, model, labels, route):
+    X, y = labelled(labels, rows=90, features=6)
+    X = X.astype(np.float32)
+    theirs = clone(model).set_params(tol=1e-8).fit(X, y)
+    force(route)
+    request.getfixturevalue("quickly") if route == "dual" else None
+    with counting() as counts:
+        ours = clone(model).set_params(**ON_CUDA, tol=1e-6).fit(X, y)
+    scores = (each.report_.cross_validation["scores"] for each in (ours, theirs))
+    np.testing.assert_allclose(*scores, rtol=2e-3)
+    np.testing.assert_allclose(ours.coef_, theirs.coef_, atol=3e-3)
+    _assert_that_the_host_only_launches(counts)
+
+
+@pytest.mark.parametrize("limit", [10**8, thorough(110_000)])
+def test_classes_against_the_rest_and_several_targets(force, quickly, limit):
+    X, y = labelled("classes", rows=1500)
+    X = np.column_stack([X, y == 1])  # or the middle class would have no weights to find
+    force("dual")
+    _fit_on_both(
+        snugfit.LinearSVC(loss="hinge", C=0.003), X, y, tol=1e-3, device_memory_limit=_limit(limit)
+    )
+    Y, model = np.column_stack([y, X[:, 0] ** 2]), snugfit.Ridge(300, tol=1e-6)
+    found = clone(model).set_params(**ON_CUDA, device_memory_limit=_limit(limit)).fit(X, Y)
+    np.testing.assert_allclose(found.coef_, model.fit(X, Y).coef_, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("multinomial", lambda X: X.float()),
+        ("lasso", lambda X: X.T.contiguous().T),
+        ("squared-svr", lambda X: X.half().repeat_interleave(2, 1)[:, ::2]),
+        ("logistic", lambda X: (3 * X).to(torch.int16)),
+    ],
+)
+def test_an_array_on_the_gpu_stays_there(monkeypatch, quickly, name, form):
+    model, X, y = _problem(name, rows=1500)
+    tensor, weights = form(torch.tensor(X).double()), np.arange(1500) % 3 * 1.0
+    X = tensor.double().numpy()
+    data = [OnAGpu(each) for each in (tensor, *map(torch.tensor, (y, weights)))]
+    monkeypatch.setattr(arrays._TensorSource, "_read_rows", None)
+    _fit_on_both(model, X, y, weights, data)
+    assert (
+        model.set_params(device="auto")
+        .fit(*data)
+        .report_.device_reason.endswith("the data is there")
+    )
+    scores = getattr(model, "decision_function", model.predict)
+    np.testing.assert_allclose(scores(data[0]), scores(X), 1e-12, 1e-12)
+    assert model.score(*data) == pytest.approx(model.score(X, y, weights))
+
+
+def test_an_array_on_the_gpu_is_checked_and_can_be_fitted_by_the_cpu():
+    model, X, y = _problem("ridge")
+    tensor = torch.tensor(X)
+    np.testing.assert_array_equal(
+        model.set_params(device="cpu").fit(OnAGpu(tensor), y).coef_, clone(model).fit(X, y).coef_
+    )
+    tensor[7, 2] = torch.nan
+    for wrong, words in (
+        (tensor, "row 7, column 2: the value is NaN"),
+        (tensor[0], "1 dimensions"),
     ):
-        held, members = RowPages(gpu._equipment, source, 120_000), np.empty(0, int)
-        for new in np.split(np.arange(900), 30):
-            survivors = np.flatnonzero(rng.random(members.size) < 0.6)
-            members, before = np.append(members[survivors], new), gpu.bus.bytes_sent
-            part = X[members]
-            rows = Rows(part.indptr.astype("u8"), part.indices.astype("u4"), part.data)
-            if new[0] == 300:  # these never reach the device
-                held.replace(rows, members.size, survivors)
-                continue
-            collections.deque(held.replace(rows, members.size, survivors))
-            sent = part if new[0] == 330 else X[new]
-            assert gpu.bus.bytes_sent - before < 8 * (sent.nnz + 32 * sent.shape[0]) + 5000
-            gpu._equipment.device.finish()
-            table, starts, indices, values = (each.cpu().numpy() for each in held.pages)
-            for row, start, end in zip(part, starts, starts[1:], strict=False):
-                there = indices[table[start:end]] >= 0
-                np.testing.assert_array_equal(indices[table[start:end]][there], row.indices)
-                np.testing.assert_allclose(values[table[start:end]][there], row.data, 1e-7)
-
-
-def test_merging_keeps_only_what_raises_the_dual():
-    X, y = labelled("signs")
-    rng, y, live, duals = np.random.default_rng(0), y * 1.0, Live(np.zeros(12)), np.zeros(300)
-    rows = Rows(np.arange(0, X.size + 1, 12, dtype=np.uint64), None, X.ravel())
-    reached = [0.0]
-    for _ in range(20):
-        proposed = y * rng.random(300) * (rng.random(300) < 0.3)
-        merge_duals(
-            Problem(Hinge(), 0.1, False), Batch(rows, y, np.ones(300), duals), proposed, live, 0
-        )
-        np.testing.assert_allclose(live.table, 0.1 * duals @ X, atol=1e-12)
-        reached.append(0.1 * y @ duals - live.table @ live.table / 2)
-    assert min(np.diff(reached)) == 0 < reached[-1]
-
-
-def test_what_float32_cannot_hold_is_finished_on_the_cpu(force):
-    X, y = labelled("numbers", rows=40, features=3)
-    for estimator, route in ((snugfit.Lasso(1e28), "chosen"), (snugfit.Ridge(30), "dual")):
-        best = estimator.set_params(tol=1e-9).fit(X, 1e30 * y).coef_
-        force(route)
-        found = estimator.set_params(**ON_CUDA).fit(X, 1e30 * y).coef_
-        np.testing.assert_allclose(found, best, 1e-3)
+        with pytest.raises(snugfit.InputError, match=words):
+            model.fit(OnAGpu(wrong), y)
 
 
 @interpreted
+@pytest.mark.thorough
+@pytest.mark.parametrize("side", ["host", "device"])
 @pytest.mark.parametrize("loss", ["hinge", "lasso"])
-def test_an_eighth_resident_sends_far_fewer_bytes_than_batches(loss):
+def test_an_eighth_resident_sends_far_fewer_bytes_than_batches(quickly, loss, side):
     images = partial(fashion.generated_pixels_and_classes, 20_000)
-    if loss == "hinge":
-        X, y = fashion.relu_features(400, 20_000, images)
-        model = snugfit.LinearSVC(loss="hinge", fit_intercept=False)
-        rules = {partial(batches.hinge, C=1.0, regroup=each): 20 - 10 * each for each in (0, 1)}
-    else:
-        X, y = fashion.relu_features(4000, 500, images)
-        l1 = 0.02 * float(np.abs(y @ X).max())
-        model = snugfit.Lasso(l1 / len(X), fit_intercept=False)
-        rules = {partial(batches.lasso, l1=l1): 20}
-    limit = X.nbytes // 8
-    with arithmetic_on_the_cpu():
-        report = model.set_params(**ON_CUDA, device_memory_limit=limit).fit(X, y).report_
-        assert report.peak_device_memory <= limit
-        for rule, times in rules.items():
-            sent = times * report.bytes_moved["memory_to_device"]
-            other = batches.run(rule, X, y, limit, batches.Patience(1e-4, 0, sent), effort=0.03)
-            assert other.sent > sent
-            assert other.gap < 0.9, "a rule that gets nowhere is no rival"
+    X, y = fashion.relu_features(*((200, 10_000) if loss == "hinge" else (4000, 500)), images)
+    model, rule = batches.contest(loss, X, y)
+    with scored_by(side):
+        report = model.set_params(**ON_CUDA, device_memory_limit=X.nbytes // 8).fit(X, y).report_
+    assert report.peak_device_memory <= X.nbytes // 8
+    sent = 10 * report.bytes_moved["memory_to_device"] / X.nbytes
+    passes, gap = batches.run(rule(8), report.gap, sent)
+    assert passes > sent
+    assert gap < 0.9, "a rule that gets nowhere is no rival"
 
 
-@pytest.mark.parametrize("model", [snugfit.LinearSVC(loss="hinge", C=1e-4), snugfit.Ridge()])
-def test_a_small_device_limit_is_refused_with_one_that_does(model):
-    X, y = labelled("signs", rows=40)
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [(name, "dual") for name in ("hinge", "lasso")]
+    + [
+        (name, route)
+        for name in ("svr", "multinomial", "multinomial-l1")
+        for route in ("sampled", "wide")
+    ],
+)
+def test_a_small_device_limit_is_refused_with_one_that_does(force, quickly, name, route, sparse):
+    model, X, y = _problem(name, sparse)
+    force(route)
     with pytest.raises(snugfit.MemoryLimitError, match="device memory limit of") as refusal:
         model.set_params(**ON_CUDA, tol=0.1, device_memory_limit=100).fit(X, y)
     report = model.set_params(device_memory_limit=refusal.value.needed).fit(X, y).report_
-    assert report.bytes_moved["memory_to_device"] > 0
+    assert report.converged
     assert 100 < report.peak_device_memory <= refusal.value.needed
+
+
+@pytest.mark.parametrize(("name", "route"), [("hinge", "dual"), ("lasso", "chosen")])
+def test_a_fit_in_inference_mode_returns_the_devices_memory_at_once(
+    monkeypatch, cramp, force, quickly, name, route
+):
+    model, X, y = _problem(name, rows=100, features=200)
+    blocks, start = [], Arena.__init__
+
+    def noted(arena, *given):
+        start(arena, *given)
+        blocks.append(StorageWeakRef(arena._block.untyped_storage()))
+
+    monkeypatch.setattr(Arena, "__init__", noted)
+    cramp(10_000)
+    force(route)
+    with torch.inference_mode(), device._without_collection():
+        model.set_params(**ON_CUDA, n_jobs=2, tol=0.1).fit(X, y)
+        assert [each.expired() for each in blocks] == [True]
+
+
+def test_auto_goes_on_without_a_gpu_that_has_no_room_for_the_next_route(
+    monkeypatch, force, quickly
+):
+    model, X, y = _problem("hinge", rows=6000)
+    monkeypatch.setattr(placement, "WORTHWHILE_SECONDS", 0)
+    force("dual", patience=6)
+    report = model.set_params(tol=1e-8, device_memory_limit=_limit(165_000)).fit(X, y).report_
+    assert (report.route, report.device_reason) == ("Newton", "the limits have no room for a GPU")
+    assert report.gap_by_pass[0] == pytest.approx(1 + FLOAT32_ROUNDING, abs=1e-9), "an estimate"
 
 
 def test_auto_says_why_it_takes_a_device(monkeypatch):
@@ -289,7 +443,7 @@ def test_auto_says_why_it_takes_a_device(monkeypatch):
     monkeypatch.setattr(libraries, "has_driver", lambda: False)
     assert reason() == "cpu: no GPU is present"
     monkeypatch.setattr(libraries, "has_driver", lambda: True)
-    assert re.fullmatch("cuda: .* of the CPU's work", reason())
+    assert re.fullmatch("cuda: .* the CPU would take about 0 s", reason())
     assert reason(device="cpu") == "cpu: as asked"
     assert reason(memory_limit="+100MB") == "cpu: the limits have no room for a GPU"
     assert reason(device_memory_limit=10) == "cpu: the limits have no room for a GPU"
@@ -314,19 +468,7 @@ def test_cuda_without_a_gpu_or_the_extra_is_refused_before_the_data_is_read(monk
 def test_a_gpu_from_volta_on_is_judged_by_a_first_kernel(monkeypatch, capability, words):
     monkeypatch.setattr(device, "is_interpreted", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "card")
     monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError("no image")))
     assert words in device.obstacle()
-
-
-def test_every_kernel_compiles_from_volta_to_hopper():
-    ran = process.run(sys.executable, "-m", "tests.linear.compiling", env={"TRITON_INTERPRET": 0})
-    built = collections.Counter(map(str.strip, ran.checked().stdout.splitlines()))
-    for architecture in (70, 75, 80, 90):
-        assert (
-            built.pop(f"_add_products {architecture}" + " tensor-cores" * (architecture >= 80)) == 2
-        )
-        for name in ("propose", "measure", "decide", "advance"):
-            assert built.pop(f"{name} {architecture}") == len(FORMULAS)
-    assert not built

@@ -19,6 +19,7 @@ from snugfit.data.source import (
     Source,
     block_starts,
 )
+from snugfit.data.tensors import as_tensor, is_on_a_gpu, on_the_host
 from snugfit.errors import InputError, NoRowsError
 from snugfit.memory import mapped
 from snugfit.memory.arrays import Array
@@ -36,7 +37,13 @@ class NotNumbersError(InputError, TypeError):
 
 def open_arrays(X: Any, y: Any, weights: Any, job: Job) -> Source:
     """Check `X` and `y` in one scan, and return them as a source. `y` and `weights` may be None."""
-    source = _SparseSource(_as_csr(X, job)) if scipy.sparse.issparse(X) else _DenseSource(X, job)
+    source: _ArraySource
+    if scipy.sparse.issparse(X):
+        source = _SparseSource(_as_csr(X, job))
+    else:
+        source = (
+            _TensorSource(as_tensor(X, job)) if is_on_a_gpu(X) else _DenseSource(_as_array(X, job))
+        )
     if source.rows == 0 or source.features == 0:
         shape = (source.rows, source.features)
         lacking = "feature(s)" if source.rows else "sample(s)"
@@ -176,9 +183,8 @@ class _ArraySource(Source):
 
 
 class _DenseSource(_ArraySource):
-    def __init__(self, X: Any, job: Job) -> None:
-        self._X = X = _as_array(X, job)
-        rows, self.features = X.shape
+    def __init__(self, X: Array, shape: tuple[int, int] | None = None) -> None:
+        self._X, (rows, self.features) = X, shape or X.shape
         step = min(
             BLOCK_ROWS, max(1, _DENSE_BLOCK_BYTES // max(1, self.features * max(4, X.itemsize)))
         )
@@ -199,6 +205,33 @@ class _DenseSource(_ArraySource):
     def _read_rows(self, start: int, end: int) -> Rows:
         values = mapped.read(self._X[start:end]).reshape(-1)
         return Rows(np.arange(0, values.size + 1, self.features), None, values)
+
+
+class _TensorSource(_DenseSource):
+    """Rows on a GPU. Only work that the host has to do reads them from there."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+        super().__init__(on_the_host(tensor[:0]), tensor.shape)
+        # The extremes take no memory to find, and carry a NaN along.
+        extremes = (
+            (tensor.amin(), tensor.amax()) if tensor.numel() and tensor.is_floating_point() else ()
+        )
+        self._is_finite = all(each.isfinite() for each in extremes)
+
+    def view(self, first: int, last: int) -> Block | None:
+        return None
+
+    def _whole(self) -> tuple[Array | None, ...] | None:
+        return None
+
+    def _read_rows(self, start: int, end: int) -> Rows:
+        values = on_the_host(self.tensor[start:end]).reshape(-1)
+        return Rows(np.arange(0, values.size + 1, self.features), None, values)
+
+    def _check_blocks(self, first: int) -> bool:
+        """The host looks only if there is a fault, to name its place."""
+        return not self._is_finite and super()._check_blocks(first)
 
 
 class _SparseSource(_ArraySource):

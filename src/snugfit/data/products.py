@@ -61,6 +61,10 @@ class SquareSums:
         self._squares = None if layout.value_type is None else np.zeros(shifts.size)
         self._stored = None if layout.dense else np.zeros(shifts.size)
 
+    def take(self, weight: float, squares: Array | None, stored: Array | None) -> None:
+        """These sums were made elsewhere."""
+        self.weight, self._squares, self._stored = weight, squares, stored
+
     def add(self, rows: Rows, weights: Array) -> None:
         self.weight += float(weights.sum())
         if self._squares is not None:

@@ -70,6 +70,8 @@ class Source(ABC):
     resident_bytes = 0  # what `keep_resident` could hold
     bytes_from_disk = 0  # so far
     worker_room: int | None = None  # if workers hold the rows: the least that one has for its work
+    tensor: Any = None  # the rows as PyTorch's, if the caller has them on a GPU
+    gpu: Any = None  # what a fit keeps of the rows on a GPU
     # For a shard that has peers, during `reduce`: replaces each one's vector by their sum.
     all_reduce: Callable[[Array], None] | None = None
 

@@ -3,6 +3,7 @@
 Rows of any weight but 0 count equally.
 """
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -15,12 +16,14 @@ from snugfit.data.rows import sum_rows
 from snugfit.data.source import Source
 from snugfit.data.windows import Window
 from snugfit.execution.executor import Executor, Pass
-from snugfit.execution.footprint import Footprint
+from snugfit.execution.footprint import WINDOW_BYTES, Footprint
 from snugfit.execution.shard import Shard
 from snugfit.memory.arrays import Array
+from snugfit.runtime.threads import Result
 
 _SAMPLE_BYTES = 2 * 10**6
 _ROW_BYTES = 16
+_SURVEY_VECTORS = 4
 
 
 class RowNorms(NamedTuple):
@@ -37,6 +40,21 @@ class Moments(NamedTuple):
     norms: Array  # of the features less their means. Exactly 0 for a constant
 
 
+class Survey(NamedTuple):
+    """Of a shard that has a GPU, which answers later questions from this without reading a row."""
+
+    rows: float
+    stored: Array  # entries of each feature
+    shifts: Array
+    squares: Array  # about those
+    sums: Array
+
+    def squares_about(self, shifts: Array | float) -> Array:
+        by = self.shifts - shifts
+        moved = self.squares + by * (2 * (self.sums - self.rows * self.shifts) + self.rows * by)
+        return np.maximum(moved, 1e-9 * self.squares)  # only a constant may come to 0
+
+
 def load_column_kernels(source: Source) -> None:
     rows, nothing = source.layout.allocate(0, 0), np.empty(0)
     sum_rows(rows, nothing, nothing)
@@ -48,6 +66,15 @@ def sample_norms(source: Source, executor: Executor) -> RowNorms:
         _SAMPLE_BYTES, _ROW_BYTES, shard=8 * source.features, load_kernels=load_column_kernels
     )
     return RowNorms(*executor.run_once(_SampleNorms(), needs, "a look at the features").tolist())
+
+
+def survey(source: Source, executor: Executor) -> int:
+    """Leave a `Survey` with each GPU. Returns the bytes that one takes."""
+    size = _SURVEY_VECTORS * 8 * source.features
+    needs = Footprint(WINDOW_BYTES, _ROW_BYTES, shard=2 * size, thread=size, device=1)
+    needs = needs._replace(load_kernels=load_column_kernels)
+    executor.run_once(_Surveying(), needs, f"a look at {source.features:,} features")
+    return size
 
 
 def moments(source: Source, executor: Executor) -> Moments:
@@ -71,7 +98,28 @@ def moments(source: Source, executor: Executor) -> Moments:
         return Moments(rows, np.broadcast_to(counts, means.size), means, np.sqrt(squares, squares))
 
 
-class _Averaged(Pass[tuple[int, Array]]):
+class _Surveying(Pass[None]):
+    @np.errstate(over="ignore", invalid="ignore")
+    def run(self, shard: Shard) -> None:
+        from snugfit.execution.gpu import survey
+
+        is_in_place = shard.source.tensor is not None
+        shifts = survey.first_row(shard) if is_in_place else SampleMeans().run(shard)[1]
+        found = survey.squares_about(shard, shifts) or SquaresAbout(shifts, True).run(shard)
+        shard.source.gpu.kept[Survey] = Survey(float(found[0]), found[1], shifts, *found[2:])
+
+
+class _AboutFeatures(Pass[Result]):
+    @np.errstate(over="ignore", invalid="ignore")
+    def run_on_gpu(self, shard: Shard) -> Result:
+        known = shard.source.gpu.kept.get(Survey)
+        return self._from(known) if known else self.run(shard)
+
+    @abstractmethod
+    def _from(self, known: Survey) -> Result: ...
+
+
+class _Averaged(_AboutFeatures[tuple[int, Array]]):
     """The mean over the shards, which is exact where they all agree."""
 
     def combine(self, first: tuple[int, Array], second: tuple[int, Array]) -> tuple[int, Array]:
@@ -92,6 +140,10 @@ class _SampleNorms(_Averaged):
             squares = entries if used is None else np.einsum("i,i", used, used, dtype=np.float64)
             return 1, np.array([squares / sample.count, np.einsum("i,i", means, means)])
 
+    def _from(self, known: Survey) -> tuple[int, Array]:
+        means = known.sums / max(1, known.rows)
+        return 1, np.array([known.squares_about(0.0).sum() / max(1, known.rows), means @ means])
+
 
 class SampleMeans(_Averaged):
     """The features' means, roughly. Exact for a feature that is constant in the sample."""
@@ -105,8 +157,11 @@ class SampleMeans(_Averaged):
             about_first.add(sample.rows, used)
             return 1, np.where(about_first.result() == 0, first, _means(sample, source.features))
 
+    def _from(self, known: Survey) -> tuple[int, Array]:
+        return 1, np.where(known.squares == 0, known.shifts, known.sums / max(1, known.rows))
 
-class _Sums(Pass[list[Array]]):
+
+class _Sums(_AboutFeatures[list[Array]]):
     def combine(self, first: list[Array], second: list[Array]) -> list[Array]:
         for ours, theirs in zip(first, second, strict=True):
             ours += theirs
@@ -115,8 +170,8 @@ class _Sums(Pass[list[Array]]):
     def run(self, shard: Shard) -> list[Array]:
         return shard.reduce(partial(self._of, shard.source), self.combine, shard.rows_per_sum)
 
-    def _of(self, source: Source, windows: Iterator[Window]) -> list[Array]:
-        raise NotImplementedError
+    @abstractmethod
+    def _of(self, source: Source, windows: Iterator[Window]) -> list[Array]: ...
 
 
 class _Counts(_Sums):
@@ -126,6 +181,9 @@ class _Counts(_Sums):
             sum_rows(window.rows, used := _used(window), counts)
             rows += used.sum()
         return [rows, counts]
+
+    def _from(self, known: Survey) -> list[Array]:
+        return [np.array(known.rows), known.sums.copy()]
 
 
 @dataclass
@@ -143,6 +201,10 @@ class SquaresAbout(_Sums):
             if self.with_sums:
                 sum_rows(window.rows, used, sums)
         return [np.array(squares.weight), np.asarray(squares.stored), squares.result(), sums]
+
+    def _from(self, known: Survey) -> list[Array]:
+        sums = known.sums[: known.sums.size * self.with_sums].copy()
+        return [np.array(known.rows), known.stored.copy(), known.squares_about(self.shifts), sums]
 
 
 def _means(sample: Window, features: int) -> Array:

@@ -34,6 +34,10 @@ class Pass(ABC, Generic[Result]):
     @abstractmethod
     def run(self, shard: Shard) -> Result: ...
 
+    def run_on_gpu(self, shard: Shard) -> Result:
+        """The same, for a shard that has a GPU. By default the host does the work."""
+        return self.run(shard)
+
     def combine(self, first: Result, second: Result) -> Result:
         """The result for the rows of both. It may reuse `first`, which is the default's answer."""
         return first

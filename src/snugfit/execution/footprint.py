@@ -23,6 +23,9 @@ class Footprint(NamedTuple):
     rounds: int = 0  # of a sweep. The threads together hold one round's rows
     row_vectors: int = 0  # how many `Shard.row_vector` makes. They go to disk if they must
     repeats: bool = False  # whether there are several passes, so that data is worth keeping
+    device: int = 0  # on each GPU, beside the rows. 0 if the passes need none
+    device_row: int = 0  # there too, for each row of its shard
+    selects: bool = False  # whether a working set takes the rows' place there, unless they all fit
     load_kernels: Callable[[Source], None] | None = None  # called before anything is sized
 
     @property

@@ -14,7 +14,14 @@ import numpy as np
 
 from snugfit.data.runs import load_run_kernels
 from snugfit.data.source import Source
-from snugfit.data.windows import LabelEncoder, Window, WindowShape, in_order, reading_bytes
+from snugfit.data.windows import (
+    LabelEncoder,
+    LabelWindow,
+    Window,
+    WindowShape,
+    in_order,
+    reading_bytes,
+)
 from snugfit.execution.footprint import Footprint
 from snugfit.execution.row_vector import RowVector
 from snugfit.memory.arrays import Array
@@ -50,7 +57,7 @@ class Shard:
         self.team = Team(threads)
         shape = _window_shape(source, footprint, threads)
         self.windows = Pool(lambda: Window(source, shape, encode), threads)
-        self.window_blocks, self._spills = shape.blocks, spills
+        self.window_blocks, self._spills, self._encode = shape.blocks, spills, encode
         self._row_vectors: dict[object, RowVector] = {}
 
     @property
@@ -144,6 +151,35 @@ class Shard:
             for done, result in enumerate(results, 1):
                 yield result
                 self.job.advance(done / len(blocks))
+
+    def share_out(self, groups: list[Array], work: Callable[[Iterator[Window]], None]) -> None:
+        """Each thread does `work` on a window for each group of blocks that it gets to first."""
+        tickets = itertools.count()
+
+        def windows(thread: int, window: Window) -> Iterator[Window]:
+            while (ticket := next(tickets)) < len(groups):
+                self.team.check()
+                for upcoming in groups[ticket + self.team.size :][:1]:
+                    self.source.prefetch(upcoming)
+                window.fill(groups[ticket])
+                yield window
+                if thread == 0:
+                    self.job.advance((ticket + 1) / len(groups))
+
+        def on_a_thread(thread: int) -> None:
+            with self.windows.borrow() as window:
+                work(windows(thread, window))
+
+        with self.job.timeline.phase("solving"):
+            self.team.run(on_a_thread, len(groups))
+
+    def labels(self) -> Iterator[LabelWindow]:
+        """Those of all the rows, in order. No entry is read."""
+        shape = _window_shape(self.source, self.footprint, 1)
+        window = LabelWindow(self.source, shape, self._encode)
+        for blocks in in_order(self.source.block_rows.size, shape.blocks):
+            window.fill(blocks)
+            yield window
 
     @contextmanager
     def sample(self, size: int) -> Iterator[Window]:

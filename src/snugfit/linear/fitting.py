@@ -10,6 +10,7 @@ import numpy as np
 from snugfit.data.dataset import client_of
 from snugfit.data.opening import open_source
 from snugfit.errors import InputError
+from snugfit.execution.gpu.executor import Use
 from snugfit.linear.model import FitReport, LinearModel
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.driver import Driver
@@ -73,6 +74,7 @@ def open_fitter(training: Training, settings: Settings, job: Job) -> Iterator["F
         targets = Targets(source, settings, job, columns)
         if source.features == 0:
             raise InputError(f"{source.name} has labels but no features. Check its format.")
+        placement.start(source, targets.encode)
         saves = training.checkpoint is not None
         workspace = Workspace(source, targets.encode, job, training.seed, placement, saves)
         yield Fitter(workspace, targets, training)
@@ -109,8 +111,9 @@ class Fitter(NamedTuple):
         driver.solve()
         meter.return_freed_memory()
         alone = driver.gap_by_pass if len(orders) == 1 else None
+        use = self.workspace.placement.use
         return [
-            self._model(order, coef, tasks, alone or _worst_gaps(tasks))
+            self._model(order, coef, tasks, alone or _worst_gaps(tasks), use)
             for order, coef, tasks in zip(orders, coefs, groups, strict=True)
         ]
 
@@ -131,7 +134,12 @@ class Fitter(NamedTuple):
         return tasks
 
     def _model(
-        self, order: Order, coef: Array, tasks: list[Task], gap_by_pass: list[float]
+        self,
+        order: Order,
+        coef: Array,
+        tasks: list[Task],
+        gap_by_pass: list[float],
+        use: Use | None,
     ) -> LinearModel:
         settings, source, job = order.settings, self.workspace.source, self.workspace.job
         intercept, objective = np.full(len(coef), _ABSENT_CLASS_SCORE), 0.0
@@ -152,7 +160,7 @@ class Fitter(NamedTuple):
             bytes_moved={
                 **source.bytes_moved,
                 "memory_to_working_set": job.bytes_to_working_set,
-                **placement.bytes_moved,
+                **(use.bytes_moved if use else {}),
             },
             gap_by_pass=gap_by_pass,
             seconds=job.timeline.elapsed,
@@ -162,9 +170,9 @@ class Fitter(NamedTuple):
             memory_by_second=list(map(list, job.timeline.memory)),
             float16=source.float16,
             gap_is_estimate=not settings.is_penalised,
-            device=placement.use.device,
-            device_reason=placement.use.reason,
-            peak_device_memory=placement.use.peak_memory,
+            device=placement.device,
+            device_reason=placement.reason,
+            peak_device_memory=use.peak_memory if use else 0,
             route="; ".join(name for name, _ in routes),
             route_reason="; ".join(reason for _, reason in routes),
         )

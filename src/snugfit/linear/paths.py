@@ -96,6 +96,12 @@ class _NullCorrelations(Pass[Array]):
     def run(self, shard: Shard) -> Array:
         return shard.reduce(partial(self._sum, shard), self.combine, shard.rows_per_sum)
 
+    def run_on_gpu(self, shard: Shard) -> Array:
+        from snugfit.linear.solvers.gpu_views import null_correlations
+
+        found = null_correlations(self.tasks, shard)
+        return self.run(shard) if found is None else found
+
     def combine(self, first: Array, second: Array) -> Array:
         return np.add(first, second, first)
 

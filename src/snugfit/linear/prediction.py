@@ -12,8 +12,10 @@ from snugfit.data.source import Source
 from snugfit.data.windows import LabelEncoder, Window
 from snugfit.execution.executor import executor_for
 from snugfit.execution.footprint import Footprint
+from snugfit.execution.gpu.budget import ALIGNMENT
 from snugfit.execution.shard import Shard
 from snugfit.linear.model import LinearModel
+from snugfit.linear.solvers.placement import DeviceRequest, Placement
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.runtime.blas import BUFFER_BYTES
@@ -61,11 +63,28 @@ def score_windows(
         yield windows, spare[0] + more
 
 
+@contextmanager
+def scoring_in_place(source: Source, job: Job, request: DeviceRequest) -> Iterator[None]:
+    """In the block, rows that the caller has on a GPU are scored there."""
+    request = DeviceRequest("cpu") if source.tensor is None else request
+    with closing(Placement(request, job)) as placement:
+        placement.start(source, None, fits=False)
+        yield
+
+
 def _scored(coefs: list[Array], intercepts: Array, shard: Shard) -> Generator[Scored]:
     source = shard.source
     unseen = coefs[0].shape[1]  # the row of every index that the models have no weight for
     weights = np.zeros((unseen + (not source.layout.dense), intercepts.size))
     np.concatenate([coef.T for coef in coefs], axis=1, out=weights[:unseen])
+
+    if source.gpu and source.gpu.clear_for(2 * weights.nbytes + 4 * ALIGNMENT):
+        from snugfit.execution.gpu.scoring import held_scores
+
+        for scores, targets, row_weights, numbers in held_scores(shard, weights):
+            used = source.is_used(numbers) if source.share else slice(None)
+            yield Scored(scores[used] + intercepts, targets[used], row_weights[used], numbers[used])
+        return
 
     def score(window: Window) -> Scored:
         if window.rows.indices is not None:

@@ -121,3 +121,5 @@ class Joined(Source):
     def close(self) -> None:
         for each in self.kept.values():
             each.close()
+        if self.gpu:
+            self.gpu.close()

@@ -31,10 +31,12 @@ SCALARS = np.dtype([(name, "f8") for name in ("intercept", "total", "multiplier"
 TIER = np.dtype([(name, "f8") for name in ("theta", "multiplier", "now", "across", "before")])
 
 # Successive changes that are this anticorrelated are an overshoot, and θ rises to stop it.
-_OVERSHOOT, _MOST_RISE = 0.7, 8.0
-_SAMPLES = 64  # of changes, that the correlation is taken over
-_RESTING = 0.45  # scales the response's root for a weight at 0, which a batch may or may not move
-_DAMPING = 4.0  # times l2. A weight whose proximal term is weaker than that needs no momentum
+OVERSHOOT, MOST_RISE = 0.7, 8.0
+SAMPLES = 64  # of changes, that the correlation is taken over
+# Times a row's own response, for the rest of its batch. 1.2 swings on tf-idf, and 2 adds passes.
+SAFETY = 1.5
+RESTING = 0.45  # scales the response's root for a weight at 0, which a batch may or may not move
+DAMPING = 4.0  # times l2. A weight whose proximal term is weaker than that needs no momentum
 
 
 class Features(NamedTuple):
@@ -125,7 +127,7 @@ def begin(
             model.moves[k] += centre + weight - entry.frozen
             entry.frozen, new = centre + weight, weight
             if momentum >= 0:
-                new += momentum * model.moves[k] * proximal / (proximal + _DAMPING * given.l2)
+                new += momentum * model.moves[k] * proximal / (proximal + DAMPING * given.l2)
                 if low < high and weight * new <= 0:  # an L1 penalty stops a weight at 0
                     new = 0.0
                 model.moves[k] = 0
@@ -133,7 +135,7 @@ def begin(
             entry.change = new - weight
             # Rows are not centred, so a feature's square counts only as far as it varies.
             root = norm / np.sqrt((norm * norm + given.rows * mean * mean) * (proximal + given.l2))
-            entry.response = root * (_RESTING if (weight == 0) & (low < high) else 1.0)
+            entry.response = root * (RESTING if (weight == 0) & (low < high) else 1.0)
     meet(barrier, thread)
 
 
@@ -254,7 +256,7 @@ def _apply(
             entry.change, change = new - (entry.frozen - centre), new - old
             model.last[k], totals[k] = change, _offset(given, mean, norm)
             if low < high and (new == 0) != (old == 0):
-                entry.response *= _RESTING if new == 0 else 1 / _RESTING
+                entry.response *= RESTING if new == 0 else 1 / RESTING
             moved, now = moved + mean * change, now + curvature * change * change
             across, before = across + curvature * change * last, before + curvature * last * last
         sums = model.partial[chunk]
@@ -275,14 +277,14 @@ def _adapt(
     scalars.multiplier += along[0]
     for number in range(top + 1):
         tier, end = model.tiers[thread, number], features.due[number]
-        kept = max(0.0, 1 - (features.chunks[end] - features.chunks[first]) / _SAMPLES)
+        kept = max(0.0, 1 - (features.chunks[end] - features.chunks[first]) / SAMPLES)
         now, across, before = kept * tier.now, kept * tier.across, kept * tier.before
         for chunk in range(first, end):
             sums = model.partial[chunk]
             moved, now = moved + sums[2], now + sums[3]
             across, before = across + sums[4], before + sums[5]
-        if -across > _OVERSHOOT * np.sqrt(now) * np.sqrt(before) and -across > _OVERSHOOT * before:
-            tier.theta *= min(-across / before / _OVERSHOOT, _MOST_RISE)
+        if -across > OVERSHOOT * np.sqrt(now) * np.sqrt(before) and -across > OVERSHOOT * before:
+            tier.theta *= min(-across / before / OVERSHOOT, MOST_RISE)
             across /= 2  # or the same evidence would raise it again
         tier.now, tier.across, tier.before = now, across, before
         tier.multiplier, first = scalars.multiplier, end

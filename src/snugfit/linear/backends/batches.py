@@ -7,7 +7,14 @@ import numpy as np
 from snugfit.data.rows import ONE, Rows, column_of, prefetch_entries, rows_ahead, value_of
 from snugfit.execution.sweep import Share
 from snugfit.linear.backends.ascent import Batch
-from snugfit.linear.backends.batch_weights import Constants, Features, Model, collect, update
+from snugfit.linear.backends.batch_weights import (
+    SAFETY,
+    Constants,
+    Features,
+    Model,
+    collect,
+    update,
+)
 from snugfit.linear.objective.loss import step
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined, large_kernel, prefetch
@@ -15,8 +22,6 @@ from snugfit.runtime.reproducible import untied
 from snugfit.runtime.team import meet, team_size
 
 _TILE = 64  # rows, whose entries stay in the CPU's cache from their scores to their sums
-# Times a row's own response, for the rest of its batch. 1.2 swings on tf-idf, and 2 adds passes.
-_SAFETY = 1.5
 _FOUR = np.uint64(4)
 
 
@@ -111,7 +116,7 @@ def _step(
             scores[row] = scratch[0, place] = 0
             continue
         score = scores[row] + scratch[0, place] + intercept
-        response = max(_SAFETY * scratch[1, place], given.least_response)
+        response = max(SAFETY * scratch[1, place], given.least_response)
         new = step(loss, batch.targets[row], score, old, cost * response)
         batch.duals[row], scratch[0, place] = new, cost * (new - old)
         scores[row] += given.intercept

@@ -18,6 +18,7 @@ from snugfit.runtime.kernels import kernel
 
 PANEL = 256  # rows of a Gram matrix that one call to BLAS makes
 STAGED_ROWS = 1024
+LONGEST_STEP = 3.0  # that one row may ask of a score. A class far from its rows has no curvature
 
 
 def are_many(count: int, side: int) -> bool:
@@ -46,13 +47,13 @@ class Variables(NamedTuple):
 
 class Grams(ABC):
     def __init__(self, chosen: Chosen, lists: list[Variables], features: int) -> None:
-        self._chosen = chosen
-        self._lists = lists
+        self.chosen = chosen
+        self.lists = lists
         shapes = [(each.rows.size, each.places.size) for each in lists]
         self._stack = np.zeros((len(lists) * (len(set(shapes)) == 1), *shapes[0]))
-        self._sums = list(self._stack) or list(map(np.zeros, shapes))
-        self._places = np.full(features, -1, np.int32)
-        self._places[chosen.features] = np.arange(chosen.features.size)
+        self.sums = list(self._stack) or list(map(np.zeros, shapes))
+        self.places = np.full(features, -1, np.int32)
+        self.places[chosen.features] = np.arange(chosen.features.size)
 
     @abstractmethod
     def add(self, rows: Rows, picks: Array, factors: list[Array]) -> None:
@@ -78,7 +79,7 @@ class DenseGrams(Grams):
     def add(self, rows: Rows, picks: Array, factors: list[Array]) -> None:
         while picks.size:
             out = self._staged[self._count : self._count + picks.size]
-            gather(rows, picks[: len(out)], self._chosen, self._places, out)
+            _gather(rows, picks[: len(out)], self.chosen, self.places, out)
             self._factors.append([each[: len(out)].astype(out.dtype) for each in factors])
             picks, factors = picks[len(out) :], [each[len(out) :] for each in factors]
             self._count += len(out)
@@ -87,13 +88,13 @@ class DenseGrams(Grams):
 
     def finish(self) -> list[Array]:
         self._flush()
-        units = 1 / np.append(self._chosen.scales, 1)
-        for variables, matrix in zip(self._lists, self._sums, strict=True):
+        units = 1 / np.append(self.chosen.scales, 1)
+        for variables, matrix in zip(self.lists, self.sums, strict=True):
             for start in range(0, len(matrix) * (variables.pivots is None), PANEL):
                 matrix[:start, start : start + PANEL] = matrix[start : start + PANEL, :start].T
             matrix *= units[variables.places]
             matrix *= units[variables.places[variables.rows], np.newaxis]
-        return self._sums
+        return self.sums
 
     def _flush(self) -> None:
         if not self._count:
@@ -103,22 +104,22 @@ class DenseGrams(Grams):
         self._count, self._factors = 0, []
 
     def _add_staged(self, staged: Array, factors: list[Array]) -> None:
-        if are_many(len(self._lists), staged.shape[1]) and len(self._stack):
-            squares, (places, *_), rows = factors[0].T ** 2, self._lists[0], self._lists[0].rows
+        if are_many(len(self.lists), staged.shape[1]) and len(self._stack):
+            squares, (places, *_), rows = factors[0].T ** 2, self.lists[0], self.lists[0].rows
             own, step = staged.take(places, axis=1), 2 * PANEL // places.size
             for start in range(0, rows.size, step):
                 pairs = own[:, rows[start : start + step], np.newaxis] * own[:, np.newaxis]
                 sums = self._stack[:, start : start + step]
                 sums += (squares @ pairs.reshape(len(own), -1)).reshape(sums.shape)
             return
-        for variables, matrix in zip(self._lists, self._sums, strict=True):
+        for variables, matrix in zip(self.lists, self.sums, strict=True):
             scores, scales = variables.scores, factors[variables.factors]
             scales = scales[:, scores[:1]] if scores[0] == scores[-1] else scales[:, scores]
             used = np.flatnonzero(scales.any(axis=1))
-            weighted = staged if len(self._lists) == 1 else staged.take(used, axis=0)
+            weighted = staged if len(self.lists) == 1 else staged.take(used, axis=0)
             places, first = variables.places, np.arange(variables.places.size)
             weighted = weighted[:, : first.size] if all(places == first) else weighted[:, places]
-            weighted *= scales if len(self._lists) == 1 else scales[used]
+            weighted *= scales if len(self.lists) == 1 else scales[used]
             for start in range(0, len(matrix), PANEL):
                 _add_panel(weighted, variables.pivots, matrix, start)
 
@@ -128,20 +129,20 @@ class SparseGrams(Grams):
 
     def __init__(self, chosen: Chosen, lists: list[Variables], features: int, scores: int) -> None:
         super().__init__(chosen, lists, features)
-        self._slots = [np.full((chosen.features.size + 1, scores), -1, np.int32) for _ in lists]
-        for variables, slots in zip(lists, self._slots, strict=True):
+        self.slots = np.full((len(lists), chosen.features.size + 1, scores), -1, np.int32)
+        for variables, slots in zip(lists, self.slots, strict=True):
             slots[variables.places, variables.scores] = np.arange(variables.places.size)
 
     def add(self, rows: Rows, picks: Array, factors: list[Array]) -> None:
-        for variables, slots, matrix in zip(self._lists, self._slots, self._sums, strict=True):
+        for variables, slots, matrix in zip(self.lists, self.slots, self.sums, strict=True):
             row_of = np.full(variables.places.size, -1)
             row_of[variables.rows] = np.arange(len(matrix))
             layout = slots, row_of, int(variables.scores[0]), int(variables.scores[-1]) + 1
-            _add_pairs(rows, picks, self._places, layout, factors[variables.factors], matrix)
+            _add_pairs(rows, picks, self.places, layout, factors[variables.factors], matrix)
 
     def finish(self) -> list[Array]:
-        shifts = np.append(self._chosen.shifts, 0)
-        for variables, slots, matrix in zip(self._lists, self._slots, self._sums, strict=True):
+        shifts = np.append(self.chosen.shifts, 0)
+        for variables, slots, matrix in zip(self.lists, self.slots, self.sums, strict=True):
             if len(matrix) == matrix.shape[1]:
                 _mirror(matrix)
             constants, moved = slots[-1, variables.scores], shifts[variables.places]
@@ -154,20 +155,20 @@ class SparseGrams(Grams):
                 for start in range(0, len(view), PANEL):
                     part = slice(start, start + PANEL)
                     view[part] -= by[part, np.newaxis] * view[of[part]]
-        return self._sums
+        return self.sums
 
 
 def load_gram_kernels(layout: Layout) -> None:
     rows, picks, places = layout.allocate(0, 0), np.empty(0, np.int64), np.empty(0, np.int32)
     for dtype in "df":
-        gather(rows, picks, Chosen(picks, *np.empty((2, 0))), places, np.empty((0, 1), dtype))
+        _gather(rows, picks, Chosen(picks, *np.empty((2, 0))), places, np.empty((0, 1), dtype))
     if not layout.dense:
         empty = np.empty((0, 0))
         _add_pairs(rows, picks, places, (np.empty((0, 0), np.int32), picks, 0, 0), empty, empty)
         _mirror(empty)
 
 
-def gather(rows: Rows, picks: Array, chosen: Chosen, places: Array, out: Array) -> None:
+def _gather(rows: Rows, picks: Array, chosen: Chosen, places: Array, out: Array) -> None:
     (_gather_dense if rows.indices is None else _gather_sparse)(rows, picks, chosen, places, out)
 
 

@@ -20,13 +20,14 @@ from sklearn.utils.validation import (
 from snugfit.data.dataset import client_of, is_dask, is_frame
 from snugfit.data.formats import reader_bytes
 from snugfit.data.opening import open_source
+from snugfit.data.tensors import off_the_gpu
 from snugfit.errors import InputError
 from snugfit.linear import evaluation, fitting
 from snugfit.linear.estimators.plain import fitted_attributes, plain_estimator
 from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.model_file import save_model
 from snugfit.linear.objective.problem import FAMILIES
-from snugfit.linear.prediction import score_windows
+from snugfit.linear.prediction import score_windows, scoring_in_place
 from snugfit.linear.settings import Settings
 from snugfit.linear.solvers.placement import DeviceRequest
 from snugfit.memory.arrays import Array
@@ -116,7 +117,7 @@ class LinearEstimator(BaseEstimator):
         model = self._current_model()
         self._note_feature_names(X, reset=False)
         with self._job(X) as job:
-            return evaluation.evaluate(model, X, y, job)
+            return evaluation.evaluate(model, X, off_the_gpu(y), job)
 
     def get_feature_names_out(self) -> Array:
         """What each of `coef_` stands for, such as "carrier=UA" or "date on Monday"."""
@@ -149,6 +150,7 @@ class LinearEstimator(BaseEstimator):
         return Settings(self._family, strength=getattr(self, family.strength, 1.0), **given)
 
     def _training(self, X: Any, y: Any, weights: Any) -> fitting.Training:
+        y, weights = off_the_gpu(y), off_the_gpu(weights)
         on_workers = client_of(X) and is_dask(y) and y.ndim == 1
         if y is not None and not on_workers and not np.ma.is_masked(y):
             y = _checked_labels(np.asarray(y), self._several_targets)
@@ -202,7 +204,10 @@ class LinearEstimator(BaseEstimator):
             open_source(X, None, job, labelled=False, trained=trained) as source,
         ):
             size = one_row.nbytes * source.used_rows
-            with score_windows([model], source, job, spare=(size, size)) as (windows, _):
+            with (
+                scoring_in_place(source, job, DeviceRequest(self.device, self.device_memory_limit)),
+                score_windows([model], source, job, spare=(size, size)) as (windows, _),
+            ):
                 results = np.empty((source.used_rows, *one_row.shape[1:]), one_row.dtype)
                 done = 0
                 for scores, *_ in windows:
@@ -220,7 +225,7 @@ class LinearClassifier(ClassifierMixin, LinearEstimator):
         """Accuracy. A `Dataset` or a table's frame brings its own labels."""
         if y is None and sample_weight is None:
             return self.evaluate(X, y)["accuracy"]
-        return super().score(X, y, sample_weight)
+        return super().score(X, off_the_gpu(y), off_the_gpu(sample_weight))
 
 
 class LinearRegressor(RegressorMixin, LinearEstimator):
@@ -228,7 +233,7 @@ class LinearRegressor(RegressorMixin, LinearEstimator):
         """R². A `Dataset` or a table's frame brings its own labels."""
         if y is None and sample_weight is None:
             return self.evaluate(X, y)["r2"]
-        return super().score(X, y, sample_weight)
+        return super().score(X, off_the_gpu(y), off_the_gpu(sample_weight))
 
 
 def _checked_labels(y: Array, several: bool) -> Array:

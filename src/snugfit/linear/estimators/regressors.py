@@ -5,6 +5,7 @@ from typing import Any
 
 from sklearn.metrics import d2_tweedie_score
 
+from snugfit.data.tensors import off_the_gpu
 from snugfit.linear.estimators.base import LinearRegressor, parameters
 from snugfit.linear.settings import Settings
 
@@ -146,4 +147,5 @@ class PoissonRegressor(LinearRegressor):
         """D², the share of the deviance that is explained. A `Dataset` brings its own labels."""
         if y is None and sample_weight is None:
             return self.evaluate(X, y)["d2"]
+        y, sample_weight = off_the_gpu(y), off_the_gpu(sample_weight)
         return d2_tweedie_score(y, self.predict(X), sample_weight=sample_weight, power=1)

@@ -13,6 +13,7 @@ from sklearn.utils.metadata_routing import (
     process_routing,
 )
 
+from snugfit.data.tensors import off_the_gpu
 from snugfit.errors import InputError
 from snugfit.linear.cross_validation import Search, cross_validate
 from snugfit.linear.estimators.base import LinearEstimator, LinearRegressor, parameters
@@ -87,7 +88,9 @@ class LogisticRegressionCV(LogisticClassifier, _Validated):
         """By `scoring`, as in scikit-learn. For a `Dataset`, accuracy."""
         if self.scoring is None or y is None:
             return super().score(X, y, sample_weight)
-        return get_scorer(self.scoring)(self, X, y, sample_weight=sample_weight)
+        return get_scorer(self.scoring)(
+            self, X, off_the_gpu(y), sample_weight=off_the_gpu(sample_weight)
+        )
 
     def _settings(self) -> Settings:
         if not self.refit:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 SUM_ROUNDING = 1e-14  # the share of a sum over rows that may be lost
+FLOAT32_ROUNDING = 2e-7  # the same, where the terms are computed in float32
 
 
 class Bounds(NamedTuple):

@@ -55,6 +55,9 @@ class Certified(NamedTuple):
     smoothing_gap: float  # the part of the gap that is due to smoothing a loss
 
 
+OVERFLOWED = Certified(Bounds(math.inf, 0.0), 1.0, 0.0)
+
+
 def load_certificate_kernels(problem: Problem) -> None:
     rows, no_scores = Scored(*np.empty((4, 0))), np.empty((0, problem.scores))
     slopes = Slopes(no_scores, no_scores, rows.scores)
@@ -131,13 +134,12 @@ def certify(
     norm 1. If it is given, a correlation counts as the best that rounding could have hidden.
     """
     penalty = problem.penalty
-    (at_0, probed, values), (masses, squares) = sums[:, :3].T, np.split(sums[:, 3:], 2, axis=1)
-    primal = float(values.sum()) + sum(over(lambda piece: penalty.value(piece.coef)))
+    primal = float(sums[:, 2].sum()) + sum(over(lambda piece: penalty.value(piece.coef)))
     if not math.isfinite(primal + sums.sum()):
-        return Certified(Bounds(math.inf, 0.0), 1.0, 0.0)
-    shrinkages = _balancing(masses) if problem.fit_intercept else np.zeros(len(sums))
+        return OVERFLOWED
+    shrinkages, errors = balance(problem, sums)
+    squares = np.split(sums[:, 3:], 2, axis=1)[1]
     slack = 0.0 if noise is None else noise + _CORRELATION_ROUNDING * np.sqrt(squares.sum(axis=0))
-    errors = np.sqrt(shrinkages**2 @ squares)
     errors -= (excused := np.minimum(errors, slack))
 
     def ranges(piece: Piece) -> tuple[Array, Array]:
@@ -157,17 +159,34 @@ def certify(
         return inner(np.abs(piece.coef), by)
 
     def at(share: float) -> Certified:
-        lost = 1 - share + share * shrinkages
-        below, above = np.minimum(lost / probe, 1), np.maximum(lost - probe, 0) / (1 - probe)
-        gap = float((at_0 * (1 - below) + probed * (below - above) + values * above).sum())
-        gap += sum(over(lambda p: penalty.gap(p.coef, *(share * each for each in ranges(p)))))
+        gap = sum(over(lambda p: penalty.gap(p.coef, *(share * each for each in ranges(p)))))
         gap += 0 if noise is None else sum(over(moved))
-        return Certified(Bounds(primal, primal - max(gap, 0), SUM_ROUNDING), lost.max(), at_0.sum())
+        return at_share(sums, probe, shrinkages, share, primal, gap)
 
     shares = [1.0] if penalty.l2 else []
     if penalty.l1 or not shares:
         shares.append(penalty.feasible_share(max(over(reach), default=0.0)))
     return max(map(at, shares), key=lambda each: each.bounds.dual)
+
+
+def balance(problem: Problem, sums: Array) -> tuple[Array, Array]:
+    """The share that each group loses, and how far that moves a unit feature's correlations."""
+    masses, squares = np.split(sums[:, 3:], 2, axis=1)
+    shrinkages = _balancing(masses) if problem.fit_intercept else np.zeros(len(sums))
+    return shrinkages, np.sqrt(shrinkages**2 @ squares)
+
+
+def at_share(
+    sums: Array, probe: float, shrinkages: Array, share: float, primal: float, penalty_gap: float
+) -> Certified:
+    """From a `share` of the balanced duals, which leave the penalty that gap."""
+    (at_0, probed, values), lost = sums[:, :3].T, 1 - share + share * shrinkages
+    below, above = np.minimum(lost / probe, 1), np.maximum(lost - probe, 0) / (1 - probe)
+    gap = float((at_0 * (1 - below) + probed * (below - above) + values * above).sum())
+    dual = (
+        primal - abs(gap) - max(penalty_gap, 0)
+    )  # below 0 it is rounding, which counts against us
+    return Certified(Bounds(primal, dual, SUM_ROUNDING), lost.max(), at_0.sum())
 
 
 def _balancing(masses: Array) -> Array:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.linear.objective.loss import Pair, RowLoss, Slopes
+from snugfit.linear.objective.loss import RowLoss, Slopes
 from snugfit.linear.objective.proximal import smoothed_ramp
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import shrink
@@ -25,7 +25,8 @@ class EpsilonInsensitive(Tolerance, RowLoss):
         return targets * duals - self.epsilon * np.abs(duals)
 
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
-        above, below = (smoothed_ramp(z, width) for z in self.ramps(targets, scores))
+        above = smoothed_ramp(targets - scores - self.epsilon, width)
+        below = smoothed_ramp(scores - targets - self.epsilon, width)
         return Slopes(above[1] - below[1], above[2] + below[2], above[0] + below[0])
 
     def ramps(self, targets: Array, scores: Array) -> list[Array]:
@@ -40,11 +41,3 @@ class EpsilonInsensitive(Tolerance, RowLoss):
         curvature = max(curvature, 1e-300)  # a row may be empty
         correlation = shrink(curvature * dual + target - score, -self.epsilon, self.epsilon)
         return min(max(correlation / curvature, -1.0), 1.0)
-
-    @staticmethod
-    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
-        epsilon, error, valid = np.take(given, 0), target - score, np.clip(dual, -1.0, 1.0)
-        gap = np.maximum(np.abs(error) - epsilon, 0.0) + epsilon * np.abs(valid) - valid * error
-        correlation = curvature * dual + error
-        new = dual + (error - np.clip(correlation, -epsilon, epsilon)) / curvature
-        return np.where(np.abs(correlation) > epsilon, np.clip(new, -1.0, 1.0), 0.0), gap

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from snugfit.linear.objective.loss import NoParameters, Pair, RowLoss, Slopes
+from snugfit.linear.objective.loss import NoParameters, RowLoss, Slopes
 from snugfit.linear.objective.proximal import smoothed_ramp
 from snugfit.memory.arrays import Array
 
@@ -31,9 +31,3 @@ class Hinge(NoParameters, RowLoss):
     def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         p = target * dual + (1 - target * score) / max(curvature, 1e-300)  # a row may be empty
         return target * min(max(p, 0.0), 1.0)
-
-    @staticmethod
-    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
-        p, short = target * dual, 1 - target * score
-        gap = np.maximum(short, 0.0) - np.clip(p, 0.0, 1.0) * short
-        return target * np.clip(p + short / curvature, 0.0, 1.0), gap

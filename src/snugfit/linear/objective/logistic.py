@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from snugfit.linear.objective.loss import TINY, NoParameters, Pair, RowLoss, Slopes
+from snugfit.linear.objective.loss import TINY, NoParameters, RowLoss, Slopes
 from snugfit.linear.objective.multinomial import Multinomial
 from snugfit.memory.arrays import Array
 from snugfit.runtime.elementary import exp, log, log1p
@@ -42,14 +42,3 @@ class Logistic(NoParameters, RowLoss):
         flattest = min(max(0.5, min(p, wanted)), max(p, wanted))
         p += (wanted - p) / (1 + curvature * flattest * (1 - flattest))
         return target * min(max(p, 0.0), 1.0)
-
-    @staticmethod
-    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
-        p = np.clip(target * dual, 0.0, 1.0)
-        margin = np.clip(target * score + curvature * (p - target * dual), -60.0, 60.0)
-        wanted, rest = 1 / (1 + np.exp(margin)), 1 / (1 + np.exp(-margin))
-        flattest = np.clip(0.5, np.minimum(p, wanted), np.maximum(p, wanted))
-        gap = p * np.log(np.maximum(p, 1e-30) / wanted)
-        gap += (1 - p) * np.log(np.maximum(1 - p, 1e-30) / rest)
-        p += (wanted - p) / (1 + curvature * flattest * (1 - flattest))
-        return target * np.clip(p, 0.0, 1.0), gap

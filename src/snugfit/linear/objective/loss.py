@@ -18,7 +18,6 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import compiled_method
 
 TINY = np.finfo(np.float64).tiny
-Pair = tuple[Array, Array]
 
 
 class Slopes(NamedTuple):
@@ -62,10 +61,9 @@ class Loss(ABC):
 class RowLoss(Loss):
     """A loss of one score, which dual coordinate ascent can take.
 
-    `value`, `dual_value` and `step` are also compiled for single numbers.
+    `value`, `dual_value` and `step` are also compiled for single numbers, and all the formulas are
+    compiled for a GPU, as `backends/gpu/formulas.py` describes.
     """
-
-    gpu_step: ClassVar[Any] = None  # or a static method, as `backends/gpu/formulas.py` describes
 
     @abstractmethod
     def dual_value(self, targets: Array, duals: Array) -> Array:

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from snugfit.linear.objective.loss import TINY, NoParameters, Pair, RowLoss, Slopes
+from snugfit.linear.objective.loss import TINY, NoParameters, RowLoss, Slopes
 from snugfit.memory.arrays import Array
 from snugfit.runtime.elementary import where
 
@@ -47,12 +47,3 @@ class Poisson(NoParameters, RowLoss):
         # As for the logistic loss: Newton, with the least curvature on the way to the wanted mean.
         mean, wanted = target - dual, math.exp(min(score, _LARGEST_SCORE))
         return min(dual + (mean - wanted) / (1 + curvature * max(mean, wanted)), target)
-
-    @staticmethod
-    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
-        valid = np.minimum(dual, target)
-        score = np.clip(score + curvature * (valid - dual), -60.0, 60.0)
-        mean, wanted = target - valid, np.exp(score)
-        gap = wanted - mean + mean * (np.log(np.maximum(mean, 1e-30)) - score)
-        new = valid + (mean - wanted) / (1 + curvature * np.maximum(mean, wanted))
-        return np.minimum(new, target), gap

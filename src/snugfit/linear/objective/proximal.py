@@ -14,8 +14,8 @@ from snugfit.linear.objective.loss import TINY, RowLoss, Slopes, step
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import kernel
 
-_REACH = 0.1  # of the width: the curvature is the mean over so much of the score to each side
-_TO_BOUNDARY = 0.9  # of the way to 0 or 1: the furthest that a step takes a multiplier
+REACH = 0.1  # of the width: the curvature is the mean over so much of the score to each side
+TO_BOUNDARY = 0.9  # of the way to 0 or 1: the furthest that a step takes a multiplier
 
 
 def smoothed_ramp(z: Array, width: float) -> tuple[Array, Array, Array]:
@@ -42,17 +42,17 @@ def interior_slopes(
     ramps = zip(loss.ramps(targets, state[0]), loss.ramps(targets, scores), state[1:], strict=False)
     for before, z, multipliers in ramps:
         if moves:
-            p, curvature = _primal_dual_terms(before, multipliers, width)
-            low = (1 - _TO_BOUNDARY) * multipliers
-            (p + curvature * (z - before)).clip(low, low + _TO_BOUNDARY, multipliers)
+            p, curvature = primal_dual_terms(before, multipliers, width)
+            low = (1 - TO_BOUNDARY) * multipliers
+            (p + curvature * (z - before)).clip(low, low + TO_BOUNDARY, multipliers)
         elif not multipliers.any():
             multipliers[:] = smoothed_ramp(z, width)[1]
-        curvatures.append(_primal_dual_terms(z, multipliers, width)[1])
+        curvatures.append(primal_dual_terms(z, multipliers, width)[1])
     state[0][:] = scores
     return slopes._replace(curvature=np.sum(curvatures, axis=0)) if curvatures else slopes
 
 
-def _primal_dual_terms(z: Array, multiplier: Array, width: float) -> tuple[Array, Array]:
+def primal_dual_terms(z: Array, multiplier: Array, width: float) -> tuple[Array, Array]:
     """A ramp's slope, and the curvature that its multiplier gives it.
 
     The barrier's own curvature would not see a row until a step had overshot the ramp's 0.
@@ -84,7 +84,7 @@ def _step_rows(
     width: float,
     out: tuple[Array, Array],
 ) -> None:
-    reach = _REACH * width
+    reach = REACH * width
     for row in range(scores.size):
         target, score, multiplier = targets[row], scores[row], multipliers[row]
         out[0][row] = step(loss, target, score, multiplier, width)

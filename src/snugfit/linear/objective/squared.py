@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from snugfit.linear.objective.loss import NoParameters, Pair, RowLoss, Slopes
+from snugfit.linear.objective.loss import NoParameters, RowLoss, Slopes
 from snugfit.memory.arrays import Array
 
 
@@ -10,18 +10,13 @@ class Squared(NoParameters, RowLoss):
     is_quadratic = True
 
     def value(self, targets: Array, scores: Array) -> Array:
-        return (targets - scores) ** 2 / 2
+        return np.square(targets - scores) / 2
 
     def dual_value(self, targets: Array, duals: Array) -> Array:
         return duals * (targets - duals / 2)
 
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
-        return Slopes(targets - scores, np.ones(scores.size))
+        return Slopes(targets - scores, np.ones_like(scores))
 
     def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         return dual + (target - score - dual) / (1 + curvature)
-
-    @staticmethod
-    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
-        off = target - score - dual
-        return dual + off / (1 + curvature), off * off / 2

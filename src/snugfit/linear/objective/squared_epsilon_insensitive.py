@@ -3,7 +3,7 @@
 import numpy as np
 
 from snugfit.linear.objective.epsilon_insensitive import Tolerance
-from snugfit.linear.objective.loss import Pair, RowLoss, Slopes
+from snugfit.linear.objective.loss import RowLoss, Slopes
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import shrink
 
@@ -12,14 +12,14 @@ class SquaredEpsilonInsensitive(Tolerance, RowLoss):
     usual_scoring = "neg_mean_absolute_error"
 
     def value(self, targets: Array, scores: Array) -> Array:
-        return np.maximum(np.abs(targets - scores) - self.epsilon, 0) ** 2
+        return np.square(np.maximum(np.abs(targets - scores) - self.epsilon, 0))
 
     def dual_value(self, targets: Array, duals: Array) -> Array:
         return duals * (targets - duals / 4) - self.epsilon * np.abs(duals)
 
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
         errors = targets - scores
-        beyond = errors - errors.clip(-self.epsilon, self.epsilon)
+        beyond = errors - np.clip(errors, -self.epsilon, self.epsilon)
         return Slopes(2 * beyond, 2.0 * (np.abs(errors) >= self.epsilon))
 
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
@@ -28,12 +28,3 @@ class SquaredEpsilonInsensitive(Tolerance, RowLoss):
     def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         correlation = shrink(curvature * dual + target - score, -self.epsilon, self.epsilon)
         return correlation / (curvature + 0.5)
-
-    @staticmethod
-    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
-        epsilon, error = np.take(given, 0), target - score
-        inside = np.clip(error, -epsilon, epsilon)
-        off = error - inside - dual / 2
-        gap = off * off + epsilon * np.abs(dual) - dual * inside
-        correlation = curvature * dual + error
-        return (correlation - np.clip(correlation, -epsilon, epsilon)) / (curvature + 0.5), gap

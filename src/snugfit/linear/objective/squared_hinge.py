@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from snugfit.linear.objective.loss import NoParameters, Pair, RowLoss, Slopes
+from snugfit.linear.objective.loss import NoParameters, RowLoss, Slopes
 from snugfit.memory.arrays import Array
 
 
@@ -10,10 +10,10 @@ class SquaredHinge(NoParameters, RowLoss):
     usual_scoring = "accuracy"
 
     def value(self, targets: Array, scores: Array) -> Array:
-        return np.maximum(1 - targets * scores, 0) ** 2
+        return np.square(np.maximum(1 - targets * scores, 0))
 
     def dual_value(self, targets: Array, duals: Array) -> Array:
-        return targets * duals - duals**2 / 4
+        return targets * duals - np.square(duals) / 4
 
     def slopes(self, targets: Array, scores: Array, width: float) -> Slopes:
         inside = np.maximum(1 - targets * scores, 0)
@@ -25,11 +25,3 @@ class SquaredHinge(NoParameters, RowLoss):
     def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         p = target * dual
         return target * max(p + (1 - target * score - p / 2) / (curvature + 0.5), 0.0)
-
-    @staticmethod
-    def gpu_step(target: Array, score: Array, dual: Array, curvature: Array, given: Array) -> Pair:
-        p, short = target * dual, 1 - target * score
-        valid = np.maximum(p, 0.0)
-        off = np.maximum(short, 0.0) - valid / 2
-        gap = off * off - valid * np.minimum(short, 0.0)
-        return target * np.maximum(p + (short - p / 2) / (curvature + 0.5), 0.0), gap

@@ -14,6 +14,7 @@ from snugfit.execution.columns import sample_norms
 from snugfit.execution.shard import StateLostError
 from snugfit.linear.objective.bounds import Bounds
 from snugfit.linear.solvers import routes
+from snugfit.linear.solvers.dual.gpu.solver import open_gpu_dual_ascent
 from snugfit.linear.solvers.dual.solver import open_dual_ascent
 from snugfit.linear.solvers.newton.solver import open_newton
 from snugfit.linear.solvers.task import OVERFLOW, Task, Workspace, log
@@ -22,6 +23,7 @@ from snugfit.runtime.checkpoint import Checkpoint, Fill, State
 
 
 class Solver(Protocol):
+    name: str  # in a checkpoint
     tasks: list[Task]  # those of the offered ones that it has room for
 
     def run_pass(self, tasks: list[Task]) -> None:
@@ -77,8 +79,9 @@ class Driver:
             job.progress.stage(f"Pass {len(self.gap_by_pass) + 1}")
             solver.run_pass(live)
             for task in live:
+                task.finished |= task.passes_left <= 1
+                task.estimate = None if task.finished else task.estimate
                 task.gap_by_pass.append(task.gap)
-                task.finished |= task.passes_left <= 0
             self.gap_by_pass.append(max(task.gap for task in self._tasks))
             if self._checkpoint:
                 with job.timeline.phase("checkpoints"):
@@ -93,10 +96,9 @@ class Driver:
 
     def _place(self) -> None:
         workspace, tasks, room = self._workspace, self._tasks, self._room
-        seconds = sum(routes.gpu_work(task, workspace, self._norms, room) for task in tasks)
-        scores = max(task.problem.scores for task in tasks)
-        workspace.placement.choose(workspace.source, len(tasks), scores, seconds)
-        log.debug("The device is %s: %s.", *workspace.placement.use[:2])
+        seconds = sum(routes.core_seconds(task, workspace, self._norms, room) for task in tasks)
+        workspace.placement.choose(workspace.source, workspace.encode, seconds)
+        log.debug("The device is %s: %s.", workspace.placement.device, workspace.placement.reason)
 
     def _route(self, tasks: list[Task]) -> None:
         room = self._room
@@ -106,8 +108,16 @@ class Driver:
             log.debug("The route is %s: %s. A plan may count on %d bytes.", *route, room)
 
     def _open_solver(self, waiting: list[Task], stack: ExitStack) -> Solver:
+        try:
+            return self._open_where_placed(waiting, stack)
+        except MemoryLimitError:
+            if not self._workspace.placement.may_give_up:
+                raise
+        self._workspace.placement.give_up()
+        return self._open_where_placed(waiting, stack)
+
+    def _open_where_placed(self, waiting: list[Task], stack: ExitStack) -> Solver:
         workspace, room = self._workspace, self._room
-        workspace.backend.clear()
         for task in waiting:
             self._start_from_a_neighbour(task)
         self._route(waiting)
@@ -117,14 +127,18 @@ class Driver:
             try:
                 return stack.enter_context(open_newton(waiting, workspace, room))
             except MemoryLimitError:
-                if not (tasks := [task for task in waiting if task.stalled]):
+                tasks = [task for task in waiting if task.stalled]
+                if not tasks or workspace.placement.may_give_up:
                     raise
+            limit = "memory limit" + ", or device memory limit," * bool(workspace.placement.gpus)
             workspace.job.progress.note(
-                "This fit is slow, and a higher memory limit would speed it up."
+                f"This fit is slow, and a higher {limit} would speed it up."
             )
             for task in tasks:
                 task.route, task.route_reason = routes.DUAL_ASCENT, "no faster route has room"
             patiences = [math.inf] * len(tasks)
+        if workspace.placement.gpus:
+            return stack.enter_context(open_gpu_dual_ascent(tasks, patiences, workspace, room))
         return stack.enter_context(open_dual_ascent(tasks, patiences, workspace, self._norms, room))
 
     def _start_from_a_neighbour(self, task: Task) -> None:
@@ -136,7 +150,7 @@ class Driver:
                     return
 
     def _numbers(self, solver: Solver) -> list[object]:
-        return [type(solver).__name__, *map(self._tasks.index, solver.tasks)]
+        return [solver.name, *map(self._tasks.index, solver.tasks)]
 
     def _save(self, checkpoint: Checkpoint, solver: Solver) -> None:
         solver_state, vectors = solver.snapshot()
@@ -156,7 +170,9 @@ class Driver:
             fill(task.coef)
             task.intercept[:], bounds, task.gap_by_pass, task.warm, task.stalled = saved
             task.bounds = Bounds(*bounds)
-            task.finished = task.is_close or task.passes_left <= 0
+            task.finished = task.is_close or (
+                task.passes_left <= 0 and task.bounds.primal < math.inf
+            )
         self._route(self._tasks)
         self.gap_by_pass, self._saved_solver = state["gap_by_pass"], (state["solver"], fill)
         self._workspace.job.progress.note(f"Going on from pass {len(self.gap_by_pass)} of {path}.")

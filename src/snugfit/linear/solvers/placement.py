@@ -1,22 +1,25 @@
 """Which device a fit runs on, and why."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+import operator
+from contextlib import suppress
+from typing import NamedTuple
 
 from snugfit.data.source import Source
+from snugfit.data.windows import LabelEncoder
 from snugfit.errors import InputError, MemoryLimitError
+from snugfit.execution.columns import survey
+from snugfit.execution.executor import Executor, Pass, executor_for
+from snugfit.execution.footprint import Footprint
+from snugfit.execution.gpu import libraries
+from snugfit.execution.gpu.executor import GpuExecutor, NoGpuError, Use
 from snugfit.execution.shard import Shard
-from snugfit.linear.backends.backend import Backend
-from snugfit.linear.backends.gpu import libraries
 from snugfit.memory.limits import LimitSetting, check_device_limit
 from snugfit.runtime.job import Job
 
-if TYPE_CHECKING:
-    from snugfit.linear.backends.gpu.backend import Gpu
-
 DEVICES = ("auto", "cpu", "cuda")
-WORTHWHILE_SECONDS = 20  # loading PyTorch, compiling and the transfers have to be repaid
+WORTHWHILE_SECONDS = 15  # loading PyTorch, compiling and sending the rows have to be repaid
+_NO_ROOM = "the limits have no room for a GPU"
+_REFUSAL = 'The device is "cuda", but {}. To do without a GPU, use "auto" or "cpu".'
 
 
 class DeviceRequest(NamedTuple):
@@ -24,108 +27,101 @@ class DeviceRequest(NamedTuple):
     memory_limit: LimitSetting = "auto"
 
 
-class Use(NamedTuple):
-    device: str
-    reason: str
-    peak_memory: int
+class _Holding(Pass[None]):
+    """Does nothing, beside what any pass does first: have the GPU hold the rows."""
+
+    def run(self, shard: Shard) -> None:
+        pass
 
 
 class Placement:
-    """On the CPU, until `choose` finds a reason for the GPU."""
+    """On the CPU, until there is a reason for the GPU."""
 
     def __init__(self, request: DeviceRequest, job: Job, *, on_workers: bool = False) -> None:
-        """A GPU that is asked for by name and cannot be had is refused here, before any work.
-
-        If the work is done `on_workers`, each of them makes its own choice.
-        """
+        """A GPU here that is asked for by name and cannot be had is refused before any work."""
         if request.device not in DEVICES:
             raise InputError(
                 f'The device is {request.device!r}. Use "auto", "cpu" or "cuda". '
                 "CUDA_VISIBLE_DEVICES chooses among GPUs."
             )
-        self.request, self._job, self._on_workers = request, job, on_workers
-        self._gpu: Gpu | None = None
-        self.backend = Backend()
-        self.reason = "as asked"
-        self._seconds_per_row = 0.0  # of the CPU's, that a GPU could save
-        self._elsewhere = Use("cpu", "the workers choose for themselves", 0)
-        self.host_bytes = 0  # that the GPU's libraries take of the limit
+        self._request, self._job, self.reason = request, job, "as asked"
+        self.gpus: GpuExecutor | None = None
+        self._source: Source | None = None
+        self._is_settled = request.device == "cpu"
+        self.host_bytes = 0  # that the GPU's libraries and its survey take of the limit
         if request.device == "cuda":
             check_device_limit(request.memory_limit)
-            if not on_workers and (obstacle := self._load_libraries()):
-                raise InputError(f'The device is "cuda", but {obstacle}. Or use "auto" or "cpu".')
+            obstacle, self.host_bytes = (None, 0) if on_workers else libraries.load(job)
+            if obstacle:
+                raise InputError(_REFUSAL.format(obstacle))
+
+    def executor(self, source: Source, encode: LabelEncoder) -> Executor:
+        return self.gpus or executor_for(source, encode, self._job)
 
     @property
-    def use(self) -> Use:
-        if self._on_workers:
-            return self._elsewhere
-        if self._gpu:
-            return Use("cuda", self.reason, self._gpu.arena.peak)
-        return Use("cpu", self.reason, 0)
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
 
     @property
-    def working_bytes(self) -> int:
-        return libraries.WORKING_BYTES * bool(self._gpu)
+    def use(self) -> Use | None:
+        return self.gpus.use if self.gpus else None
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A worker gets what it needs to choose for itself."""
-        return {"request": self.request, "_seconds_per_row": self._seconds_per_row, "_job": None}
+    def start(self, source: Source, encode: LabelEncoder | None, *, fits: bool = True) -> None:
+        """Take the GPU at once, if the size of the job does not come into it."""
+        if self._request.device == "cuda":
+            self._open(source, encode, self.reason, fits)
+        elif source.tensor is not None and not self._is_settled:
+            self._open(source, encode, "the data is there", fits)
 
-    @contextmanager
-    def at(self, shard: Shard, tasks: int, scores: int) -> Iterator["Placement"]:
-        """The placement of a pass's Gram matrices, for so many tasks, where `shard` is."""
-        if shard.job is self._job:
-            yield self
+    def choose(self, source: Source, encode: LabelEncoder, core_seconds: float) -> None:
+        """`core_seconds` is about what one of the CPU's cores would take."""
+        if self._is_settled:
             return
-        with closing(Placement(self.request if tasks else DeviceRequest("cpu"), shard.job)) as own:
-            own.choose(shard.source, tasks, scores, self._seconds_per_row * shard.source.rows)
-            yield own
-
-    def hear(self, use: Use | None) -> None:
-        """The report is on the pass that used the most of a GPU."""
-        if use and use.peak_memory >= self._elsewhere.peak_memory:
-            self._elsewhere = use
+        self.reason = "too small a job to repay any GPU"
+        if core_seconds < WORTHWHILE_SECONDS:
+            return
+        threads, drivers = zip(
+            *source.reduce(_threads_and_driver, operator.add, self._job), strict=True
+        )
+        if not all(drivers):
+            self.reason, self._is_settled = "no GPU is present", True
+        elif (seconds := core_seconds / sum(threads)) >= WORTHWHILE_SECONDS:
+            self._open(source, encode, f"the CPU would take about {seconds:.0f} s")
 
     @property
-    def bytes_moved(self) -> dict[str, int]:
-        if not self._gpu:
-            return {}
-        bus = self._gpu.bus
-        return {"memory_to_device": bus.bytes_sent, "device_to_memory": bus.bytes_returned}
+    def may_give_up(self) -> bool:
+        """Whether it has a GPU that was not asked for."""
+        return bool(self.gpus) and self._request.device == "auto"
 
-    def choose(self, source: Source, tasks: int, scores: int, seconds: float) -> None:
-        """`seconds` is what the CPU would take for the work that a GPU can do in its place."""
-        self._seconds_per_row = seconds / source.rows
-        if self._gpu or self._on_workers or self.request.device == "cpu":
-            return
-        if self.request.device == "cuda":
-            self._open(source, tasks, scores)
-        elif seconds < WORTHWHILE_SECONDS:
-            self.reason = "too small a job to repay any GPU"
-        elif not libraries.has_driver():
-            self.reason = "no GPU is present"
-        else:
-            try:
-                self.reason = self._load_libraries() or ""
-                if not self.reason:
-                    self.reason = f"it takes over about {seconds:.0f} s of the CPU's work"
-                    self._open(source, tasks, scores)
-            except MemoryLimitError:
-                self.reason = "the limits have no room for a GPU"
+    def give_up(self) -> None:
+        self.close()
+        self.gpus, self.reason = None, _NO_ROOM
 
     def close(self) -> None:
-        if self._gpu:
-            self._gpu.close()
+        """A worker's GPU is closed with its rows."""
+        if self._source and self._source.gpu:
+            self._source.gpu.close()
 
-    def _load_libraries(self) -> str | None:
-        """What stands in the way, if anything."""
-        obstacle, taken = libraries.load(self._job)
-        self.host_bytes += taken
-        return obstacle
+    def _open(
+        self, source: Source, encode: LabelEncoder | None, reason: str, fits: bool = True
+    ) -> None:
+        self._is_settled, self._source = True, source
+        try:
+            self.gpus = gpus = GpuExecutor(source, encode, self._job, self._request.memory_limit)
+        except (NoGpuError, MemoryLimitError) as error:
+            is_absent = isinstance(error, NoGpuError)
+            if self._request.device == "cuda":
+                raise InputError(_REFUSAL.format(error)) if is_absent else error from None
+            self.reason = str(error) if is_absent else _NO_ROOM
+            return
+        self.reason = f"{', '.join(dict.fromkeys(each.name for each in gpus.budgets))}: {reason}"
+        self.host_bytes += gpus.host_bytes * (not source.worker_room)
+        with suppress(MemoryLimitError):  # the solver's refusal names a limit that is enough
+            if fits:
+                self.host_bytes += survey(source, gpus)
+            else:
+                gpus.run_once(_Holding(), Footprint(device=1), "scoring on a GPU")
 
-    def _open(self, source: Source, tasks: int, scores: int) -> None:
-        from snugfit.linear.backends.gpu.backend import Gpu
 
-        gpu = Gpu(self.request.memory_limit, source, tasks, scores)
-        self.backend = self._gpu = gpu
-        self.reason = f"{gpu.name}: {self.reason}"
+def _threads_and_driver(source: Source, job: Job) -> list[tuple[int, bool]]:
+    return [(job.threads, libraries.has_driver())]

@@ -11,7 +11,7 @@ DUAL_ASCENT, NEWTON, LBFGS, COLUMNS = "dual ascent", "Newton", "L-BFGS", "workin
 _EASY, _HOPELESS = 0.5, 1000.0
 # Dual ascent hands over once it looks like needing more passes than this.
 _PATIENCE_IF_NARROW, _PATIENCE_IF_WIDE, _PATIENCE_IF_NOT_SMOOTH = 20, 80, 1000
-_PASSES_OF_INNER_WORK, _GRAMS, _ROWS_PER_VARIABLE = 30, 5, 20  # in a typical fit
+_PASSES, _PASSES_OF_INNER_WORK, _GRAMS, _ROWS_PER_VARIABLE = 12, 30, 5, 20  # in a typical fit
 
 
 def condition(task: Task, workspace: Workspace, norms: RowNorms) -> float:
@@ -28,6 +28,8 @@ def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> tupl
     shape = "few enough features for their Gram matrix" if narrow else "many dense features"
     if task.stalled:
         return primal, "dual ascent was too slow"
+    if workspace.placement.gpus and not task.suits_float32:
+        return primal, "the targets or the weights need float64"
     if problem.scores > 1:
         return primal, "there are three or more classes"
     if problem.penalty.is_absent:
@@ -46,19 +48,18 @@ def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> tupl
     return primal, shape
 
 
-def gpu_work(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> float:
-    """Roughly the seconds of one core that a GPU would save. The CPU still makes the passes."""
+def core_seconds(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> float:
+    """Roughly what one core would take."""
     source, scores = workspace.source, task.problem.scores
     costs = Costs(source, scores)
     if choose(task, workspace, norms, room)[0] == DUAL_ASCENT:
         is_slow = not task.problem.loss.is_smooth and condition(task, workspace, norms) > _EASY
-        return is_slow * _PASSES_OF_INNER_WORK * costs.of_pass / 1e9
+        return (_PASSES + is_slow * _PASSES_OF_INNER_WORK) * costs.of_pass / 1e9
     side = block_side(source.features, scores, widest_whole(source, room))
     if task.problem.penalty.sparsifies:
         side = min(source.features, source.rows, NARROW)
-    if costs.by_pairs(side):
-        return 0.0
-    return scores * _GRAMS * costs.of_gram(side, min(source.rows, _ROWS_PER_VARIABLE * side)) / 1e9
+    grams = scores * _GRAMS * costs.of_gram(side, min(source.rows, _ROWS_PER_VARIABLE * side))
+    return (_PASSES * costs.of_pass + grams) / 1e9
 
 
 def patience(task: Task, workspace: Workspace, room: int) -> int:

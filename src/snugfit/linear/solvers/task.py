@@ -15,15 +15,20 @@ import numpy as np
 from snugfit.data.source import Source
 from snugfit.data.windows import LabelEncoder, LabelWindow
 from snugfit.errors import InputError
-from snugfit.execution.executor import Executor, executor_for
-from snugfit.linear.backends.backend import Backend
-from snugfit.linear.objective.bounds import Bounds
+from snugfit.execution.executor import Executor
+from snugfit.execution.gpu.budget import aligned
+from snugfit.linear.objective.bounds import FLOAT32_ROUNDING, Bounds
+from snugfit.linear.objective.loss import TINY
 from snugfit.linear.objective.problem import Problem
 from snugfit.linear.solvers.placement import Placement
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 OVERFLOW = "The objective overflows. Scale the features and the labels down, or penalise more."
+
+# Float32 is good for numbers that vary by this share of their size, and are within this range.
+LEAST_VARIATION, RANGE = 1e-3, 1e20
+_ESTIMATED_SHARE = 0.95  # of the tolerance, so that the proof is not a near miss
 
 log = logging.getLogger("snugfit")
 
@@ -39,12 +44,8 @@ class Workspace(NamedTuple):
     is_checkpointed: bool = False
 
     @property
-    def backend(self) -> Backend:
-        return self.placement.backend
-
-    @property
     def executor(self) -> Executor:
-        return executor_for(self.source, self.encode, self.job)
+        return self.placement.executor(self.source, self.encode)
 
     @property
     def purpose(self) -> str:
@@ -81,6 +82,17 @@ class View:
         return targets, weights
 
 
+def device_bytes_of(views: list[View]) -> tuple[int, int]:
+    """What the views take of a GPU: in all, and for each row beside that."""
+    tables = {id(each): each for view in views for each in (view.class_targets, view.class_weights)}
+    targets, counts = (
+        {id(rule) for rule in rules if rule}
+        for rules in zip(*((view.targets_of, view.counts_of) for view in views), strict=True)
+    )
+    fixed = sum(aligned(8 * each.size) for each in tables.values() if each is not None)
+    return fixed + aligned(1) * len(targets | counts), 8 * len(targets) + 4 * len(counts)
+
+
 class Stopping(NamedTuple):
     tol: float
     max_passes: int
@@ -104,6 +116,7 @@ class Task:
     intercept: Array
     warm: bool = False  # whether those are worth starting from
     bounds: Bounds = Bounds(math.inf, 0.0)  # noqa: RUF009  # immutable
+    estimate: Bounds | None = None  # from passes in float32, since the last proof
     gap_by_pass: list[float] = field(default_factory=list)
     stalled: bool = False  # dual ascent has given it up
     finished: bool = False
@@ -111,12 +124,16 @@ class Task:
     route_reason: str = ""
 
     @property
+    def latest(self) -> Bounds:
+        return self.estimate or self.bounds
+
+    @property
     def gap(self) -> float:
-        return self.bounds.gap if self.bounds.primal < math.inf else 1.0
+        return self.latest.gap if self.latest.primal < math.inf else 1.0
 
     @property
     def is_close(self) -> bool:
-        return self.gap <= max(self.stopping.tol, 2 * self.bounds.rounding)
+        return not self.estimate and self.gap <= max(self.stopping.tol, 2 * self.bounds.rounding)
 
     @property
     def passes_left(self) -> int:
@@ -126,12 +143,34 @@ class Task:
     def null_model(self) -> NullModel:
         return null_model(self.problem, self.view)
 
+    @property
+    def suits_float32(self) -> bool:
+        """Whether its targets keep digits in that, and its sums stay within the range."""
+        targets, sizes = self.view.typical_targets, (self.problem.C, self.view.total_weight)
+        varies = np.ptp(targets) >= LEAST_VARIATION * np.abs(targets).max()
+        return bool(varies) and all(
+            1 / RANGE < each < RANGE for each in (*sizes, self.null_model.loss)
+        )
+
     def row_curvature(self, rows: float) -> float:
         """Of the objective in one row's score, at the null model, if there are so many rows."""
         return self.problem.C * self.view.total_weight / rows * self.null_model.curvature
 
+    def estimated(self, bounds: Bounds) -> bool:
+        """Note bounds that are no proof. Returns whether their point is now worth one."""
+        primal, dual, _ = self.estimate or (math.inf, 0.0, 0.0)
+        primal, dual = max(min(primal, bounds.primal), TINY), max(dual, bounds.dual)
+        self.estimate = Bounds(primal, min(dual, primal), FLOAT32_ROUNDING)
+        return bounds.gap <= max(_ESTIMATED_SHARE * self.stopping.tol, 2 * FLOAT32_ROUNDING)
+
+    def move_to(self, coef: Array, intercept: Array | float) -> None:
+        """Take weights of which nothing is proven yet."""
+        self.coef[:], self.intercept[:], self.warm = coef, intercept, True
+        self.bounds = self.bounds._replace(primal=math.inf)
+
     def offer(self, coef: Array, intercept: Array | float, bounds: Bounds) -> None:
         """Keep the lower primal and the higher dual. A later point wins a tie within rounding."""
+        self.estimate = None
         if not math.isfinite(bounds.primal + bounds.dual):
             if self.bounds.primal == math.inf:
                 raise InputError(OVERFLOW)

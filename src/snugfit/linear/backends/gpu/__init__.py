@@ -1,1 +1,1 @@
-"""A GPU as a backend: PyTorch's memory and streams, and Triton's kernels. Imported on demand."""
+"""The kernels of linear models on a GPU."""

@@ -1,78 +1,189 @@
-"""A working set of whole columns on the device, and the quadratic model that they give."""
+"""A working set of whole columns of dense rows on the device, and their quadratic model."""
+
+import math
 
 import numpy as np
 import torch
+import triton
+import triton.language as tl
 
-from snugfit.data.rows import Rows
+from snugfit.data.products import as_matrix
 from snugfit.data.source import Source
-from snugfit.linear.backends.gpu.arena import aligned
-from snugfit.linear.backends.gpu.row_pages import DENSE_PADDING
-from snugfit.linear.backends.gpu.step_kernels import Pages
-from snugfit.linear.backends.gpu.steps import ITEM_BYTES, Equipment, Start, Steps, fixed_bytes
-from snugfit.linear.backends.gram import Chosen, gather
+from snugfit.data.windows import Window
+from snugfit.execution.gpu.budget import ALIGNMENT
+from snugfit.execution.gpu.chunks import Chunk, rows_at
+from snugfit.execution.gpu.device import launch
+from snugfit.execution.gpu.rows import Gpu
+from snugfit.linear.backends.gpu import column_steps
+from snugfit.linear.backends.gpu.column_steps import MOST_STEPS, Columns, Rows, State
+from snugfit.linear.backends.gpu.sums import Curvatures
 from snugfit.linear.objective.penalty import Penalty
 from snugfit.memory.arrays import Array
 
-MOST_HELD = 2**16
-_MOST_ROWS = 2**30
-_FULL, _FINER = 0.6, 0.02
+_MOST_HELD = 2**16
+_COLUMN_BYTES = 4 * (len(Columns._fields) - 1) + 24
+_PADDING = 16  # rows, so that every column starts on a whole sector of memory
+_LEAST_COLUMNS_IN_A_TILE = 8
+_FIRST_STEPS = 512  # that are queued before the host looks whether more are needed
+_FULL = 0.6
 _EASY = 0.1  # the share of the squared slope that a solve may leave
 
 
-def columns_within(source: Source, room: int) -> int:
-    each = 4 * aligned(source.rows, DENSE_PADDING) + ITEM_BYTES + 4 + 8
-    most = (room - fixed_bytes(source.rows)) // each
-    return min(most, source.features + 1, MOST_HELD) * (source.rows <= _MOST_ROWS)
-
-
 class GpuColumns:
-    def __init__(self, equipment: Equipment, source: Source, most: int) -> None:
-        device, arena, self._bus = equipment
-        self.most, self._features = most, source.features
-        self._table = arena.take(most, dtype=torch.int32)
-        self._values = arena.take(most, aligned(source.rows, DENSE_PADDING))
-        self._new_slots = arena.take(most, dtype=torch.int64)
-        with device.on(device.kernels):
-            self._values[:, source.rows :].zero_()
-        pages = Pages(self._table, None, None, self._values)
-        self._steps = Steps(equipment, pages, most, source.rows, rates=True, held=False)
-        self._columns, self._slots = np.empty(0, np.int64), np.empty(0, np.int64)
+    """The number after the last feature is the constant 1."""
 
-    def choose(self, columns: Array, shifts: Array) -> None:
-        slots, is_held = np.empty(columns.size, np.int64), np.isin(columns, self._columns)
-        slots[is_held] = self._slots[np.searchsorted(self._columns, columns[is_held])]
-        self._new = new = columns[~is_held]
+    def __init__(self, gpu: Gpu, source: Source, room: int) -> None:
+        """It takes up to `room` bytes of the device, from its first choice until its release."""
+        self._gpu, self._features, self._rows = gpu, source.features, source.rows
+        self._height = -(-source.rows // _PADDING) * _PADDING
+        room -= 4 * len(Rows._fields) * self._height + 12 * ALIGNMENT
+        each = 4 * self._height + _COLUMN_BYTES
+        in_a_staging_buffer = (gpu.bus.staging_bytes - 3 * ALIGNMENT) // 4 - 2
+        self.most = min(room // each, source.features + 1, _MOST_HELD, in_a_staging_buffer)
+        self._chosen, self._slots = np.empty(0, np.int64), np.empty(0, np.int64)
+        self._floor: int | None = None  # of its memory in the arena
+        self._crowding = 1.0
+
+    def choose(self, chosen: Array, shifts: Array) -> None:
+        """The next pass brings those that are not held yet, to be centred on their `shifts`."""
+        if self._floor is None:
+            self._allocate()
+        slots, is_held = np.empty(chosen.size, np.int64), np.isin(chosen, self._chosen)
+        slots[is_held] = self._slots[np.searchsorted(self._chosen, chosen[is_held])]
+        self._new = new = chosen[~is_held]
         slots[~is_held] = np.setdiff1d(np.arange(self.most), slots[is_held])[: new.size]
-        self._columns, self._slots, self._rows_done = columns, slots, 0
-        self._bus.write(self._table, slots)
-        self._bus.write(self._new_slots, slots[~is_held])
-        features = new[new < self._features]
-        self._chosen = Chosen(features, shifts[features], np.ones(features.size))
-        self._places = np.full(self._features, -1, np.int32)
-        self._places[features] = np.arange(features.size)
+        self._chosen, self._slots, is_constant = chosen, slots, new == self._features
+        table = np.where(is_constant, -1, new), slots[~is_held], np.append(shifts, -1)[new]
+        self._gpu.bus.send(self._columns.slots, slots)
+        self._gpu.bus.send(self._table, np.column_stack(table))
 
-    def add(self, rows: Rows, curvatures: Array) -> None:
-        first, self._rows_done = self._rows_done, self._rows_done + curvatures.size
-        self._bus.write(self._steps.shared.rates[first:], curvatures)
-        count = self._new.size
-        for some in self._bus.pieces(curvatures.size, 4 * count) if count else ():
-            tile = np.empty((some.stop - some.start, self._chosen.features.size + 1), np.float32)
-            gather(rows, np.arange(some.start, some.stop), self._chosen, self._places, tile)
-            with self._bus.landed(tile[:, :count]) as (landed,):
-                places = self._values[:, first + some.start : first + some.stop]
-                places.index_copy_(0, self._new_slots[:count], landed.T)
+    def release(self) -> None:
+        if self._floor is not None:
+            self._gpu.arena.used, self._floor, self._chosen = self._floor, None, self._chosen[:0]
+
+    def add_chunk(self, rows: Curvatures) -> None:
+        self._gather(rows.chunk, rows.span, rows.scores.curvatures, is_picked=False)
+
+    def add_window(self, window: Window, curvatures: Array) -> None:
+        """Only the new columns of these rows cross the bus."""
+        bus, new = self._gpu.bus, self._new[self._new < self._features]
+        matrix = as_matrix(window.rows, window.count, self._features)
+        numbers = self._gpu.packing.numbers(window)
+        step = (bus.staging_bytes - 3 * ALIGNMENT) // (4 * new.size + 8)
+        for start in range(0, window.count, step):
+            some = slice(start, start + step)
+            arrays = matrix[some].take(new, axis=1), curvatures[some], numbers[some]
+            types = torch.float32, torch.float32, torch.int32
+            with bus.staged(list(zip(arrays, types, strict=True))) as (data, own, places):
+                # Without new columns no entry is read, but Triton wants an address.
+                chunk = Chunk(None, None, data if new.size else own, None, None, places, None, 0, 0)
+                self._gather(chunk, range(len(places)), own, is_picked=True)
 
     def minimise(
         self, gradient: Array, centre: Array, penalty: Penalty, accuracy: float
     ) -> tuple[Array, bool]:
-        penalised, steps = self._columns < self._features, self._steps
-        steps.start(Start(gradient, penalised, np.ones(centre.size), centre, penalty))
-        steps.let_in(centre.size)
-        _, left = steps.run(lambda first: accuracy**2 * first)
-        found = steps.variables(centre)
-        if np.count_nonzero(found) > _FULL * self.most:  # a rough solution has a false support
-            _, left = steps.run(lambda first: (_FINER * accuracy) ** 2 * first)
-            found = steps.variables(centre)
+        """A lower point of the losses' model plus `penalty`, and whether it came easily."""
+        bus, columns, count = self._gpu.bus, self._columns, centre.size
+        start = count, *penalty, accuracy**2, _FULL * self.most, self._crowding, math.inf
+        for target, values in (
+            (columns.gradient, gradient),
+            (columns.penalised, self._chosen < self._features),
+            (columns.weights, centre),
+            (self._numbers, np.pad(start, (0, len(State._fields) - len(start)))),
+        ):
+            bus.send(target, values)
+        with bus.turn():
+            for vector in (columns.velocities, *self._of_rows[1:]):
+                vector.zero_()
+            state = self._run(_FIRST_STEPS)
+            state = self._run(MOST_STEPS - _FIRST_STEPS) if state.count else state
+        self._crowding = min(state.crowding, count) if state.crowding > 0 else 1.0
+        found = bus.fetch(columns.weights[:count])
         if not np.isfinite(found).all():
             return centre, False
-        return found, left <= _EASY and bool((found != centre).any())
+        # Those that have not moved keep the digits that float32 lacks.
+        found = np.where(found == centre.astype(np.float32), centre, found)
+        return found, state.slope <= _EASY * state.first_slope and bool((found != centre).any())
+
+    def _allocate(self) -> None:
+        arena, device, most = self._gpu.arena, self._gpu.device, self.most
+        self._floor, data = arena.used, arena.take(most, self._height)
+        data[:, self._rows :].zero_()
+        self._columns = Columns(
+            data, arena.take(most, dtype=torch.int32), *(arena.take(most) for _ in range(5))
+        )
+        self._of_rows = Rows(*arena.zeros(len(Rows._fields), self._height, dtype=torch.float32))
+        self._table = arena.take(
+            most, 3, dtype=torch.float64
+        )  # each new column, its slot and shift
+        self._numbers = arena.take(len(State._fields))
+        self._left = device.pinned(4).view(torch.float32)  # the state's count, as of some time ago
+
+    def _gather(
+        self, chunk: Chunk, span: range, curvatures: torch.Tensor, *, is_picked: bool
+    ) -> None:
+        side, new = self._gpu.device.tuning.side, self._new
+        grid = triton.cdiv(len(span), side), max(1, triton.cdiv(new.size, side))
+        given = chunk, span.start, span.stop, curvatures, self._table, new.size
+        out = self._columns.data, self._of_rows.curvatures, self._height
+        launch(_gather, grid, *given, int((new < self._features).sum()), *out, is_picked, side)
+
+    def _run(self, steps: int) -> State:
+        """Steps after the last are empty, and are left out as far as the host has heard of it."""
+        self._left.fill_(1)
+        device = self._gpu.device
+        for _ in range(steps // device.tuning.burst):
+            if self._left.item():
+                device.repeat(GpuColumns, self._launch_steps, 4 * device.tuning.burst)
+                self._left.copy_(self._numbers[:1], non_blocking=True)
+        return State(*self._gpu.bus.fetch(self._numbers).tolist())
+
+    def _launch_steps(self) -> None:
+        tuning, height, block = self._gpu.device.tuning, self._height, self._gpu.device.tuning.block
+        lanes = min(triton.next_power_of_2(height), tuning.tile // _LEAST_COLUMNS_IN_A_TILE)
+        at_once = min(tuning.tile // lanes, triton.next_power_of_2(self.most))
+        parts = self._columns, self._of_rows, State(*self._numbers.split(1)), height
+        grid = (min(tuning.programs, triton.cdiv(self.most, at_once)),)
+        for _ in range(tuning.burst):
+            launch(column_steps.propose, grid, *parts, at_once, lanes)
+            launch(column_steps.measure, (triton.cdiv(height, block),), *parts[1:], block)
+            launch(column_steps.decide, (1,), parts[2], num_warps=1)
+            launch(
+                column_steps.advance, (triton.cdiv(max(height, self.most), block),), *parts, block
+            )
+
+
+@triton.jit(do_not_specialize=["first", "end", "count", "width"])
+def _gather(
+    chunk,
+    first,
+    end,
+    curvatures,
+    table,
+    count,
+    width,
+    out,
+    out_curvatures,
+    height,
+    IS_PICKED: tl.constexpr,
+    SIDE: tl.constexpr,
+):
+    """Put some rows' part of the new columns in place. A picked chunk has only `width` of those."""
+    own = tl.program_id(0) * SIDE + tl.arange(0, SIDE)
+    new = tl.program_id(1) * SIDE + tl.arange(0, SIDE)[None, :]
+    real, is_new = own < end - first, new < count
+    rows, numbers = rows_at(chunk, first + own, real)
+    columns = tl.load(table + 3 * new, is_new, 0).to(tl.int64)
+    if IS_PICKED:
+        at = rows[:, None] * width + new
+    else:
+        at = rows.to(tl.int64)[:, None] * chunk.row_stride + columns * chunk.column_stride
+    values = tl.load(chunk.data + at, real[:, None] & is_new & (columns >= 0), 0).to(tl.float32)
+    values -= tl.load(table + 3 * new + 2, is_new, 0).to(tl.float32)  # the constant's shift is -1
+    slots = tl.load(table + 3 * new + 1, is_new, 0).to(tl.int64)
+    tl.store(out + slots * height + numbers[:, None], values, real[:, None] & is_new)
+    curvature = tl.load(curvatures + own, real, 0)
+    curvature = tl.where(
+        curvature < float("inf"), curvature, 0
+    )  # its value turns such a point down
+    tl.store(out_curvatures + numbers, curvature, real)

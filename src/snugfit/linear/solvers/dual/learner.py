@@ -111,16 +111,21 @@ class Learner:
                 raise InputError(OVERFLOW)
             task.stalled = True
             return
+        assert reply.coef is not None
         task.offer(reply.coef, reply.intercept, bounds)
+        is_stuck = task.gap_by_pass[-2:] == [task.gap] * 2 and task.gap < _ROUNDING_GAP
+        task.finished = task.is_close or is_stuck
+        self._steer(reply)
+
+    def _steer(self, reply: Reply) -> None:
+        task = self.task
         self._probe, self._rounded = next_probe(reply.certified), reply.rounded
         if reply.margin_cost:
-            allowed = task.stopping.tol * task.bounds.primal
+            allowed = task.stopping.tol * task.latest.primal
             self._margin = _MARGIN_SHARE * allowed / reply.margin_cost
             if self._may_recentre and len(task.gap_by_pass) >= _PASSES_BEFORE_RECENTRING:
                 self._margin *= _MARGIN_SHARE_IF_RECENTRING / _MARGIN_SHARE
                 self._recentre(reply.slack, allowed)
-        is_stuck = task.gap_by_pass[-2:] == [task.gap] * 2 and task.gap < _ROUNDING_GAP
-        task.finished = task.is_close or is_stuck
         if task.finished:
             return
         task.stalled |= self._passes_to_go(reply.slack) > self._patience
@@ -199,7 +204,7 @@ class Learner:
         task, source, room = self.task, self._workspace.source, self._subproblem.room
         row_bytes = ROW_BYTES + source.layout.entry_bytes * source.entries / source.rows
         is_small = room < _LEAST_SHARE * candidates.moving * row_bytes
-        if is_small and not (source.layout.dense or self._workspace.backend.is_eager):
+        if is_small and not source.layout.dense:
             self._threshold = math.inf  # the moving rows are only counted
             return
         if self._threshold == math.inf:
@@ -223,9 +228,9 @@ class Learner:
         if self._problem.penalty.sparsifies:  # one feature can hold its gap up for many passes
             span = len(gaps) // 2
         if slack and self._may_recentre:  # which will close the rest of the gap
-            reached = min(reached, slack / self.task.bounds.primal)
+            reached = min(reached, slack / self.task.latest.primal)
         pace = math.log(gaps[-1 - span] / reached) / span
-        goal = max(self.task.stopping.tol, 2 * self.task.bounds.rounding)
+        goal = max(self.task.stopping.tol, 2 * self.task.latest.rounding)
         return math.log(gaps[-1] / goal) / pace if pace > 0 else sys.float_info.max
 
     def _stretches(self) -> Iterator[Array]:

@@ -25,7 +25,7 @@ from snugfit.linear.solvers.task import View
 from snugfit.memory.arrays import Array
 from snugfit.runtime.reproducible import ROUNDING
 
-_RELAXING = 0.7  # of a θ that an overshoot has raised, in each pass
+RELAXING = 0.7  # of a θ that an overshoot has raised, in each pass
 
 
 class Request(NamedTuple):
@@ -55,7 +55,7 @@ class Sums(NamedTuple):
 
 
 class Reply(NamedTuple):
-    coef: Array  # the certified weights, by column
+    coef: Array | None  # the certified weights, by column. None if they stay on a GPU
     intercept: float
     certified: certificate.Certified
     rounded: float
@@ -63,6 +63,7 @@ class Reply(NamedTuple):
     margin_cost: float  # what a margin of 1 would add to the gap
     slack: float  # Σ |l1 |w| - w v|: about what a lasso's gap would be, were no v beyond l1
     candidates: Candidates | None
+    is_proof: bool = True  # or else an estimate, from float32
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Sweep(Pass[list[Sums]]):
         return list(map(Sums.plus, first, second))
 
     def finish(self, total: list[Sums], shard: Shard) -> list[Reply]:
-        return list(map(partial(_reply, shard), self.requests, total))
+        return list(map(partial(reply, shard), self.requests, total))
 
 
 class _Stepper:
@@ -91,7 +92,7 @@ class _Stepper:
         self._duals = shard.row_vector(request.number)
         replica, model = self._replica, self._replica.model
         model.scalars[:], model.tiers[:] = model.scalars[0], model.tiers[0]
-        model.tiers["theta"] = np.maximum(request.thetas, _RELAXING * model.tiers["theta"])
+        model.tiers["theta"] = np.maximum(request.thetas, RELAXING * model.tiers["theta"])
         intercept = float(model.scalars["intercept"][0])
         if request.momentum >= 0:
             model.scalars["intercept"] += request.momentum * (intercept - model.scalars["earlier"])
@@ -141,8 +142,8 @@ class _Stepper:
 
 
 @np.errstate(all="ignore")
-def _reply(shard: Shard, request: Request, sums: Sums) -> Reply:
-    replica: Replica = shard.kept(request.number)
+def reply(shard: Shard, request: Request, sums: Sums) -> Reply:
+    replica: Replica = shard.kept(request.number).on_the_host()
     given, problem = replica.given, request.problem
     # Each row's term is rounded once in a pass, and the errors add up like noise.
     rounded = request.rounded + max(given.step_norm * given.step_norm, sums.step_square)
@@ -185,10 +186,14 @@ class OnReplica(Pass[None]):
 
     def run(self, shard: Shard) -> None:
         if not self.reads:
-            self.method(shard.kept(self.number), *self.arguments)
+            self.method(shard.kept(self.number).on_the_host(), *self.arguments)
 
     def finish(self, total: None, shard: Shard) -> Any:
-        return self.method(shard.kept(self.number), *self.arguments) if self.reads else None
+        return (
+            self.method(shard.kept(self.number).on_the_host(), *self.arguments)
+            if self.reads
+            else None
+        )
 
 
 @dataclass
@@ -225,6 +230,9 @@ class Correlations(Pass[Array]):
         shard.row_vector(self.number)
         return shard.reduce(partial(self._sum, shard), self.combine, shard.rows_per_sum)
 
+    def run_on_gpu(self, shard: Shard) -> Array:
+        return shard.kept(Start).correlations(self.number, self.weights, self.smoothing)
+
     def combine(self, first: Array, second: Array) -> Array:
         return np.add(first, second, first)
 
@@ -240,6 +248,15 @@ class Correlations(Pass[Array]):
             sum_rows(window.rows, terms := self.problem.C * weights * stored.read(window), total)
             total[-1] += terms.sum()
         return total
+
+
+def load_scoring_kernels(problems: list[Problem], source: Source) -> None:
+    """For the host's share of passes on a GPU."""
+    rows, nothing = source.layout.allocate(0, 0), np.empty(0)
+    score_rows(rows, nothing, 0.0, nothing)
+    sum_rows(rows, nothing, nothing)
+    for problem in problems:
+        certificate.load_certificate_kernels(problem)
 
 
 def load_kernels(problems: list[Problem], warm: bool, selects: bool, source: Source) -> None:

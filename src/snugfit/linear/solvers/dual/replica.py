@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -42,6 +42,10 @@ class Replica:
         )
         self.cleared = np.zeros(threads, bool)  # whose sums are at their offsets
 
+    def on_the_host(self) -> Self:
+        """Passes ask this of any replica, since a GPU's has to fetch its state first."""
+        return self
+
     def move_to(self, iterate: Iterate) -> None:
         model, (coef, intercept, correlations, total) = self.model, iterate
         model.scalars[:], model.tiers["multiplier"] = (intercept, total, 0.0, intercept), 0
@@ -57,6 +61,16 @@ class Replica:
         frozen, change = self.model.table["frozen"], self.model.table["change"]
         coef = (frozen + change) * (change != -frozen.astype(np.float32))
         return Iterate(coef, intercept, self.model.correlations.copy(), total)
+
+    def frozen(self) -> Iterate:
+        return Iterate(self.model.table["frozen"].copy(), self.given.intercept)
+
+    def freeze(self, iterate: Iterate) -> None:
+        """Make these the weights to certify and to go on from, with sums that were found anew."""
+        model, self.given = self.model, self.given._replace(intercept=iterate.intercept)
+        model.table["frozen"], model.table["change"] = iterate.coef, 0
+        model.scalars["intercept"], model.scalars["total"] = iterate.intercept, iterate.total
+        model.correlations[:] = iterate.correlations
 
     def recentre(self, on_the_weights: bool) -> None:
         """Centre the L1 penalty on the live weights, or else on 0 again."""

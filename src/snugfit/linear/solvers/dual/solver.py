@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.source import BLOCK_ROWS
+from snugfit.data.source import BLOCK_ROWS, Source
 from snugfit.execution.columns import RowNorms, moments
 from snugfit.execution.executor import Runner
 from snugfit.execution.footprint import LEAST_WINDOW_BYTES, Footprint
@@ -27,7 +27,6 @@ LEAST_WORKING_SET_BYTES = 1 * MB
 _ROW_BYTES, _SELECTING_ROW_BYTES = 80, 80  # in a window
 _TEMPORARY_BYTES = 3 * MB  # of a thread, for a piece of the rows or of the features
 _SORTED_FEATURE_BYTES, _COLUMN_BYTES, _BLOCK_BYTES = 12, 12, 88
-_HOST_BYTES_PER_DEVICE_BYTE = 3  # a working set has more state here, and may be in float64
 _LEAST_BATCHES, _LEAST_BATCH_ENTRIES = 128, 30_000  # a smaller batch spends its time at barriers
 # Data that cannot fill the batches is solved faster by sequential ascent, as one working set.
 _SMALL_ENTRIES = _LEAST_BATCHES * _LEAST_BATCH_ENTRIES
@@ -44,6 +43,8 @@ class Plan(NamedTuple):
 
 
 class DualAscent:
+    name = "DualAscent"
+
     def __init__(self, learners: list[Learner], batches: int, seed: int, run: Runner) -> None:
         self.tasks = [learner.task for learner in learners]
         self._learners, self._batches, self._run = learners, batches, run
@@ -74,23 +75,17 @@ def open_dual_ascent(
     tasks: list[Task], patiences: list[float], workspace: Workspace, norms: RowNorms, room: int
 ) -> Iterator[DualAscent]:
     source, executor = workspace.source, workspace.executor
-    selects = workspace.backend.is_eager or not tasks[0].problem.loss.is_smooth
-    selects |= source.entries < _SMALL_ENTRIES
+    selects = not tasks[0].problem.loss.is_smooth or source.entries < _SMALL_ENTRIES
     with workspace.job.loading_kernels():
         for task in tasks if selects else ():
             load_ascent_kernels(task.problem, source.layout)
-    sums = moments(source, executor)
-    count = int(np.count_nonzero(sums.counts))
-    later = replica.FEATURE_BYTES * count
-    with workspace.job.budget.reserve(SORTING_BYTES * count, workspace.purpose, later=later):
-        found = Occurring.of(sums, tasks[0].problem.fit_intercept)
-    del sums
+    found = occurring(tasks[0], workspace)
     plan_for = partial(_plan, tasks, workspace, found.columns.size, selects)
     with executor.open(plan_for, room, workspace.purpose) as (plan, run):
         tasks = tasks[: plan.tasks]
-        batches = max(plan.footprint.rounds, *(_batches(task, workspace) for task in tasks))
+        batches = max(plan.footprint.rounds, *(batches_for(task, source) for task in tasks))
         log.debug("Dual ascent takes %d tasks, in %d batches a pass.", len(tasks), batches)
-        learners, parts = [], (workspace, found, norms, len(tasks), plan.working_set)
+        learners, parts = [], (workspace, found, norms, plan.working_set)
         for k, task in enumerate(tasks):
             inner = subproblem.Subproblem(task, *parts) if plan.working_set else None
             learners.append(
@@ -107,37 +102,49 @@ def open_dual_ascent(
             learners.clear()  # their memory is the next solver's
 
 
+def occurring(task: Task, workspace: Workspace) -> Occurring:
+    sums = moments(workspace.source, workspace.executor)
+    count = int(np.count_nonzero(sums.counts))
+    later = replica.FEATURE_BYTES * count
+    with workspace.job.budget.reserve(SORTING_BYTES * count, workspace.purpose, later=later):
+        return Occurring.of(sums, task.problem.fit_intercept)
+
+
 def least_bytes(features: int) -> int:
     """About what a fit of a smooth loss needs, if every feature occurs."""
     each = _COLUMN_BYTES + replica.THREAD_FEATURE_BYTES + replica.FEATURE_BYTES
     return (8 + each + _SORTED_FEATURE_BYTES) * features + LEAST_WINDOW_BYTES + _TEMPORARY_BYTES
 
 
-def _batches(task: Task, workspace: Workspace) -> int:
+def batches_for(
+    task: Task,
+    source: Source,
+    least: int = _LEAST_BATCHES,
+    least_entries: int = _LEAST_BATCH_ENTRIES,
+) -> int:
     """More of them need less of a proximal term, and so move frequent features faster."""
     curvature = task.row_curvature(1) * (_L1_CURVATURE if task.problem.penalty.sparsifies else 1)
-    most = workspace.source.entries / _LEAST_BATCH_ENTRIES
-    wanted = most if workspace.source.layout.dense else min(math.sqrt(curvature), most)
-    return 1 << int(math.log2(max(wanted, _LEAST_BATCHES)))
+    most = source.entries / least_entries
+    wanted = most if source.layout.dense else min(math.sqrt(curvature), most)
+    return 1 << int(math.log2(max(wanted, least)))
 
 
 def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool, room: int) -> Plan:
-    source, backend, columns = workspace.source, workspace.backend, workspace.source.features
+    source, columns = workspace.source, workspace.source.features
     # A wide fit does without a working set if the limit has no room for its vectors.
     vectors = subproblem.COLUMN_BYTES * columns
-    selects &= backend.is_eager or vectors < max(room - least_bytes(features), _MOST_FORCED_BYTES)
+    selects &= vectors < max(room - least_bytes(features), _MOST_FORCED_BYTES)
     on_shard = replica.FEATURE_BYTES * features + _BLOCK_BYTES * (source.rows // BLOCK_ROWS)
     on_thread = replica.THREAD_FEATURE_BYTES * features
     on_solver = 8 * columns * (1 + selects)  # a pass's reply, and a working set's proximal weights
     each = on_shard + on_thread + on_solver + selects * 2 * LEAST_WORKING_SET_BYTES
     count = min(len(tasks), max(1, room // 2 // each))
-    count = min(count, max(1, backend.room // (2 * backend.least_for_rows(source))))
     # A vector at a time goes to a checkpoint, or is summed for a warm start.
     warm = any(task.warm for task in tasks) or workspace.is_checkpointed
     between = selects * vectors or warm * 24 * columns
     room = max(0, room - count * each - between - _SORTED_FEATURE_BYTES * features)
     entry_bytes = source.layout.entry_bytes * source.entries
-    size = min(room // 3, _HOST_BYTES_PER_DEVICE_BYTE * backend.room) // count
+    size = room // 3 // count
     size = selects * min(
         max(size, LEAST_WORKING_SET_BYTES, source.read_bytes),
         working_set.ROW_BYTES * source.rows + entry_bytes,
@@ -149,7 +156,7 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
     rounds = math.ceil(whole / in_a_round)
     footprint = Footprint(
         row=row_bytes,
-        solver=between + count * on_solver + workspace.placement.working_bytes,
+        solver=between + count * on_solver,
         shard=count * (on_shard + working_set.COPIES * size) + 4 * columns + selects * in_a_round,
         thread=(count + warm) * on_thread + _TEMPORARY_BYTES,
         message=count * (8 * columns + size) + (4 + selects * 8) * columns,

@@ -1,9 +1,9 @@
-"""Solving a working set of rows between passes, by sequential ascent or on a GPU."""
+"""Solving a working set of rows between passes, by sequential ascent."""
 
 import numpy as np
 
 from snugfit.execution.columns import RowNorms
-from snugfit.linear.backends.ascent import Live, scores_of
+from snugfit.linear.backends.ascent import Batch, Live, ascend, scores_of
 from snugfit.linear.solvers.dual.features import Occurring
 from snugfit.linear.solvers.dual.replica import Iterate
 from snugfit.linear.solvers.dual.working_set import Candidates, Members, priorities
@@ -13,6 +13,7 @@ from snugfit.memory.arrays import Array
 COLUMN_BYTES = 8 * 9
 # A solve makes at most as many updates as this many passes, or as touch this many entries.
 _MOST_PASSES, _LEAST_ENTRIES, _ENTRIES_PER_ROW = 4, 20_000_000, 30
+_LEAST_UPDATES_PER_CHECK = 2000
 _MOST_THETA = 0.4  # of a feature's curvature, that the proximal term takes
 # A weight that keeps moving one way is held less firmly by this factor, and a turn undoes it twice.
 _LOOSENING, _LOOSEST = 0.75, 1e-6
@@ -24,9 +25,9 @@ _OF_SQUARED_MEAN, _OF_MEAN_SQUARE, _OF_INVERSE_CURVATURE = 0.5, 0.02, 15.0
 
 class Subproblem:
     def __init__(
-        self, task: Task, space: Workspace, found: Occurring, norms: RowNorms, tasks: int, room: int
+        self, task: Task, space: Workspace, found: Occurring, norms: RowNorms, room: int
     ) -> None:
-        """Its rows may take `room` bytes. It shares the backend with `tasks` in all."""
+        """Its rows may take `room` bytes."""
         self._task, self._workspace, self.room = task, space, room
         source, penalty = space.source, task.problem.penalty
         self._proximal: Array | None = None  # the proximal term's weight for each feature
@@ -42,8 +43,7 @@ class Subproblem:
         self._live = Live(np.empty(0), None if self._proximal is None else penalty.dead_zone)
         self._stride = _OF_SQUARED_MEAN * norms.square_of_mean + _OF_MEAN_SQUARE * norms.mean_square
         self._stride *= response
-        rng = np.random.default_rng(space.seed)
-        self._solver = space.backend.row_solver(task.problem, self._live, source, rng, tasks)
+        self._rng = np.random.default_rng(space.seed)
         self._numbers, self._empty = np.empty(0, np.int64), (found.norms == 0) & (found.means == 0)
 
     def solve(
@@ -54,7 +54,7 @@ class Subproblem:
         The weights lag behind the duals. The set makes up as large a share of that residual as it
         has of the moving rows. A few rows that made up all of it would spoil the weights.
         """
-        members, survivors = candidates.choose(self._solver.capacity, self._numbers)
+        members, survivors = candidates.choose(self._numbers)
         task, source, live = self._task, self._workspace.source, self._live
         problem, null, self._numbers = task.problem, task.null_model, members.numbers
         new_entries = int(members.lengths[survivors.size :].sum())
@@ -78,15 +78,13 @@ class Subproblem:
         stride = (self._stride + _OF_INVERSE_CURVATURE / curvature) * problem.fit_intercept
         row_cost = _ENTRIES_PER_ROW + source.entries / source.rows
         allowed = max(_MOST_PASSES * source.rows, _LEAST_ENTRIES / row_cost)
-        self._solver.admit(members.batch, survivors)
         while True:
             live.intercept += stride * live.total
             ranks = priorities(problem.loss, members.batch, scores_of(members.batch, live))
             gap = float(ranks[moving := np.flatnonzero(ranks >= 0)].sum())
             if allowed <= 0 or not gap > max(target / problem.C, 0):
                 break
-            allowed -= self._solver.improve(moving, gap, target / problem.C, stride)
-        self._solver.release()
+            allowed -= self._improve(members.batch, moving, stride)
         coef = correlations = live.table
         if proximal is not None:
             levels = live.table[::2]
@@ -96,6 +94,14 @@ class Subproblem:
         live.table = np.empty(0)
         lag += correlations
         return Iterate(coef, live.intercept, lag, live.total + (1 - share) * start.total), members
+
+    def _improve(self, batch: Batch, moving: Array, stride: float) -> int:
+        """Returns the cost, in updates of a row."""
+        # Enough updates that checking on all the members stays a small part of the work.
+        epochs = -(-max(2 * batch.duals.size, _LEAST_UPDATES_PER_CHECK) // moving.size)
+        order = self._rng.permuted(np.tile(moving, (epochs, 1)), axis=1).ravel()
+        ascend(self._task.problem, batch, order, self._live, stride)
+        return order.size + batch.duals.size
 
     def _loosen(self, signs: Array) -> None:
         factors = np.where(signs * self._holds > 0, _LOOSENING, _LOOSENING**-2)

@@ -7,7 +7,6 @@ import numpy as np
 
 from snugfit.data.rows import Layout, copy_rows
 from snugfit.linear.backends.ascent import Batch
-from snugfit.linear.backends.backend import Capacity
 from snugfit.linear.objective.loss import RowLoss, row_gaps
 from snugfit.memory.arrays import Array
 
@@ -72,7 +71,7 @@ class Candidates:
         while other._parts:
             self._add(other._parts.pop(), 0)
 
-    def choose(self, capacity: Capacity, earlier: Array) -> tuple[Members, Array]:
+    def choose(self, earlier: Array) -> tuple[Members, Array]:
         """The working set, and the places in `earlier` of the rows that stay, which come first.
 
         The threshold rises to that of the set, or to just below 0.
@@ -80,10 +79,8 @@ class Candidates:
         self._prune()
         ranks, numbers, lengths = self._columns()
         moving = int((ranks >= 0).sum())
-        most = min(capacity.rows, moving + max(moving, _LEAST_RESTING_ROWS))
+        most = moving + max(moving, _LEAST_RESTING_ROWS)
         kept = _best(ranks, numbers, self._sizes(lengths), self._room)[:most]
-        padded = -(-lengths[kept] // capacity.page) * capacity.page
-        kept = kept[padded.cumsum() <= capacity.entries]
         # A row that rests further out than all the members would not be chosen next time either.
         is_full = kept.size == most or kept.size < ranks.size
         self.threshold = min(ranks[kept].min(initial=0), -1e-300) if is_full else -np.inf

@@ -55,7 +55,6 @@ def block_side(features: int, scores: int, most: int) -> int:
 class Costs(NamedTuple):
     source: Source
     scores: int
-    on_cpu: bool = True  # tensor cores take only dense tiles
 
     @property
     def of_pass(self) -> float:
@@ -64,8 +63,8 @@ class Costs(NamedTuple):
         return entry * source.entries * scores**0.5 + _ROW * source.rows * scores
 
     def by_pairs(self, side: int, rank: int = 0) -> bool:
-        may = self.on_cpu and not self.source.layout.dense
-        return may and self._row_by_pairs(side) < self._row_by_blas(side, rank)
+        is_sparse = not self.source.layout.dense
+        return is_sparse and self._row_by_pairs(side) < self._row_by_blas(side, rank)
 
     def of_gram(self, side: int, rows: float, rank: int = 0) -> float:
         """With its factorisation. Given a `rank`, it is for only so many of its rows."""
@@ -111,6 +110,9 @@ class Schedule:
         self._interval = self._steps = self._last_sample = self._curvature = 0.0
         self._slow, self._rank = True, 0
         self.exact = False  # whether the last request was for all rows, in float64
+        self.in_float32 = (
+            False  # whether the passes are in float32, so that no matrix gains from more
+        )
 
     def stepped(self, here: Point, progress: float) -> None:
         self._curvature = self._curvature if self._steps else here.total_curvature
@@ -136,13 +138,16 @@ class Schedule:
         if self._all_rows or cheap or are_many(len(blocks), side) or 2 * sample > rows:
             sample = rows
         again = renewal and self._last_sample == sample == rows and not are_many(len(blocks), side)
-        self.exact = costs.by_pairs(side) or again or (cheap and not passing)
+        is_worth_float64 = (again or (cheap and not passing)) and not self.in_float32
+        self.exact = costs.by_pairs(side) or is_worth_float64
         cost = len(blocks) * costs.of_gram(side, rows if self.exact else sample / 2)
         # A step with an L1 penalty takes several factorisations, and any other some solves.
         step = 3 * costs.of_gram(side, 0) if self._task.problem.penalty.sparsifies else 2 * side**2
         share = max(cost / (costs.of_pass + len(blocks) * step + _STEP), 1)
         waiting = share * self._effort if apart else min(share, _LONGEST_INTERVAL)
-        self._interval = 0 if (cheap and self.exact) or self._each_step else waiting
+        self._interval = (
+            0 if (cheap and (self.exact or self.in_float32)) or self._each_step else waiting
+        )
         self._steps, self._last_sample = 0, sample
         task = self._task
         total = here.total_curvature if here else task.view.total_weight * task.null_model.curvature
@@ -158,7 +163,9 @@ class Schedule:
         block, self.exact = np.sort(order[: size // self._rank]), self._rank == last
         cost = scores * self.costs.of_gram(block.size, self.rows, self._rank)
         self._interval, self._steps = cost / self.costs.of_pass / (1 if self.exact else 2), 0
-        precise = self.exact or self.costs.by_pairs(block.size, self._rank)
+        precise = (self.exact and not self.in_float32) or self.costs.by_pairs(
+            block.size, self._rank
+        )
         blocks = [block + k * (self.costs.source.features + 1) for k in range(scores)]
         pivots = np.sort(block.searchsorted(order[: self._rank]))
         return HessianRequest(blocks, precise=precise, pivots=pivots)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from snugfit.linear.objective.bounds import SUM_ROUNDING, Bounds
+from snugfit.linear.objective.bounds import FLOAT32_ROUNDING, SUM_ROUNDING, Bounds
 from snugfit.linear.objective.certificate import next_probe
 from snugfit.linear.objective.penalty import inner
 from snugfit.linear.solvers.newton.column_set import CrowdedError
@@ -20,10 +21,14 @@ from snugfit.memory.arrays import Array
 Visits = Generator[Request, Point, Point | None]
 
 _ENOUGH_DESCENT = 1e-4  # of what the slope promises
-_VALUE_NOISE = 1e-9  # where values differ by less, slopes decide
+_VALUE_NOISE, _FLOAT32_VALUE_NOISE = 1e-9, 1e-6  # where values differ by less, slopes decide
 _MOST_BACKTRACKS = 30
-_MOST_IDLE_STEPS = 8
+_MOST_IDLE_STEPS, _MOST_IDLE_PASSES_IN_FLOAT32 = 8, 12
 _FLAT = 1e-12  # without a penalty, an objective below this share of the null model's counts as 0
+
+
+class _TimeForAProofError(Exception):
+    """Passes in float32 have come close, can get no further, or have only one left."""
 
 
 @dataclass(eq=False)
@@ -41,11 +46,21 @@ class Descent:
         is_ridge = problem.penalty.l2 > 0 and not problem.penalty.sparsifies
         self._is_quadratic = problem.loss.is_quadratic and is_ridge and not self._polish
         self._polish &= problem.loss.is_smooth
-        self._probe = 0.5
+        self._probe, self._visits, self._gained_at = 0.5, 0, 0
 
     def run(self) -> Visits:
+        """A schedule in float32 goes as far as that can, and then on from there with proofs."""
+        hessian = self._stepper.needs(None)
+        if self._schedule.in_float32:
+            with suppress(_TimeForAProofError):
+                yield from self._descend(hessian)
+            self._schedule.in_float32, hessian = False, None
+        return (yield from self._descend(hessian))
+
+    def _descend(self, hessian: HessianRequest | None) -> Visits:
         task, decrement, idle = self._task, math.inf, 0
-        here = yield from self._visit(self._start(), self._stepper.needs(None))
+        rounding = FLOAT32_ROUNDING if self._schedule.in_float32 else SUM_ROUNDING
+        here = yield from self._visit(self._start(), hessian)
         self._stepper.learn(here, None)
         while idle < _MOST_IDLE_STEPS and (self._polish or not task.is_close):
             while hessian := self._needs(here):
@@ -64,14 +79,14 @@ class Descent:
             gap, before = task.gap, here
             here = (yield from self._search(before, step, self._stepper.renewal(before))) or before
             self._stepper.learn(here, None if here is before else before)
-            gained = task.gap < 0.9 * gap or here.value < before.value * (1 - SUM_ROUNDING)
-            idle = 0 if gained else idle + 1
+            gained = task.gap < 0.9 * gap or here.value < before.value * (1 - rounding)
+            idle, self._gained_at = (0, self._visits) if gained else (idle + 1, self._gained_at)
         return None
 
     def _start(self) -> Array:
         task, (shifts, norms, _) = self._task, self._columns
         of_null_model = self._problem.C * task.view.total_weight * task.null_model.loss
-        if not task.warm or of_null_model < task.bounds.primal < math.inf:
+        if not task.warm or of_null_model < task.latest.primal < math.inf:
             return np.column_stack([np.zeros(task.coef.shape), task.null_model.intercept])
         start = np.column_stack([task.coef * (norms > 0), task.intercept + task.coef @ shifts])
         if self._problem.scores > 1 and not self._problem.penalty.sparsifies:
@@ -88,6 +103,12 @@ class Descent:
     def _visit(
         self, variables: Array, hessian: HessianRequest | None
     ) -> Generator[Request, Point, Point]:
+        # The pass that led to a request has not been counted yet.
+        is_last = self._task.passes_left <= 1 + bool(self._visits)
+        is_stuck = self._visits - self._gained_at > _MOST_IDLE_PASSES_IN_FLOAT32
+        if self._schedule.in_float32 and (is_last or is_stuck):
+            raise _TimeForAProofError
+        self._visits += 1
         point = yield Request(
             variables,
             self._smoothing.width,
@@ -95,6 +116,7 @@ class Descent:
             hessian,
             self._smoothing.updates,
             self._smoothing.is_proximal,
+            not self._schedule.in_float32,
         )
         self._probe = next_probe(point.certified)
         self._offer(point, point.certified.bounds)
@@ -104,11 +126,21 @@ class Descent:
         coef, centred_intercept = point.variables[:, :-1], point.variables[:, -1]
         intercept = centred_intercept - coef @ self._columns.shifts
         # Several scores are blind to an intercept that they share, so the least is chosen.
-        self._task.offer(coef, intercept - intercept.mean() * (intercept.size > 1), bounds)
+        task, intercept = self._task, intercept - intercept.mean() * (intercept.size > 1)
+        if not self._schedule.in_float32:
+            task.offer(coef, intercept, bounds)
+        elif math.isfinite(sum(bounds)):
+            is_lowest = bounds.primal <= task.latest.primal * (1 + FLOAT32_ROUNDING)
+            if (wants_proof := task.estimated(bounds)) or is_lowest:
+                task.move_to(coef, intercept)
+            if wants_proof:
+                raise _TimeForAProofError
+        elif self._visits == 1:
+            raise _TimeForAProofError
 
     def _search(self, here: Point, step: Array, hessian: HessianRequest | None) -> Visits:
         """Backtrack until the objective falls. None if it will not."""
-        length = 1.0
+        length, in_float32 = 1.0, self._schedule.in_float32
         for _ in range(_MOST_BACKTRACKS):
             variables = here.variables + length * step
             if self._problem.penalty.sparsifies and self._stepper.keeps_signs:
@@ -120,7 +152,9 @@ class Descent:
             if self._is_quadratic and (bend := slope + self._slope(trial, here.variables)) < 0:
                 return _lowest_between(here, trial, slope / bend, slope)
             rise = trial.value - here.value
-            if abs(rise) <= _VALUE_NOISE * abs(here.value):
+            if abs(rise) <= (_FLOAT32_VALUE_NOISE if in_float32 else _VALUE_NOISE) * abs(
+                here.value
+            ):
                 rise = (slope - self._slope(trial, here.variables)) / 2
             if rise <= _ENOUGH_DESCENT * slope:
                 return trial

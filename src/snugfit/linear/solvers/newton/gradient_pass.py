@@ -1,6 +1,5 @@
 """One pass for several tasks: the sums that their points are made from."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +13,6 @@ from snugfit.data.windows import Window
 from snugfit.execution.columns import load_column_kernels
 from snugfit.execution.executor import Pass
 from snugfit.execution.shard import Shard
-from snugfit.linear.backends.backend import Backend
 from snugfit.linear.backends.gram import load_gram_kernels
 from snugfit.linear.objective import certificate, proximal
 from snugfit.linear.objective.loss import Slopes
@@ -23,7 +21,6 @@ from snugfit.linear.objective.problem import Problem
 from snugfit.linear.solvers.newton.costs import Costs
 from snugfit.linear.solvers.newton.hessian import ColumnDelivery, Columns, GramSum
 from snugfit.linear.solvers.newton.points import Point, Request
-from snugfit.linear.solvers.placement import Placement, Use
 from snugfit.linear.solvers.task import View
 from snugfit.memory.arrays import Array
 
@@ -44,7 +41,6 @@ class Answer(NamedTuple):
     groups: list[Array]  # each entry's `group_sums`
     totals: Array  # for each entry: what smoothing adds to its losses, and their curvature
     hessians: dict[int, list[Array]]  # by task
-    use: Use | None = None  # of a device, by the shard that took the most of one
 
     def arrays(self) -> list[Array]:
         hessians = [each for sums in self.hessians.values() for each in sums]
@@ -58,7 +54,7 @@ class GradientPass(Pass[Answer]):
     columns: Columns
     rows: int
     seed: int
-    placement: Placement
+    is_exact: bool = True  # or else a GPU may work in float32, on rounded values
 
     @property
     def parts(self) -> list[slice]:
@@ -67,54 +63,63 @@ class GradientPass(Pass[Answer]):
         return list(map(slice, [0, *ends], ends))
 
     def run(self, shard: Shard) -> Answer:
-        variables = [each.request.variables.T for each in self.entries]
-        stacked = np.hstack([np.empty((shard.source.features + 1, 0)), *variables])
-        asking = [each for each in self.entries + self.hessians_only if each.request.hessian]
-        requests = [each.request.hessian for each in asking if each.request.hessian]
-        scores = max((each.problem.scores for each in asking), default=0)
-        for number, problem, _, request in self.entries:
-            if not problem.loss.is_smooth and request.updates:
-                shard.kept(number)  # which raises if the multipliers are lost
+        self._check_multipliers(shard)
+        for number, problem, _, _ in self.entries:
             for k in range(0 if problem.loss.is_smooth else ROW_VECTORS):
                 shard.row_vector((number, k))
-        with self.placement.at(shard, len(asking), scores) as placement:
-            backend = placement.backend
-            if not all(each.device for each in requests):
-                backend.clear()  # its columns too: their stepper has given way
-            rows = Costs(shard.source, stacked.shape[1]).group_rows(requests)
-            compute = partial(self._sum, shard, backend, np.ascontiguousarray(stacked), asking)
-            in_order = asking and not backend.sums_by_group
-            answer = shard.reduce(compute, self.combine, math.inf if in_order else rows)
-            shard.state |= {each.number: each.request.updates for each in self.entries}
-            return answer._replace(use=placement.use if asking else None)
+        weights = self._weights(shard.source)
+        requests = [each.request.hessian for each in self._asking if each.request.hessian]
+        rows = Costs(shard.source, weights[0].shape[1]).group_rows(requests)
+        answer = shard.reduce(partial(self._sum, shard, weights), self.combine, rows)
+        shard.state |= {each.number: each.request.updates for each in self.entries}
+        return answer
+
+    def run_on_gpu(self, shard: Shard) -> Answer:
+        from snugfit.linear.solvers.newton import gpu_pass
+
+        self._check_multipliers(shard)
+        weights = self._weights(shard.source)
+        answer = gpu_pass.run(self, shard, weights, partial(self._sum, shard, weights))
+        shard.state |= {each.number: each.request.updates for each in self.entries}
+        return answer
 
     def combine(self, first: Answer, second: Answer) -> Answer:
         for ours, theirs in zip(first.arrays(), second.arrays(), strict=True):
             ours += theirs
-        uses = filter(None, (first.use, second.use))
-        return first._replace(use=max(uses, key=lambda use: use.peak_memory, default=None))
+        return first
 
     def points(self, answer: Answer) -> Iterator[Point]:
         correlations = (answer.correlations[:, part] for part in self.parts)
         return map(self._point, self.entries, answer.groups, answer.totals, correlations)
 
+    @property
+    def _asking(self) -> list[Entry]:
+        return [each for each in self.entries + self.hessians_only if each.request.hessian]
+
+    def _check_multipliers(self, shard: Shard) -> None:
+        for number, problem, _, request in self.entries:
+            if not problem.loss.is_smooth and request.updates:
+                shard.kept(number)  # which raises if they are lost
+
+    @np.errstate(all="ignore")
+    def _weights(self, source: Source) -> tuple[Array, Array, Array]:
+        """A column for each score, what centring takes from its x·w, and its intercept."""
+        variables = [each.request.variables.T for each in self.entries]
+        stacked = np.ascontiguousarray(np.hstack([np.empty((source.features + 1, 0)), *variables]))
+        # What an offset loses to rounding would move all scores alike, so the intercept gets it.
+        exact = np.einsum("i,ij", self.columns.shifts, stacked[:-1], dtype=np.longdouble)
+        offsets = exact.astype(float)
+        return stacked[:-1], offsets, stacked[-1] - (exact - offsets).astype(float)
+
     @np.errstate(all="ignore")  # a step that is too long overflows, and is turned down
     def _sum(
-        self,
-        shard: Shard,
-        backend: Backend,
-        variables: Array,
-        asking: list[Entry],
-        windows: Iterator[Window],
+        self, shard: Shard, point: tuple[Array, Array, Array], windows: Iterator[Window]
     ) -> Answer:
-        entries, weights, all_zero = self.entries, variables[:-1], not variables[:-1].any()
-        hessians = {each.number: self._accumulator(each, shard.source, backend) for each in asking}
+        (weights, offsets, intercepts), entries, asking = point, self.entries, self._asking
+        hessians = {each.number: self._accumulator(each, shard.source) for each in asking}
         groups = [certificate.empty_sums(each.problem) for each in entries]
+        all_zero = not weights.any()
         answer = Answer(np.zeros(weights.shape), groups, np.zeros((len(entries), 2)), {})
-        # What an offset loses to rounding would move all scores alike, so the intercept gets it.
-        exact = np.einsum("i,ij", self.columns.shifts, weights, dtype=np.longdouble)
-        offsets = exact.astype(float)
-        intercepts = variables[-1] - (exact - offsets).astype(float)
         for window in windows:
             seed = [self.seed, int(shard.source.first_rows[window.blocks[0]])]
             if all_zero:
@@ -138,28 +143,25 @@ class GradientPass(Pass[Answer]):
                     totals[0] += inner(rows.costs, excess)
                 totals[1] += (row_weights @ slopes.curvature).sum()
                 if entry.number in hessians:
-                    hessians[entry.number].add(window.rows, row_weights, slopes, seed)
+                    hessians[entry.number].add(window, row_weights, slopes, seed)
                 duals = slopes.duals.reshape(window.count, -1)
                 np.multiply(rows.costs[:, np.newaxis], duals, scores[:, part])
             for number, problem, view, _ in self.hessians_only:
                 targets, row_weights = views[view]
                 slopes = problem.loss.slopes(targets, targets, 0.0)
-                hessians[number].add(window.rows, row_weights, slopes, seed)
+                hessians[number].add(window, row_weights, slopes, seed)
             if entries:
                 add_transposed(window.rows, scores, answer.correlations)
         answer.hessians.update({number: hessians.pop(number).finish() for number in list(hessians)})
         return answer
 
-    def _accumulator(
-        self, entry: Entry, source: Source, backend: Backend
-    ) -> GramSum | ColumnDelivery:
+    def _accumulator(self, entry: Entry, source: Source) -> GramSum | ColumnDelivery:
         request, scores = entry.request.hessian, entry.problem.scores
         assert request is not None
         if request.device:
-            return ColumnDelivery(request.blocks[0], request.device, self.columns)
-        costs = Costs(source, scores, backend.sums_by_group)
-        pairs = costs.by_pairs(request.blocks[0].size, request.rank)
-        return GramSum(request, source, None if pairs else backend, self.columns, scores)
+            return ColumnDelivery(request.device)
+        by_pairs = Costs(source, scores).by_pairs(request.blocks[0].size, request.rank)
+        return GramSum(request, source, by_pairs, self.columns, scores)
 
     def _point(self, entry: Entry, sums: Array, totals: Array, correlations: Array) -> Point:
         problem, variables = entry.problem, entry.request.variables
@@ -193,7 +195,7 @@ def load_pass_kernels(problems: list[Problem], source: Source) -> None:
 
 
 def _slopes(entry: Entry, shard: Shard, window: Window, targets: Array, scores: Array) -> Slopes:
-    loss, (_, width, _, _, updates, is_proximal) = entry.problem.loss, entry.request
+    loss, (_, width, _, _, updates, is_proximal, _) = entry.problem.loss, entry.request
     if loss.is_smooth:
         return loss.slopes(targets, scores, width)
     stored = [shard.row_vector((entry.number, k)) for k in range(1 if is_proximal else ROW_VECTORS)]

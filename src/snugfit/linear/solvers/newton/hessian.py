@@ -5,23 +5,24 @@ the centred features. A block is an ascending array of flat places in that matri
 """
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from snugfit.data.products import SquareSums
-from snugfit.data.rows import Rows
 from snugfit.data.source import Source
-from snugfit.linear.backends.backend import Backend, DeviceColumns
-from snugfit.linear.backends.gram import Chosen, SparseGrams, Variables
+from snugfit.data.windows import Window
+from snugfit.linear.backends.gram import LONGEST_STEP, Chosen, DenseGrams, SparseGrams, Variables
 from snugfit.linear.backends.quadratic import nystrom_factor
 from snugfit.linear.objective.loss import Slopes
 from snugfit.memory.arrays import Array
 
+if TYPE_CHECKING:
+    from snugfit.linear.backends.gpu.columns import GpuColumns
+
 _DAMPING, _ROUGH_DAMPING = 1e-13, 1e-6  # shares of the diagonal that rounding may have taken
 _WOODBURY_DAMPING = 1e-10  # with less, that identity loses all its digits
 _LEAST_SHARE_SAMPLED = 0.6  # of a diagonal entry. A sample can miss a rare feature's rows
-_LONGEST_STEP = 3.0  # that one row may ask of a score. A class far from its rows has no curvature
 
 
 class Columns(NamedTuple):
@@ -37,7 +38,7 @@ class HessianRequest(NamedTuple):
     keep: float = math.inf  # a row is sampled with this times its curvature as its chance
     precise: bool = False  # float64, and not float32
     rows: float = math.inf  # about how many the sample will have
-    device: DeviceColumns | None = None  # takes the block's columns, in place of a Gram matrix
+    device: "GpuColumns | None" = None  # takes the block's columns, in place of a Gram matrix
     pivots: Array | None = None  # places in each block, of the rows that a sketch is made from
 
     @property
@@ -89,11 +90,10 @@ class GramSum:
         self,
         request: HessianRequest,
         source: Source,
-        backend: Backend | None,
+        by_pairs: bool,
         columns: Columns,
         scores: int,
     ) -> None:
-        """Without a `backend`, rows are summed pair by pair."""
         self._request, width = request, source.features + 1
         features = np.unique(np.concatenate([block % width for block in request.blocks]))
         features = features[features < source.features]
@@ -107,19 +107,19 @@ class GramSum:
             self._parts.append(parts := list(map(slice, starts, starts[1:])))
             lists += [Variables(places[part], of_score[part], 0, request.pivots) for part in parts]
             lists += [Variables(places, of_score, 1)] * (len(parts) > 1)
-        self._grams = (
-            backend.grams(chosen, lists, source.features, "f8" if request.precise else "f4")
-            if backend
-            else SparseGrams(chosen, lists, source.features, scores)
+        self.grams = (
+            SparseGrams(chosen, lists, source.features, scores)
+            if by_pairs
+            else DenseGrams(chosen, lists, source.features, "f8" if request.precise else "f4")
         )
         wanted = request.keep < math.inf or request.pivots is not None
-        self._squares = [SquareSums(source.layout, columns.shifts) for _ in range(scores * wanted)]
+        self.squares = [SquareSums(source.layout, columns.shifts) for _ in range(scores * wanted)]
 
-    def add(self, rows: Rows, weights: Array, slopes: Slopes, seed: list[int]) -> None:
+    def add(self, window: Window, weights: Array, slopes: Slopes, seed: list[int]) -> None:
         curvatures = scaled = _curvatures(weights, slopes)
         apart, boosts = len(self._parts) > 1, np.ones((weights.size, 1))
         if apart:
-            least = np.abs(slopes.duals) * (weights / _LONGEST_STEP)[:, np.newaxis]
+            least = np.abs(slopes.duals) * (weights / LONGEST_STEP)[:, np.newaxis]
             np.fmax(curvatures, least, out=curvatures)
         if self._request.keep < math.inf:
             # Where each score has a block of its own, it has its own sample too.
@@ -132,13 +132,13 @@ class GramSum:
         factors = [np.sqrt(scaled[picks])]
         if slopes.coupling is not None and not apart:
             factors.append(slopes.coupling[picks] * np.sqrt(weights[picks, None] * boosts[picks]))
-        self._grams.add(rows, picks, factors)
-        for squares, own in zip(self._squares, curvatures.T, strict=False):
-            squares.add(rows, np.ascontiguousarray(own))
+        self.grams.add(window.rows, picks, factors)
+        for squares, own in zip(self.squares, curvatures.T, strict=False):
+            squares.add(window.rows, np.ascontiguousarray(own))
 
     def finish(self) -> list[Array]:
-        grams = iter(self._grams.finish())
-        sums = [np.array([np.append(each.result(), each.weight) for each in self._squares])]
+        grams = iter(self.grams.finish())
+        sums = [np.array([np.append(each.result(), each.weight) for each in self.squares])]
         for parts in self._parts:
             own = [next(grams) for _ in parts]
             sums.append(matrix := next(grams) if parts[1:] else own[0])
@@ -149,15 +149,13 @@ class GramSum:
         return sums
 
 
-class ColumnDelivery:
-    """Sums nothing, but sends a pass's rows to a device that holds their columns."""
+class ColumnDelivery(NamedTuple):
+    """Sums nothing, but sends the host's share of a pass to a device that holds its columns."""
 
-    def __init__(self, block: Array, device: DeviceColumns, columns: Columns) -> None:
-        self._device = device
-        device.choose(block, columns.shifts)
+    device: "GpuColumns"
 
-    def add(self, rows: Rows, weights: Array, slopes: Slopes, seed: list[int]) -> None:
-        self._device.add(rows, _curvatures(weights, slopes)[:, 0])
+    def add(self, window: Window, weights: Array, slopes: Slopes, seed: list[int]) -> None:
+        self.device.add_window(window, _curvatures(weights, slopes)[:, 0])
 
     def finish(self) -> list[Array]:
         return [np.empty(0)]

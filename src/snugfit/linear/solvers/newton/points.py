@@ -14,6 +14,7 @@ class Request(NamedTuple):
     hessian: HessianRequest | None
     updates: int  # of the rows' multipliers for that, up to and with this pass
     is_proximal: bool  # whether they are an augmented Lagrangian's, or an interior-point method's
+    is_exact: bool  # whether the point's bounds must be a proof
 
 
 class Point(NamedTuple):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from snugfit.data.products import WIDENING_BYTES
 from snugfit.data.source import Source
 from snugfit.execution.footprint import Footprint, window_within
-from snugfit.linear.backends.backend import UNLIMITED
+from snugfit.execution.gpu.budget import ALIGNMENT, sums_length
+from snugfit.linear.backends.gpu.sizes import sums_bytes
 from snugfit.linear.backends.gram import PANEL, STAGED_ROWS
 from snugfit.linear.solvers.newton.column_set import CROWDED
 from snugfit.linear.solvers.newton.costs import (
@@ -17,7 +18,7 @@ from snugfit.linear.solvers.newton.costs import (
     widest_whole,
 )
 from snugfit.linear.solvers.newton.sharing import group_of
-from snugfit.linear.solvers.task import Task
+from snugfit.linear.solvers.task import Task, device_bytes_of
 from snugfit.runtime.blas import BUFFER_BYTES
 
 _VECTORS = 10  # of a task's variables, beside those that L-BFGS remembers
@@ -35,15 +36,18 @@ class Plan(NamedTuple):
     sketch: int  # how many numbers a score's sketch may have
     history: int  # steps that L-BFGS remembers
     footprint: Footprint
+    device_hessians: int = 0  # of the footprint's bytes on a GPU
 
 
-def plan_within(tasks: list[Task], source: Source, base: Footprint, room: int) -> Plan:
+def plan_within(
+    tasks: list[Task], source: Source, base: Footprint, on_gpu: bool, room: int
+) -> Plan:
     count = len(tasks)
     while True:
         plan = _plan(tasks[:count], source, base, room)
         needs = plan.footprint
         if count == 1 or needs.solver + needs.shard + needs.thread <= _TASKS_SHARE * room:
-            return plan
+            return _on_gpu(plan, tasks[:count], source) if on_gpu else plan
         count = count * 3 // 4
 
 
@@ -52,7 +56,7 @@ def _plan(tasks: list[Task], source: Source, base: Footprint, room: int) -> Plan
     variables = scores * (source.features + 1)
     history = min(max(room // 8 // count // (16 * variables), _LEAST_HISTORY), _MOST_HISTORY)
     with_l1 = [task for task in tasks if task.problem.penalty.sparsifies]
-    most = MOST_SIDE if with_l1 else int(widest_whole(source, UNLIMITED) * scores**0.5) + 1
+    most = MOST_SIDE if with_l1 else int(widest_whole(source, 2**62) * scores**0.5) + 1
     side = min(side_within(room), most, variables + 1)
     block = block_side(source.features, scores, side)
     widest = side if with_l1 else block
@@ -86,4 +90,32 @@ def _plan(tasks: list[Task], source: Source, base: Footprint, room: int) -> Plan
         message=sums,
         row_vectors=base.row_vectors * count,
     )
-    return Plan(count, side, sketch, history, footprint)
+    # On a GPU, a pass has one request of a task at most, with tables of its variables and squares.
+    of_blocks = blocks * block**2 + scores * sketch
+    numbers = min(
+        column_sets * side**2 + with_blocks * of_blocks, count * max(widest**2, of_blocks)
+    )
+    listed = max(2 * widest, scores * min(source.features + 1, max(widest, sketch)))
+    tables = 4 * (scores + 2) * (listed + scores + source.features)
+    tables = 32 * listed if source.layout.dense else tables
+    squares = 8 * source.features + 16 * scores * sums_length(source.features, source.rows, scores)
+    hessians = 8 * numbers * (1 + (scores > 1))  # with a score's own matrix beside the coupled one
+    hessians += min(count, column_sets + with_blocks) * (tables + squares + 8 * ALIGNMENT)
+    return Plan(count, side, sketch, history, footprint, hessians)
+
+
+def _on_gpu(plan: Plan, tasks: list[Task], source: Source) -> Plan:
+    """The multipliers of a loss that is not smooth are on the device, and not on the host."""
+    needs, scores = plan.footprint, [task.problem.scores for task in tasks]
+    views, view_row = device_bytes_of([task.view for task in tasks])
+    own = sums_bytes(source, scores) + needs.row_vectors * ALIGNMENT
+    # A Gram matrix of tall data is smaller than its columns, and is summed only once.
+    is_wide = source.layout.dense and source.rows < source.features and not source.worker_room
+    footprint = needs._replace(
+        shard=needs.shard + 2 * needs.message,
+        row_vectors=0,
+        device=views + own + plan.device_hessians,
+        device_row=view_row + 8 * needs.row_vectors,
+        selects=is_wide and scores == [1] and tasks[0].problem.penalty.sparsifies,
+    )
+    return plan._replace(footprint=footprint)

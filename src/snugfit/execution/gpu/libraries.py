@@ -4,15 +4,14 @@ import ctypes
 import os
 import sys
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from snugfit.data.tensors import LIBRARY_BYTES
 from snugfit.memory import meter
 from snugfit.memory.limits import MB
 from snugfit.runtime.job import Job
 
-# Of the process's memory. Both are well above what one machine took, since builds differ.
-LIBRARY_BYTES = 1200 * MB  # PyTorch, Triton and the driver
-WORKING_BYTES = 300 * MB  # what loads with the first launches, and the pinned buffers
+WORKING_BYTES = 300 * MB  # of the process's memory, that compiling and the first launches load
 
 
 class Loaded(NamedTuple):
@@ -20,7 +19,7 @@ class Loaded(NamedTuple):
     host_bytes: int = 0  # that the libraries have just taken, if nothing does
 
 
-def load(job: Job) -> Loaded:
+def load(job: Job, place: Any = None) -> Loaded:
     if not (find_spec("torch") and find_spec("triton")):
         return Loaded("PyTorch or Triton is missing. Install them: pip install 'snugfit[gpu]'")
     if not (has_driver() or os.environ.get("TRITON_INTERPRET")):
@@ -32,9 +31,9 @@ def load(job: Job) -> Loaded:
         later=job.later_bytes,
     )
     with job.timeline.phase("kernels"):
-        from snugfit.linear.backends.gpu.device import obstacle
+        from snugfit.execution.gpu.device import obstacle
 
-        found = obstacle()  # which starts the driver
+        found = obstacle(place)  # which starts the driver
     return Loaded(found, 0 if found else meter.resident() - before)
 
 

@@ -1,8 +1,9 @@
-"""The working set of columns, where a device holds the columns themselves and solves on them."""
+"""The working set of columns, where a GPU holds the columns themselves and solves on them."""
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from snugfit.linear.backends.backend import DeviceColumns
 from snugfit.linear.solvers.newton.column_set import ColumnSet, CrowdedError
 from snugfit.linear.solvers.newton.costs import Schedule
 from snugfit.linear.solvers.newton.hessian import Columns, HessianRequest
@@ -10,19 +11,22 @@ from snugfit.linear.solvers.newton.points import Point
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
 
+if TYPE_CHECKING:
+    from snugfit.linear.backends.gpu.columns import GpuColumns
+
 LEAST_COLUMNS = 32
 _ROUGH, _FINE = 0.03, 0.003  # how far a step solves its model
 
 
-class DeviceColumnSet(ColumnSet):
+class GpuColumnSet(ColumnSet):
     """It gives way to a Gram matrix if it is crowded, or if first-order steps in float32 stall."""
 
     def __init__(
-        self, task: Task, columns: Columns, schedule: Schedule, device: DeviceColumns
+        self, task: Task, columns: Columns, schedule: Schedule, device: "GpuColumns"
     ) -> None:
         super().__init__(task, columns, schedule, device.most, {})
         self._device = device
-        self._has_stalled = self._has_stepped = False
+        self._has_stalled, self._stepped_from = False, np.empty(0)
 
     def needs(self, here: Point | None) -> HessianRequest | None:
         if self._has_stalled:
@@ -42,8 +46,7 @@ class DeviceColumnSet(ColumnSet):
     def learn(self, here: Point, before: Point | None) -> None:
         self._hessian = here.hessian or self._hessian
         self._chosen_here &= before is None
-        self._has_stalled |= self._has_stepped and before is None  # the step was of no use
-        self._has_stepped = False
+        self._has_stalled |= here.variables is self._stepped_from  # the step was of no use
 
     def step(self, here: Point) -> Array:
         assert self._hessian is not None
@@ -55,7 +58,7 @@ class DeviceColumnSet(ColumnSet):
             of_losses / C, centre, scaled, _FINE if self._complete else _ROUGH
         )
         self._has_stalled = not came_easily or self._gains_nothing()
-        self._has_stepped = True
+        self._stepped_from = here.variables
         return solved - here.variables
 
     def _gains_nothing(self) -> bool:

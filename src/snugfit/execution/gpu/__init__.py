@@ -1,0 +1,1 @@
+"""Passes on a GPU. Only `executor`, `libraries` and `budget` can be imported without PyTorch."""

@@ -1,0 +1,1 @@
+"""Dual ascent on a GPU. Only `solver` and `passes` can be imported without PyTorch."""
