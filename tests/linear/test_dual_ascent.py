@@ -87,7 +87,7 @@ def test_the_passes_and_the_bits_are_the_same_on_any_number_of_threads(
 ):
     # Or data this small would leave most of the threads idle.
     monkeypatch.setattr("snugfit.execution.sweep._LEAST_ENTRIES", 1)
-    monkeypatch.setattr(solver, "_batches", lambda *_: 16)  # barriers are slow on few cores
+    monkeypatch.setattr(solver, "batches_for", lambda *_: 16)  # barriers are slow on few cores
     run, sweeping, fits = Team.run, set(), []
 
     def counted(team, work, most):

@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import snugfit
-from benchmarks import batches, fashion
+from benchmarks import batches, emulation, fashion
 from benchmarks.gpu_counts import counting, scored_by
 from snugfit.data import arrays
 from snugfit.execution.gpu import budget, device, libraries
@@ -36,7 +36,8 @@ def stale_memory(monkeypatch):
     def stale(arena, *shape, **kind):
         tensor = take(arena, *shape, **kind)
         tensor.view(torch.uint8).fill_(255)  # NaN, or an index of -1
-        device.Device().finish()
+        if tensor.is_cuda:  # or a copy on another stream could come first
+            torch.cuda.current_stream().synchronize()
         return tensor
 
     monkeypatch.setattr(Arena, "take", stale)
@@ -368,11 +369,11 @@ def test_an_array_on_the_gpu_is_checked_and_can_be_fitted_by_the_cpu():
 @pytest.mark.thorough
 @pytest.mark.parametrize("side", ["host", "device"])
 @pytest.mark.parametrize("loss", ["hinge", "lasso"])
-def test_an_eighth_resident_sends_far_fewer_bytes_than_batches(quickly, loss, side):
+def test_an_eighth_resident_sends_far_fewer_bytes_than_batches(loss, side):
     images = partial(fashion.generated_pixels_and_classes, 20_000)
-    X, y = fashion.relu_features(*((200, 10_000) if loss == "hinge" else (4000, 500)), images)
+    X, y = fashion.relu_features(*((200, 10_000) if loss == "hinge" else (8000, 800)), images)
     model, rule = batches.contest(loss, X, y)
-    with scored_by(side):
+    with emulation.emulated(emulation.TUNING._replace(side=64)), scored_by(side):
         report = model.set_params(**ON_CUDA, device_memory_limit=X.nbytes // 8).fit(X, y).report_
     assert report.peak_device_memory <= X.nbytes // 8
     sent = 10 * report.bytes_moved["memory_to_device"] / X.nbytes
