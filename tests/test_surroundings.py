@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 
@@ -58,6 +59,8 @@ def _status_in_a_child(work):
             signal.alarm(20)
             work()
             os._exit(0)
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(1)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -66,7 +66,7 @@ def test_a_fit_loses_little_by_going_on_in_another_number_of_batches(tmp_path):
 
     def fit(batches, weights=None, **settings):
         model = LogisticRegression(C=0.1, tol=1e-6, random_state=0, **settings)
-        with mock.patch.multiple(solver, _batches=lambda *_: batches, _SMALL_ENTRIES=0):
+        with mock.patch.multiple(solver, batches_for=lambda *_: batches, _SMALL_ENTRIES=0):
             return model.fit(X, y, weights)
 
     unbroken = [fit(batches).report_ for batches in (128, 512)]
