@@ -121,12 +121,15 @@ def test_a_child_inherits_neither_the_limit_nor_the_settings_of_a_job():
             yield
 
     def work():
-        assert (threadpool_info(), sys.unraisablehook) == usual
+        assert (threads(), sys.unraisablehook) == usual, (threads(), usual)
         _fit()
-        assert threadpool_info() == usual[0]
+        assert threads() == usual[0]
+
+    def threads():  # threadpoolctl lists the libraries in the order of a set
+        return {each["filepath"]: each["num_threads"] for each in threadpool_info()}
 
     _fit()
-    usual = threadpool_info(), sys.unraisablehook
+    usual = threads(), sys.unraisablehook
     with _held_by_another_thread(job_with_all_the_room()):
         assert _status_in_a_child(work) == 0
 
