@@ -20,7 +20,7 @@ import pandas as pd
 import pytest
 from llvmlite.binding import ffi
 from numba.core.compiler_lock import global_compiler_lock
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import snugfit
 from benchmarks import process
@@ -129,9 +129,10 @@ def test_a_child_inherits_neither_the_limit_nor_the_settings_of_a_job():
         return {each["filepath"]: each["num_threads"] for each in threadpool_info()}
 
     _fit()
-    usual = threads(), sys.unraisablehook
-    with _held_by_another_thread(job_with_all_the_room()):
-        assert _status_in_a_child(work) == 0
+    with threadpool_limits(3, "openmp"):  # which is this thread's own setting
+        usual = threads(), sys.unraisablehook
+        with _held_by_another_thread(job_with_all_the_room()):
+            assert _status_in_a_child(work) == 0
 
 
 @forking

@@ -30,4 +30,5 @@ def serial_blas() -> Iterator[None]:
 
 
 def _limit(stack: ExitStack) -> None:
-    stack.enter_context(_controller().limit(limits=1, user_api="blas"))
+    # Lifting a limit resets all of its controller's libraries, and OpenMP's are set by thread.
+    stack.enter_context(_controller().select(user_api="blas").limit(limits=1))
