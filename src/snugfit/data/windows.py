@@ -74,9 +74,10 @@ class LabelWindow:
         """0 for a row on the other side of a split."""
         return self._weights[: self.count]
 
-    def row_numbers(self) -> Array:
-        """Each row's place in the source."""
-        shifts = self._source.first_rows[self.blocks] - self.bounds[:-1]
+    def row_numbers(self, first_rows: Array | None = None) -> Array:
+        """Each row's place in the source, or where the blocks begin at these `first_rows`."""
+        first_rows = self._source.first_rows if first_rows is None else first_rows
+        shifts = first_rows[self.blocks] - self.bounds[:-1]
         return np.arange(self.count) + shifts.repeat(np.diff(self.bounds))
 
     def fill(self, blocks: Array) -> None:

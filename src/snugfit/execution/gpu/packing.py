@@ -55,8 +55,7 @@ class Packing:
 
     def numbers(self, window: Window) -> Array:
         """Each row's place in the shard."""
-        shifts = self._starts[window.blocks] - window.bounds[:-1]
-        return np.arange(window.count) + shifts.repeat(np.diff(window.bounds))
+        return window.row_numbers(self._starts)
 
     def parts(self, window: Window, picks: Array | None, size: int) -> Iterator[list[Typed]]:
         """A chunk's arrays, for some or all of the window's rows, in parts of up to `size` bytes.

@@ -12,7 +12,7 @@ from snugfit.memory.arrays import Array
 
 ROW_BYTES = 96  # a member's state and NumPy's temporaries
 COPIES = 2  # of a working set, while the next one is put together
-_LEAST_RESTING_ROWS = 1000
+LEAST_RESTING_ROWS = 1000
 _OVERFLOW = 1.5  # times the room. Candidates pile up so far before the worst are dropped
 
 
@@ -79,7 +79,7 @@ class Candidates:
         self._prune()
         ranks, numbers, lengths = self._columns()
         moving = int((ranks >= 0).sum())
-        most = moving + max(moving, _LEAST_RESTING_ROWS)
+        most = moving + max(moving, LEAST_RESTING_ROWS)
         kept = _best(ranks, numbers, self._sizes(lengths), self._room)[:most]
         # A row that rests further out than all the members would not be chosen next time either.
         is_full = kept.size == most or kept.size < ranks.size

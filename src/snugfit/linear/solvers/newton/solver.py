@@ -126,8 +126,8 @@ class Newton:
         shared = self._sharing.is_shared(task)
         schedule = Schedule(costs, task, all_rows=shared, each_step=not (smooth or wide))
         on_gpu = bool(self._workspace.placement.gpus)
-        schedule.in_float32 = on_gpu and task.suits_float32
-        schedule.in_float32 = schedule.in_float32 and _suit_float32(columns, task, source.used_rows)
+        if on_gpu and task.suits_float32:
+            schedule.in_float32 = _suit_float32(columns, task, source.used_rows)
 
         def steppers() -> Iterator[Stepper]:
             if device:

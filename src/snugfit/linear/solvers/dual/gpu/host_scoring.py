@@ -46,8 +46,9 @@ class HostScoring:
         count = len(self._requests)
         sums, groups = np.zeros((count, self._weights[0][0].size)), np.zeros((count, 2, 5))
         for window in windows:
+            numbers = self._packing.numbers(window)
             for k, request in enumerate(self._requests):
-                batch, _ = self._score(k, window, self._packing.numbers(window), groups)
+                batch, _ = self._score(k, window, numbers, groups)
                 sum_rows(window.rows, request.problem.C * batch.weights * batch.duals, sums[k])
         return sums, groups
 

@@ -15,16 +15,16 @@ from snugfit.execution.gpu.chunks import Chunk
 from snugfit.execution.gpu.device import launch
 from snugfit.execution.gpu.executor import gpu_of
 from snugfit.execution.gpu.packing import PADDING
-from snugfit.execution.gpu.products import Tile, spans
+from snugfit.execution.gpu.products import spans
 from snugfit.execution.shard import Shard
 from snugfit.linear.backends.gpu import batches, selection
 from snugfit.linear.backends.gpu.selection import Target
 from snugfit.linear.solvers.dual.gpu.replica import GpuReplica, Tiers, given_of
 from snugfit.linear.solvers.dual.passes import Request
+from snugfit.linear.solvers.dual.working_set import LEAST_RESTING_ROWS
 from snugfit.memory.arrays import Array
 
 _PASSES = 4  # a solve makes as many updates as so many passes. 30 saved no pass in trials
-_LEAST_RESTING_ROWS = 1000
 _FILL = 0.85  # of its room, since the threshold is from a sample
 _SPARE_SHARE = 16  # of its room, through which the members that stay are moved up
 _QUEUED = 2  # sweeps of the set, that keep the device busy
@@ -42,7 +42,7 @@ class WorkingSet:
         """It lists rows if the device holds them all, and else copies them into `room` bytes."""
         self._gpu = gpu = gpu_of(shard)
         self._replica, self._tiers, self._rows = replica, tiers, shard.source.rows
-        self._tile, arena = Tile.of(shard.source, gpu.device.tuning), gpu.arena
+        arena = gpu.arena
         end = arena.used + room
         self._schedule, counts = tiers.schedule(), arena.zeros(2, dtype=torch.int64)
         self._spare: _Store | None = None
@@ -69,7 +69,7 @@ class WorkingSet:
         rows, given = self._rows, self._replica.constants
         moving = rows * (np.count_nonzero(sample >= 0) + 1) / sample.size
         size = max(
-            1, min(2 * moving + _LEAST_RESTING_ROWS, self._own.rows * (_FILL if self._spare else 1))
+            1, min(2 * moving + LEAST_RESTING_ROWS, self._own.rows * (_FILL if self._spare else 1))
         )
         place = min(int(sample.size * size / rows), sample.size)
         self.threshold = max(float(np.append(-np.sort(-sample), _LOWEST)[place]), _LOWEST)
@@ -132,7 +132,7 @@ class WorkingSet:
         return packing.allocate(self._gpu.arena, rows, entries), rows, entries
 
     def _append(self, chunk: Chunk, span: range, counter: Any, priorities: Any, to: _Store) -> None:
-        rows, lanes, _ = self._tile
+        rows, lanes, _ = self._tiers.tile
         given = chunk, span.start, span.stop, counter, priorities, self.threshold, *to
         launch(
             selection.append, (triton.cdiv(len(span), rows) * bool(to.rows),), *given, rows, lanes
