@@ -16,8 +16,9 @@ _LEAST_TO_CUT = 16  # equations
 
 def rematerialised(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
-        (out,) = _in_stretches(jax.make_jaxpr(function)(*arguments), *jax.tree.leaves(arguments))
-        return out
+        closed, like = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        outputs = _in_stretches(closed, *jax.tree.leaves(arguments))
+        return jax.tree.structure(like).unflatten(outputs)
 
     return run
 
