@@ -1,5 +1,6 @@
 """These also run on a GPU, whose temporaries differ, so none asserts an exact number of rows."""
 
+import gc
 import re
 import sys
 
@@ -36,7 +37,7 @@ def problem(rows=13, tokens=TOKENS, width=32, depth=12):
         "ids": rng.integers(300, size=(rows, tokens)),
         "mask": np.arange(tokens) < lengths[:, None],
     }
-    params = {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()}
+    params = {name: rng.normal(0, 0.5 / width**0.5, shape) for name, shape in shapes.items()}
     return jax.tree.map(jnp.array, (params, batch | {"temperature": 0.9}))
 
 
@@ -105,9 +106,9 @@ def _size(tree):
     return sum(each.nbytes for each in jax.tree.leaves(tree))
 
 
-def _at_a_third(loss_fn, params, batch, **options):
+def _at_half(loss_fn, params, batch, **options):
     plain = jax.jit(jax.value_and_grad(loss_fn))
-    room = temporaries(plain, params, batch) // 3
+    room = temporaries(plain, params, batch) // 2
     planned = snugfit.jax.plan(
         loss_fn, params, batch, f"+{UNSEEN + _size(params) + room}", **options
     )
@@ -117,19 +118,19 @@ def _at_a_third(loss_fn, params, batch, **options):
 
 
 def test_uneven_padding_is_weighted_by_the_callers_count():
-    planned = _at_a_third(mean_loss, *problem(), count=count)
+    planned = _at_half(mean_loss, *problem(), count=count)
     assert 1 < planned.micro_batch_rows < 13
     assert not planned.rematerialises
     assert_same(planned(*problem(8)), jax.jit(jax.value_and_grad(mean_loss))(*problem(8)))
 
 
 def test_a_sum_is_added_up():
-    planned = _at_a_third(lambda *both: losses(*both).sum(), *problem(12, 2 * TOKENS, depth=2))
+    planned = _at_half(lambda *both: losses(*both).sum(), *problem(12, 2 * TOKENS, depth=2))
     assert planned.micro_batch_rows < 12
 
 
 def test_a_wrong_split_is_not_used_and_rematerialisation_steps_in():
-    planned = _at_a_third(mean_loss, *problem(depth=40))
+    planned = _at_half(mean_loss, *problem(depth=40))
     assert (planned.micro_batch_rows, planned.rematerialises) == (13, True)
 
 
@@ -174,6 +175,7 @@ def squared_loss(params, batch):
 
 
 def test_donated_bytes_count_once_and_those_still_on_the_host_are_added():
+    gc.collect()  # or what earlier tests left may be freed between two plans
     params, batch = linear(width=1024)
     arguments = params, ADAM.init(params), batch
     on_host, state_size = jax.tree.map(lambda x: np.array(x.copy()), arguments), 3 * _size(params)
@@ -202,6 +204,7 @@ def _ranking_loss(params, batch):
     ],
 )
 def test_a_refusal_gives_its_cause_and_a_limit_that_works(loss_fn, rows_of_room, cause):
+    gc.collect()
     params, batch = problem(32, depth=1)
     arguments = params, ADAM.init(params), batch
     room = temporaries(plain_step(loss_fn), *arguments) * rows_of_room // 32
@@ -213,9 +216,21 @@ def test_a_refusal_gives_its_cause_and_a_limit_that_works(loss_fn, rows_of_room,
 
 def test_shapes_alone_are_rematerialised_and_never_split():
     shapes = jax.eval_shape(lambda: problem(depth=40))
-    room = temporaries(jax.jit(jax.value_and_grad(mean_loss)), *shapes) // 3
+    room = temporaries(jax.jit(jax.value_and_grad(mean_loss)), *shapes) // 2
     planned = snugfit.jax.plan(mean_loss, *shapes, f"+{UNSEEN + room}", count=count)
     assert (planned.micro_batch_rows, planned.rematerialises) == (13, True)
+
+
+def test_a_candidate_that_the_compiler_refuses_does_not_fit(monkeypatch):
+    usual, (params, batch) = jax.stages.Lowered.compile, linear()
+
+    def compile_unless_whole(lowered):
+        if re.search("dot_general.*tensor<12x6x8x", lowered.as_text()):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+        return usual(lowered)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_unless_whole)
+    assert snugfit.jax.plan(squared_loss, params, batch).micro_batch_rows == 6
 
 
 def _probe(loss_fn, params, batch):
@@ -315,6 +330,7 @@ def test_rows_that_are_alike_prove_nothing():
         _probe(loss_fn, params, unpadded).split(loss_fn, count)
 
 
+@pytest.mark.skipif(not ON_A_CPU, reason="a callback needs the CPU backend")
 def test_rematerialisation_that_changes_the_gradients_is_refused():
     rng = np.random.default_rng(0)
 
@@ -383,10 +399,9 @@ def test_bad_input_is_refused_with_its_cause(change, message):
     "case",
     [
         "auto",
-        "explicit",
         *(
             pytest.param(each, marks=pytest.mark.thorough)
-            for each in ("mixed", "rematerialised", "replicated")
+            for each in ("explicit", "mixed", "rematerialised", "replicated")
         ),
     ],
 )

@@ -50,7 +50,7 @@ def check(params, state, batch, **options):
     plain = plain_step(loss_fn, has_aux=True)
     # One device holds far more than the others, and so decides.
     ballast = jax.device_put(np.ones(5_000_000, "float32"), jax.devices()[5])
-    limit = UNSEEN + ballast.nbytes + temporaries(plain, params, state, batch) // 2
+    limit = UNSEEN + ballast.nbytes + temporaries(plain, params, state, batch) * 2 // 3
     step = snugfit.jax.plan_step(
         loss_fn, ADAM, params, state, batch, limit, has_aux=True, **options
     )
