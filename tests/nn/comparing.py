@@ -1,7 +1,6 @@
 """A planned step beside the plain one."""
 
 import copy
-import math
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -9,54 +8,64 @@ from unittest import mock
 import torch
 
 import snugfit.nn
-from snugfit.nn import planner, plans
-from snugfit.nn.forecast import forecast
-from snugfit.nn.mix import OUTSIDE, Mix, Streamed, Update
-from snugfit.nn.search import Search
-from snugfit.nn.techniques import chunked_loss
-from snugfit.nn.tiers.host import Host
-from snugfit.nn.trees import tensors_in
+from snugfit.nn.running import cross_entropy
+from snugfit.nn.search import search
+from snugfit.nn.techniques.activation_offload import ActivationOffload
+from snugfit.nn.techniques.checkpointing import Checkpointing
+from snugfit.nn.techniques.chunked_loss import ChunkedLoss
+from snugfit.nn.techniques.gradient_offload import GradientOffload
+from snugfit.nn.techniques.micro_batches import MicroBatches
+from snugfit.nn.techniques.sliced_update import SlicedUpdate
+from snugfit.nn.techniques.state_offload import StateOffload
+from snugfit.nn.techniques.weight_streaming import WeightStreaming
+from snugfit.nn.training.trees import tensors_in
 
-BLOCKS = frozenset(range(20))
-SPLIT = {"rows": 3}
-CHUNKED = {"chunked_loss": True}
-CHECKPOINTED = {"checkpointed": BLOCKS}
-OFFLOADED = {"offloaded": BLOCKS | {OUTSIDE}}
-SLICED = {"update": Update.SLICED}
-EARLY = {"update": Update.IN_BACKWARD}
-STATE_AWAY = SLICED | {"state_offloaded": True}
-STREAMED = SLICED | {"streamed": Streamed.ALL}
-ALL_BUT_SPLIT = CHUNKED | CHECKPOINTED | OFFLOADED | STATE_AWAY | STREAMED | EARLY
-ALL_BUT_EARLY = ALL_BUT_SPLIT | SLICED | SPLIT
+
+def rows(count):
+    return {MicroBatches: MicroBatches(count)}
+
+
+# Each kind of technique with its setting. None stands for the one that saves the most.
+SPLIT = rows(3)
+CHUNKED = {ChunkedLoss: None}
+CHECKPOINTED = {Checkpointing: None}
+OFFLOADED = {ActivationOffload: None}
+SLICED = {SlicedUpdate: None}
+GRADIENTS_AWAY = SLICED | {GradientOffload: None}
+STATE_AWAY = SLICED | {StateOffload: None}
+STREAMED = SLICED | {WeightStreaming: None}
+FROZEN = {WeightStreaming: WeightStreaming(trainable=False)}
+UNSPLIT = CHUNKED | CHECKPOINTED | OFFLOADED | GRADIENTS_AWAY | STATE_AWAY | STREAMED
+ALL = UNSPLIT | SPLIT
 
 # After one step its momentum is the gradient itself.
 SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
 
 
 @contextmanager
-def forcing(techniques, *, on_host=False):
-    """The planner takes these techniques, as far as it finds them safe."""
+def forcing(techniques):
+    """The search takes these techniques, as far as they are allowed and pass their trial."""
+    predict = search.predict
 
-    def fastest(search, *_):
-        whole, mix = search._traces.setting.rows, Mix(**{"rows": math.inf} | techniques)
-        rows = min(mix.rows, whole) if search._freedom.splits else whole
-        return search._forecast(
-            mix._replace(
-                rows=rows,
-                chunked_loss=mix.chunked_loss and bool(search._traces.at(rows, chunked=True)),
-                state_offloaded=mix.state_offloaded and max(search._freedom.updates) > Update.WHOLE,
-                checkpointed=mix.checkpointed - search._traces.whole.unrepeatable,
-                update=min(mix.update, max(search._freedom.updates)),
-            )
+    def fastest(self, **_):
+        workload, strategy = self._workload, self._required
+        for kind in set(techniques) & {*self._by_block, *self._others}:
+            other = strategy.joined(techniques[kind] or kind.options(workload)[-1])
+            if self._tracer.at(workload.rows, other.rewrites):
+                strategy = other
+        strategy = strategy.only(
+            type(x) for x in strategy.techniques if x.suits(strategy, workload)
         )
+        return strategy, self.predict(strategy)
+
+    def never_plain(workload, trace, *others):
+        found = predict(workload, trace, *others)
+        return found if others else found._replace(worst=1e15)
 
     with (
-        mock.patch.object(Search, "fastest", fastest),
-        mock.patch.object(planner, "forecast", lambda *a: forecast(*a)._replace(worst=1e15)),
-        mock.patch.multiple(chunked_loss, _CHUNK_BYTES=0, _LEAST_ROWS=100),
-        mock.patch.object(
-            plans, "Disk", (lambda _: Host(torch.device("cpu"))) if on_host else plans.Disk
-        ),
+        mock.patch.object(search.Search, "fastest", fastest),
+        mock.patch.object(search, "predict", never_plain),
+        mock.patch.multiple(cross_entropy, _CHUNK_BYTES=0, _LEAST_ROWS=100),
     ):
         yield
 
@@ -89,14 +98,12 @@ def plain_step(model, optimizer, loss_fn, batch, max_grad_norm=None):
     return loss.detach()
 
 
-def assert_same_steps(
-    model, loss_fn, batches, techniques, make_optimizer=SGD, *, on_host=False, **options
-):
+def assert_same_steps(model, loss_fn, batches, techniques, make_optimizer=SGD, **options):
     """Returns the closed plan."""
     plain = copy.deepcopy(model)
     theirs, ours = make_optimizer(plain.parameters()), make_optimizer(model.parameters())
     with (
-        forcing(techniques, on_host=on_host),
+        forcing(techniques),
         snugfit.nn.plan(model, ours, loss_fn, batches[0], **options) as plan,
     ):
         for number, batch in enumerate(batches):
@@ -114,5 +121,14 @@ def assert_same_steps(
     return plan
 
 
-def mix_of(plan):
-    return plan._decision.mix
+def kinds_of(plan):
+    return plan._decision.strategy.kinds
+
+
+def rows_of(plan):
+    """In a micro-batch."""
+    return plan._decision.prediction.trace.rows
+
+
+def checkpointed_blocks(plan):
+    return (plan._decision.strategy.get(Checkpointing) or Checkpointing()).blocks

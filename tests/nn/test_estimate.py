@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import snugfit.nn
 from snugfit.cli.app import app
-from snugfit.nn.machine import Machine
+from snugfit.nn.devices.hardware import Hardware
 from tests.nn import comparing as c
 from tests.nn.models import own_loss, pairs, perceptron, squared_loss, text, transformer
 
@@ -75,7 +75,7 @@ def test_a_step_that_cannot_be_traced_is_scaled_even_where_activations_have_a_we
 def test_a_gpu_rounds_its_blocks():
     sizes = np.array([1, 513, 3 * 2**20 + 1, 11.5 * 2**20, 10.5 * 2**20])
     expected = [512, 1024, 3 * 2**20 + 512, 12 * 2**20, 10.5 * 2**20]
-    assert Machine.of("cuda").rounded(sizes).tolist() == expected
+    assert Hardware.of("cuda").rounded(sizes).tolist() == expected
 
 
 def _command(folder, *options):

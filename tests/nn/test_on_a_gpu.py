@@ -6,13 +6,12 @@ import pytest
 import torch
 
 import snugfit.nn
-from snugfit.nn.trees import map_tensors
+from snugfit.nn.training.trees import map_tensors
 from tests.nn import comparing as c
 from tests.nn.models import WORDS, Tagger, images, own_loss, tagging_loss, text, transformer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-FROZEN = {"streamed": c.Streamed.FROZEN}
 TRANSFORMERS = "gpt2", "llama", "distilbert", "resnet"
 
 
@@ -20,19 +19,19 @@ def _on_gpu(batch):
     return map_tensors(lambda each: each.to(DEVICE), batch)
 
 
-@pytest.mark.parametrize("techniques", [c.ALL_BUT_SPLIT, c.ALL_BUT_EARLY], ids=["whole", "split"])
+@pytest.mark.parametrize("techniques", [c.UNSPLIT, c.ALL], ids=["whole", "split"])
 @pytest.mark.parametrize(
     "name", ["tagger", *(pytest.param(name, marks=needs_a_gpu) for name in TRANSFORMERS)]
 )
 def test_the_same_update(monkeypatch, name, techniques):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    dropout = 0.0 if "rows" in techniques else 0.1
+    dropout = 0.0 if c.MicroBatches in techniques else 0.1
     model = (Tagger(dropout) if name == "tagger" else transformer(name, dropout)).to(DEVICE)
     if name == "tagger":
         model.layers[0].requires_grad_(False)
     batches = [_on_gpu((images if name == "resnet" else text)(seed)) for seed in (0, 1)]
     loss_fn = tagging_loss if name == "tagger" else own_loss
-    c.assert_same_steps(model, loss_fn, batches, techniques | FROZEN)
+    c.assert_same_steps(model, loss_fn, batches, techniques)
 
 
 @needs_a_gpu

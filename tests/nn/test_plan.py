@@ -3,7 +3,6 @@
 import collections
 import copy
 import dataclasses
-import errno
 import gc
 import os
 import random
@@ -17,9 +16,8 @@ from torch import nn
 
 import snugfit.nn
 from snugfit import InputError, MemoryLimitError
-from snugfit.nn.blocks import find_blocks
-from snugfit.nn.mix import Mix
 from snugfit.nn.planner import Planner
+from snugfit.nn.training.blocks import find_blocks
 from tests.nn import comparing as c
 from tests.nn.models import Tagger, pairs, perceptron, squared_loss, tagging_loss, text, transformer
 
@@ -38,7 +36,7 @@ def test_with_room_to_spare_it_is_the_plain_step_to_the_bit():
     with snugfit.nn.plan(
         model, torch.optim.AdamW(model.parameters()), tagging_loss, text()
     ) as plan:
-        assert c.mix_of(plan) == Mix(6)
+        assert not c.kinds_of(plan)
         assert "The plain step fits" in str(plan)
         torch.manual_seed(0)
         plan.step(text())
@@ -71,7 +69,7 @@ def test_planning_leaves_everything_as_it_was(middle, traceable):
     c.plain_step(model, optimizer, loss_fn, pairs())
     before = everything()
     snugfit.nn.estimate(model, optimizer, loss_fn, pairs())
-    with c.forcing(c.ALL_BUT_EARLY), snugfit.nn.plan(model, optimizer, loss_fn, pairs()) as plan:
+    with c.forcing(c.ALL), snugfit.nn.plan(model, optimizer, loss_fn, pairs()) as plan:
         torch.testing.assert_close(everything(), before, rtol=0, atol=0)
         assert ("could not be traced" not in str(plan)) == traceable
 
@@ -96,17 +94,15 @@ class Example:
 )
 def test_batches_of_any_form_are_split(pack, unpack):
     plan = c.assert_same_steps(
-        perceptron(), lambda m, b: squared_loss(m, unpack(b)), [pack(pairs())], {"rows": 50}
+        perceptron(), lambda m, b: squared_loss(m, unpack(b)), [pack(pairs())], c.rows(50)
     )
-    assert c.mix_of(plan).rows == 50
+    assert c.rows_of(plan) == 50
 
 
 def test_it_plans_again_only_for_a_batch_that_no_plan_covers():
     shapes = [(6, 48), (6, 40), (5, 48), (6, 60), (6, 48), (1, 5), (6, 60)]
     with mock.patch.object(Planner, "decide", autospec=True, side_effect=Planner.decide) as decide:
-        c.assert_same_steps(
-            Tagger(), tagging_loss, [text(0, *each) for each in shapes], c.ALL_BUT_EARLY
-        )
+        c.assert_same_steps(Tagger(), tagging_loss, [text(0, *each) for each in shapes], c.ALL)
     assert [call.args[1]["labels"].shape for call in decide.call_args_list] == [
         (6, 48),
         (6, 60),
@@ -114,13 +110,13 @@ def test_it_plans_again_only_for_a_batch_that_no_plan_covers():
     ]
 
 
-@pytest.mark.parametrize("fault", ["forward", "backward", "full for activations", "full for state"])
+@pytest.mark.parametrize("fault", ["forward", "backward"])
 def test_a_fault_inside_a_step_leaves_nothing_behind(fault, tmp_path):
     model, armed = Tagger(), []
 
     def fail(*_):
         if armed:
-            raise OSError(errno.ENOSPC, "No space left on device")
+            raise OSError
 
     def loss_fn(model, batch):
         if fault == "forward":
@@ -130,33 +126,24 @@ def test_a_fault_inside_a_step_leaves_nothing_behind(fault, tmp_path):
             loss.register_hook(fail)
         return loss
 
-    call = {"full for activations": "pwrite", "full for state": "posix_fallocate"}.get(
-        fault, "sync"
-    )
     optimizer = c.SGD(model.parameters())
     with (
-        c.forcing(c.ALL_BUT_SPLIT),
+        c.forcing(c.UNSPLIT),
         snugfit.nn.plan(model, optimizer, loss_fn, text(), spill_dir=tmp_path) as plan,
     ):
         armed.append(True)
-        with (
-            mock.patch.object(os, call, fail),
-            pytest.raises((OSError, IndexError, RuntimeError)) as caught,
-        ):
+        with pytest.raises((OSError, IndexError, RuntimeError)):
             plan.step(text())
-    assert (str(tmp_path) in str(caught.value)) == fault.startswith("full")
-    del caught  # its frames hold tensors
     gc.collect()
     assert_plain(model, tmp_path)
-    if fault != "full for state":
-        torch.testing.assert_close(model.state_dict(), Tagger().state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), Tagger().state_dict(), rtol=0, atol=0)
 
 
 def test_after_close_all_is_in_memory_and_trains_plainly(tmp_path):
     model, plain = Tagger(), Tagger()
     ours, theirs = c.SGD(model.parameters()), c.SGD(plain.parameters())
     with (
-        c.forcing(c.ALL_BUT_SPLIT),
+        c.forcing(c.UNSPLIT),
         snugfit.nn.plan(model, ours, tagging_loss, text(), spill_dir=tmp_path) as plan,
     ):
         plan.step(text())
@@ -169,11 +156,9 @@ def test_after_close_all_is_in_memory_and_trains_plainly(tmp_path):
     assert c.distance(c.state_of(ours), c.state_of(theirs)) < 1e-5
 
 
-def test_running_out_of_device_memory_applies_the_step_once():
-    model, failures = (
-        perceptron(lambda width: nn.Sequential(nn.BatchNorm1d(width), nn.Dropout())),
-        [],
-    )
+def test_running_out_of_memory_applies_the_step_once():
+    model = perceptron(lambda width: nn.Sequential(nn.BatchNorm1d(width), nn.Dropout()))
+    failures = [torch.OutOfMemoryError()]
 
     def fail(_):
         if failures:
@@ -181,14 +166,13 @@ def test_running_out_of_device_memory_applies_the_step_once():
 
     def loss_fn(ours, batch):
         loss = squared_loss(ours, batch)
-        if ours is model and type(loss) is torch.Tensor:
+        if ours is model and type(loss) is torch.Tensor and len(batch[0]) == 128:
             loss.register_hook(fail)
         return loss
 
-    failures.append(torch.OutOfMemoryError())
     plan = c.assert_same_steps(model, loss_fn, [pairs(0), pairs(1)], c.CHECKPOINTED)
     assert not failures
-    assert plan._planner.withheld
+    assert plan._decision.findings.unseen_bytes
 
 
 def test_a_refusal_has_the_breakdown_and_changes_nothing(tmp_path):

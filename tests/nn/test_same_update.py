@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import snugfit.nn
-from snugfit.nn.mix import Streamed, Update
 from tests.helpers import thorough
 from tests.nn import comparing as c
-from tests.nn.comparing import assert_same_steps, mix_of
+from tests.nn.comparing import assert_same_steps
 from tests.nn.models import (
     WORDS,
     Tagger,
@@ -27,32 +26,27 @@ from tests.nn.models import (
 )
 
 TEXTS, PAIRS = [text(0), text(1)], [pairs(0), pairs(1)]
-NAMES = "SPLIT CHUNKED CHECKPOINTED OFFLOADED SLICED EARLY STATE_AWAY STREAMED"
+NAMES = "SPLIT CHUNKED CHECKPOINTED OFFLOADED SLICED GRADIENTS_AWAY STATE_AWAY STREAMED"
 
 
 def assert_all_were_used(plan, techniques):
-    assert mix_of(plan)._asdict().items() >= techniques.items()
+    assert c.kinds_of(plan) == techniques.keys(), plan
 
 
-@pytest.mark.parametrize("name", [*NAMES.split(), "ALL_BUT_SPLIT", "ALL_BUT_EARLY"])
+@pytest.mark.parametrize("name", [*NAMES.split(), "UNSPLIT", "ALL"])
 def test_each_technique(name):
     techniques = getattr(c, name)
-    model = Tagger(dropout=0.0 if "rows" in techniques else 0.2)
+    model = Tagger(dropout=0.0 if c.MicroBatches in techniques else 0.2)
     assert_all_were_used(assert_same_steps(model, tagging_loss, TEXTS, techniques), techniques)
 
 
-@pytest.mark.parametrize("techniques", [c.ALL_BUT_SPLIT, c.ALL_BUT_EARLY], ids=["whole", "split"])
+@pytest.mark.parametrize("techniques", [c.UNSPLIT, c.ALL], ids=["whole", "split"])
 @pytest.mark.parametrize("name", ["gpt2", thorough("llama"), "t5", thorough("distilbert")])
 def test_the_mixes_on_transformers(name, techniques):
-    model = transformer(name, dropout=0.0 if "rows" in techniques else 0.1)
+    model = transformer(name, dropout=0.0 if c.MicroBatches in techniques else 0.1)
     if name == "t5":  # in float32, rounding flips a ReLU in the second step
         model.double()
     assert_all_were_used(assert_same_steps(model, own_loss, TEXTS, techniques), techniques)
-
-
-@pytest.mark.parametrize("name", ["OFFLOADED", "ALL_BUT_SPLIT", "ALL_BUT_EARLY"])
-def test_the_tier_of_a_gpu_on_the_cpu(name):
-    assert_same_steps(Tagger(), tagging_loss, TEXTS, getattr(c, name), on_host=True)
 
 
 def test_a_decoding_cache_is_not_filled_twice():
@@ -62,17 +56,15 @@ def test_a_decoding_cache_is_not_filled_twice():
 
 
 def test_a_model_that_cannot_be_traced_is_measured():
-    plan = assert_same_steps(transformer("mixtral"), own_loss, TEXTS, c.ALL_BUT_EARLY)
+    plan = assert_same_steps(transformer("mixtral"), own_loss, TEXTS, c.ALL)
     assert "could not be traced" in str(plan)
-    assert mix_of(plan).rows == 6  # its balancing loss couples the rows
+    assert c.rows_of(plan) == 6  # its balancing loss couples the rows
 
 
 def test_batch_norm_is_not_split_and_counts_each_batch_once():
-    plan = assert_same_steps(
-        transformer("resnet"), own_loss, [images(0), images(1)], c.ALL_BUT_EARLY
-    )
-    assert mix_of(plan).rows == 6
-    assert mix_of(plan).checkpointed >= {1, 2, 3, 4}
+    plan = assert_same_steps(transformer("resnet"), own_loss, [images(0), images(1)], c.ALL)
+    assert c.rows_of(plan) == 6
+    assert c.checkpointed_blocks(plan) >= {1, 2, 3, 4}
     assert "running_mean" in str(plan)
 
 
@@ -80,18 +72,15 @@ def test_a_buffer_that_shapes_the_output_is_replayed_as_it_was():
     model = perceptron(
         lambda width: nn.utils.parametrizations.spectral_norm(nn.Linear(width, width))
     )
-    assert_same_steps(model, squared_loss, PAIRS, c.CHECKPOINTED)
+    assert c.checkpointed_blocks(assert_same_steps(model, squared_loss, PAIRS, c.CHECKPOINTED))
 
 
 def test_a_block_that_changes_its_input_is_not_checkpointed():
     model = perceptron()
     model[1].insert(0, nn.Dropout(inplace=True))
     model[0][2] = nn.Identity()
-    assert mix_of(assert_same_steps(model, squared_loss, PAIRS, c.CHECKPOINTED)).checkpointed & {
-        0,
-        1,
-        2,
-    } == {0, 2}
+    plan = assert_same_steps(model, squared_loss, PAIRS, c.CHECKPOINTED)
+    assert c.checkpointed_blocks(plan) == {0, 2}
 
 
 def test_parts_without_labels_and_then_a_batch_without_any():
@@ -99,7 +88,7 @@ def test_parts_without_labels_and_then_a_batch_without_any():
     for batch, rows in zip(batches[1:], (slice(3), slice(3, 6), slice(6)), strict=True):
         batch["labels"][rows] = -100
     for techniques in (c.SPLIT, c.SPLIT | c.CHUNKED):
-        assert mix_of(assert_same_steps(Tagger(), tagging_loss, batches, techniques)).rows == 3
+        assert c.rows_of(assert_same_steps(Tagger(), tagging_loss, batches, techniques)) == 3
 
 
 def _each_token(model, batch):
@@ -163,7 +152,7 @@ def test_losses_as_people_write_them_when_padding_comes_later(loss_fn, splits, c
     }
     make = partial(c.SGD, lr=1e-4)
     plan = assert_same_steps(Tagger(), loss_fn, [even, text(0)], c.SPLIT | c.CHUNKED, make)
-    assert (mix_of(plan).rows == 3, mix_of(plan).chunked_loss) == (splits, chunks)
+    assert (c.rows_of(plan) == 3, c.ChunkedLoss in c.kinds_of(plan)) == (splits, chunks)
 
 
 def _contrastive(model, batch):
@@ -183,7 +172,7 @@ def _hardest_rows(model, batch):
 )
 def test_a_loss_whose_rows_interact_is_not_split(loss_fn):
     plan = assert_same_steps(perceptron(), loss_fn, PAIRS, c.SPLIT)
-    assert mix_of(plan).rows == 128
+    assert c.rows_of(plan) == 128
     assert "Micro-batches: not used" in str(plan)
 
 
@@ -196,7 +185,7 @@ def test_a_term_that_starts_at_nothing_is_not_overlooked(skips):
         return loss if is_skipped else loss + share * _contrastive(model, rows)
 
     batches = [(*pairs(), torch.tensor(share)) for share in (0.0, 0.5)]
-    assert mix_of(assert_same_steps(perceptron(), loss_fn, batches, c.SPLIT)).rows == 128
+    assert c.rows_of(assert_same_steps(perceptron(), loss_fn, batches, c.SPLIT)) == 128
 
 
 class _Switch(nn.Module):
@@ -215,7 +204,8 @@ def test_a_block_is_replayed_with_the_settings_and_the_generator_that_it_had():
         model[0][1].factor = 3.0
         return first + squared_loss(model, batch)
 
-    assert_same_steps(perceptron(_Switch), loss_fn, PAIRS, c.CHECKPOINTED)
+    plan = assert_same_steps(perceptron(_Switch), loss_fn, PAIRS, c.CHECKPOINTED)
+    assert c.checkpointed_blocks(plan)
 
 
 def test_state_that_is_finer_than_its_weight_stays_so():
@@ -231,13 +221,13 @@ def test_other_dropout_masks_are_owned_up_to_or_forbidden():
         snugfit.nn.plan(model, c.SGD(model.parameters()), tagging_loss, text()) as plan,
     ):
         assert "equal only in distribution" in str(plan)
-    assert mix_of(assert_same_steps(model, tagging_loss, TEXTS, c.SPLIT, same_masks=True)).rows == 6
+    assert c.rows_of(assert_same_steps(model, tagging_loss, TEXTS, c.SPLIT, same_masks=True)) == 6
 
 
-@pytest.mark.parametrize("techniques", [c.ALL_BUT_SPLIT, c.ALL_BUT_EARLY], ids=["whole", "split"])
+@pytest.mark.parametrize("techniques", [c.UNSPLIT, c.ALL], ids=["whole", "split"])
 def test_clipping_is_by_the_global_norm(techniques):
     plan = assert_same_steps(Tagger(), tagging_loss, TEXTS, techniques, max_grad_norm=0.05)
-    assert mix_of(plan).update == Update.SLICED
+    assert_all_were_used(plan, techniques)
 
 
 def _adafactor_of_transformers(weights):
@@ -262,10 +252,10 @@ def _adafactor_of_transformers(weights):
         ),
     ],
 )
-def test_optimizers_in_slices_inside_backward_with_their_state_on_disk(make):
+def test_optimizers_in_slices_with_their_gradients_and_state_on_disk(make):
     model = nn.Sequential(nn.Linear(256, 4200), nn.Tanh(), nn.Linear(4200, 256))
-    plan = assert_same_steps(model, squared_loss, PAIRS, c.STATE_AWAY | c.EARLY, make)
-    assert mix_of(plan).update == Update.IN_BACKWARD
+    plan = assert_same_steps(model, squared_loss, PAIRS, c.STATE_AWAY | c.GRADIENTS_AWAY, make)
+    assert c.GradientOffload in c.kinds_of(plan)
 
 
 class _Normalised(torch.optim.SGD):
@@ -276,7 +266,9 @@ class _Normalised(torch.optim.SGD):
 
 def test_an_unknown_optimizer_steps_whole():
     make = partial(_Normalised, lr=1, momentum=0.9)
-    plan = assert_same_steps(perceptron(), squared_loss, PAIRS, c.EARLY | c.CHECKPOINTED, make)
+    plan = assert_same_steps(
+        perceptron(), squared_loss, PAIRS, c.GRADIENTS_AWAY | c.CHECKPOINTED, make
+    )
     assert "_Normalised is not known" in str(plan)
 
 
@@ -291,7 +283,7 @@ def test_groups_a_scheduler_and_a_resumed_state(tmp_path):
         c.plain_step(*plain[:2], squared_loss, pairs(seed))
         plain[2].step()
     for each, seeds in ((planned, (0, 1)), (resumed, (2, 3))):
-        with c.forcing(c.ALL_BUT_SPLIT), snugfit.nn.plan(*each[:2], squared_loss, pairs()) as plan:
+        with c.forcing(c.UNSPLIT), snugfit.nn.plan(*each[:2], squared_loss, pairs()) as plan:
             if each is resumed:
                 for part, state in zip(each, torch.load(tmp_path / "saved"), strict=True):
                     part.load_state_dict(state)
@@ -310,7 +302,7 @@ def test_lora_on_frozen_weights_from_a_file(tmp_path):
     config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
     model = peft.get_peft_model(type(base).from_pretrained(tmp_path), config).train()
     model.base_model.model.lm_head.weight.data[::2] *= 2  # these pages are no longer the file's
-    techniques = c.ALL_BUT_EARLY | {"streamed": Streamed.FROZEN}
+    techniques = c.SPLIT | c.CHUNKED | c.CHECKPOINTED | c.OFFLOADED | c.SLICED | c.FROZEN
     assert_all_were_used(assert_same_steps(model, own_loss, TEXTS, techniques), techniques)
 
 
@@ -323,7 +315,7 @@ def test_mixed_precision_matches_autocast(precision):
     )
     theirs, ours = c.SGD(plain.parameters()), c.SGD(model.parameters())
     with (
-        c.forcing(c.ALL_BUT_EARLY | {"rows": 2}),
+        c.forcing(c.ALL | c.rows(2)),
         snugfit.nn.plan(model, ours, tagging_loss, batch, precision=precision) as plan,
     ):
         plan.step(batch)
@@ -357,6 +349,8 @@ def test_a_float16_step_that_overflows_is_skipped():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
 def test_compiled_blocks_under_checkpointing_and_offload():
     with torch.compiler.set_stance(force_backend="aot_eager"):  # which needs no C++ compiler
-        techniques = c.OFFLOADED | {"checkpointed": frozenset({1})}
-        assert_same_steps(perceptron(nn.LayerNorm), squared_loss, PAIRS, techniques, compile=True)
+        techniques = c.OFFLOADED | {c.Checkpointing: c.Checkpointing(frozenset({1}))}
+        model = perceptron(nn.LayerNorm)
+        plan = assert_same_steps(model, squared_loss, PAIRS, techniques, compile=True)
+    assert_all_were_used(plan, techniques)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import snugfit.nn
-from tests.nn.comparing import ALL_BUT_EARLY, CHECKPOINTED, SPLIT, forcing
+from tests.nn.comparing import ALL, CHECKPOINTED, SPLIT, forcing
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::lightning_fabric")
 
@@ -59,7 +59,7 @@ def _hugging_face(folder, techniques, resume=False, **options):
 def test_hugging_faces_trainer_logs_and_resumes_as_without_a_limit(tmp_path, capsys, options):
     logs, weights = _hugging_face(tmp_path / "plain", None, **options)
     for resume in (False, True):
-        found = _hugging_face(tmp_path, ALL_BUT_EARLY, resume, **options)
+        found = _hugging_face(tmp_path, ALL, resume, **options)
         assert found[0] == pytest.approx(logs, rel=1e-5)
         torch.testing.assert_close(found[1], weights, atol=1e-6, rtol=1e-5)
     told = capsys.readouterr().err
@@ -136,12 +136,12 @@ def _lightning(folder, kind, techniques, resume=False, **options):
 )
 def test_lightning_logs_and_resumes_as_without_a_limit(tmp_path, capsys, kind, options, words):
     plain = _lightning(tmp_path / "plain", kind, None, **options)
-    limited = _lightning(tmp_path, kind, ALL_BUT_EARLY, **options)
+    limited = _lightning(tmp_path, kind, ALL, **options)
     assert words in capsys.readouterr().err
     assert limited.seen == [pytest.approx(each, rel=1e-5) for each in plain.seen]
     assert limited.more["MulticlassRecall"].tp.equal(plain.more["MulticlassRecall"].tp)
     assert limited.more["MulticlassRecall"].fn.equal(plain.more["MulticlassRecall"].fn)
-    for module in (limited, _lightning(tmp_path, kind, ALL_BUT_EARLY, True, **options)):
+    for module in (limited, _lightning(tmp_path, kind, ALL, True, **options)):
         torch.testing.assert_close(module.state_dict(), plain.state_dict(), atol=1e-5, rtol=1e-5)
 
 

@@ -14,7 +14,7 @@ from benchmarks import process
 from snugfit.memory import heap
 from snugfit.nn.watching.account import Account
 from snugfit.nn.watching.keepers import Hunts
-from tests.nn.comparing import ALL_BUT_EARLY, forcing
+from tests.nn.comparing import ALL, forcing
 
 SCRIPT = Path(__file__).with_name("faulty_loop.py")
 
@@ -220,7 +220,7 @@ def test_a_dip_in_memory_does_not_put_the_blame_on_a_small_list():
 def test_it_watches_a_plan():
     (model, optimizer), batch = _small(), torch.ones(8, 64)
     with (
-        forcing(ALL_BUT_EARLY),
+        forcing(ALL),
         snugfit.nn.watch() as watch,
         snugfit.nn.plan(model, optimizer, lambda m, x: m(x).square().mean(), batch) as plan,
     ):

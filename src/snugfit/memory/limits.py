@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from dataclasses import dataclass
 
 import humanfriendly
@@ -34,13 +35,19 @@ class Limit:
     def parse(cls, setting: LimitSetting) -> "Limit":
         text = str(setting).strip().lower()
         if text == "auto":
-            extra = int(AUTO_SHARE * meter.available())
+            extra = int(AUTO_SHARE * meter.available()) // _processes_on_this_host()
         elif text.startswith("+"):
             extra = parse_size(text[1:], "The memory limit")
         else:
             return cls(parse_size(setting, "The memory limit"))
         held = meter.resident()
         return cls(held + extra, held, text == "auto")
+
+
+def _processes_on_this_host() -> int:
+    """As torchrun or MPI started them."""
+    names = "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"
+    return max(1, *(int(os.environ.get(name) or 1) for name in names))
 
 
 def ceiling_of(setting: LimitSetting, held: int, spare: int) -> int:

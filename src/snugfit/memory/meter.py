@@ -14,10 +14,10 @@ import psutil
 _STATUS = Path("/proc/self/status")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
-# The controller's name in /proc/self/cgroup (empty in cgroup v2), then its limit and usage
-# files, then the entries of memory.stat that count page cache, which the kernel can take back.
+# The controller's name in /proc/self/cgroup (empty in cgroup v2), then its files of limits and
+# of usage, then the entries of memory.stat that count page cache, which the kernel can take back.
 _CGROUP_FILES = {
-    "": ("memory.max", "memory.current", r"(?:in)?active_file"),
+    "": ("memory.max memory.high", "memory.current", r"(?:in)?active_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", r"total_(?:in)?active_file"),
 }
 
@@ -27,6 +27,13 @@ def resident() -> int:
 
 
 _process = functools.cache(psutil.Process)
+
+
+def unshared(pid: int | None) -> int:
+    """What another process holds for itself alone. 0 if it has ended."""
+    with suppress(psutil.Error):
+        return int(psutil.Process(pid).memory_full_info().uss)
+    return 0
 
 
 def peak() -> int:
@@ -56,12 +63,13 @@ def _container_headrooms() -> list[int]:
         _, controller, path = line.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
-        limit_file, usage_file, cache_entries = _CGROUP_FILES[controller]
+        limit_files, usage_file, cache_entries = _CGROUP_FILES[controller]
         # Any ancestor may hold the limit, and a container may see only its own group, as root.
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
             folder = _CGROUP_ROOT / controller / ancestor
-            if (limit := _read(folder / limit_file)).isdigit():
+            limits = (_read(folder / name) for name in limit_files.split())
+            for limit in filter(str.isdigit, limits):
                 stat = _read(folder / "memory.stat")
                 cache = sum(map(int, re.findall(rf"^{cache_entries} (\d+)", stat, re.MULTILINE)))
                 usage = int(_read(folder / usage_file) or resident())

@@ -9,14 +9,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from snugfit.errors import InputError
-from snugfit.nn.batches import batch_bytes, refuse_a_loader
-from snugfit.nn.explanation import name_of, table
-from snugfit.nn.forecast import Forecast, forecast
-from snugfit.nn.ledger import Kind
-from snugfit.nn.mix import Mix
-from snugfit.nn.traces import Traces
+from snugfit.nn.costs.model import Prediction, predict
+from snugfit.nn.costs.timeline import Kind, Timeline
+from snugfit.nn.costs.workload import Workload
+from snugfit.nn.search.explanation import name_of, table
 from snugfit.nn.tracing.trace import NEVER
-from snugfit.nn.training import LossFunction, Training
+from snugfit.nn.tracing.tracer import Tracer
+from snugfit.nn.training.batches import batch_bytes, refuse_a_loader
+from snugfit.nn.training.training import LossFunction, Training
 
 _SHOWN_MODULES = 8
 
@@ -65,40 +65,42 @@ def estimate(
     """The model may be on the meta device, and `device` may be "cuda" where there is none."""
     refuse_a_loader(batch)
     training = Training(model, optimizer, loss_fn, precision)
-    return estimate_from(
-        Traces(training, batch, device_type(training, device), lambda: None), training, batch
+    return estimate_of(Workload.of(Tracer(training, batch, _device_type(training, device))), batch)
+
+
+def _device_type(training: Training, asked: str | None) -> str:
+    own, kind = (
+        str(each).partition(":")[0].replace("meta", "cpu")
+        for each in (training.device, asked or training.device)
     )
-
-
-def device_type(training: Training, asked: str | None) -> str:
-    kind = str(asked or training.device).partition(":")[0].replace("meta", "cpu")
-    if kind not in ("cpu", "cuda") or (kind, training.device.type) == ("cpu", "cuda"):
+    if kind not in (own, "cuda"):
         raise InputError(
             f'The device is "{asked}". Use "cuda", or "cpu" for a model that is not on a GPU.'
         )
     return kind
 
 
-def estimate_from(traces: Traces, training: Training, batch: Any) -> Estimate:
-    plain = forecast(traces.setting, traces.whole, Mix(traces.setting.rows))
+def estimate_of(workload: Workload, batch: Any) -> Estimate:
+    plain, training = predict(workload, workload.trace), workload.training
     sizes = plain.at_the_peak()
     sizes[Kind.WEIGHTS] += sum(buffer.nbytes for buffer in training.model.buffers())
     sizes[Kind.ACTIVATIONS] += batch_bytes(batch)
     return Estimate(
         **{kind.name.lower(): size for kind, size in sizes.items()},
-        by_module=_by_module(plain, training),
+        by_module=_by_module(plain, workload),
     )
 
 
-def _by_module(plain: Forecast, training: Training) -> dict[str, int]:
-    ledger, moment, sizes = plain.ledger, plain.moment, Counter[str]()
-    trace, storages = ledger.trace, ledger.trace.storages
+def _by_module(plain: Prediction, workload: Workload) -> dict[str, int]:
+    training, moment, sizes = workload.training, plain.moment, Counter[str]()
+    trace, storages = plain.trace, plain.trace.storages
+    died = Timeline(workload, trace).last_uses()
     graded = trace.weights["ready"] != NEVER
     of_weights = trace.weights["size"] * (1 + (graded & (trace.weights["ready"] <= moment)))
-    of_weights += ledger.setting.optimizer.state * graded
+    of_weights += workload.optimizer.state * graded
     for (name, _), size in zip(training.model.named_parameters(), of_weights, strict=False):
         sizes[name.rpartition(".")[0]] += int(size)
-    alive = (storages["born"] <= min(moment, trace.backward_start - 1)) & (moment <= ledger.died)
+    alive = (storages["born"] <= min(moment, trace.backward_start - 1)) & (moment <= died)
     activations = np.bincount(storages["module"], storages["size"] * alive, len(trace.modules))
     sizes.update(dict(zip(trace.modules, activations.astype(int).tolist(), strict=True)))
     by_block = Counter[str]()

@@ -2,27 +2,23 @@
 
 import bisect
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from snugfit.memory.limits import MB
-from snugfit.nn.batches import batch_bytes
-from snugfit.nn.estimation import Estimate, estimate_from
-from snugfit.nn.explanation import explain, refusal
-from snugfit.nn.forecast import Forecast, forecast
-from snugfit.nn.freedom import Freedom
-from snugfit.nn.integrations.hugging_face import without_decoding_cache
-from snugfit.nn.mix import Mix
-from snugfit.nn.planner import Planner
-from snugfit.nn.search import Search
-from snugfit.nn.techniques.micro_batches import Rule
-from snugfit.nn.traces import Traces
-from snugfit.nn.training import Training
+from snugfit.nn.costs.model import Prediction, predict
+from snugfit.nn.costs.workload import Workload
+from snugfit.nn.estimation import Estimate, estimate_of
+from snugfit.nn.search.constraints import Budget, Findings, static_obstacles
+from snugfit.nn.search.explanation import explain, refusal
+from snugfit.nn.search.search import Search, decide
+from snugfit.nn.techniques.micro_batches import MicroBatches
+from snugfit.nn.tracing.tracer import Tracer
+from snugfit.nn.training.batches import batch_bytes
+from snugfit.nn.training.training import Training
 
-_HELD_BESIDE = {"cpu": 400 * MB, "cuda": 600 * MB}  # Python and its imports; the driver's context
+# Python and its imports, or the driver's context and cuBLAS's workspaces.
+_HELD_BESIDE = {"cpu": 400 * MB, "cuda": 660 * MB}
 _MOST_ROWS = 2**20
 
 
@@ -35,50 +31,33 @@ class Outlook(NamedTuple):
     largest_unsplit_batch: int
 
 
-@dataclass(frozen=True)
-class _Elsewhere:
-    device_type: str
-    ceiling: int
-
-    def held(self) -> int:
-        return _HELD_BESIDE[self.device_type]
-
-    peak = held
-
-    def share_of(self, tensors: Iterable[Tensor]) -> int:
-        return 0
-
-    def slow_bytes(self) -> float:
-        return math.inf
-
-
 def outlook(training: Training, batch: Any, device_type: str, ceiling: int) -> Outlook:
-    """The model has no weights to run a proof with, so a split is taken to be safe."""
-    rule = Rule(is_mean=True, form=None)
-    planner = Planner(training, _Elsewhere(device_type, ceiling), lambda *_: rule, rule)
-    with without_decoding_cache(training.model):
-        traces = Traces(training, batch, device_type, lambda: None)
-        decision = planner.decide(batch, traces)
-        room, unsplit = (
-            planner.room_beside(decision.base, traces),
-            Freedom.of(training, traces, math.inf),
-        )
-        unsplit.forbid_splits("the question is how far the rest go")
+    """The model has no weights to run a trial with, so every technique is taken to pass it."""
+    workload = Workload.of(tracer := Tracer(training, batch, device_type))
+    held, hardware, row = (
+        _HELD_BESIDE[device_type],
+        workload.hardware,
+        batch_bytes(batch) / workload.rows,
+    )
+    spare = hardware.margin + 2 * batch_bytes(batch)
+    budget = Budget(ceiling, held, held + hardware.runtime_bytes, spare, math.inf)
+    findings = Findings(dropped=static_obstacles(workload))
+    decision = decide(tracer, workload, findings, lambda: budget)
+    unsplit = findings.dropping({MicroBatches: "the question is how far the rest go"})
 
-        row = batch_bytes(batch) / traces.setting.rows
+    def largest(step: Callable[[Workload], Prediction]) -> int:
+        def overflows(rows: int) -> bool:
+            prediction = step(workload._replace(trace=tracer.whole.scaled(rows)))
+            return budget.limit_for(prediction) + rows * row > ceiling
 
-        def plain(rows: int) -> Forecast:
-            return forecast(traces.for_rows(rows).setting, traces.whole.scaled(rows), Mix(rows))
+        return bisect.bisect(range(1, _MOST_ROWS), False, key=overflows)
 
-        def smallest(rows: int) -> Forecast:
-            return Search(traces.for_rows(rows), unsplit).smallest()
-
-        def largest(step: Callable[[int], Forecast]) -> int:
-            return bisect.bisect(
-                range(1, _MOST_ROWS), False, key=lambda n: step(n).worst + n * row > room
-            )
-
-        batches = largest(plain), largest(smallest)
-    words = (refusal if decision.needed else explain)(decision, training, ceiling)
-    estimate, peak = estimate_from(traces, training, batch), decision.needed or decision.peak
-    return Outlook(estimate, not decision.needed, peak, str(words), batches[0], max(batches))
+    plain = largest(lambda each: predict(each, each.trace))
+    smallest = largest(lambda each: Search(tracer, each, unsplit, budget).smallest()[1])
+    words = (
+        refusal(decision, ceiling, "memory limit")
+        if decision.needed
+        else explain(decision, ceiling)
+    )
+    estimate, peak = estimate_of(workload, batch), decision.needed or decision.peak
+    return Outlook(estimate, not decision.needed, peak, str(words), plain, max(plain, smallest))

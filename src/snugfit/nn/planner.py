@@ -1,197 +1,140 @@
-"""From a batch and a limit to a mix that fits, or to the limit that one would."""
+"""From a batch and a device to a decision that has been searched for, agreed on and proven."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from snugfit.errors import MemoryLimitError
-from snugfit.memory import meter
 from snugfit.memory.limits import MB, format_size
-from snugfit.nn.batches import batch_bytes
-from snugfit.nn.decision import Decision
-from snugfit.nn.forecast import forecast
-from snugfit.nn.freedom import Freedom
-from snugfit.nn.mix import PLAIN, Mix, Update
-from snugfit.nn.room import Room
-from snugfit.nn.search import Search
-from snugfit.nn.techniques import fusion, split_proof
-from snugfit.nn.techniques.micro_batches import Rule
-from snugfit.nn.traces import Traces
-from snugfit.nn.tracing.trace import Trace
-from snugfit.nn.training import Training
-from snugfit.nn.trees import tensors_in
+from snugfit.nn import internals
+from snugfit.nn.costs.workload import Workload
+from snugfit.nn.running.fusion import COMPILER_BYTES
+from snugfit.nn.running.runner import Runner
+from snugfit.nn.search.constraints import Budget, Findings, Verdict, static_obstacles
+from snugfit.nn.search.decision import Decision
+from snugfit.nn.search.search import decide
+from snugfit.nn.techniques.micro_batches import MicroBatches
+from snugfit.nn.techniques.registry import TECHNIQUES
+from snugfit.nn.techniques.strategy import Kind, Strategy
+from snugfit.nn.tracing.tracer import Tracer
+from snugfit.nn.training.batches import batch_bytes
+from snugfit.nn.training.trees import tensors_in
+from snugfit.nn.verification import NoTrialError, Verifier
 
-_MARGIN, _MARGIN_SHARE, _MARGIN_SHARE_IF_MEASURED = 20 * MB, 0.02, 0.12
-_RUN_TO_RUN = 12 * MB
-_MOST_GUESSES = 2  # that are confirmed by a trace each
-_PROOF_ROWS, _PROOF_SECONDS = (8, 5, 3), 0.75  # more than two rows, if they take no longer
-_SHORTFALL_SHARE = 0.1  # of a plan that ran out of memory
-
-Prove = Callable[[Any, Trace, str | None, int], Rule | str]  # a batch, its trace, a head, rows
+_RUN_TO_RUN = 0.6  # of the margin: by how much a next run may hold more
+_LEFT_AFTER_A_TRIAL, _LEFT_AFTER_A_STEP = 1 / 2, 1 / 8  # of what libraries take in a first step
 
 
-@dataclass
 class Planner:
-    training: Training
-    room: Room
-    prove: Prove
-    # What the plans and steps so far have settled or shown.
-    split: Rule | str | None = None  # how a batch may be split, or why not
-    last: Decision | None = None
-    has_stepped: bool = False
-    withheld: int = 0  # of the limit
-    _shortfalls: int = 0
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._training, self._device = runner, runner.training, runner.device
+        self._runtime, self._left = runner.device.hardware.runtime_bytes, 1.0
+        self._compiler = COMPILER_BYTES * runner.training.compile
 
-    def decide(self, batch: Any, traces: Traces | None = None) -> Decision:
-        traces = traces or Traces(self.training, batch, self.room.device_type, self._check)
-        whole, freedom, team = traces.setting.rows, self._freedom(traces), self.training.team
-        plain, search = forecast(traces.setting, traces.whole, Mix(whole)), Search(traces, freedom)
-        may_stay_plain = team.may_be_plain and (not self.last or self.last.is_plain)
-        next_batch = 2 * batch_bytes(batch)  # `prefetch` may hold it, and the rows it is made of
-        runtime = (
-            traces.setting.machine.runtime_bytes + fusion.COMPILER_BYTES * self.training.compile
-        )
-        runtime //= 8 if self.has_stepped else 1
-        to_come, base, guesses, for_proof = runtime, 0, 0, 0
+    def decide(self, batch: Any, findings: Findings) -> tuple[Decision, Findings]:
+        """Also returns the `findings`, with what trials have added to them."""
+        device, group, peak = self._device, self._training.group, self._device.peak()
+        tracer = Tracer(self._training, batch, device.place.type, self._check_tracing)
+        workload, held, left = Workload.of(tracer), device.held(), self._left
+
+        def measure() -> Budget:
+            """A trial may offload what has passed the limit, but that does not undo it."""
+            budget = self.budget(workload, batch, findings)
+            return budget._replace(held=max(held, budget.held))
+
+        obstacles = self._obstacles(workload)  # which hold only for this batch and this limit
+        # Without a rule for parts of a batch, a sum over processes would turn into their mean.
+        agreed = Strategy().joined(*[MicroBatches()] * (group.size > 1))
+        is_past_the_limit, for_trials = any(group.gather(held > device.ceiling())), 0
         while True:
-            now, apart = self._measure()
-            base = max(base, apart + to_come)
-            room = self.room_beside(base + next_batch, traces) * (now <= self.room.ceiling)
-            stays_plain = may_stay_plain and plain.worst <= room and freedom.floor == PLAIN
-            found = plain if stays_plain else search.fastest(room, base)
-            chosen = found or search.smallest()
-            if traces.confirm(chosen.mix.rows, chunked=chosen.mix.chunked_loss):
-                guesses += 1
-                freedom.guesses = guesses < _MOST_GUESSES
-            elif self._agrees(chosen.mix, whole, freedom):
-                needs_rule = self._needs_rule(chosen.mix, whole, freedom)
-                if self.split is not None or not needs_rule:
+            now = findings.dropping(obstacles).requiring(agreed)
+            strategy = (decision := decide(tracer, workload, now, measure)).strategy
+            # The stages of a pipeline share only their micro-batches.
+            shared = group.gather(strategy.only([MicroBatches]) if group.is_pipeline else strategy)
+            if len(set(shared)) > 1:
+                agreed = agreed.joined(*(each for one in shared for each in one.techniques))
+                if any(group.gather(now.requiring(agreed) != now)):
+                    continue
+            # A refusal needs a trial only for its advice, and exact techniques do not change that.
+            needed = max(group.gather(decision.needed or 0))
+            strategy = strategy.only(k for k in strategy.kinds if not (needed and k.is_exact))
+            if not any(group.gather(bool(unproven := findings.unproven(strategy)))):
+                break
+            verifier = Verifier(self._runner, workload, strategy, now, measure)
+            try:
+                if is_past_the_limit:
+                    verdict, for_trials = verifier.verify_past_the_limit(batch, needed)
+                else:
+                    verdict = verifier.verify(batch)
+                self._left = min(self._left, _LEFT_AFTER_A_TRIAL)
+            except NoTrialError as error:
+                if error.limit and MicroBatches in unproven & agreed.kinds:
+                    needed = max(needed, error.limit)
                     break
-                freedom.floor = PLAIN
-                for_proof = self._prove(batch, traces, freedom, now, to_come + next_batch)
-                to_come //= 2 if self.split else 1  # the proof has loaded the rest
-        for_step = apart + runtime + next_batch + _MARGIN + int(chosen.worst * _headroom(traces))
-        # Without the proof, a sum over processes would turn into their mean.
-        is_unproven = team.splits_rows and for_proof > 0 and self.split is None
-        for_proof *= needs_rule or is_unproven
-        needed = 0 if found and not is_unproven else self._advice(now, max(for_step, for_proof))
-        return Decision(
-            chosen,
-            plain,
-            base,
-            now,
-            head=traces.whole.head if chosen.mix.chunked_loss else None,
-            rule=self.split if needs_rule and isinstance(self.split, Rule) else None,
-            obstacles=freedom.obstacles,
-            is_measured=traces.is_real,
-            needed=max(team.gather(needed)) or None,
-        )
+                obstacles |= {each: str(error) for each in unproven if not each.is_exact}
+                verdict = Verdict({each: None for each in unproven if each.is_exact}, {})
+            findings = findings.adding(verdict, strategy)
+        if needed:  # a next run starts without what the trials have loaded
+            needed = max(needed, for_trials) + int((left - self._left) * self._runtime)
+            decision = decision._replace(needed=max(group.gather(self._advice(needed, held, peak))))
+        return decision, findings
 
-    def proven_split(self, batch: Any, traces: Traces) -> Rule | str:
-        """How the batch may be split, or why not, whether or not a plan would split it."""
-        if (freedom := self._freedom(traces)).splits:
-            spare = traces.setting.machine.runtime_bytes
-            self._prove(batch, traces, freedom, self.room.held(), spare)
-        return freedom.split_obstacle or self.split or ""
+    def try_all(self, workload: Workload, batch: Any) -> Findings:
+        """Trials of all that is not exact, whether or not a search would choose it."""
+        findings = Findings(dropped=self._obstacles(workload))
+        measure = functools.partial(self.budget, workload, batch, findings)
+        tried = [each for each in TECHNIQUES if each.acts_on_passes and not each.is_exact]
+        fullest = Strategy().joined(*(x for kind in tried for x in kind.options(workload)[-1:]))
+        fullest = fullest.joined(MicroBatches())
+        for kinds in ({each for each in tried if not each.rewrites_pass}, set(tried)):
+            while left := findings.unproven(strategy := fullest.only(kinds - {*findings.dropped})):
+                try:
+                    verifier = Verifier(self._runner, workload, strategy, findings, measure)
+                    verdict = verifier.verify(batch)
+                except NoTrialError as error:
+                    verdict = Verdict({}, dict.fromkeys(left, str(error)))
+                findings = findings.adding(verdict, strategy)
+        return findings.dropping(dict.fromkeys({*tried} - fullest.kinds, "it does not apply"))
 
-    def room_beside(self, base: int, traces: Traces) -> float:
-        return (self.room.ceiling - base - _MARGIN - self.withheld) / _headroom(traces)
-
-    def ran_out_of_memory(self, decision: Decision) -> None:
-        """The next plan is smaller than this one, and later ones leave that much more room."""
-        self._shortfalls += (shortfall := int(_SHORTFALL_SHARE * decision.chosen.likely))
-        self.withheld = self.room.ceiling - decision.base - int(decision.chosen.likely) + shortfall
+    def budget(self, workload: Workload, batch: Any, findings: Findings) -> Budget:
+        training, device, held = self._training, self._device, self._device.held()
+        weights, tensors = training.weights(), training.named_tensors()
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        state = tensors_in(list(training.optimizer.state.values()))
+        priced = list(map(internals.local_shard, [*weights, *gradients, *state]))
+        base = held - device.share_of(priced) + int(self._left * self._runtime) + self._compiler
+        buffers = list(training.model.buffers())
+        base += sum(each.nbytes for each in buffers if each.device != device.place)
+        spare = workload.hardware.margin + findings.unseen_bytes + device.held_by_others()
+        spare += 2 * batch_bytes(batch)  # `prefetch` may hold the next, and the rows it is made of
+        spare += sum(tensors[name].nbytes for name in workload.trace.changed)  # to start again
+        tier = device.tier.share_of([*priced, *self._runner.stored_gradients()])
+        return Budget(device.ceiling(), held, base, spare, device.tier.free_bytes() + tier)
 
     def stepped(self) -> None:
-        self.has_stepped, self.withheld = True, self._shortfalls
+        self._left, self._compiler = _LEFT_AFTER_A_STEP, self._compiler // 8
 
-    def _freedom(self, traces: Traces) -> Freedom:
-        taken = self.last.chosen.ledger.spilled if self.last and self.has_stepped else 0
-        freedom = Freedom.of(self.training, traces, self.room.slow_bytes() + taken)
-        if isinstance(self.split, str):
-            freedom.forbid_splits(self.split)
-        for obstacle in filter(None, self.training.team.gather(freedom.split_obstacle)):
-            freedom.forbid_splits(obstacle)
-        if self.last and self.last.mix.state_offloaded:  # moving it back would cost more
-            freedom.state_is_away, freedom.updates = True, freedom.updates[1:] or [Update.SLICED]
-        return freedom
+    def _obstacles(self, workload: Workload) -> dict[Kind, str]:
+        found = self._training.group.gather(static_obstacles(workload))
+        return functools.reduce(dict.__or__, reversed(found))
 
-    def _needs_rule(self, mix: Mix, whole: int, freedom: Freedom) -> bool:
-        team = self.training.team
-        return any(team.gather(mix.rows < whole)) or (team.splits_rows and freedom.splits)
-
-    def _agrees(self, mix: Mix, whole: int, freedom: Freedom) -> bool:
-        """Whether all processes have this mix. If not, each is to take up the others' too."""
-        team = self.training.team
-        mixes = team.gather(
-            team.common_part(mix if mix.rows < whole else mix._replace(rows=PLAIN.rows))
-        )
-        joined = functools.reduce(Mix.joined, mixes)
-        if len(set(mixes)) == 1 or joined.joined(freedom.floor) == freedom.floor:
-            return True
-        freedom.floor = joined.joined(freedom.floor)
-        return False
-
-    def _measure(self) -> tuple[int, int]:
-        """What is held now, and what of that is not in a forecast."""
-        weights, now = self.training.weights(), self.room.held()
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        state = tensors_in(list(self.training.optimizer.state.values()))
-        local = (getattr(each, "_local_tensor", each) for each in (*weights, *gradients, *state))
-        return now, now - self.room.share_of(local)
-
-    def _prove(self, batch: Any, traces: Traces, freedom: Freedom, now: int, spare: int) -> int:
-        """Set `split`, if there is room to. Returns the least limit that has that room."""
-        whole, machine, ceiling = traces.setting.rows, traces.setting.machine, self.room.ceiling
-        chunked, sizes = traces.at(whole, chunked=True) is not None, traces.whole.weights["size"]
-        weights = self.training.weights()
-        is_resident = (
-            self.training.team.share < 1 or self.room.share_of(weights) >= 0.99 * sizes.sum()
-        )
-        floor = now + spare + _MARGIN + (0 if is_resident else int(sizes.max()))
-        floor += (team := self.training.team).gathered_bytes
-
-        def trace_of(rows: int) -> Trace:
-            return traces.at(rows, chunked=chunked) or traces.whole.scaled(rows)
-
-        def limit_for(rows: int) -> int:
-            return floor + split_proof.peak_bytes(trace_of(rows), bool(self.training.precision))
-
-        def is_cheap(rows: int) -> bool:
-            is_quick = split_proof.seconds(trace_of(rows), machine) <= _PROOF_SECONDS
-            return rows <= whole and is_quick and limit_for(rows) <= ceiling
-
-        rows, least = next(filter(is_cheap, _PROOF_ROWS), 2), limit_for(2)
-        # Where the limit is passed already, the proof can only improve the advice.
-        may = least <= ceiling or (now > ceiling and least - now < meter.available() / 2)
-        if all(team.gather(may)):
-            head = traces.whole.head if chunked else None
-            found = team.gather(self.prove(batch, trace_of(rows), head, rows))
-            unlike = "the processes' losses differ in form" if len(set(found)) > 1 else found[0]
-            self.split = next((each for each in found if isinstance(each, str)), unlike)
-        if not isinstance(self.split, Rule):
-            no_room = f"proving them safe takes a limit of {format_size(least + _RUN_TO_RUN)}"
-            freedom.forbid_splits(self.split or no_room)
-        return least
-
-    def _advice(self, now: int, to_train: int) -> int:
+    def _advice(self, needed: int, held: int, peak: int) -> int:
         """A next run makes the model again, which may take as much again as its weights."""
-        weights, so_far = sum(each.nbytes for each in self.training.weights()), self.room.peak()
-        return max(to_train, so_far if so_far <= now + weights else now) + _RUN_TO_RUN
+        weights = sum(each.nbytes for each in self._training.weights())
+        is_loading = peak <= held + weights and not self._device.hardware.is_accelerator
+        slack = int(_RUN_TO_RUN * self._device.hardware.margin)
+        # A message shows whole MB.
+        return max(max(needed, peak if is_loading else held) + slack, self._device.ceiling() + MB)
 
-    def _check(self) -> None:
-        ceiling = self.room.ceiling - _MARGIN
-        on_cpu = self.room.device_type == "cpu"
-        if on_cpu and meter.resident() > ceiling and (now := self.room.held()) > ceiling:
-            needed = now + 2 * sum(each.nbytes for each in self.training.weights()) + 10 * _MARGIN
+    def _check_tracing(self) -> None:
+        device, margin = self._device, self._device.hardware.margin
+        if (
+            device.seems_over(device.limit - margin)
+            and (now := device.held()) > device.limit - margin
+        ):
+            needed = now + 2 * sum(each.nbytes for each in self._training.weights()) + 10 * margin
             raise MemoryLimitError(
-                f"The memory limit of {format_size(self.room.ceiling)} is too small even to "
+                f"The {device.limit_name} of {format_size(device.limit)} is too small even to "
                 "measure this step, which cannot be traced without running a few rows. "
                 f"Try {format_size(needed)}.",
                 needed,
             )
-
-
-def _headroom(traces: Traces) -> float:
-    return 1 + (_MARGIN_SHARE_IF_MEASURED if traces.is_real else _MARGIN_SHARE)

@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from snugfit.errors import InputError
-from snugfit.nn.trees import map_tensors, tensors_in
+from snugfit.nn.internals import TorchDispatchMode
+from snugfit.nn.training.trees import map_tensors, tensors_in
 
 Batch = TypeVar("Batch")
 

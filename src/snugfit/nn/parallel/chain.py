@@ -3,25 +3,22 @@
 It is read off one fake forward pass, in which each storage carries the set of what it came from.
 """
 
-import pickle
-import random
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from snugfit.errors import InputError
-from snugfit.nn.blocks import wrapped_forward
 from snugfit.nn.tracing.lifetimes import Lifetimes, Storage
 from snugfit.nn.tracing.operators import Call, strided
-from snugfit.nn.tracing.stand_ins import faked
-from snugfit.nn.training import Training
-from snugfit.nn.trees import tensors_in
+from snugfit.nn.tracing.substitutes import faked, other_generators
+from snugfit.nn.training.blocks import wrapped_forward
+from snugfit.nn.training.training import Training
+from snugfit.nn.training.trees import tensors_in
 
 Origin = str | int  # the name of a weight or a buffer, or a link's number for its input
 
@@ -63,19 +60,15 @@ def find_chain(training: Training, batch: Any) -> Chain:
             origins[lifetimes.storage_of(tensor)] = frozenset([name])
         for link in links:
             stack.enter_context(model.get_submodule(link.name).register_forward_pre_hook(enter))
-        before = _other_generators()
+        before = other_generators()
         with lifetimes:
             loss = training.loss(batch)
-        if _other_generators() != before:
+        if other_generators() != before:
             raise InputError(
                 "The step draws from Python's or NumPy's generator, and each stage of a pipeline "
                 "would draw otherwise. Draw in the loader, and put the numbers into the batch."
             )
         return Chain(links, [*needs, of([loss])])
-
-
-def _other_generators() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _find_links(training: Training, batch: Any) -> list[Link]:

@@ -10,79 +10,81 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from snugfit.errors import InputError
+from snugfit.nn import internals
+from snugfit.nn.costs.workload import Workload
+from snugfit.nn.devices.device import Device
 from snugfit.nn.parallel.chain import Chain, find_chain
-from snugfit.nn.parallel.group import Group, device_for
+from snugfit.nn.parallel.group import Group, select_device
 from snugfit.nn.parallel.pipeline import Pipeline, require_same_batch
 from snugfit.nn.parallel.stage import Stage
 from snugfit.nn.planner import Planner
-from snugfit.nn.room import Room
-from snugfit.nn.stepper import Stepper
-from snugfit.nn.tiers.tier import Tier
-from snugfit.nn.traces import Traces
-from snugfit.nn.training import Training
+from snugfit.nn.running.runner import Runner
+from snugfit.nn.search.constraints import Findings
+from snugfit.nn.tracing.tracer import Tracer
+from snugfit.nn.training.batches import moved
+from snugfit.nn.training.training import Training
 
 _PARTS_PER_STAGE = 4  # that a batch is taken to run in, for the balance
 _CUT = weakref.WeakSet[Any]()
 
 
-def as_stage(training: Training, batch: Any, room: Room, tier: Tier) -> Training:
-    group = Group()
+def as_stage(training: Training, batch: Any, device_for: Callable[[Training], Device]) -> Training:
+    place, group = select_device(training.device), Group()
+    training = dataclasses.replace(training, target=None)
     if training.model in _CUT:
         raise InputError("The model has been cut into stages already. Build and load it anew.")
     require_same_batch(group, batch)
-    traces = Traces(training, batch, room.device_type, lambda: None)
-    _check(training, traces)
+    batch = moved(batch, training.device)
+    workload = Workload.of(Tracer(training.with_group(group), batch, training.device.type))
+    _check(training, workload)
     chain, rank = find_chain(training, batch), dist.get_rank()
-    ends = group.gather(_balanced(training, traces, chain, group.size))[0]
+    ends = group.gather(_balanced(training, workload, chain, group.size))[0]
     stretches = list(map(range, [0, *ends], ends))
-    proven = _proven(dataclasses.replace(training, team=group), batch, traces, room, tier)
+    findings = _findings(workload, batch, device_for(training))
     needs = [_names_needed(chain, stretch) for stretch in stretches]
-    for place, stretch in enumerate(stretches):  # a link is its stage's, used or not
-        needs[place] |= _names_in(training, chain, stretch)
-    needs[0] |= set(_tensors(training)).difference(*needs)
+    for own, stretch in zip(needs, stretches, strict=True):  # a link is its stage's, used or not
+        own |= _names_in(training, chain, stretch)
+    needs[0] |= set(training.named_tensors()).difference(*needs)
     weights = dict(training.model.named_parameters())
     holders = {name: [k for k, each in enumerate(needs) if name in each] for name in weights}
     stage = Stage(training.loss_fn, chain.links, stretches[rank])
     _CUT.add(training.model)
-    _keep_only(training, needs[rank], stage.skipped, device_for(training.device))
+    _keep_only(training, needs[rank], stage.skipped, place)
     shared = [
         (weights[name] if rank in ranks else None, tuple(ranks))
         for name, ranks in holders.items()
         if ranks[1:]
     ]
-    team = Pipeline(stage, shared, proven, is_random=traces.whole.is_random)
-    team.training = dataclasses.replace(training, loss_fn=stage.loss, team=team)
-    return team.training
+    pipeline = Pipeline(stage, shared, findings, is_random=workload.trace.is_random)
+    pipeline.training = dataclasses.replace(
+        training, loss_fn=stage.loss, group=pipeline, owners=(training.loss_fn,)
+    )
+    return pipeline.training
 
 
-def _check(training: Training, traces: Traces) -> None:
-    if traces.is_real:
+def _check(training: Training, workload: Workload) -> None:
+    if workload.trace.is_real:
         raise InputError(
             "A pipeline needs a step that can be traced with fake tensors, and this one cannot. "
             "Try bfloat16 weights, or DistributedDataParallel."
         )
     if training.precision == "float16":
         raise InputError('A pipeline does not scale its loss. Use precision="bfloat16".')
-    if training.same_masks and traces.whole.is_random:
+    if training.same_masks and workload.trace.is_random:
         raise InputError("Each stage of a pipeline draws its own dropout masks. Drop same_masks.")
     if len(training.weights()) > len(list(training.model.parameters())):
         raise InputError("A pipeline trains only the model's weights. Put the others into it.")
 
 
-def _proven(training: Training, batch: Any, traces: Traces, room: Room, tier: Tier) -> Any:
-    """Only the whole model can show that its batch may be split."""
-    stepper = Stepper(training, tier)
+def _findings(workload: Workload, batch: Any, device: Device) -> Findings:
+    """Only the whole model can make a trial, so it tries all that a stage may come to use."""
+    runner = Runner(workload.training, device)
     try:
-        return Planner(training, room, stepper.prove).proven_split(batch, traces)
+        return Planner(runner).try_all(workload, batch)
     finally:
-        stepper.close(lambda: 0)
-
-
-def _tensors(training: Training) -> dict[str, Tensor]:
-    return dict(training.model.named_parameters()) | dict(training.model.named_buffers())
+        runner.close(math.inf)
 
 
 def _names_needed(chain: Chain, stretch: range) -> set[str]:
@@ -92,12 +94,12 @@ def _names_needed(chain: Chain, stretch: range) -> set[str]:
 def _names_in(training: Training, chain: Chain, stretch: range) -> set[str]:
     """Step k of a chain starts with link k - 1."""
     prefixes = tuple(f"{chain.links[k - 1].name}." for k in stretch if k)
-    return {name for name in _tensors(training) if name.startswith(prefixes)}
+    return {name for name in training.named_tensors() if name.startswith(prefixes)}
 
 
-def _balanced(training: Training, traces: Traces, chain: Chain, stages: int) -> list[int]:
+def _balanced(training: Training, workload: Workload, chain: Chain, stages: int) -> list[int]:
     """Where each stage ends in the chain, such that the largest is the smallest."""
-    steps, bytes_of = len(chain.needs), _stage_bytes(training, traces, chain, stages)
+    steps, bytes_of = len(chain.needs), _stage_bytes(training, workload, chain, stages)
     owners = {name: k for k in range(steps) for name in _names_in(training, chain, range(k, k + 1))}
 
     def is_closed(stretch: range) -> bool:
@@ -126,24 +128,24 @@ def _balanced(training: Training, traces: Traces, chain: Chain, stages: int) -> 
 
 
 def _stage_bytes(
-    training: Training, traces: Traces, chain: Chain, stages: int
+    training: Training, workload: Workload, chain: Chain, stages: int
 ) -> Callable[[range, int], float]:
     """Of a stretch, given how many micro-batches it has under way. One with nothing to train is
     no stage.
     """
-    trace, state = traces.whole, traces.setting.optimizer.state
+    trace, state = workload.trace, workload.optimizer.state
     names, weights = [each[0] for each in training.names()], trace.weights
     lasting = dict(zip(names, weights["size"] * (1 + weights["trainable"]) + state, strict=True))
     trained = {
         name
-        for name, is_updated in zip(names, traces.setting.optimizer.updated, strict=True)
+        for name, is_updated in zip(names, workload.optimizer.updated, strict=True)
         if is_updated
     }
     starts = dict(zip(trace.calls["block"].tolist(), trace.calls["start"].tolist(), strict=True))
     moments = [starts[list(training.blocks).index(link.name)] for link in chain.links]
     saved = trace.storages[np.unique(trace.saves["storage"][~trace.saves["is_input"]])]
     steps = np.searchsorted(moments, saved["born"], "right")
-    parts = min(traces.setting.rows, _PARTS_PER_STAGE * stages)
+    parts = min(workload.rows, _PARTS_PER_STAGE * stages)
     activations = np.bincount(steps, saved["size"], len(chain.needs)) / parts
 
     def bytes_of(stretch: range, under_way: int) -> float:
@@ -169,20 +171,23 @@ def _keep_only(
     Neither shows in `state_dict`, so those of the stages make up the model's.
     """
     model, optimizer = training.model, training.optimizer
-    kept = {tensor for name, tensor in _tensors(training).items() if name in names}
+    kept = {tensor for name, tensor in training.named_tensors().items() if name in names}
     emptied = {module for name in skipped for module in model.get_submodule(name).modules()}
     for name in skipped:
         vars(model.get_submodule(name))["forward"] = _refuse
     if hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _refuse
     for module in model.modules():
-        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+        for name, tensor in [
+            *internals.own_parameters(module).items(),
+            *internals.own_buffers(module).items(),
+        ]:
             if tensor is None or (tensor in kept and module not in emptied):
                 continue
             if module in emptied:
                 setattr(module, name, None)
                 continue
-            if name in module._parameters:
+            if name in internals.own_parameters(module):
                 tensor = tensor.new_zeros((), device=device).expand(tensor.shape)
             delattr(module, name)
             module.register_buffer(name, tensor, persistent=False)

@@ -1,15 +1,16 @@
-"""A team whose processes are a group of `torch.distributed`."""
+"""The processes of `torch.distributed`, and the device of each."""
 
+import os
 import sys
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from snugfit.nn.team import Team, Value
+from snugfit.nn.training.processes import ProcessGroup, Value
 
 
-class Group(Team):
+class Group(ProcessGroup):
     def __init__(self, group: Any = None) -> None:
         self.group, self.size = group, dist.get_world_size(group)
 
@@ -24,8 +25,18 @@ class Group(Team):
         return [each for _, each in found]
 
 
-def device_for(current: torch.device) -> torch.device:
-    """Under NCCL alone, a model on the CPU is on its way to this process's GPU."""
-    if current.type == "cpu" and dist.get_backend() == "nccl":
-        return torch.device("cuda", torch.cuda.current_device())
+def select_device(current: torch.device) -> torch.device:
+    """Where this process computes. It becomes the current GPU, on which NCCL gathers objects.
+
+    If the group has no backend for the CPU, a model that is there is on its way to a GPU.
+    """
+    # `get_backend` says "undefined" after a bare `init_process_group()`.
+    served = [each.partition(":")[0] for each in dist.get_backend_config().split(",")]
+    if current.type == "cpu" and "cpu" not in served:
+        module = torch.get_device_module(served[0])
+        # Unless the user has chosen one, every process would take the first.
+        local = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % module.device_count()
+        current = torch.device(served[0], module.current_device() or local)
+    if current.type != "cpu":
+        torch.get_device_module(current).set_device(current)
     return current

@@ -1,4 +1,4 @@
-"""Which kind of team a model is trained by."""
+"""Which kind of process group a model is trained by."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,16 +9,14 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from snugfit.errors import InputError
-from snugfit.nn.integrations.hugging_face import without_decoding_cache
-from snugfit.nn.room import Room
-from snugfit.nn.tiers.tier import Tier
-from snugfit.nn.training import Training
+from snugfit.nn.devices.device import Device
+from snugfit.nn.training.hugging_face import without_decoding_cache
+from snugfit.nn.training.training import Training
 
 
-def in_a_team(
-    training: Training, batch: Any, parallel: str | None, room: Callable[[], tuple[Room, Tier]]
+def in_a_group(
+    training: Training, batch: Any, parallel: str | None, device_for: Callable[[Training], Device]
 ) -> Training:
-    """`room` is that of the model as it is now."""
     from snugfit.nn.parallel import replicas, shards
 
     model = training.model
@@ -48,4 +46,4 @@ def in_a_team(
             return shards.as_shard(training if is_sharded else shards.sharded(training, batch))
         from snugfit.nn.parallel.cutting import as_stage
 
-        return as_stage(training, batch, *room())
+        return as_stage(training, batch, device_for)

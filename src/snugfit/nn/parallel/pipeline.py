@@ -10,17 +10,16 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from snugfit.errors import InputError
-from snugfit.nn.batches import count_rows, shapes_of, split
-from snugfit.nn.ledger import Kind, Ledger
-from snugfit.nn.mix import Mix
+from snugfit.nn.costs.timeline import Kind, Timeline
 from snugfit.nn.parallel.group import Group
 from snugfit.nn.parallel.rows import silenced
 from snugfit.nn.parallel.stage import Stage
-from snugfit.nn.team import Passes
-from snugfit.nn.techniques.micro_batches import UnevenError, Weigher, rescale
-from snugfit.nn.tracing.stand_ins import faked
-from snugfit.nn.training import Training
-from snugfit.nn.trees import tensors_in
+from snugfit.nn.running.accumulation import UnevenError, Weigher
+from snugfit.nn.tracing.substitutes import faked
+from snugfit.nn.training.batches import count_rows, shapes_of, split
+from snugfit.nn.training.processes import Passes
+from snugfit.nn.training.training import Training
+from snugfit.nn.training.trees import tensors_in
 
 # Of a whole batch's activations at a cut: buffers for them and for their gradients, and those sent.
 _COPIES_AT_THE_CUTS = 4
@@ -70,20 +69,20 @@ class _Runner(nn.Module):
 
 
 class Pipeline(Group):
-    may_be_plain = offloads = False
+    is_pipeline = True
     training: Training
 
     def __init__(
         self,
         stage: Stage,
         shared: list[tuple[Any, tuple[int, ...]]],
-        proven: Any,
+        findings: Any,
         *,
         is_random: bool,
     ) -> None:
         """`shared` has the weights that several stages use, if this one does, and their ranks."""
         super().__init__()
-        self._stage, self._rank, self.proven = stage, dist.get_rank(), proven
+        self._stage, self._rank, self.findings = stage, dist.get_rank(), findings
         self._runner = _Runner(stage, is_first=not self._rank, is_last=self._rank == self.size - 1)
         groups = {ranks: dist.new_group(ranks) for ranks in sorted({ranks for _, ranks in shared})}
         self._shared = {w: (ranks[0], groups[ranks]) for w, ranks in shared if w is not None}
@@ -93,19 +92,20 @@ class Pipeline(Group):
         self.words = f"This is stage {self._rank + 1} of {self.size}, with {stage}."
         self.words += " Its dropout masks are its own." * is_random
 
-    def common_part(self, mix: Mix) -> Mix:
-        return Mix(mix.rows)
-
-    def account(self, ledger: Ledger) -> None:
-        trace, passes = ledger.trace, ledger.passes
+    def price(self, timeline: Timeline) -> None:
+        trace, passes = timeline.trace, timeline.passes
         born, sizes = trace.storages["born"], trace.storages["size"]
-        saved = sizes[(born < trace.backward_start) & (ledger.died >= trace.backward_start)].sum()
+        saved = sizes[
+            (born < trace.backward_start) & (timeline.last_uses() >= trace.backward_start)
+        ].sum()
         waiting = (passes if passes < self.size else self.size - self._rank) - 1
-        ledger.hold(Kind.ACTIVATIONS, 0, trace.end - 1, waiting * saved)
-        ledger.hold_always(
-            Kind.WORKSPACE, _COPIES_AT_THE_CUTS * self._stage.row_bytes * ledger.setting.rows
+        timeline.hold(Kind.ACTIVATIONS, 0, trace.end - 1, waiting * saved)
+        timeline.hold_always(
+            Kind.WORKSPACE, _COPIES_AT_THE_CUTS * self._stage.row_bytes * timeline.workload.rows
         )
-        ledger.seconds *= 1 + (self.size - 1) / passes  # it waits as the pipeline fills and drains
+        timeline.seconds *= (
+            1 + (self.size - 1) / passes
+        )  # it waits as the pipeline fills and drains
 
     def make(self, passes: Passes) -> Tensor:
         require_same_batch(self, passes.batch)
@@ -118,20 +118,21 @@ class Pipeline(Group):
         self._runner.begin(passes, parts)
         schedule.step(*[nothing] * (not self._rank), target=nothing, return_outputs=False)
         if (found := self.gather(self._runner.end())[-1]) is None:
-            raise UnevenError
+            raise UnevenError("the terms of the loss have changed, or are out of proportion")
         for weight, (_, group) in self._shared.items():
             if weight.requires_grad:
                 own = torch.zeros_like(weight) if weight.grad is None else weight.grad
                 weight.grad = own.to_dense().contiguous()
                 dist.all_reduce(weight.grad, group=group)
-        rescale(passes.weights, found[1])
+        passes.scale_gradients(found[1])
         return torch.tensor(found[0], dtype=found[2], device=self.training.device)
 
-    def clip(self, weights: list[Tensor], most: float) -> None:
-        own = (each for each in weights if self._shared.get(each, [self._rank])[0] == self._rank)
-        norm = torch.nn.utils.get_total_norm([each.grad for each in own if each.grad is not None])
-        total = torch.tensor(math.hypot(*self.gather(float(norm))), dtype=torch.float64)
-        torch.nn.utils.clip_grads_with_norm_(weights, most, total)
+    def total_norm(self, gradients: dict[Tensor, Tensor]) -> Tensor:
+        own = {
+            w: g for w, g in gradients.items() if self._shared.get(w, [self._rank])[0] == self._rank
+        }
+        total = math.hypot(*self.gather(float(super().total_norm(own))))
+        return torch.tensor(total, dtype=torch.float64)
 
     def _schedule_for(self, parts: list[Any]) -> Any:
         """Only the latest is kept, since it holds buffers for a whole batch."""

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from snugfit.errors import InputError
-from snugfit.nn.blocks import wrapped_forward
-from snugfit.nn.ledger import Kind, Ledger
+from snugfit.nn.costs.timeline import Kind, Timeline
+from snugfit.nn.parallel.group import select_device
 from snugfit.nn.parallel.rows import OwnRows
-from snugfit.nn.team import Passes
-from snugfit.nn.training import LossFunction, Training
-from snugfit.nn.trees import map_tensors
+from snugfit.nn.training.blocks import wrapped_forward
+from snugfit.nn.training.processes import Passes
+from snugfit.nn.training.training import LossFunction, Training
+from snugfit.nn.training.trees import map_tensors
 
 
 class _Replica(OwnRows):
@@ -24,11 +25,11 @@ class _Replica(OwnRows):
         self._wrapper, self._has_exchanged = wrapper, False
         self.words = f"Each of {self.size} processes has this plan. They exchange gradients once."
 
-    def account(self, ledger: Ledger) -> None:
+    def price(self, timeline: Timeline) -> None:
         """The wrapper's buckets are allocated, but on a CPU take no memory until they are used."""
-        if not (self._has_exchanged or ledger.machine.is_cuda):
-            weights = ledger.trace.weights
-            ledger.hold_always(Kind.GRADIENTS, weights["size"][weights["trainable"]].sum())
+        if not (self._has_exchanged or timeline.hardware.is_accelerator):
+            weights = timeline.trace.weights
+            timeline.hold_always(Kind.GRADIENTS, weights["size"][weights["trainable"]].sum())
 
     def make(self, passes: Passes) -> Tensor:
         with torch.no_grad():  # it shares the buffers now, and then not between the two passes
@@ -47,10 +48,14 @@ def as_replica(training: Training) -> Training:
     if wrapper.static_graph:
         raise InputError("A plan may change the graph of a step. Drop static_graph=True.")
     loss_fn = partial(_without_exchange, training.loss_fn, wrapper)
-    team = _Replica(wrapper)
-    if team.size == 1:
-        return dataclasses.replace(training, model=wrapper.module, loss_fn=loss_fn)
-    return dataclasses.replace(training, model=wrapper.module, loss_fn=loss_fn, team=team)
+    if training.device != training.origin:
+        raise InputError("DistributedDataParallel keeps the model where it is. Drop device.")
+    if training.device.type != "cpu":
+        select_device(training.device)
+    inner = dataclasses.replace(
+        training, model=wrapper.module, loss_fn=loss_fn, owners=training.roots
+    )
+    return inner.with_group(group) if (group := _Replica(wrapper)).size > 1 else inner
 
 
 def _without_exchange(loss_fn: LossFunction, wrapper: Any, module: Any, batch: Any) -> Tensor:

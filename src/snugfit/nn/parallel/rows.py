@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.nn.batches import split
 from snugfit.nn.parallel.group import Group
-from snugfit.nn.team import Passes
-from snugfit.nn.techniques.loss_terms import form_of, terms_of
-from snugfit.nn.techniques.micro_batches import Rule, UnevenError, Weigher, rescale
+from snugfit.nn.running.accumulation import Rule, UnevenError, Weigher
+from snugfit.nn.tracing.loss_terms import form_of, terms_of
+from snugfit.nn.training.batches import split
+from snugfit.nn.training.processes import Passes
 
 
 class _Told(NamedTuple):
@@ -26,8 +26,6 @@ class _Told(NamedTuple):
 
 class OwnRows(Group):
     """The library averages the gradients over the processes."""
-
-    splits_rows = True
 
     def make(self, passes: Passes) -> Tensor:
         parts, weigher = split(passes.batch, passes.most_rows), None
@@ -41,7 +39,9 @@ class OwnRows(Group):
             own = _told(loss, weigher) if number < len(parts) else _Told(0.0, 0.0, None)
             if not _are_even(told := self.gather(own)):
                 if rounds > 1:
-                    raise UnevenError
+                    raise UnevenError(
+                        "the terms of the loss have changed, or are out of proportion"
+                    )
                 warnings.warn(_AVERAGED, stacklevel=2)
                 own, told = own._replace(weight=1), [each._replace(weight=1) for each in told]
             counted = sum(each.weight or 0 for each in told)
@@ -55,7 +55,7 @@ class OwnRows(Group):
             passes.backward(self.exchanging(loss) if number == rounds - 1 else loss)
             del loss, terms
         if total:
-            rescale(passes.weights, expected / total)
+            passes.scale_gradients(expected / total)
         return torch.full_like(like, weighted / total if total else math.nan)
 
     def exchanging(self, loss: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from snugfit.nn.batches import count_rows
-from snugfit.nn.blocks import wrapped_forward
 from snugfit.nn.parallel.chain import Link
 from snugfit.nn.tracing.operators import size_of
-from snugfit.nn.training import LossFunction
+from snugfit.nn.training.batches import count_rows
+from snugfit.nn.training.blocks import wrapped_forward
+from snugfit.nn.training.training import LossFunction
 
 
 class _CutError(Exception):

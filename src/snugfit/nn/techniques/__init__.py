@@ -1,1 +1,1 @@
-"""One file for each technique: its entries in the ledger, and how it is applied and undone."""
+"""One file for each technique, with its conditions, its price and its application."""

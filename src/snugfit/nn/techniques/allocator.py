@@ -1,41 +1,34 @@
 """Control of fragmentation: tensors from some size on are kept out of malloc's heap.
 
 The heap reuses memory without page faults, but holds more than is alive, and by how much cannot be
-foreseen. A lower threshold saves that, and costs the faults. `memory.heap` applies it.
+foreseen. A low threshold saves that, and costs the faults.
 """
 
-import numpy as np
+from collections.abc import Iterator
+from typing import Any, Self
 
-from snugfit.memory.heap import IS_GLIBC, USUAL_THRESHOLD
-from snugfit.nn.ledger import Holdings, Kind, Ledger
-from snugfit.nn.machine import Machine
+from snugfit.memory.heap import IS_GLIBC, Heap
+from snugfit.nn.costs.timeline import Timeline
+from snugfit.nn.costs.workload import Workload
+from snugfit.nn.running.execution import Execution
+from snugfit.nn.techniques.strategy import Technique
 
-TIGHTEST = 2**16
-# A heap's size over the most that was alive in it.
-_USUAL_GROWTH, _WORST_GROWTH = 1.35, 2.0
-# glibc seldom gives an aligned block the hole of one of its own size, so a small heap grows more.
-_STRANDED_BLOCKS = 32
-_WORST_CUDA_GROWTH = 1.08
+_THRESHOLD = 2**16
 
 
-def thresholds(machine: Machine) -> list[int | None]:
-    """The tightest first."""
-    return [TIGHTEST, USUAL_THRESHOLD] if IS_GLIBC and not machine.is_cuda else [None]
+class MmapThreshold(Technique):
+    name, is_exact, acts_on_passes = "A lower threshold for malloc", True, False
 
+    @classmethod
+    def options(cls, workload: Workload) -> list[Self]:
+        return [cls()] * (IS_GLIBC and not workload.hardware.is_accelerator)
 
-def account(ledger: Ledger) -> None:
-    sizes = ledger.trace.storages["size"]
-    fresh = sizes[sizes >= (ledger.mix.heap_below or USUAL_THRESHOLD)].sum()
-    ledger.spend_each_pass(fresh / ledger.machine.fresh_bytes)
+    def price(self, timeline: Timeline) -> None:
+        timeline.mmap_threshold = _THRESHOLD
 
+    def apply(self, execution: Execution) -> None:
+        (heap := Heap()).keep_below(_THRESHOLD)
+        execution.lasting.callback(heap.keep_below, None)
 
-def peaks(ledger: Ledger, holdings: Holdings) -> tuple[float, float]:
-    """What the process will likely hold for these tensors, and the most that it may."""
-    if ledger.machine.is_cuda:
-        peak = ledger.timeline(holdings).max()
-        return peak, peak * _WORST_CUDA_GROWTH
-    in_heap = holdings.sizes < (ledger.mix.heap_below or USUAL_THRESHOLD)
-    in_heap &= holdings.kinds != Kind.WEIGHTS
-    mapped, heap = (np.max(ledger.timeline(holdings, each)) for each in (~in_heap, in_heap))
-    stranded = _STRANDED_BLOCKS * holdings.sizes[in_heap].max(initial=0)
-    return mapped + _USUAL_GROWTH * heap, mapped + max(_WORST_GROWTH * heap, heap + stranded)
+    def describe(self, workload: Workload, evidence: Any) -> Iterator[str]:
+        yield f"malloc gives back freed blocks of {_THRESHOLD // 1024}KiB or more at once"

@@ -4,84 +4,166 @@ It saves activations. It costs smaller products, and keeps every gradient alive 
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from snugfit.nn.ledger import Ledger
-from snugfit.nn.techniques.loss_terms import form_of, is_empty_ratio, terms_of
+from snugfit.memory.arrays import Array
+from snugfit.nn.costs.timeline import Timeline
+from snugfit.nn.costs.workload import Workload
+from snugfit.nn.running.accumulation import HOOKED, Rule, UnevenError, Weigher
+from snugfit.nn.running.execution import Execution
+from snugfit.nn.running.trial import Trial
+from snugfit.nn.techniques.strategy import Technique
+from snugfit.nn.tracing.gradients import custom_nodes
+from snugfit.nn.tracing.loss_terms import form_of, terms_of
+from snugfit.nn.training.batches import split
+from snugfit.nn.training.trees import tensors_in
 
-
-class Rule(NamedTuple):
-    """How the parts' losses make that of the whole."""
-
-    is_mean: bool  # weighted by the count that the loss divides by. Otherwise they add up
-    form: object  # of the loss that it was proven for
-
-
-class UnevenError(Exception):
-    """No single weight for each part gives this batch's loss."""
-
-
-def account(ledger: Ledger) -> None:
-    weights = ledger.trace.weights
-    summing = 3 * weights["size"][weights["trainable"]].sum() / ledger.machine.bandwidth
-    ledger.seconds += (ledger.passes - 1) * summing
+_ALL_COUNTS_UP_TO = 6  # of micro-batches. Beyond, they grow by half
+_NOISE = 2e-6  # of a loss in float32, as a share of it
 
 
-class Weigher:
-    """Each part's weight. It checks every batch, since a proof has seen only one."""
+@dataclass(frozen=True)
+class MicroBatches(Technique):
+    name, errors, splits_batch = "Micro-batches", (UnevenError,), True
+    rows: int = sys.maxsize  # at most. Processes that have a part each need the rule even so
 
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
-        self.scales: list[float] | None = None  # of the loss's terms, once a part has counted
+    @classmethod
+    def obstacle(cls, workload: Workload) -> str | None:
+        training, trace = workload.training, workload.trace
+        reasons = [
+            trace.changed and f"each pass changes {trace.changed[0]}",
+            # A trial on a few rows would show none of the next three.
+            trace.ranks_rows and "the loss sorts or ranks across the rows",
+            trace.branches and "the step's course depends on values that it computes",
+            training.has_gradient_hooks() and HOOKED,
+            training.hosting and training.hosting.split_obstacle,
+            trace.is_random and training.same_masks and "they would draw other dropout masks",
+        ]
+        return next((each for each in reasons if isinstance(each, str)), None)
 
-    def weight(self, loss: Tensor) -> float:
-        terms, is_mean = terms_of(loss), self._rule.is_mean
-        counts = [term.divisor for term in terms if term.divisor is not None]
-        if form_of(terms) != self._rule.form or (is_mean and not counts):
-            raise UnevenError
-        total = sum(counts) if is_mean else 1.0
-        if is_mean and (total == 0 or (total <= 1 and is_empty_ratio(loss))):
-            return 0.0
-        scales = [count / total for count in counts] + [f for term in terms for f in term.factors]
-        self.scales = self.scales or scales
-        if not np.allclose(scales, self.scales, 1e-6, 0):
-            raise UnevenError
-        return total
+    @classmethod
+    def options(cls, workload: Workload) -> list[Self]:
+        counts, rows = list(range(2, _ALL_COUNTS_UP_TO + 1)), workload.rows
+        while counts[-1] < rows:
+            counts.append(counts[-1] * 3 // 2)
+        return [cls(size) for size in sorted({-(-rows // n) for n in counts} - {rows})[::-1]]
+
+    @classmethod
+    def check(cls, trial: Trial, techniques: Sequence[Technique]) -> Rule:
+        """The rule that gives the loss, and each of its terms, from those of the parts."""
+        rows, eps, counters = trial.workload.rows, trial.workload.trace.eps, []
+        losses = _Losses()
+        for parts in (split(trial.batch, rows), split(trial.batch, -(-rows // 2))):
+            with trial.passes(techniques, {}, trial.backward, saves=False) as (passes, state):
+                for part in parts:
+                    with losses:
+                        loss = passes.loss_of(part)
+                    losses.add(loss)
+                    del loss
+                counters.append(state.integers())
+        if counters[0] != counters[1]:
+            raise UnevenError("the model or the loss function counts its calls")
+        if eps > _NOISE and losses.form[1:] and any(is_sum for is_sum, _ in losses.form):
+            raise UnevenError("half precision is too coarse to check each term of the loss")
+        if (error := losses.error(is_mean := min((True, False), key=losses.error))) > max(
+            _NOISE, eps
+        ):
+            by = f" (by {error:.1e} of it)" if error < math.inf else ""
+            raise UnevenError(
+                f"the loss of {rows} rows, or a term of it, is 0 or changes when they are split{by}"
+            )
+        if losses.functions:
+            _check_custom_functions(trial, techniques)
+        return Rule(is_mean, losses.form, frozenset(losses.functions))
+
+    @property
+    def most_rows(self) -> int:
+        return self.rows
+
+    def for_trial(self, workload: Workload) -> Self:
+        return replace(self, rows=-(-workload.rows // 2))
+
+    def joined(self, other: Self) -> Self:
+        return replace(self, rows=min(self.rows, other.rows))
+
+    def price(self, timeline: Timeline) -> None:
+        summed = timeline.workload.sizes[timeline.has_gradient].sum()
+        timeline.seconds += (timeline.passes - 1) * 3 * summed / timeline.hardware.bandwidth
+
+    def apply(self, execution: Execution) -> None:
+        execution.most_rows, execution.rule = self.rows, execution.evidence[MicroBatches]
+
+    def describe(self, workload: Workload, evidence: Rule | None) -> Iterator[str]:
+        if (passes := -(-workload.rows // self.rows)) > 1:
+            rows = "1 row" if self.rows == 1 else f"up to {self.rows} rows"
+            is_mean = not evidence or evidence.is_mean
+            how = "weighted by the count that the loss divides by" if is_mean else "added"
+            yield f"{passes} micro-batches of {rows}, {how}"
+            if workload.trace.is_random:
+                yield "dropout masks differ, and are equal only in distribution"
 
 
-def accumulate(
-    parts: list[Any],
-    loss_of: Callable[[Any], Tensor],
-    backward: Callable[[Tensor], None],
-    weights: list[Tensor],
-    rule: Rule,
-) -> Tensor:
-    """Leave the whole batch's gradients, and return its loss."""
-    weigher, weighted, total, expected = Weigher(rule), [], 0.0, 0.0
-    for number, part in enumerate(parts, 1):
-        loss = loss_of(part)
-        total += (count := weigher.weight(loss))
-        # The total is known only at the end. A guess keeps the gradients near their final size.
-        expected = (expected or count * len(parts)) if rule.is_mean else 1.0
-        if count:
-            backward(loss * (count / expected))
-            weighted.append(loss.detach().double() * count)
-        elif number == len(parts) and not total:  # nothing counts, and the plain step goes on too
-            backward(loss)
-            return loss.detach()
-        dtype = loss.dtype
-        del loss
-    total = total if rule.is_mean else 1.0
-    rescale(weights, expected / total)
-    return (torch.stack(weighted).sum(0) / total).to(dtype)
+class _Losses(TorchFunctionMode):
+    """That of the whole, and then those of the parts. As a mode, it notes single numbers."""
+
+    def __init__(self) -> None:
+        self.form: tuple[tuple[bool, int], ...] = ()
+        self.functions: set[str] = set()
+        self._numbers: dict[Any, float] = {}  # by their node
+        self._values: list[Array] = []  # of each loss, and of its terms
+        self._weighers: dict[bool, Weigher] = {}
+        self._counts: dict[bool, list[float]] = {True: [], False: []}  # if it is a mean, or not
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **kwargs or {})
+        if type(out) is Tensor and out.numel() == 1 and out.grad_fn and not out.is_complex():
+            self._numbers[out.grad_fn] = float(out.detach())
+        return out
+
+    def add(self, loss: Tensor) -> None:
+        terms = terms_of(loss)
+        self.form = self.form or form_of(terms)
+        self.functions.update(custom_nodes(loss).values())
+        values = [float(loss.detach()), *(self._numbers.get(each.node, np.nan) for each in terms)]
+        self._values.append(np.array(values))
+        self._numbers.clear()
+        for is_mean, counts in self._counts.items():
+            weigher = self._weighers.setdefault(is_mean, Weigher(Rule(is_mean, self.form)))
+            try:
+                counts.append(weigher.weight(loss))
+            except UnevenError:
+                counts.append(math.nan)
+
+    def error(self, is_mean: bool) -> float:
+        """Each term is checked by itself too, since its factor may be small or 0 for now."""
+        (total, *counts), (whole, *parts) = self._counts[is_mean], self._values
+        if math.isnan(total + sum(counts)) or (is_mean and abs(total - sum(counts)) > 1e-5 * total):
+            return math.inf
+        found = sum(count * part for count, part in zip(counts, parts, strict=True) if count)
+        with np.errstate(all="ignore"):
+            error = np.abs(found / (total * whole) - 1)[~np.isnan(whole)].max()
+        return error if math.isfinite(error) else math.inf
 
 
-def rescale(weights: list[Tensor], factor: float) -> None:
-    for weight in [] if math.isclose(factor, 1) else weights:
-        if weight.grad is not None:
-            weight.grad *= factor
+def _check_custom_functions(trial: Trial, techniques: Sequence[Technique]) -> None:
+    """One that makes a gradient out of none would add it for each part, whatever its size now."""
+    found: list[str] = []
+
+    def note(name: str, gradients: Any, _: Any) -> None:
+        found.extend(name for each in tensors_in(gradients) if each.abs().nansum() > 0)
+
+    with trial.passes(techniques, {}, trial.backward) as (passes, _):
+        loss = passes.loss_of(split(trial.batch, trial.workload.rows)[0])
+        for node, name in custom_nodes(loss).items():
+            node.register_hook(partial(note, name))
+        passes.backward(0 * loss)
+    if found:
+        raise UnevenError(f"{found[0]} adds a gradient of its own in the backward pass")

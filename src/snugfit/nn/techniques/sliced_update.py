@@ -1,12 +1,10 @@
 """The update, weight by weight and slice by slice, by a twin of the user's optimizer.
 
-That saves the update's temporaries. Inside the backward pass it saves the gradients too, and with
-the state in the slower tier it saves that, for a read and a write of it in each step.
+It saves the update's temporaries, and lets gradients, state and weights lie in the slower tier.
 """
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,12 +12,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from snugfit.nn.ledger import Kind, Ledger
-from snugfit.nn.mix import Streamed, Update
-from snugfit.nn.tiers.tier import LEAST_BYTES, SLICE_BYTES, Tier, move_back, move_home, slices_of
+from snugfit.nn import internals
+from snugfit.nn.costs.timeline import Kind, Timeline
+from snugfit.nn.costs.workload import Workload
+from snugfit.nn.devices.tier import SLICE_BYTES, slices_of
+from snugfit.nn.running.execution import Execution
+from snugfit.nn.running.gradients import Gradient
+from snugfit.nn.running.placement import is_like
+from snugfit.nn.techniques.strategy import Technique
 from snugfit.nn.tracing.optimizer_use import twin_of
-from snugfit.nn.tracing.trace import NEVER
-from snugfit.nn.training import Training
 
 _ELEMENTWISE = "SGD Adam AdamW Adadelta Adagrad Adamax NAdam RAdam RMSprop"
 _WEIGHT_BY_WEIGHT = (
@@ -28,156 +29,104 @@ _WEIGHT_BY_WEIGHT = (
     "transformers.optimization.Adafactor",
 )
 _OPERATORS_PER_SLICE = 30
-_SPARSE_TEMPORARIES = 3
 
 
-def is_elementwise(optimizer: Optimizer) -> bool:
+class SlicedUpdate(Technique):
+    name, acts_on_passes = "A sliced update", False
+
+    @classmethod
+    def obstacle(cls, workload: Workload) -> str | None:
+        optimizer, hosting = workload.training.optimizer, workload.training.hosting
+        kind, own_hook = type(optimizer), hosting and hosting.update_hook
+        if workload.training.group.is_sharded:
+            return "the weights are sharded"
+        is_known = f"{kind.__module__}.{kind.__name__}" in _WEIGHT_BY_WEIGHT
+        if not (is_known or _is_elementwise(optimizer)):
+            return f"{kind.__name__} is not known to treat each weight by itself"
+        if hosting and hosting.may_skip:
+            return "the trainer's loss scaling may skip the step"
+        if any(hook is not own_hook for hook in internals.step_pre_hooks(optimizer)):
+            return "a hook runs before the optimizer's step, and may need all the gradients"
+        return None
+
+    def price(self, timeline: Timeline) -> None:
+        (training, _, hardware, use, sizes), here = timeline.workload, timeline.updated_here
+        sizes, state, timeline.updated_whole = sizes[here], use.state[here], False
+        pieces = np.minimum(sizes, SLICE_BYTES) if _is_elementwise(training.optimizer) else sizes
+        fetched = (~timeline.kept_weights[here]).astype(int) + ~timeline.kept_gradients[here]
+        copies = use.of_one + use.of_all + fetched + 2 * state / sizes.clip(1)
+        end = timeline.trace.end
+        timeline.hold(Kind.WORKSPACE, end, end, (copies * pieces).max(initial=0))
+        slices = (sizes / pieces.clip(1)).sum()
+        timeline.seconds += _OPERATORS_PER_SLICE * hardware.operator_seconds * slices
+
+    def apply(self, execution: Execution) -> None:
+        execution.update_weight = _Updater(execution).update
+
+    def describe(self, workload: Workload, evidence: Any) -> Iterator[str]:
+        yield "the update in slices"
+
+
+def _is_elementwise(optimizer: Optimizer) -> bool:
     return type(optimizer) in [getattr(torch.optim, name) for name in _ELEMENTWISE.split()]
 
 
-def obstacle(training: Training) -> str | None:
-    """Why its update must be made whole."""
-    optimizer, hosting = training.optimizer, training.hosting
-    kind, hooks = type(optimizer), optimizer._optimizer_step_pre_hooks.values()
-    if (
-        not is_elementwise(optimizer)
-        and f"{kind.__module__}.{kind.__name__}" not in _WEIGHT_BY_WEIGHT
-    ):
-        return f"{kind.__name__} is not known to treat each weight by itself"
-    if hosting and hosting.loss_scale:
-        return "the trainer's loss scaling may skip the step"
-    if any(not hosting or hook is not hosting.update_hook for hook in hooks):
-        return "a hook runs before the optimizer's step, and may need all the gradients"
-    return None
+class _Updater:
+    """It computes where the weight lies, so the host updates one that an accelerator streams."""
 
-
-def account(ledger: Ledger) -> None:
-    trace, mix, use, machine = ledger.trace, ledger.mix, ledger.setting.optimizer, ledger.machine
-    sizes, ready = trace.weights["size"], trace.weights["ready"]
-    updated, graded = use.updated & (ready != NEVER), ready != NEVER
-    state, early = use.state * updated, mix.update == Update.IN_BACKWARD
-    away = (state >= LEAST_BYTES) & (state >= sizes) & mix.state_offloaded
-    ledger.hold_always(Kind.OPTIMIZER_STATE, state[~away])
-    lasting = graded & ~(updated & early)
-    since = 0 if ledger.passes > 1 else ready[lasting] + 1
-    ledger.hold_always(Kind.GRADIENTS, sizes[graded].sum() * ledger.setting.keeps_gradients)
-    ledger.hold(Kind.GRADIENTS, since, trace.end, sizes[lasting])
-    sparse = trace.sparse_bytes_per_row * ledger.setting.rows
-    ledger.hold_always(Kind.GRADIENTS, 2 * sparse)  # adding to one copies it
-    ledger.hold(Kind.WORKSPACE, trace.end, trace.end, _SPARSE_TEMPORARIES * sparse)
-    ledger.spilled += state[away].sum()
-    ledger.seconds += 2 * state[away].sum() / machine.transfer
-    ledger.seconds += 4 * (sizes[updated].sum() + state.sum()) / machine.bandwidth
-    if mix.update == Update.WHOLE:
-        *_, second, largest = np.sort(np.append(sizes[updated], [0, 0]))
-        for size in (use.of_one * largest, use.of_the_last * second, use.of_all * sizes[updated]):
-            ledger.hold(Kind.WORKSPACE, trace.end, trace.end, size)
-        return
-    sizes, state, moments = sizes[updated], state[updated], ready[updated]
-    pieces = np.minimum(sizes, SLICE_BYTES) if ledger.setting.is_elementwise else sizes
-    copies = use.of_one + use.of_all + (mix.streamed == Streamed.ALL) + 2 * state / sizes.clip(1)
-    most = np.zeros(trace.end + 1)
-    np.maximum.at(most, np.where(early, moments, trace.end), copies * pieces)
-    busy = np.flatnonzero(most)
-    ledger.hold(Kind.WORKSPACE, busy, busy, most[busy])
-    ledger.seconds += (
-        _OPERATORS_PER_SLICE * machine.operator_seconds * (sizes / pieces.clip(1)).sum()
-    )
-
-
-class SlicedUpdate:
-    def __init__(self, training: Training, tier: Tier, *, offloads: bool) -> None:
-        self._optimizer, self._device = training.optimizer, training.device
-        self._groups = training.groups()
-        self._tier, self._offloads = tier, offloads
-        self._twin = twin_of(training.optimizer)
-        self.has_begun = False
-
-    @contextmanager
-    def inside_backward(self) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for weight in self._groups:
-                if weight.requires_grad:
-                    hooks.enter_context(weight.register_post_accumulate_grad_hook(self.update))
-            yield
-
-    def finish(self) -> None:
-        """It leaves no gradient, so the optimizer's own step then changes nothing."""
-        for weight in self._groups:
-            self.update(weight)
+    def __init__(self, execution: Execution) -> None:
+        self._optimizer, self._tier = execution.training.optimizer, execution.device.tier
+        self._offloaded, self._twin = execution.offloaded_state, twin_of(self._optimizer)
 
     @torch.no_grad()
-    def update(self, weight: Tensor) -> None:
-        if (gradient := weight.grad) is None:
-            return
-        self.has_begun = True
+    def update(self, weight: Tensor, group: dict[str, Any], gradient: Gradient) -> None:
         before = self._optimizer.state.get(weight, {})
-        after = dict(before)
-        sliced = is_elementwise(self._optimizer) and not gradient.is_sparse
-        for part in slices_of(weight) if sliced else [...]:
-            place = weight.detach()[part]
-            piece = self._brought(place)
-            piece.grad = gradient if part is ... else gradient[part]
+        after, values = dict(before), gradient.values
+        is_sliced = _is_elementwise(self._optimizer) and not values.is_sparse
+
+        def fetched(stored: Tensor) -> Tensor:
+            return stored if stored.device == weight.device else self._tier.fetch(stored)
+
+        for part in slices_of(weight) if is_sliced else [...]:
+            piece, slope = weight.detach()[part], values if part is ... else values[part]
+            piece.grad = fetched(slope)
+            if gradient.factor != 1:
+                piece.grad = piece.grad * gradient.factor
             state = {
-                name: self._brought(each[part]) if _is_like(each, weight) else _copied(each)
+                name: fetched(each[part]) if is_like(each, weight) else _copied(each)
                 for name, each in before.items()
             }
-            for name, each in self._stepped(self._groups[weight], piece, state).items():
-                if not _is_like(each, piece):
+            for name, each in self._stepped(group, piece, state).items():
+                if not is_like(each, piece):
                     after[name] = each
                     continue
                 if after.get(name) is None:
-                    away = self._offloads and weight.nbytes >= LEAST_BYTES
-                    like = torch.empty_like(weight, dtype=each.dtype, device="meta")
-                    after[name] = (
-                        self._tier.new_home(like)
-                        if away
-                        else torch.empty_like(like, device=self._device)
-                    )
-                self._put_back(each, after[name][part])
-            self._put_back(piece, place)
+                    after[name] = self._new_state(weight, each.dtype)
+                if each.data_ptr() != (place := after[name][part]).data_ptr():
+                    place.copy_(each, non_blocking=True)
+                self._tier.release(place)
+            for each in (piece, slope)[: 2 - values.is_sparse]:
+                self._tier.release(each)
         if after:
             self._optimizer.state[weight] = after
-        weight.grad = None
+
+    def _new_state(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        like = torch.empty_like(weight, dtype=dtype, device="meta")
+        if weight in self._offloaded:
+            return self._tier.empty_like(like)
+        return torch.empty_like(like, device=weight.device)
 
     def _stepped(
         self, group: dict[str, Any], piece: Tensor, state: dict[str, Any]
     ) -> dict[str, Any]:
         self._twin.param_groups[:] = [group | {"params": [piece]}]
         self._twin.state[piece] = state
-        self._twin.step()
-        self._twin.param_groups.clear()
-        return self._twin.state.pop(piece)
-
-    def _brought(self, place: Tensor) -> Tensor:
-        return self._tier.bring(place) if self._tier.is_home(place) else place
-
-    def _put_back(self, tensor: Tensor, place: Tensor) -> None:
-        if tensor.data_ptr() != place.data_ptr():
-            place.copy_(tensor)
-        self._tier.release(place)
-
-
-def send_state_away(optimizer: Optimizer, tier: Tier) -> None:
-    """It may have come from earlier steps, or from `load_state_dict`."""
-    for weight, state in optimizer.state.items():
-        for name, each in state.items():
-            if _is_like(each, weight) and each.nbytes >= LEAST_BYTES:
-                state[name] = each if tier.is_home(each) else move_home(each, tier)
-                tier.release(state[name])
-
-
-def bring_state_back(training: Training, tier: Tier, room: float) -> None:
-    """For as long as there is `room`."""
-    for weight, state in training.optimizer.state.items():
-        for name, each in state.items():
-            if _is_like(each, weight) and tier.is_home(each) and each.nbytes <= room:
-                state[name], room = move_back(each, tier, training.device), room - each.nbytes
-
-
-def _is_like(state: object, weight: Tensor) -> bool:
-    is_dense = isinstance(state, Tensor) and state.layout == torch.strided
-    return is_dense and weight.ndim > 0 and state.shape == weight.shape  # type: ignore[attr-defined]
+        try:
+            self._twin.step()
+            return self._twin.state[piece]
+        finally:
+            self._twin.param_groups.clear()
+            self._twin.state.clear()
 
 
 def _copied(state: object) -> object:

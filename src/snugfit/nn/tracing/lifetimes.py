@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from snugfit.nn.internals import TorchDispatchMode, storage_key
 from snugfit.nn.tracing.operators import Call, number, strided
 
 
@@ -34,11 +34,11 @@ class Lifetimes(TorchDispatchMode):
         self._paused = False
 
     def storage_of(self, tensor: Tensor, born: int | None = None) -> Storage:
-        untyped = tensor.untyped_storage()
-        if (storage := self._live.get(untyped._cdata)) is None:
-            storage = self._live[untyped._cdata] = Storage(number(untyped.nbytes()), born)
+        untyped, key = tensor.untyped_storage(), storage_key(tensor)
+        if (storage := self._live.get(key)) is None:
+            storage = self._live[key] = Storage(number(untyped.nbytes()), born)
             self.made += [storage] * (born is not None)
-            weakref.finalize(untyped, _died, weakref.ref(self), untyped._cdata)
+            weakref.finalize(untyped, _died, weakref.ref(self), key)
         return storage
 
     @contextmanager

@@ -4,16 +4,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
-from snugfit.nn.mix import OUTSIDE
 from snugfit.nn.tracing import trace as tables
 from snugfit.nn.tracing.lifetimes import Lifetimes, Storage
 from snugfit.nn.tracing.operators import size_of
-from snugfit.nn.tracing.trace import NEVER, Trace
-from snugfit.nn.training import Training
-
-COPIED_BUFFER_BYTES = 2**18  # checkpointing restores a buffer up to this size
+from snugfit.nn.tracing.trace import NEVER, OUTSIDE, Trace
+from snugfit.nn.training.snapshot import COPIED_BYTES
+from snugfit.nn.training.training import Training
 
 
 @dataclass
@@ -33,9 +31,9 @@ class Save:
 class Log:
     def __init__(self, training: Training, weights: list[Tensor], lifetimes: Lifetimes) -> None:
         self._training, self._weights, self._lifetimes = training, weights, lifetimes
-        self._buffers = {
-            name: (buffer, lifetimes.storage_of(buffer))
-            for name, buffer in training.model.named_buffers()
+        self._tensors = {
+            name: (tensor, lifetimes.storage_of(tensor))
+            for name, tensor in training.named_tensors().items()
         }
         self.places = {lifetimes.storage_of(each): k for k, each in enumerate(weights)}
         self.calls: list[tuple[int, Span, list[Storage]]] = []  # of blocks, with their inputs
@@ -48,11 +46,11 @@ class Log:
         self.uses: list[tuple[int, Span]] = []  # of weights, in the forward pass
         self.sums: list[tuple[Storage, Storage]] = []  # of a shared weight's gradients
         self.head: str | None = None
-        self.is_random = self.ranks_rows = False
-        self.sparse_bytes = 0.0
+        self.is_random = self.ranks_rows = self.branches = False
+        self.sparse_bytes, self.eps = 0.0, 0.0
         self.backward_start = NEVER
 
-    def as_trace(self, rows: int) -> Trace:
+    def as_trace(self, rows: int, *, is_real: bool) -> Trace:
         end, made = self._lifetimes.now, self._lifetimes.made
         for save in self.saves:
             save.released = end if save.released == NEVER else save.released
@@ -79,11 +77,12 @@ class Log:
             if save.storage in self.places and save.needed != NEVER
         ]
         uses = {(place, span.start, span.end) for place, span in self.uses}
+        changed = self._changed()
+        written = {self._tensors[name][0] for name in changed}
         weights = [
-            (size_of(weight), weight.requires_grad, ready.get(place, NEVER))
+            (size_of(weight), weight.requires_grad, ready.get(place, NEVER), weight not in written)
             for place, weight in enumerate(self._weights)
         ]
-        changed = self._changed_buffers()
         return Trace(
             rows=rows,
             storages=np.array(storages, tables.STORAGE),
@@ -99,11 +98,11 @@ class Log:
             is_random=self.is_random,
             ranks_rows=self.ranks_rows,
             sparse_bytes_per_row=self.sparse_bytes / rows,
-            changed_buffer=next(iter(changed), None),
-            may_update_early=not self.sparse_bytes
-            and all(len(times) == 1 for times in self.ready.values())
-            and all(needed <= ready.get(place, end) for place, needed, _ in saved_weights),
+            branches=self.branches and is_real,  # a fake pass fails if the number decides anything
+            changed=tuple(changed),
             head=self.head,
+            eps=self.eps,
+            is_real=is_real,
         )
 
     def _saves_and_calls(self, end: int) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
@@ -126,20 +125,23 @@ class Log:
             saves += [(numbers[s], place, *whole, True) for s in set(inputs) if s in numbers]
         return saves, calls
 
-    def _changed_buffers(self) -> dict[str, float]:
-        now = dict(self._training.model.named_buffers())
+    def _changed(self) -> dict[str, bool]:
+        """The buffers and weights that the pass changed, and whether a snapshot has each."""
+        now, storage_of = self._training.named_tensors(), self._lifetimes.storage_of
         return {
-            name: storage.size
-            for name, (buffer, storage) in self._buffers.items()
-            if storage.written != NEVER or now.get(name) is not buffer
+            name: storage.size <= COPIED_BYTES and not isinstance(tensor, nn.Parameter)
+            for name, (tensor, storage) in self._tensors.items()
+            if storage.written != NEVER
+            or now.get(name) is not tensor
+            or storage_of(tensor) is not storage
         }
 
-    def _unrepeatable(self, changed: dict[str, float]) -> frozenset[int]:
+    def _unrepeatable(self, changed: dict[str, bool]) -> frozenset[int]:
         names = list(self._training.blocks)
-        large = [name for name, size in changed.items() if size > COPIED_BUFFER_BYTES]
+        lost = [name for name, is_restored in changed.items() if not is_restored]
         return frozenset(
             block
             for block, span, inputs in self.calls
             if any(each.written >= span.start for each in inputs)
-            or any(name.startswith(f"{names[block]}.") for name in large)
+            or any(name.startswith(f"{names[block]}.") for name in lost)
         )

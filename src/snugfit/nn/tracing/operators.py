@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
+from snugfit.nn import internals
+
+_ORDERING = ("gt", "ge", "lt", "le")
 _RANKING = ("topk", "sort", "kthvalue", "median", "nanmedian")
 _FLOPS_PER_DRAW = 300  # a CPU draws random numbers on one thread
 # These first copy an input that is not laid out as they want it.
@@ -23,7 +26,7 @@ class Call(NamedTuple):
         return str(self.operator.overloadpacket.__name__)
 
     def named(self) -> dict[str, Any]:
-        names = (each.name for each in self.operator._schema.arguments)
+        names = (each.name for each in internals.schema(self.operator).arguments)
         return dict(zip(names, self.args, strict=False)) | self.kwargs
 
     @property
@@ -42,6 +45,14 @@ class Call(NamedTuple):
             -self.args[0].ndim,
         )
 
+    @property
+    def compares(self) -> bool:
+        return self.name in _ORDERING
+
+    @property
+    def reads_a_number(self) -> bool:
+        return self.name in ("_local_scalar_dense", "item", "is_nonzero")
+
     def sparse_gradient_bytes(self) -> float:
         """Read from the lookup, since a fake one's gradient is dense."""
         if self.name not in ("embedding", "_embedding_bag") or not self.named().get("sparse"):
@@ -51,7 +62,7 @@ class Call(NamedTuple):
 
     def written(self) -> list[Tensor]:
         """The arguments that it changes."""
-        schema = self.operator._schema
+        schema = internals.schema(self.operator)
         if "batch_norm" in self.name and "backward" not in self.name:  # its schema does not say
             named = self.named()
             statistics = [named.get("running_mean"), named.get("running_var")]
@@ -76,6 +87,12 @@ class Call(NamedTuple):
         if formula := flop_registry.get(self.operator.overloadpacket):
             return number(formula(*self.args, **self.kwargs, out_val=out))
         return _FLOPS_PER_DRAW * number(next(strided([out])).numel()) if self.is_random else 0.0
+
+    def eps(self, output: Tensor) -> float:
+        """Of a product. A GPU may round float32 to TF32, which has float16's digits."""
+        rounds = "convolution" in self.name or "rnn" in self.name or internals.allows_tf32()
+        is_tf32 = rounds and output.is_cuda and output.dtype == torch.float32
+        return torch.finfo(torch.float16 if is_tf32 else output.dtype).eps
 
     def scratch(self, inputs: list[Tensor], outputs: list[Tensor]) -> float:
         if "convolution" in self.name:  # oneDNN works on copies in its own layout

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from snugfit.memory.arrays import Array
-from snugfit.nn.preserving import generators_preserved
 from snugfit.nn.tracing.lifetimes import Lifetimes
 from snugfit.nn.tracing.trace import held
-from snugfit.nn.training import Training
-from snugfit.nn.trees import tensors_in
+from snugfit.nn.training.snapshot import preserved
+from snugfit.nn.training.training import Training
+from snugfit.nn.training.trees import tensors_in
 
 _SIDES = (61, 67, 2, 3, 5, 7, 11, 13)  # all different, so a state's axes show where they came from
 _AS_ADAM = 2.0  # states for each weight, and temporaries, of an optimizer that has no twin
@@ -30,6 +30,11 @@ class OptimizerUse(NamedTuple):
     of_the_last: float  # that are left over from the weight before
     of_all: float  # where it updates all at once
 
+    def temporaries(self, sizes: Array) -> Array:
+        """The blocks that one step takes to update weights of these sizes."""
+        *_, second, largest = np.sort(np.append(sizes, [0, 0]))
+        return np.append(self.of_all * sizes, [self.of_one * largest, self.of_the_last * second])
+
 
 def twin_of(optimizer: Optimizer) -> Optimizer:
     """With its settings, but no weights, state, hooks or scheduler."""
@@ -41,40 +46,40 @@ def twin_of(optimizer: Optimizer) -> Optimizer:
     return twin
 
 
-def optimizer_use(training: Training, *, as_cuda: bool) -> OptimizerUse:
-    groups, weights = training.groups(), training.weights()
+def optimizer_use(training: Training, *, on_cuda: bool) -> OptimizerUse:
+    groups, weights = training.param_groups(), training.weights()
     updated = np.array([weight.requires_grad and weight in groups for weight in weights])
     sizes = updated * np.array([float(weight.nbytes) for weight in weights])
     assumed = OptimizerUse(updated, _AS_ADAM * sizes, _AS_ADAM, 0.0, 0.0)
     if any(isinstance(each, Optimizer) for each in vars(training.optimizer).values()):
         return assumed  # a twin of a wrapper would step the optimizer inside it
-    trials: dict[tuple[object, ...], _Trial] = {}
+    twins: dict[tuple[object, ...], _Twin] = {}
     state = np.zeros(len(weights))
     try:
-        with generators_preserved(training.device):
+        with preserved(training.device):
             for place in np.flatnonzero(updated):
                 weight, group = weights[place], groups[weights[place]]
-                if (key := (id(group), weight.ndim, weight.dtype)) not in trials:
-                    trials[key] = _Trial(training.optimizer, group, weight, as_cuda)
-                state[place] = trials[key].state_bytes(weight)
+                if (key := (id(group), weight.ndim, weight.dtype)) not in twins:
+                    twins[key] = _Twin(training.optimizer, group, weight, on_cuda)
+                state[place] = twins[key].state_bytes(weight)
             largest = weights[int(sizes.argmax())]
-            trial = _Trial(training.optimizer, groups[largest], largest, as_cuda)
-            one, two, three = map(trial.temporaries, (1, 2, 3))
+            of_largest = _Twin(training.optimizer, groups[largest], largest, on_cuda)
+            one, two, three = map(of_largest.temporaries, (1, 2, 3))
     except Exception:  # it wants something of its weights, such as sparse gradients
         return assumed
     of_all = max(three - two, 0)
     return OptimizerUse(updated, state, max(one - of_all, 0), max(two - one - of_all, 0), of_all)
 
 
-class _Trial:
+class _Twin:
     def __init__(
-        self, optimizer: Optimizer, group: dict[str, Any], like: Tensor, as_cuda: bool
+        self, optimizer: Optimizer, group: dict[str, Any], like: Tensor, on_cuda: bool
     ) -> None:
         self._optimizer, self._like = optimizer, like
         self._group = {
             name: copy.deepcopy(each) for name, each in group.items() if name != "params"
         }
-        if as_cuda and group.get("foreach", False) is None and not group.get("fused"):
+        if on_cuda and group.get("foreach", False) is None and not group.get("fused"):
             self._group["foreach"] = True
         self._state = tensors_in(list(self._stepped(1).state.values()))
 

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugfit.nn.blocks import wrapped_forward
-from snugfit.nn.mix import OUTSIDE
+from snugfit.nn import internals
+from snugfit.nn.tracing.gradients import gradients_set_aside, leaves_of
 from snugfit.nn.tracing.lifetimes import Lifetimes, Storage
 from snugfit.nn.tracing.log import Log, Save, Span
 from snugfit.nn.tracing.operators import Call, number, size_of, strided
-from snugfit.nn.tracing.trace import NEVER, Trace
-from snugfit.nn.training import Training
-from snugfit.nn.trees import tensors_in
+from snugfit.nn.tracing.trace import NEVER, OUTSIDE, Trace
+from snugfit.nn.training.blocks import wrapped_forward
+from snugfit.nn.training.training import Training
+from snugfit.nn.training.trees import tensors_in
 
 _KEPT_BYTES = 2**12  # small saved tensors may hold offsets or counts, so they are kept as they are
 
@@ -35,6 +36,7 @@ class Recorder:
         self._running: list[tuple[str, Span]] = []
         self._call = OUTSIDE
         self._of_batch: set[Storage] = set()  # what was computed from it
+        self._of_comparisons: set[Storage] = set()  # and from comparing that
         self._linear_outputs: dict[tuple[float, float], str] = {}
 
     def record(self, batch: Any, rows: int) -> Trace:
@@ -42,10 +44,10 @@ class Recorder:
         with self._watching():
             loss = self._training.loss(batch)
             self._log.backward_start = self._lifetimes.now
-            with _other_gradients_preserved(loss, self._weights):
+            with gradients_set_aside(leaves_of(loss) - set(self._weights)):
                 loss.backward()
             del loss
-        return self._log.as_trace(rows)
+        return self._log.as_trace(rows, is_real=not internals.active_fake_mode())
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -103,14 +105,19 @@ class Recorder:
         if not call.operator.is_view and "view" not in call.name:
             for tensor in inputs + outputs:
                 traffic[_outline(tensor) in self._shapes] += size_of(tensor)
-        log.operators.append(
-            (call.flops(out), traffic[0], traffic[1], call.scratch(inputs, outputs))
-        )
+        flops = call.flops(out)
+        log.operators.append((flops, traffic[0], traffic[1], call.scratch(inputs, outputs)))
+        if flops and not call.is_random and outputs and outputs[0].is_floating_point():
+            log.eps = max(log.eps, call.eps(outputs[0]))
         log.is_random |= call.is_random
         log.sparse_bytes += call.sparse_gradient_bytes()
         log.ranks_rows |= is_activation and call.ranks_rows
+        is_compared = call.compares or not self._of_comparisons.isdisjoint(storages)
+        self._of_comparisons.update(storages[len(inputs) :] * (is_activation and is_compared))
+        if is_activation and call.reads_a_number:  # a check for NaN or for padding compares nothing
+            log.branches |= is_compared or inputs[0].is_floating_point()
         is_summing = call.name == "add" and log.backward_start != NEVER
-        if is_summing and _outline(out) in self._shapes and not inputs[0]._is_view():
+        if is_summing and _outline(out) in self._shapes and not internals.is_view(inputs[0]):
             log.sums.append((storages[0], storages[-1]))
         if call.name == "_log_softmax":
             classes = number(inputs[0].shape[-1])
@@ -150,23 +157,3 @@ def _zeros_like(tensor: Tensor) -> Callable[[], Tensor]:
     size, stride, dtype, device = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
     extent = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
     return lambda: torch.zeros(extent, dtype=dtype, device=device).as_strided(size, stride)
-
-
-@contextmanager
-def _other_gradients_preserved(loss: Tensor, stand_ins: list[Tensor]) -> Iterator[None]:
-    """The loss function may use tensors of its own that take gradients."""
-    seen, waiting = set[Any](), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) and node not in seen:
-            seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    others = {node.variable for node in seen if hasattr(node, "variable")} - set(stand_ins)
-    before = {leaf: leaf.grad for leaf in others}
-    del seen, node
-    for leaf in others:
-        leaf.grad = None
-    try:
-        yield
-    finally:
-        for leaf, gradient in before.items():
-            leaf.grad = gradient

@@ -1,6 +1,6 @@
 """What one pass allocates, saves and computes. Time counts operators, and an end is inclusive.
 
-The pass was run with nothing saved and each gradient dropped at once. What a mix of techniques
+The pass was run with nothing saved and each gradient dropped at once. What a strategy
 keeps on top of that is worked out from these tables.
 """
 
@@ -13,6 +13,7 @@ import numpy as np
 from snugfit.memory.arrays import Array
 
 NEVER = -1
+OUTSIDE = -1  # in place of a block's number: all that is in no block
 # `fixed`: it has a weight's shape and is no activation, so it likely does not grow with the rows.
 STORAGE = np.dtype(
     [
@@ -35,9 +36,8 @@ CALL = np.dtype(
 OPERATOR = np.dtype(
     [("flops", "f8"), ("traffic", "f8"), ("fixed_traffic", "f8"), ("scratch", "f8")]
 )
-WEIGHT = np.dtype(
-    [("size", "f8"), ("trainable", "?"), ("ready", "i8")]
-)  # its gradient is, or NEVER
+# `ready`: when its gradient is, or NEVER. `movable`: it is a plain one, which no pass changes.
+WEIGHT = np.dtype([("size", "f8"), ("trainable", "?"), ("ready", "i8"), ("movable", "?")])
 WEIGHT_USE = np.dtype([("weight", "i8"), ("start", "i8"), ("end", "i8")])
 
 
@@ -56,10 +56,12 @@ class Trace:
     unrepeatable: frozenset[int]  # blocks that would compute something else the second time
     is_random: bool
     ranks_rows: bool
+    branches: bool  # whether Python reads a number that was computed from the batch
     sparse_bytes_per_row: float  # of gradients
-    changed_buffer: str | None
-    may_update_early: bool  # no weight is needed after its gradient is ready
+    changed: tuple[str, ...]  # the buffers and weights that the pass changes
     head: str | None  # a linear layer whose output goes to a softmax
+    eps: float  # of the coarsest type in which it takes a product
+    is_real: bool  # whether real rows were run, since fake tensors failed
     is_scaled: bool = False  # from another number of rows
 
     @property

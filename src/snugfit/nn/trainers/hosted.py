@@ -5,24 +5,16 @@ returns a loss whose own backward pass only hands the gradients over. So the loo
 accumulates, clips, steps and logs as it always does.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from snugfit.errors import InputError
-from snugfit.memory.limits import LimitSetting
-from snugfit.nn.plans import Plan, room_and_tier
-from snugfit.nn.training import Training
-from snugfit.runtime.files import PathLike
-
-
-class Limits(NamedTuple):
-    memory_limit: LimitSetting
-    device_memory_limit: LimitSetting
-    spill_dir: PathLike | None
-    same_masks: bool
+from snugfit.nn.plans import Limits, Plan
+from snugfit.nn.training.training import Training
 
 
 def check_one_process(processes: int) -> None:
@@ -36,30 +28,29 @@ class HostedPlan(Plan):
     def __init__(self, training: Training, limits: Limits, batch: Any) -> None:
         assert training.hosting is not None
         self._hosting, self._hook = training.hosting, None
-        super().__init__(training, *room_and_tier(training, *limits[:3]), batch)
+        limits.warn_if_only_on_the_host(training := limits.aimed(training))
+        super().__init__(training, limits.device_for(training), batch)
         self._hosting.update_hook = hook = self._before_step
         self._hook = training.optimizer.register_step_pre_hook(hook)
 
     def loss(self, batch: Any) -> Tensor:
         """The weights' gradients stay as they are until its backward pass."""
-        weights, earlier_peak = self._training.weights(), self._room.peak()
-        self._repertoire.decision_for(batch)  # while the earlier gradients can still be counted
+        batch, weights = self._on_the_device(batch), self._training.weights()
+        self._attempt(batch)  # while the earlier gradients can still be counted
         earlier = [weight.grad for weight in weights]
         try:
-            with self._enforced(), self._tier.in_step():
-                value = self._backward(batch)
+            value = self._attempt(batch, lambda: self._runner.backward(batch))
             found = {weight: weight.grad for weight in weights if weight.grad is not None}
         finally:
             for weight, gradient in zip(weights, earlier, strict=True):
-                weight.grad = gradient
-        self._warn_if_over_the_limit(earlier_peak)
-        scale = self._hosting.loss_scale() if self._hosting.loss_scale else 1.0
-        return _HandOver.apply(value.requires_grad_(), found, scale)
+                weight.grad = None if gradient is None else gradient.to(weight.device)
+        value = value.to(self._training.origin).requires_grad_()
+        return _HandOver.apply(value, found, self._hosting.loss_factor())
 
     @property
     def is_splitting(self) -> bool:
-        """Whether the loss function is now being run on a micro-batch, and not for a trace."""
-        return self._stepper.is_splitting
+        """Whether the step that is under way has micro-batches."""
+        return self._runner.is_splitting
 
     def close(self) -> None:
         if self._hook:
@@ -81,8 +72,8 @@ class HostedPlan(Plan):
         return args[:1], kwargs | {"closure": and_update}
 
     def _update(self) -> None:
-        with self._enforced(), self._tier.in_step():
-            self._stepper.update_slices()
+        with self._device.enforced():
+            self._runner.update_slices()
         self._planner.stepped()
 
 
@@ -99,7 +90,7 @@ class _HandOver(torch.autograd.Function):
         share = float(factor) / context.scale
         while context.gradients:
             weight, gradient = context.gradients.popitem()
-            if share != 1:
+            if not math.isclose(share, 1, rel_tol=1e-6):
                 gradient.mul_(share)
             weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
         return None, None, None

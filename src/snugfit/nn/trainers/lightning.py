@@ -9,33 +9,34 @@ from typing import Any
 from torch import Tensor, nn
 
 from snugfit.errors import InputError
-from snugfit.nn.techniques.micro_batches import UnevenError
-from snugfit.nn.trainers.hosted import HostedPlan, Limits, check_one_process
-from snugfit.nn.training import Hosting, Training
-from snugfit.nn.trees import map_tensors
+from snugfit.nn.plans import Limits
+from snugfit.nn.running.accumulation import UnevenError
+from snugfit.nn.trainers.hosted import HostedPlan, check_one_process
+from snugfit.nn.training.training import Hosting, Training
+from snugfit.nn.training.trees import map_tensors
 from snugfit.runtime.messages import say
 
 _PRECISIONS = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}
 
 
-def add_limit(module: Any, package: str, limits: Limits) -> None:
+def add_limit(module: Any, package: str, limits: Limits, same_masks: bool) -> None:
     """`package` is the one of Lightning's two names that the module was built with."""
-    vars(module)["configure_callbacks"] = partial(_callbacks, module, package, limits)
+    vars(module)["configure_callbacks"] = partial(_callbacks, module, package, limits, same_masks)
 
 
-def _callbacks(module: Any, package: str, limits: Limits) -> list[Any]:
+def _callbacks(module: Any, package: str, limits: Limits, same_masks: bool) -> list[Any]:
     own = type(module).configure_callbacks(module) or []
     kind = type("SnugfitLimit", (_Guest, importlib.import_module(package).Callback), {})
     # A trainer that is used again has the last one still.
     module.trainer.callbacks = [c for c in module.trainer.callbacks if not isinstance(c, _Guest)]
-    return [*(own if isinstance(own, list | tuple) else [own]), kind(module, limits)]
+    return [*(own if isinstance(own, list | tuple) else [own]), kind(module, limits, same_masks)]
 
 
 class _Guest:
     """A callback that stands in for the strategy's `training_step` while the module trains."""
 
-    def __init__(self, module: Any, limits: Limits) -> None:
-        self._module, self._limits = module, limits
+    def __init__(self, module: Any, limits: Limits, same_masks: bool) -> None:
+        self._module, self._limits, self._same_masks = module, limits, same_masks
         self._plan: HostedPlan | None = None
         self._logs: list[tuple[Any, ...]] = []  # a value of None stands for the loss
         self._extras: dict[str, Any] | None = None
@@ -64,9 +65,6 @@ class _Guest:
         if trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0:
             optimizer.zero_grad()  # Lightning would only after the forward pass
         self._rest = rest
-        self._metrics = [
-            (m, dict(vars(m))) for m in module.modules() if hasattr(m, "_update_count")
-        ]
         try:
             self._plan = self._plan or self._new_plan(trainer, batch)
             loss = self._plan.loss(batch)
@@ -85,25 +83,26 @@ class _Guest:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         may_change = any(hasattr(each, "get_accumulate_grad_batches") for each in trainer.callbacks)
         accumulates = may_change or trainer.accumulate_grad_batches > 1
-        self._hosting = Hosting(accumulates, scaler and scaler.get_scale)
+
+        def loss_factor() -> float:
+            return (scaler.get_scale() if scaler else 1.0) / trainer.accumulate_grad_batches
+
+        self._hosting = Hosting(accumulates, loss_factor, bool(scaler))
         training = Training(
             self._module,
             trainer.optimizers[0],
             self._loss,
             _PRECISIONS.get(trainer.precision),
-            same_masks=self._limits.same_masks,
+            same_masks=self._same_masks,
             hosting=self._hosting,
         )
         say(plan := HostedPlan(training, self._limits, batch))
         return plan
 
     def _loss(self, module: Any, batch: Any) -> Any:
-        """It runs on stand-ins and on parts of a batch too, so what it logs is put off."""
+        """It runs on fake tensors and on parts of a batch too, so what it logs is put off."""
         logs: list[Any] = []
-        for metric, state in self._metrics:  # so each try starts where the batch did
-            vars(metric).update(
-                state | map_tensors(Tensor.clone, {k: state[k] for k in metric._defaults})
-            )
+        counts = {m: m.update_count for m in module.modules() if hasattr(m, "update_count")}
         with _logging_to(module, lambda name, value, *a, **k: logs.append((name, value, a, k))):
             output = self._own_step(batch, *self._rest)
         loss, self._extras = output, None
@@ -115,18 +114,18 @@ class _Guest:
             for name, value, *rest in logs
         ]
         more = any(value is not loss for _, value, *_ in logs) or len(self._extras or ()) > 1
-        updated = (each.update_count != state["_update_count"] for each, state in self._metrics)
+        updated = (metric.update_count != count for metric, count in counts.items())
         if more or any(updated):
             self._hosting.split_obstacle = "training_step logs or returns more than its loss"
             if self._plan and self._plan.is_splitting:
-                raise UnevenError
+                raise UnevenError(self._hosting.split_obstacle)
         if output is None:
             raise _SkippedError
         return loss
 
 
-class _SkippedError(Exception):
-    """`training_step` has returned None."""
+class _SkippedError(BaseException):
+    """`training_step` has returned None. That is no fault for the plan to look into."""
 
 
 @contextmanager

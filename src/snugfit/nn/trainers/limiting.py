@@ -2,9 +2,11 @@
 
 from typing import TypeVar
 
+import torch
+
 from snugfit.errors import InputError
-from snugfit.memory.limits import Limit, LimitSetting, check_device_limit
-from snugfit.nn.trainers.hosted import Limits
+from snugfit.memory.limits import LimitSetting
+from snugfit.nn.plans import Limits
 from snugfit.nn.trainers.hugging_face import TrainerGuest
 from snugfit.nn.trainers.lightning import add_limit
 from snugfit.runtime.files import PathLike
@@ -16,6 +18,7 @@ def limit(
     target: Trained,
     memory_limit: LimitSetting = "auto",
     *,
+    device: str | torch.device | None = None,
     device_memory_limit: LimitSetting = "auto",
     same_masks: bool = False,
     spill_dir: PathLike | None = None,
@@ -24,15 +27,13 @@ def limit(
 
     The arguments are those of `plan`. The plan is made, and printed, at the first batch.
     """
-    Limit.parse(memory_limit)
-    check_device_limit(device_memory_limit)
-    limits = Limits(memory_limit, device_memory_limit, spill_dir, same_masks)
+    limits = Limits.checked(memory_limit, device_memory_limit, spill_dir, device)
     for kind in type(target).__mro__:
         if (kind.__module__, kind.__name__) == ("transformers.trainer", "Trainer"):
-            TrainerGuest(target, limits)
+            TrainerGuest(target, limits, same_masks)
             return target
         if kind.__name__ == "LightningModule" and kind.__module__.endswith(".core.module"):
-            add_limit(target, kind.__module__.removesuffix(".core.module"), limits)
+            add_limit(target, kind.__module__.removesuffix(".core.module"), limits, same_masks)
             return target
     raise InputError(
         f"Give a transformers.Trainer or a LightningModule, not a {type(target).__module__}."

@@ -14,7 +14,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch._guards import active_fake_mode
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -22,8 +21,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from snugfit.nn.blocks import find_blocks
-from snugfit.nn.trees import tensors_in
+from snugfit.nn.internals import active_fake_mode, node_number
+from snugfit.nn.training.blocks import find_blocks
+from snugfit.nn.training.trees import tensors_in
 from snugfit.nn.watching.places import frames_from
 
 NO_MODULE = "outside any module"
@@ -155,7 +155,7 @@ class Loop:
             self._seconds, self._since = [0.0] * len(Phase), time.perf_counter()
             self._listener.began()
         if trains and not self._has_run:
-            self._has_run, self.first_node = True, torch._C._autograd._get_sequence_nr()
+            self._has_run, self.first_node = True, node_number()
         self._begin(Phase.FORWARD if trains else Phase.EVALUATION)
 
     def _leave_module(self, module: nn.Module, *_: Any) -> None:

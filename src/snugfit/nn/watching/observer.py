@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from snugfit.memory.limits import format_size
+from snugfit.nn.internals import current_dispatch_mode
 from snugfit.nn.watching.account import WARM_UP, Account
 from snugfit.nn.watching.findings import holders
 from snugfit.nn.watching.gauge import Gauge
@@ -40,7 +40,7 @@ class Observer:
         self.scalars: Scalars | None = None
 
     def start(self, stack: ExitStack) -> None:
-        self._outer_mode = _get_current_dispatch_mode()
+        self._outer_mode = current_dispatch_mode()
         self._loop.follow(stack)
         self._sampler = Sampler(self._loop, self._gauge, self._passed_the_limit)
         stack.callback(self._sampler.stop)
@@ -127,13 +127,13 @@ class Observer:
 
     def _begin_probe(self) -> None:
         """Not inside a mode that the loop has entered, whose end would end the probe instead."""
-        if _get_current_dispatch_mode() is self._outer_mode:
+        if current_dispatch_mode() is self._outer_mode:
             self._probe, self._passes_probed = Probe(self._loop, self._device), 0
             self._probe.__enter__()
 
     def _end_probe(self, *, is_whole: bool = False) -> None:
         account, probe = self._account, self._probe
-        if not probe or _get_current_dispatch_mode() is not probe:  # modes end in order
+        if not probe or current_dispatch_mode() is not probe:  # modes end in order
             return
         probe.__exit__(None, None, None)
         probe.finish()

@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
-from torch._guards import active_fake_mode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from snugfit.nn.internals import (
+    TorchDispatchMode,
+    active_fake_mode,
+    is_functorch_wrapped_tensor,
+    is_view,
+    node_number,
+    tree_leaves,
+)
 from snugfit.nn.watching.loop import Loop, Phase
 from snugfit.nn.watching.places import Place, users_place
 from snugfit.nn.watching.series import Series, highest
@@ -113,8 +117,8 @@ class Probe(TorchDispatchMode):
                 self.small_seconds += seconds
         extends = outputs and outputs[0].is_floating_point() and "detach" not in func.__name__
         if extends and not self.joins_graphs and torch.is_grad_enabled():
-            nodes = (each.grad_fn for each in inputs if each.requires_grad and each._base is None)
-            if any(node and node._sequence_nr() < loop.first_node for node in nodes):
+            nodes = (each.grad_fn for each in inputs if each.requires_grad and not is_view(each))
+            if any(node and node_number(node) < loop.first_node for node in nodes):
                 self.joins_graphs = users_place(sys._getframe())
 
     def _note_memory(self, inputs: list[Tensor], outputs: list[Tensor], now: float) -> None:

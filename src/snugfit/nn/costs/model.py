@@ -1,0 +1,101 @@
+"""A step's memory and time under some techniques, from a trace."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from snugfit.memory.heap import USUAL_THRESHOLD
+from snugfit.nn.costs.timeline import Allocations, Kind, Timeline, operator_seconds
+from snugfit.nn.costs.workload import Workload
+from snugfit.nn.tracing.trace import Trace
+
+# A heap's size over the most that was alive in it.
+_USUAL_GROWTH, _WORST_GROWTH = 1.35, 2.0
+# glibc seldom gives an aligned block the hole of one of its own size, so a small heap grows more.
+_STRANDED_BLOCKS = 32
+_WORST_CACHE_GROWTH = 1.08  # of an accelerator's caching allocator
+_SPARSE_TEMPORARIES = 3
+
+
+class Priced(Protocol):
+    def price(self, timeline: Timeline) -> None: ...
+
+
+class Prediction(NamedTuple):
+    """Bytes are for tensors alone, without the rest of the process."""
+
+    trace: Trace  # of one micro-batch
+    allocations: Allocations
+    likely: float  # of the peak
+    worst: float
+    is_certain: bool  # as far as any strategy's peak can be
+    seconds: float
+    offloaded_bytes: float
+
+    @property
+    def moment(self) -> int:
+        """Of the peak."""
+        return int(self.allocations.totals().argmax())
+
+    def at_the_peak(self) -> dict[Kind, int]:
+        (kinds, starts, ends, sizes), moment = self.allocations, self.moment
+        found = np.bincount(kinds, sizes * ((starts <= moment) & (moment <= ends)), len(Kind))
+        return {kind: int(found[kind]) for kind in Kind}
+
+
+def predict(workload: Workload, trace: Trace, techniques: Iterable[Priced] = ()) -> Prediction:
+    timeline = Timeline(workload, trace)
+    for each in techniques:
+        each.price(timeline)
+    _price_passes(timeline)
+    workload.training.group.price(timeline)
+    _price_weights(timeline)
+    allocations = timeline.allocations()
+    if workload.hardware.is_accelerator:
+        likely = allocations.totals().max()
+        peaks = likely, likely * _WORST_CACHE_GROWTH, True
+    else:
+        peaks = _resident_peaks(allocations, timeline.mmap_threshold)
+    return Prediction(trace, allocations, *peaks, timeline.seconds, timeline.offloaded_bytes)
+
+
+def _price_passes(timeline: Timeline) -> None:
+    trace, storages = timeline.trace, timeline.trace.storages
+    kinds = np.where(storages["born"] < trace.backward_start, Kind.ACTIVATIONS, Kind.WORKSPACE)
+    kinds[storages["is_gradient"]] = Kind.GRADIENTS
+    timeline.hold(kinds, storages["born"], timeline.last_uses(), storages["size"])
+    moments = np.flatnonzero(trace.operators["scratch"])
+    timeline.hold(Kind.WORKSPACE, moments, moments, trace.operators["scratch"][moments])
+    mapped = storages["size"][storages["size"] >= timeline.mmap_threshold].sum()
+    timeline.spend_each_pass(
+        operator_seconds(trace, timeline.workload).sum() + mapped / timeline.hardware.fresh_bytes
+    )
+
+
+def _price_weights(timeline: Timeline) -> None:
+    """With their gradients, state and update, as far as no technique has taken those over."""
+    trace, (training, _, hardware, use, sizes) = timeline.trace, timeline.workload
+    timeline.hold_always(Kind.WEIGHTS, sizes[timeline.kept_weights])
+    timeline.hold_always(Kind.OPTIMIZER_STATE, use.state[timeline.kept_state])
+    kept, updated = timeline.kept_gradients, timeline.is_updated
+    since = 0 if timeline.passes > 1 else trace.weights["ready"][kept] + 1
+    timeline.hold(Kind.GRADIENTS, since, trace.end, sizes[kept])
+    if training.hosting and training.hosting.accumulates:
+        timeline.hold_always(Kind.GRADIENTS, sizes[kept].sum())
+    sparse = trace.sparse_bytes_per_row * timeline.workload.rows
+    timeline.hold_always(Kind.GRADIENTS, 2 * sparse)  # adding to one copies it
+    timeline.hold(Kind.WORKSPACE, trace.end, trace.end, _SPARSE_TEMPORARIES * sparse)
+    timeline.seconds += 4 * (sizes + use.state)[updated].sum() / hardware.bandwidth
+    if timeline.updated_whole:
+        temporaries = use.temporaries(sizes[timeline.updated_here])
+        timeline.hold(Kind.WORKSPACE, trace.end, trace.end, temporaries)
+
+
+def _resident_peaks(allocations: Allocations, threshold: int) -> tuple[float, float, bool]:
+    """Malloc's heap holds more than is alive, and by how much cannot be foreseen."""
+    in_heap = (allocations.sizes < threshold) & (allocations.kinds != Kind.WEIGHTS)
+    mapped, heap = (allocations.totals(each).max() for each in (~in_heap, in_heap))
+    stranded = _STRANDED_BLOCKS * allocations.sizes[in_heap].max(initial=0)
+    worst = mapped + max(_WORST_GROWTH * heap, heap + stranded)
+    return mapped + _USUAL_GROWTH * heap, worst, threshold < USUAL_THRESHOLD

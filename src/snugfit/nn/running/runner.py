@@ -1,0 +1,169 @@
+"""Running a step under one strategy after another. The passes and the update are separate calls."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.nn import internals
+from snugfit.nn.costs.workload import Workload
+from snugfit.nn.devices.device import Device
+from snugfit.nn.devices.tier import SLICE_BYTES
+from snugfit.nn.running.accumulation import accumulate
+from snugfit.nn.running.execution import Applied, Evidence, Execution
+from snugfit.nn.running.fusion import Fusion
+from snugfit.nn.running.loss_scaling import LossScale
+from snugfit.nn.running.placement import Placement
+from snugfit.nn.tracing.trace import Trace
+from snugfit.nn.training.batches import count_rows
+from snugfit.nn.training.training import Training
+from snugfit.nn.training.trees import tensors_in
+
+_SLICES_AT_ONCE = 6
+
+
+class Runner:
+    execution: Execution
+
+    def __init__(self, training: Training, device: Device) -> None:
+        self.training, self.device = training, device
+        self._fusion, self._placement = Fusion(training), Placement(training, device)
+        scales = training.precision == "float16" and not training.hosting
+        self._scale = LossScale() if scales else None
+        self._settled: tuple[object, ...] = ()
+        self.has_changed_weights = False  # since the last backward phase began
+        self.is_splitting = False
+
+    def settle(
+        self, workload: Workload, trace: Trace, techniques: Sequence[Applied], evidence: Evidence
+    ) -> Execution:
+        """Make ready for steps with these techniques, which come in the order of applying."""
+        if (key := (trace, *techniques)) != self._settled:
+            self._unsettle()
+            self.execution = execution = Execution(workload, trace, self.device, evidence)
+            for each in techniques:
+                each.apply(execution)
+            self._placement.arrange(execution.offloaded_weights, execution.offloaded_state)
+            self._settled = key
+        return self.execution
+
+    def backward(self, batch: Any) -> Tensor:
+        """From clean gradients to the batch's."""
+        training, hosting = self.training, self.training.hosting
+        factor = hosting.loss_factor() if hosting else self._scale.factor if self._scale else 1
+
+        def backward(loss: Tensor) -> None:
+            (loss if factor == 1 else loss * factor).backward()
+
+        self.execution.gradients.clear()
+        self.has_changed_weights = False
+        with (
+            self._noting_a_split(batch),
+            self._noting_hooks_that_update(),
+            self._fusion.applied(),
+            self.execution.passes(batch, backward) as passes,
+        ):
+            if training.group.size > 1:
+                return training.group.make(passes)
+            return accumulate(passes, watches_hooks=not training.compile)
+
+    def update(self) -> None:
+        gradients, most = self.execution.gradients, self.training.max_grad_norm
+        if self._scale:
+            gradients.scale(1 / self._scale.factor)
+        norm = gradients.norm() if most or self._scale else None
+        overflowed = bool(self._scale and norm is not None and not norm.isfinite())
+        if most and norm is not None:
+            gradients.clip(most, norm)
+        if not overflowed:
+            self._reserve()
+            with self._noting_changes():
+                self.update_slices()
+                self.training.optimizer.step()  # schedulers and hooks wait for this in any case
+        self._scale = self._scale and self._scale.after(overflowed=overflowed)
+
+    def update_slices(self) -> None:
+        """If the update is sliced, use up the gradients, which leaves the optimizer nothing."""
+        execution = self.execution
+        if execution.offloaded_weights:
+            self.device.synchronize()  # the host is about to change what the device reads
+        for weight, group in self.training.param_groups().items():
+            if execution.update_weight and (gradient := execution.gradients.take(weight)):
+                execution.update_weight(weight, group, gradient)
+        if execution.offloaded_state:
+            self.device.synchronize()
+
+    def clear_gradients(self) -> None:
+        with self.training.group.running():
+            self.execution.gradients.clear()
+
+    def stored_gradients(self) -> list[Tensor]:
+        return self.execution.gradients.buffers if self._settled else []
+
+    def close(self, room: float) -> None:
+        """What is offloaded comes back, as far as the device has `room`."""
+        self._unsettle()
+        self._placement.close(room)
+        self.device.tier.close()
+
+    def _unsettle(self) -> None:
+        self._settled = ()
+        if hasattr(self, "execution"):
+            self.execution.lasting.close()
+
+    def _reserve(self) -> None:
+        """Run out of memory before the update, if it would: no weight has changed yet."""
+        execution, state = self.execution, self.training.optimizer.state
+        use, sizes, weights = *execution.workload[3:], self.training.weights()
+        graded = {weight for weight, _ in execution.gradients}
+        is_here = use.updated & [w in graded and w.device == self.device.place for w in weights]
+        is_new = is_here & [not state.get(weight) for weight in weights]
+        is_away = np.array([weight in execution.offloaded_state for weight in weights])
+        if new_bytes := int(use.state[is_new & is_away].sum()):
+            self.device.tier.reserve(new_bytes)
+        temporaries = use.temporaries(sizes[is_here])
+        if execution.update_weight:
+            temporaries = np.sort(sizes[is_here])[-1:].clip(max=SLICE_BYTES).repeat(_SLICES_AT_ONCE)
+        self.device.reserve(filter(None, [*use.state[is_new & ~is_away], *temporaries]))
+
+    @contextmanager
+    def _noting_a_split(self, batch: Any) -> Iterator[None]:
+        self.is_splitting = count_rows(batch) > self.execution.most_rows
+        try:
+            yield
+        finally:
+            self.is_splitting = False
+
+    @contextmanager
+    def _noting_changes(self) -> Iterator[None]:
+        """An update that fails while it makes its first state leaves none of that."""
+        optimizer = self.training.optimizer
+        stateless = [each for each in self.training.param_groups() if not optimizer.state.get(each)]
+        # Other optimizers, and fused ones, change a tensor without raising its version.
+        can_tell = type(optimizer).__module__.startswith("torch.optim") and not (
+            self.execution.update_weight or any(g.get("fused") for g in optimizer.param_groups)
+        )
+        watched = [*self.training.weights(), *tensors_in([*optimizer.state.values()])] * can_tell
+        versions, self.has_changed_weights = list(map(internals.version, watched)), True
+        try:
+            yield
+        except BaseException:
+            if can_tell and versions == list(map(internals.version, watched)):
+                self.has_changed_weights = False
+                for weight in stateless:
+                    optimizer.state.pop(weight, None)
+            raise
+
+    @contextmanager
+    def _noting_hooks_that_update(self) -> Iterator[None]:
+        hooked = filter(internals.post_accumulate_hooks, self.training.weights())
+        sums = {weight: weight.detach().sum() for weight in hooked}
+        try:
+            yield
+        except BaseException:
+            unchanged = (torch.equal(each.detach().sum(), sums[each]) for each in sums)
+            self.has_changed_weights = not all(unchanged)
+            raise

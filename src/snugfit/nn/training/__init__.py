@@ -1,0 +1,1 @@
+"""What the user trains: the model, its blocks and batches, and its processes."""

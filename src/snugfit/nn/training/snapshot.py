@@ -1,0 +1,248 @@
+"""The Python state that a pass may read or change, so that it can be put back."""
+
+import functools
+import io
+import logging
+import operator
+import queue
+import random
+import site
+import sys
+import sysconfig
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+from snugfit.nn import internals
+
+COPIED_BYTES = 2**18  # the values of a tensor are noted up to this size
+_MOST_ENTERED, _MOST_NOTED = 128, 2**14  # items: a longer list is data, such as a data set
+_ATOMS = frozenset([bool, int, float, str, bytes, type(None), torch.dtype, torch.device])
+_UNTOUCHED = ModuleType, Optimizer, DataLoader, Dataset, Iterator, logging.Logger, logging.Handler
+# An object that holds one of these is shared with other threads, or with the system.
+_SHARED = (
+    *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event),
+    *(threading.Thread, queue.Queue, queue.SimpleQueue, io.IOBase),
+)
+_GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator
+_LIBRARIES = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+
+
+class _Variable(NamedTuple):
+    """Of a Python module, or of a class."""
+
+    owner: Any
+    name: str
+
+
+class Snapshot:
+    """Of the global random generators, and of all that can be reached from `roots`.
+
+    That is attributes, containers, closures, generators, small tensors, and the global variables
+    that the user's own functions name. The values of `tensors` are noted whatever their size.
+    """
+
+    def __init__(
+        self, device: torch.device, roots: Iterable[object], tensors: Iterable[Tensor] = ()
+    ) -> None:
+        self._copies = {each: each.detach().clone() for each in tensors}
+        self._contents: list[tuple[Any, list[Any]]] = [(device, _read(device))]
+        waiting, seen = list(roots), dict[int, object]()  # which keeps them, and so their ids
+        while waiting:
+            node = waiting.pop()
+            if type(node) not in _ATOMS and id(node) not in seen:
+                seen[id(node)] = node
+                waiting += self._enter(node)
+
+    def restore(self, *, only_tensors: bool = False) -> None:
+        """With `only_tensors`, their values and the global generators."""
+        _write_all(self._contents[: 1 if only_tensors else None])
+        for tensor, copy in self._copies.items():
+            if tensor.shape == copy.shape:
+                tensor.data.copy_(copy)
+            else:
+                tensor.data = copy.clone()
+
+    @contextmanager
+    def reinstated(self) -> Iterator[None]:
+        """The block sees the state as it was, and its changes are lost. This works once."""
+        now, copies = [(each, _read(each)) for each, _ in self._contents], self._copies
+        try:
+            _write_all(
+                (each, [copies.get(x, x) if type(x) is Tensor else x for x in contents])
+                for each, contents in self._contents
+            )
+            yield
+        finally:
+            _write_all(now)
+
+    def integers(self) -> list[object]:
+        """What the attributes and variables that held a whole number hold now."""
+        found: list[object] = []
+        for container, contents in self._contents:
+            if isinstance(container, dict):
+                pairs = zip(contents, contents[len(contents) // 2 :], strict=False)
+                found += [container.get(key) for key, value in pairs if type(value) is int]
+            elif isinstance(container, CellType | _Variable) and [*map(type, contents)] == [int]:
+                found += _read(container)
+        return [each if type(each) is int else None for each in found]
+
+    def _enter(self, node: Any) -> Iterable[object]:
+        """Note its contents, and return what it refers to."""
+        if isinstance(node, dict | list | set | deque | CellType | _Variable):
+            if (size := len(node) if isinstance(node, Collection) else 1) > _MOST_NOTED:
+                return ()
+            self._contents.append((node, contents := _read(node)))
+            return contents if size <= _MOST_ENTERED * (8 if isinstance(node, dict) else 1) else ()
+        if isinstance(node, nn.Module):
+            return vars(node), type(node)
+        if isinstance(node, Tensor):
+            is_plain = type(node) is Tensor and node.layout == torch.strided and not node.is_nested
+            if is_plain and not node.requires_grad and node.nbytes <= COPIED_BYTES:
+                self._note_values(node)
+            hooks = internals.gradient_hooks(node), internals.post_accumulate_hooks(node)
+            return [hook for each in hooks for hook in each.values()]
+        if isinstance(node, _GENERATORS):
+            self._contents.append((node, _read(node)))
+            return ()
+        return _referents(node)
+
+    def _note_values(self, tensor: Tensor) -> None:
+        if not (tensor in self._copies or tensor.is_inference() or 0 in tensor.stride()):
+            self._copies[tensor] = tensor.clone()
+
+
+@contextmanager
+def preserved(
+    device: torch.device, roots: Iterable[object] = (), tensors: Iterable[Tensor] = ()
+) -> Iterator[Snapshot]:
+    before = Snapshot(device, roots, tensors)
+    try:
+        yield before
+    finally:
+        before.restore()
+
+
+def autocast_as_now(kind: str) -> Callable[[], torch.autocast]:
+    """For work that is put off."""
+    now = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return functools.partial(torch.autocast, kind, *now, torch.is_autocast_cache_enabled())
+
+
+def is_frameworks(thing: Any) -> bool:
+    """Whether a function or a class is PyTorch's or snugfit's."""
+    while isinstance(thing, functools.partial):
+        thing = thing.func
+    return str(getattr(thing, "__module__", "")).startswith(("torch.", "snugfit."))
+
+
+def _referents(node: Any) -> Iterable[object]:
+    if isinstance(node, tuple):
+        return node[:_MOST_ENTERED]
+    if isinstance(node, MethodType):
+        return node.__self__, node.__func__
+    if isinstance(node, functools.partial):
+        return node.func, node.args, node.keywords
+    if isinstance(node, staticmethod | classmethod):
+        return [node.__func__]
+    if isinstance(node, np.random.Generator):
+        return [node.bit_generator]
+    if isinstance(node, type):
+        return _class_variables(node)
+    if isinstance(node, FunctionType):
+        if str(node.__module__).startswith("snugfit."):
+            return ()
+        names = _global_names(node.__code__) & node.__globals__.keys()
+        variables = (_Variable(node.__globals__, name) for name in names)
+        return *(node.__closure__ or ()), node.__defaults__, *variables
+    own = getattr(node, "__dict__", None)
+    if type(own) is not dict or isinstance(node, _UNTOUCHED):
+        return ()
+    is_shared = any(isinstance(each, _SHARED) for each in own.values())
+    return () if is_shared or is_frameworks(type(node)) else (own, type(node))
+
+
+@functools.lru_cache(4096)
+def _global_names(code: CodeType) -> frozenset[str]:
+    """None of a library's function, whose global variables are its caches."""
+    if code.co_filename.startswith((*_LIBRARIES, "<frozen")):
+        return frozenset()
+    inner = (_global_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+@functools.lru_cache(4096)
+def _class_variables(kind: type) -> list[_Variable]:
+    """Of the user's own classes among its bases."""
+    found = []
+    for base in kind.__mro__:
+        file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
+        is_library = file.startswith(_LIBRARIES) or base.__module__ in sys.builtin_module_names
+        if not (is_library or is_frameworks(base)):
+            names = (n for n in vars(base) if n in ("__call__", "__init__") or n[:2] != "__")
+            found += [_Variable(base, name) for name in names]
+    return found
+
+
+def _read(node: Any) -> list[Any]:
+    if isinstance(node, dict):
+        return [*node, *node.values()]
+    if isinstance(node, _Variable):
+        table = node.owner if isinstance(node.owner, dict) else vars(node.owner)
+        return [table[node.name]] if node.name in table else []
+    if isinstance(node, list | set | deque):
+        return list(node)
+    if isinstance(node, CellType):
+        with suppress(ValueError):
+            return [node.cell_contents]
+        return []
+    if isinstance(node, torch.device):
+        state = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
+        is_host = node.type in ("cpu", "meta")
+        return state if is_host else [*state, torch.get_device_module(node).get_rng_state(node)]
+    if isinstance(node, np.random.BitGenerator):
+        return [node.state]
+    return [node.getstate() if isinstance(node, random.Random) else node.get_state()]
+
+
+def _write_all(pairs: Iterable[tuple[Any, list[Any]]]) -> None:
+    for node, contents in pairs:
+        now = _read(node)
+        if len(now) != len(contents) or any(map(operator.is_not, now, contents)):
+            _write(node, contents)
+
+
+def _write(node: Any, contents: list[Any]) -> None:
+    if isinstance(node, dict):
+        node.clear()
+        for key, value in zip(contents, contents[len(contents) // 2 :], strict=False):
+            node[key] = value
+    elif isinstance(node, list | set | deque):
+        node.clear()
+        (node.update if isinstance(node, set) else node.extend)(contents)
+    elif isinstance(node, torch.device):
+        random.setstate(contents[0])
+        np.random.set_state(contents[1])
+        torch.set_rng_state(contents[2])
+        if contents[3:]:
+            torch.get_device_module(node).set_rng_state(contents[3], node)
+    elif not contents:  # a variable that was not yet set
+        return
+    elif isinstance(node, _Variable):
+        assign = operator.setitem if isinstance(node.owner, dict) else setattr
+        assign(node.owner, node.name, contents[0])
+    elif isinstance(node, CellType):
+        node.cell_contents = contents[0]
+    elif isinstance(node, np.random.BitGenerator):
+        node.state = contents[0]
+    else:
+        (node.setstate if isinstance(node, random.Random) else node.set_state)(contents[0])

@@ -1,0 +1,12 @@
+import sys
+
+import pytest
+
+from benchmarks import process
+
+
+@pytest.mark.parametrize("cases", ["random_models", "not random_models"])
+def test_the_planner_on_an_accelerator(cases):
+    arguments = "-q", "-p", "no:cacheprovider", "--tb=short", "tests/nn/accelerator_cases.py"
+    ran = process.run(sys.executable, "-m", "pytest", *arguments, "-k", cases)
+    assert ran.status == 0, ran.stdout

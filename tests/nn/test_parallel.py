@@ -1,0 +1,28 @@
+"""Two processes under torchrun, on gloo."""
+
+import pytest
+import torch
+
+import snugfit.nn
+from benchmarks import divided
+from tests.nn.models import pairs, perceptron, squared_loss
+
+
+def test_ddp_fsdp_and_pipelines_give_one_processs_gradients():
+    lines = divided.in_two_processes("tests.nn.in_a_group").splitlines()
+    assert {line.split()[0] for line in lines} == {"ddp", "fsdp", "sharded", "pipeline"}
+
+
+def test_a_model_that_fits_no_one_process_trains_in_two():
+    (refused,) = divided.steps(divided.LIMIT, "alone")
+    assert 'Start 2 with torchrun, and pass parallel="fsdp"' in refused["words"]
+    for found in divided.steps(divided.LIMIT, "fsdp"):
+        assert found["peak"] <= divided.LIMIT < refused["needed"]
+        assert found["losses"][-1] < found["losses"][0]
+
+
+@pytest.mark.parametrize(("parallel", "words"), [("fsdp", "torchrun"), ("ddp", '"pipeline" or')])
+def test_one_process_cannot_divide_a_model(parallel, words):
+    optimizer = torch.optim.SGD((model := perceptron()).parameters())
+    with pytest.raises(snugfit.InputError, match=words):
+        snugfit.nn.plan(model, optimizer, squared_loss, pairs(), parallel=parallel)
