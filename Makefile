@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+SAME_UPDATE := tests/nn/test_same_update.py tests/nn/test_hostile_models.py tests/nn/test_plan.py
+OLDEST := build/torch-2.6
 
-.PHONY: demo test test-all lint bench clean
+.PHONY: demo test test-all test-torch-versions lint bench clean
 
 demo: .venv/demo $(DEMO)/clicks.svm $(DEMO)/held-out.svm $(DEMO)/flights.csv
 	@ls -lh $(DEMO)/clicks.svm
@@ -18,6 +20,15 @@ test: .venv/dev
 
 test-all: .venv/dev
 	$(PYTEST)
+
+test-torch-versions: .venv/dev $(OLDEST)/installed
+	$(OLDEST)/bin/pytest --numprocesses 2 -m 'not thorough' $(SAME_UPDATE)
+	$(PYTEST) -m 'not thorough' $(SAME_UPDATE)
+
+$(OLDEST)/installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --editable '.[torch]' torch==2.6.0 peft pytest pytest-xdist transformers
+	touch $@
 
 lint: .venv/dev
 	$(BIN)/ruff check .

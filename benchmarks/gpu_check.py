@@ -51,6 +51,9 @@ PARTS = {
     "network-tests": Part(
         f"{_PYTEST} tests/nn/test_on_a_gpu.py tests/nn/test_prefetch.py", "", "-k 'tagger-whole'"
     ),
+    "planner-tests": Part(
+        f"{_PYTEST} tests/nn/accelerator_cases.py", "--numprocesses 3", "-k 'parent_sees'"
+    ),
     "jax-tests": Part(f"{_PYTEST} tests/test_jax.py", "", "-k 'sum_is_added'"),
     "linear-speed": Part(
         "-m benchmarks.gpu", "--scale 0.1 --seconds 3", "--rehearse", is_timed=True

@@ -37,3 +37,10 @@ def test_what_is_not_a_size_is_refused(setting):
 @pytest.mark.parametrize("size", [0, 999, 10**6 + 1, 511_999_999, 12_345_678_901, 16_100_000_000])
 def test_a_formatted_size_reads_back_as_no_less(size):
     assert size <= parse_size(format_size(size), "") <= size * 1.01 + 10**6
+
+
+def test_processes_on_one_machine_share_what_auto_takes(monkeypatch):
+    monkeypatch.setattr(meter, "resident", lambda: 100)
+    monkeypatch.setattr(meter, "available", lambda: 8000)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert Limit.parse("auto").ceiling == 100 + 1400

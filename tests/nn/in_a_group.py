@@ -8,15 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import snugfit.nn
 from snugfit.nn.training.batches import take_rows
 from tests.nn import comparing as c
+from tests.nn import hostile
 from tests.nn.models import Tagger, own_loss, pairs, perceptron, tagging_loss, text, transformer
 
-dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+dist.init_process_group(timeout=timedelta(seconds=60))
 RANK = dist.get_rank()
 SMALL = c.SPLIT | c.CHUNKED | c.CHECKPOINTED | c.STATE_AWAY | c.rows(2)
 
@@ -108,6 +109,40 @@ compare("sharded", model := Tagger(), tagging_loss, SMALL, batches()[:1])
 with torch.no_grad():
     model(text()["input_ids"])
 assert hasattr(model.state_dict()["head.weight"], "full_tensor"), "FSDP2 has lost its hooks"
+
+# FSDP2's mixed precision halves the activations, and its rounding fails no trial.
+activations = []
+for dtype in (None, torch.bfloat16):
+    model, batch = perceptron(), pairs(RANK, 512)
+    for module in (*model, model):
+        fully_shard(module, mp_policy=MixedPrecisionPolicy(dtype))
+    parts = model, c.SGD(model.parameters()), lambda m, b: m(b[0]).square().mean(), batch
+    with c.forcing(c.rows(256) | c.CHECKPOINTED), snugfit.nn.plan(*parts) as plan:
+        plan.step(batch)
+    assert c.kinds_of(plan) == {c.MicroBatches, c.Checkpointing}, plan
+    activations.append(plan._decision.workload.trace.storages["size"].sum())
+assert activations[1] == pytest.approx(activations[0] / 2, rel=0.1)
+
+# A block that differs in one process, in a later step, starts the step again in both.
+plain, model = (hostile.Model(["hidden_context"], depth=2) for _ in range(2))
+theirs, ours, wrapped = (
+    c.SGD(plain.parameters()),
+    c.SGD(model.parameters()),
+    DistributedDataParallel(model),
+)
+batch, loss_fn = hostile.batch_of(0), lambda m, b: m(b[0]).square().mean()
+for block in model.blocks:
+    block.strength = 0.0
+with c.forcing(c.CHECKPOINTED), snugfit.nn.plan(wrapped, ours, loss_fn, batch) as plan:
+    assert c.checkpointed_blocks(plan)
+    model.blocks[0].strength = float(RANK)
+    plan.step(batch)
+plain.blocks[1].strength = 0.0
+for plain.blocks[0].strength in (0.0, 1.0):
+    (loss_fn(plain, batch) / 2).backward()
+theirs.step()
+assert c.distance(c.state_of(ours), c.state_of(theirs)) < 1e-5
+assert "computed something else" in str(plan)
 
 # A rank with room to spare takes the plan of one without.
 model, batch = DistributedDataParallel(Tagger()), text(RANK, 16, 96)

@@ -4,12 +4,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 from typer.testing import CliRunner
 
 import snugfit.nn
 from snugfit.cli.app import app
 from snugfit.nn.devices.hardware import Hardware
+from snugfit.nn.internals import FakeTensorMode
+from snugfit.nn.tracing.as_cuda import AsCuda
 from tests.nn import comparing as c
 from tests.nn.models import own_loss, pairs, perceptron, squared_loss, text, transformer
 
@@ -70,6 +73,43 @@ def test_a_step_that_cannot_be_traced_is_scaled_even_where_activations_have_a_we
         snugfit.nn.estimate(model, optimizer, each, batch) for each in (squared_loss, loss_fn)
     )
     assert measured.peak == pytest.approx(traced.peak, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.layer_norm(x, x.shape[-1:]),
+        lambda x: F.softmax(x, -1),
+        lambda x: F.group_norm(x, 1),
+        lambda x: F.avg_pool3d(x, 1),
+        lambda x: x**3,
+        torch.exp,
+        torch.rsqrt,
+        torch.sum,
+        F.softplus,
+        F.gelu,
+        torch.tanh,
+    ],
+)
+def test_autocast_for_a_gpu_that_is_not_there_gives_the_types_of_cudas(function):
+    with FakeTensorMode():
+        given = torch.empty(2, 2, 2, 2, dtype=torch.float16, device="cuda")
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            expected = function(given).dtype
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+    with torch.autocast("cpu", torch.float16), AsCuda():
+        assert function(torch.ones(2, 2, 2, 2, dtype=torch.float16)).dtype == expected
+
+
+def test_a_gpu_keeps_more_in_float32_under_autocast():
+    model = perceptron(torch.nn.LayerNorm)
+    parts = model, c.SGD(model.parameters()), squared_loss, pairs(rows=8192)
+    cpu, gpu = (
+        snugfit.nn.estimate(*parts, device=each, precision="bfloat16") for each in ("cpu", "cuda")
+    )
+    assert gpu.activations > 1.3 * cpu.activations
 
 
 def test_a_gpu_rounds_its_blocks():

@@ -82,3 +82,22 @@ batch = text(0, 2, 8)
     assert peak <= 560 * MB < path.stat().st_size
     assert "frozen weights on disk" in result["words"]
     path.unlink()
+
+
+def test_a_loaders_workers_count_against_the_limit():
+    script = """
+import torch, snugfit.nn
+from tests.nn.models import *
+model, batch, held = perceptron(), pairs(rows=4), []
+hold = lambda _: held.append(torch.ones(50_000_000))
+loader = torch.utils.data.DataLoader([batch] * 9, None, num_workers=2, worker_init_fn=hold)
+torch.set_num_threads(1)
+plan = snugfit.nn.plan(model, torch.optim.SGD(model.parameters()), squared_loss, batch, "+350MB")
+plan.step(batch)
+next(batches := iter(loader)), next(batches)
+try:
+    plan.step(batch)
+except snugfit.MemoryLimitError as error:
+    print(error.needed - plan.predicted_peak)
+"""
+    assert 380 * MB < int(process.run(sys.executable, "-c", script).checked().stdout) < 550 * MB

@@ -4,8 +4,11 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed import fsdp
 
 import snugfit.nn
+from snugfit.memory import meter
 from snugfit.nn.training.trees import map_tensors
 from tests.nn import comparing as c
 from tests.nn.models import WORDS, Tagger, images, own_loss, tagging_loss, text, transformer
@@ -45,7 +48,7 @@ def test_the_limit_holds(precision):
     with snugfit.nn.plan(*parts, device_memory_limit=limit, precision=precision) as plan:
         losses = [plan.step(batch) for _ in range(3)]
         assert torch.cuda.max_memory_reserved() <= limit
-        assert plan.predicted_peak == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.1)
+        assert plan.predicted_peak == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.05)
     assert losses[2] < losses[0]
 
 
@@ -70,6 +73,51 @@ def test_a_trainer_keeps_its_limit_and_its_losses(tmp_path):
     limited_loss, limited_peak = loss_and_peak(peak // 3)
     assert limited_loss == pytest.approx(loss, rel=1e-5)
     assert limited_peak <= peak // 3
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("offloads", [False, True])
+def test_fsdp_under_a_bare_process_group_keeps_its_limit(tmp_path, offloads):
+    dist.init_process_group(init_method=f"file://{tmp_path}/group", rank=0, world_size=1)
+    model, batch = Tagger(width=1024, layers=12), _on_gpu(text(0, 8, 128))
+    weights = sum(each.nbytes for each in model.parameters())
+    options = {"mp_policy": fsdp.MixedPrecisionPolicy(torch.bfloat16)}
+    options |= {"offload_policy": fsdp.CPUOffloadPolicy()} if offloads else {}
+    for module in (*model.layers, model):
+        fsdp.fully_shard(module, **options)
+    parts = model, torch.optim.SGD(model.parameters(), 0.01), tagging_loss, batch
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    limit = torch.cuda.memory_reserved() + (1 if offloads else 3) * weights
+    try:
+        with snugfit.nn.plan(*parts, device_memory_limit=limit) as plan:
+            assert plan.step(batch) > plan.step(batch)
+        assert torch.cuda.max_memory_reserved() <= limit
+    finally:
+        dist.destroy_process_group()
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+def test_an_estimate_from_the_cpu_is_the_gpus_own(precision):
+    def peak(model, batch):
+        parts = model, torch.optim.AdamW(model.parameters()), own_loss, batch
+        return snugfit.nn.estimate(*parts, device="cuda", precision=precision).peak
+
+    model, batch = transformer("gpt2", 0.1), text(0, 16, 256)
+    assert peak(model, batch) == pytest.approx(peak(model.cuda(), _on_gpu(batch)), rel=0.05)
+
+
+@needs_a_gpu
+def test_close_returns_the_pinned_memory():
+    model, batch = Tagger(width=1024, layers=8).cuda(), _on_gpu(text(0, 16, 128))
+    with (
+        c.forcing(c.UNSPLIT),
+        snugfit.nn.plan(model, c.SGD(model.parameters()), tagging_loss, batch) as plan,
+    ):
+        plan.step(batch)
+        during = meter.resident()
+    assert during - meter.resident() > 2 * sum(each.nbytes for each in model.parameters())
 
 
 @needs_a_gpu

@@ -5,6 +5,7 @@ import torch
 
 import snugfit.nn
 from benchmarks import divided
+from snugfit.nn.parallel.group import select_device
 from tests.nn.models import pairs, perceptron, squared_loss
 
 
@@ -26,3 +27,24 @@ def test_one_process_cannot_divide_a_model(parallel, words):
     optimizer = torch.optim.SGD((model := perceptron()).parameters())
     with pytest.raises(snugfit.InputError, match=words):
         snugfit.nn.plan(model, optimizer, squared_loss, pairs(), parallel=parallel)
+
+
+@pytest.mark.parametrize(
+    ("backends", "model", "expected"),
+    [
+        ("cuda:nccl", "cpu", "cuda:3"),  # as a bare `init_process_group()` has them beside a GPU
+        ("cuda:nccl", "cuda:2", "cuda:2"),
+        ("cpu:gloo,cuda:nccl", "cuda:2", "cuda:2"),
+        ("cpu:gloo,cuda:nccl", "cpu", "cpu"),
+    ],
+)
+def test_each_process_takes_its_own_gpu(monkeypatch, backends, model, expected):
+    chosen = []
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: backends)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 7)
+    for name, stub in {"device_count": lambda: 4, "current_device": int}.items():
+        monkeypatch.setattr(torch.cuda, name, stub)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    assert select_device(torch.device(model)) == torch.device(expected)
+    assert chosen == [torch.device(expected)] * (expected != "cpu")

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 import snugfit.nn
+from tests.nn import hostile
 from tests.nn.comparing import ALL, CHECKPOINTED, SPLIT, forcing
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::lightning_fabric")
@@ -65,6 +66,30 @@ def test_hugging_faces_trainer_logs_and_resumes_as_without_a_limit(tmp_path, cap
     told = capsys.readouterr().err
     assert "3 micro-batches" in told
     assert "the update in slices" in told
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_trainer_gets_an_attached_loss_at_its_weight_and_logs_only_real_numbers(
+    tmp_path, accumulation
+):
+    class Logging(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            loss = hostile.loss_fn(model, (inputs["ids"], inputs["labels"]))
+            self.log({"seen": loss.item()})
+            return loss
+
+    def trained(limited):
+        rows = [{"ids": x, "labels": y} for x, y in zip(*hostile.batch_of(0, 16), strict=True)]
+        settings = {"max_steps": 2, "save_steps": 1, "optim": "sgd", "learning_rate": 0.1}
+        settings |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": accumulation}
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, **settings)
+        trainer = Logging(hostile.Model(["auxiliary_loss"], depth=2), arguments, None, rows)
+        with forcing(ALL):
+            (snugfit.nn.limit(trainer) if limited else trainer).train()
+        seen = [each["seen"] for each in trainer.state.log_history if "seen" in each]
+        return torch.tensor(seen), trainer.model.state_dict()
+
+    torch.testing.assert_close(trained(True), trained(False))
 
 
 class Module(lightning.LightningModule):

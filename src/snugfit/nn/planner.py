@@ -59,12 +59,12 @@ class Planner:
             strategy = strategy.only(k for k in strategy.kinds if not (needed and k.is_exact))
             if not any(group.gather(bool(unproven := findings.unproven(strategy)))):
                 break
-            verifier = Verifier(self._runner, workload, strategy, now, measure)
+            verifier = Verifier(self._runner, tracer, workload, strategy, now, measure)
+            # Past the limit, a trial can only improve the advice.
+            most = held + device.free() // 2 if is_past_the_limit else device.ceiling()
+            wanted = min(most, decision.budget.limit_for(decision.prediction))
             try:
-                if is_past_the_limit:
-                    verdict, for_trials = verifier.verify_past_the_limit(batch, needed)
-                else:
-                    verdict = verifier.verify(batch)
+                verdict, for_trials = verifier.verify(batch, wanted, most)
                 self._left = min(self._left, _LEFT_AFTER_A_TRIAL)
             except NoTrialError as error:
                 if error.limit and MicroBatches in unproven & agreed.kinds:
@@ -74,22 +74,23 @@ class Planner:
                 verdict = Verdict({each: None for each in unproven if each.is_exact}, {})
             findings = findings.adding(verdict, strategy)
         if needed:  # a next run starts without what the trials have loaded
-            needed = max(needed, for_trials) + int((left - self._left) * self._runtime)
+            needed = max(needed + int((left - self._left) * self._runtime), for_trials)
             decision = decision._replace(needed=max(group.gather(self._advice(needed, held, peak))))
         return decision, findings
 
-    def try_all(self, workload: Workload, batch: Any) -> Findings:
+    def try_all(self, tracer: Tracer, workload: Workload, batch: Any) -> Findings:
         """Trials of all that is not exact, whether or not a search would choose it."""
         findings = Findings(dropped=self._obstacles(workload))
         measure = functools.partial(self.budget, workload, batch, findings)
+        most = self._device.ceiling()
         tried = [each for each in TECHNIQUES if each.acts_on_passes and not each.is_exact]
         fullest = Strategy().joined(*(x for kind in tried for x in kind.options(workload)[-1:]))
         fullest = fullest.joined(MicroBatches())
         for kinds in ({each for each in tried if not each.rewrites_pass}, set(tried)):
             while left := findings.unproven(strategy := fullest.only(kinds - {*findings.dropped})):
                 try:
-                    verifier = Verifier(self._runner, workload, strategy, findings, measure)
-                    verdict = verifier.verify(batch)
+                    verifier = Verifier(self._runner, tracer, workload, strategy, findings, measure)
+                    verdict, _ = verifier.verify(batch, most, most)
                 except NoTrialError as error:
                     verdict = Verdict({}, dict.fromkeys(left, str(error)))
                 findings = findings.adding(verdict, strategy)

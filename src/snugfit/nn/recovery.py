@@ -8,13 +8,15 @@ import torch
 
 from snugfit.errors import InputError, MemoryLimitError
 from snugfit.memory.limits import format_size
+from snugfit.nn.costs.workload import Workload
 from snugfit.nn.planner import Planner
 from snugfit.nn.running.accumulation import UnevenError
 from snugfit.nn.running.runner import Runner
 from snugfit.nn.search.constraints import Findings
 from snugfit.nn.search.decision import Decision
 from snugfit.nn.techniques.registry import in_order
-from snugfit.nn.verification import NoTrialError, Verifier
+from snugfit.nn.tracing.tracer import Tracer
+from snugfit.nn.verification import Verifier
 
 _FIRST_SHORTFALL = 0.1  # of a plan that ran out of memory. It doubles with each try
 
@@ -58,10 +60,12 @@ class Recovery:
             self._shortfall = min(2 * self._shortfall, 0.5)
             return replace(findings, unseen_bytes=findings.unseen_bytes + lacking)
         now = findings.dropping(decision.findings.dropped)
-        verifier = Verifier(self._runner, decision.workload, decision.strategy, now, measure)
         try:
+            tracer = Tracer(self._runner.training, self._batch, self._runner.device.place.type)
+            workload, strategy = Workload.of(tracer), decision.strategy
+            verifier = Verifier(self._runner, tracer, workload, strategy, now, measure)
             dropped = verifier.blame(self._batch)
-        except NoTrialError:
+        except Exception:  # so the plain step fails too, or nothing can be told
             return None
         return findings.dropping(dropped) if dropped else None
 

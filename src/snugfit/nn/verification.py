@@ -1,8 +1,9 @@
-"""Whether a strategy gives the plain step's gradients, by a trial that stays within the budget."""
+"""Whether a strategy gives the plain step's gradients, by a trial that stays within a limit."""
 
-import math
-from collections.abc import Callable, Iterator
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +18,10 @@ from snugfit.nn.techniques.registry import TECHNIQUES, in_order
 from snugfit.nn.techniques.strategy import Kind, Strategy, Technique
 from snugfit.nn.tracing.trace import Trace
 from snugfit.nn.tracing.tracer import Tracer, in_a_line
-from snugfit.nn.training.batches import moved, shortened, unlike_rows
+from snugfit.nn.training.batches import count_rows, moved, shortened, unlike_rows
 
 _ROWS = (5, 3, 2)  # odd where that is cheap, so that the parts are uneven
-_LENGTH = 64  # of a shortened row
+_LENGTH = 32  # of a shortened row
 _CHEAP_SECONDS = 0.3  # for one pass
 _OUT_OF_MEMORY = MemoryError, torch.OutOfMemoryError
 
@@ -33,71 +34,90 @@ class NoTrialError(Exception):
         self.limit = limit  # that would have room for one, if that was what it lacked
 
 
+class _Setup(NamedTuple):
+    batch: Any
+    workload: Workload
+    rewritten: Trace  # of the batch, under the techniques that rewrite its pass
+    reference: Strategy  # exact techniques, under which the plain step runs
+    limit: int  # that it takes
+
+
 class Verifier:
     """All the processes of a group use it together, on the first one's rows."""
 
     def __init__(
         self,
         runner: Runner,
+        tracer: Tracer,
         workload: Workload,
         strategy: Strategy,
         findings: Findings,
         measure: Callable[[], Budget],
     ) -> None:
-        self._runner, self._group, self._measure = runner, runner.training.group, measure
-        self._findings, self._whole = findings, workload
+        self._runner, self._gather, self._measure = runner, runner.training.group.gather, measure
+        self._dropped, self._tracer, self._whole = findings.dropped, tracer, workload
         self._tried = strategy.only(each for each in strategy.kinds if each.acts_on_passes)
         self._splits = any(each.splits_batch for each in strategy.kinds)
-        lasting = strategy.only(k for k in strategy.kinds - self._tried.kinds if k.is_lasting)
-        required = findings.required
-        self._floor = lasting.joined(*(each for each in required.techniques if each.is_lasting))
-        self._least, self._ceiling = math.inf, runner.device.ceiling()
+        kept = findings.required.joined(*strategy.techniques - self._tried.techniques)
+        self._floor = kept.only(each for each in kept.kinds if each.is_lasting)
 
-    def verify(self, batch: Any) -> Verdict:
-        """The strategy's techniques that are proven, or those that are dropped."""
-        reason, self._least = "", math.inf
-        for trial, reference in self._trials(self._small_batches(batch)):
+    def verify(self, batch: Any, wanted: int, most: int) -> tuple[Verdict, int]:
+        """Within the `wanted` limit if it can, and else in the least up to `most`.
+
+        Also returns the limit that it took.
+        """
+        setups, every = itertools.tee(self._setups(self._small_batches(batch)))
+        reason, failed, least = "", list[Any](), 0
+
+        def by_need() -> Iterator[_Setup]:
+            yield from (each for each in setups if all(self._gather(each.limit <= wanted)))
+            yield from sorted(every, key=lambda each: max(self._gather(each.limit)))
+
+        for setup in by_need():
+            if any(setup.batch is each for each in failed):
+                continue
+            if any(self._gather(setup.limit > most)):
+                least = max(self._gather(setup.limit))
+                break
             try:
-                expected = trial.outcome(in_order(reference), {})
+                expected = (trial := self._trial(setup, most)).outcome(
+                    in_order(setup.reference), {}
+                )
                 reason = "a trial's loss or gradients are 0 or not finite" * expected.says_little
             except _OUT_OF_MEMORY:
                 reason = "its trial ran out of memory"
             except Exception as error:
                 reason = f"the plain step fails in a trial ({in_a_line(error)})"
-            if not (reason := max(self._group.gather(reason))):
-                return self._compare(trial, reference, expected)
-        limit = max(self._group.gather(0 if self._least == math.inf else int(self._least)))
-        if reason or not limit:
+            if not (reason := max(self._gather(reason))):
+                return self._compare(trial, setup.reference, expected), setup.limit
+            failed.append(setup.batch)
+        if reason or not least:
             raise NoTrialError(reason or "the slower tier has no room for its trial")
-        raise NoTrialError(f"its trial takes a limit of {format_size(limit)}", limit)
-
-    def verify_past_the_limit(self, batch: Any, needed: int) -> tuple[Verdict, int]:
-        """Where the limit is passed already, a trial can only improve the advice.
-
-        Also returns a limit, of `needed` or more, that has room for the trial.
-        """
-        self._ceiling, device = needed, self._runner.device
-        try:
-            return self.verify(batch), needed
-        except NoTrialError as error:
-            has_room = 0 < error.limit < device.held() + device.free() / 2
-            if not all(self._group.gather(has_room)):
-                raise
-            self._ceiling = error.limit + device.hardware.margin // 2
-        return self.verify(batch), self._ceiling
+        raise NoTrialError(f"its trial takes a limit of {format_size(least)}", least)
 
     def blame(self, batch: Any) -> dict[Kind, str]:
         """The techniques that fail on this batch, unless the plain step does too."""
-        batches = [(batch, self._whole.trace), *self._small_batches(batch)]
-        for trial, reference in self._trials(iter(batches)):
+        batches = itertools.chain([(batch, self._tracer)], self._small_batches(batch))
+        most = self._runner.device.ceiling()
+        if setup := next((each for each in self._setups(batches) if each.limit <= most), None):
             try:
-                expected = trial.outcome(in_order(reference), {})
-            except _OUT_OF_MEMORY:
-                continue
+                expected = (trial := self._trial(setup, most)).outcome(
+                    in_order(setup.reference), {}
+                )
             except Exception:
-                break
-            return self._compare(trial, reference, expected).dropped
+                return {}
+            return self._compare(trial, setup.reference, expected).dropped
         return {}
+
+    def _trial(self, setup: _Setup, limit: int) -> Trial:
+        return Trial(
+            self._runner,
+            setup.workload,
+            setup.rewritten,
+            setup.batch,
+            limit,
+            fixes_draws=self._splits,
+        )
 
     def _compare(self, trial: Trial, reference: Strategy, expected: Outcome) -> Verdict:
         tried = [each.for_trial(trial.workload) for each in in_order(self._tried)]
@@ -111,7 +131,7 @@ class Verifier:
             except Exception as error:
                 is_own = any(isinstance(error, each.errors) for each in tried)
                 found = str(error) if is_own else f"it fails in a trial ({in_a_line(error)})"
-            return next(filter(None, self._group.gather(found)), None)
+            return next(filter(None, self._gather(found)), None)
 
         def check(kind: Kind) -> None:
             evidence[kind] = kind.check(trial, in_order(rewritten))
@@ -132,61 +152,49 @@ class Verifier:
         dropped = dropped or {kind: why for kind, why in alone if why}
         return Verdict({}, dropped or {type(tried[0]): together or ""})
 
-    def _small_batches(self, batch: Any) -> Iterator[tuple[Any, Trace]]:
-        """With their traces: the cheap ones first, and the whole batch as a last resort."""
-        place, whole = self._runner.device.place, self._whole.trace
+    def _small_batches(self, batch: Any) -> Iterator[tuple[Any, Tracer]]:
+        """Each with a tracer of such rows: the cheap ones first, and the whole as a last resort."""
+        (training, whole, hardware, *_), place = self._whole, self._runner.device.place
         sizes = [rows for rows in _ROWS if rows <= max(whole.rows, 2 * self._splits)] or [1]
         few = {rows: unlike_rows(batch, rows) for rows in sizes[0 if self._splits else -1 :]}
-        scaled = {rows: whole.scaled(rows) for rows in few}
-        if self._group.size > 1:
-            few, scaled = self._group.gather((moved(few, torch.device("cpu")), scaled))[0]
-            few = moved(few, place)
-        cheap = [rows for rows in few if self._is_cheap(scaled[rows])]
-        yield from ((few[rows], scaled[rows]) for rows in cheap)
-        if (short := shortened(few[max(few)], _LENGTH)) is not None and (
-            trace := self._trace(short)
-        ):
-            for rows in few:
-                if rows == min(few) or self._is_cheap(trace.scaled(rows)):
-                    yield unlike_rows(short, rows), trace.scaled(rows)
-        yield from ((few[rows], scaled[rows]) for rows in {min(few)} - {*cheap})
-        if self._group.size == 1 and whole.rows > min(few):
-            yield batch, whole
+        tracer, thinned = self._tracer, None
+        if training.group.size > 1:
+            few = moved(self._gather(moved(few, torch.device("cpu")))[0], place)
+            tracer = Tracer(training, few[max(few)], place.type)
 
-    def _trace(self, batch: Any) -> Trace | None:
-        try:
-            trace = Tracer(self._whole.training, batch, self._runner.device.place.type).whole
-        except Exception:  # the model takes only rows of their full size
-            trace = None
-        return trace if all(self._group.gather(bool(trace))) else None
+        def is_cheap(tracer: Tracer, rows: int) -> bool:
+            seconds = tracer.whole.scaled(rows).operators["flops"].sum() / hardware.flops
+            return all(self._gather(seconds <= _CHEAP_SECONDS))
 
-    def _is_cheap(self, trace: Trace) -> bool:
-        seconds = trace.operators["flops"].sum() / self._whole.hardware.flops
-        return all(self._group.gather(seconds <= _CHEAP_SECONDS))
+        cheap = [rows for rows in few if is_cheap(tracer, rows)]
+        yield from ((few[rows], tracer) for rows in cheap)
+        if (short := shortened(few[max(few)], _LENGTH)) is not None:
+            with suppress(Exception):  # the model may take only rows of their full size
+                thinned = Tracer(training, short, place.type)
+        for rows in few if all(self._gather(bool(thinned))) else ():
+            if thinned and (rows == min(few) or is_cheap(thinned, rows)):
+                yield unlike_rows(short, rows), thinned
+        yield from ((few[rows], tracer) for rows in {min(few)} - {*cheap})
+        if training.group.size == 1 and whole.rows > min(few):
+            yield batch, tracer
 
-    def _trials(self, batches: Iterator[tuple[Any, Trace]]) -> Iterator[tuple[Trial, Strategy]]:
-        """For each batch, with the fewest exact techniques under which it fits, if any do."""
+    def _setups(self, batches: Iterable[tuple[Any, Tracer]]) -> Iterator[_Setup]:
+        """For each batch, with ever more exact techniques. A trial makes no update."""
         training, use = self._whole.training, self._whole.optimizer
         has_state = np.array([bool(training.optimizer.state.get(w)) for w in training.weights()])
         use = use._replace(state=use.state * has_state, of_one=0.0, of_the_last=0.0, of_all=0.0)
-        for batch, trace in batches:
+        exact = [each for each in TECHNIQUES if each.is_exact and each not in self._dropped]
+        for batch, tracer in batches:
+            trace = tracer.whole.scaled(rows := count_rows(batch))
+            if not (rewritten := tracer.at(rows, self._tried.rewrites)):
+                continue
             workload, budget = self._whole._replace(trace=trace, optimizer=use), self._measure()
-            tried, fitting = (
-                [x.for_trial(workload) for x in self._tried.techniques],
-                list[Strategy](),
-            )
-            for each in self._references(workload):
-                both = [predict(workload, trace, in_order(x)) for x in (each, each.joined(*tried))]
-                if all(map(budget.can_offload, both)):
-                    self._least = min(self._least, limit := max(map(budget.limit_for, both)))
-                    fitting += [each] * (limit <= self._ceiling)
-            if all(self._group.gather(bool(fitting))):
-                limit, splits = self._ceiling, self._splits
-                yield Trial(self._runner, workload, batch, limit, fixes_draws=splits), fitting[0]
-
-    def _references(self, workload: Workload) -> Iterator[Strategy]:
-        yield (strategy := self._floor)
-        for kind in TECHNIQUES:
-            if kind.is_exact and kind not in self._findings.dropped:
-                for option in kind.options(workload):
-                    yield (strategy := strategy.joined(option))
+            tried = [each.for_trial(workload) for each in self._tried.techniques]
+            options = (option for kind in exact for option in kind.options(workload))
+            for each in itertools.accumulate(options, Strategy.joined, initial=self._floor):
+                both = (
+                    predict(workload, trace, in_order(each)),
+                    predict(workload, rewritten, in_order(each.joined(*tried))),
+                )
+                if all(self._gather(all(map(budget.can_offload, both)))):
+                    yield _Setup(batch, workload, rewritten, each, max(map(budget.limit_for, both)))

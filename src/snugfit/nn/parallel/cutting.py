@@ -37,12 +37,14 @@ def as_stage(training: Training, batch: Any, device_for: Callable[[Training], De
         raise InputError("The model has been cut into stages already. Build and load it anew.")
     require_same_batch(group, batch)
     batch = moved(batch, training.device)
-    workload = Workload.of(Tracer(training.with_group(group), batch, training.device.type))
+    workload = Workload.of(
+        tracer := Tracer(training.with_group(group), batch, training.device.type)
+    )
     _check(training, workload)
     chain, rank = find_chain(training, batch), dist.get_rank()
     ends = group.gather(_balanced(training, workload, chain, group.size))[0]
     stretches = list(map(range, [0, *ends], ends))
-    findings = _findings(workload, batch, device_for(training))
+    findings = _findings(tracer, workload, batch, device_for(training))
     needs = [_names_needed(chain, stretch) for stretch in stretches]
     for own, stretch in zip(needs, stretches, strict=True):  # a link is its stage's, used or not
         own |= _names_in(training, chain, stretch)
@@ -78,11 +80,11 @@ def _check(training: Training, workload: Workload) -> None:
         raise InputError("A pipeline trains only the model's weights. Put the others into it.")
 
 
-def _findings(workload: Workload, batch: Any, device: Device) -> Findings:
+def _findings(tracer: Tracer, workload: Workload, batch: Any, device: Device) -> Findings:
     """Only the whole model can make a trial, so it tries all that a stage may come to use."""
     runner = Runner(workload.training, device)
     try:
-        return Planner(runner).try_all(workload, batch)
+        return Planner(runner).try_all(tracer, workload, batch)
     finally:
         runner.close(math.inf)
 

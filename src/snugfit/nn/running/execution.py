@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ Evidence = Mapping[Any, Any]  # what the trial of each kind of technique has fou
 
 
 class Applied(Protocol):
+    rewrites_pass: ClassVar[bool]
+
     def apply(self, execution: "Execution") -> None: ...
 
 

@@ -18,6 +18,7 @@ from snugfit.nn.running.gradients import Gradient
 from snugfit.nn.running.runner import Runner
 from snugfit.nn.running.saved_tensors import Unpack
 from snugfit.nn.tracing.gradients import gradients_set_aside, leaves_of
+from snugfit.nn.tracing.trace import Trace
 from snugfit.nn.tracing.writes import WriteLog
 from snugfit.nn.training.blocks import wrapped_forward
 from snugfit.nn.training.processes import Passes
@@ -58,7 +59,7 @@ class Outcome(NamedTuple):
 
 
 class Trial:
-    """Its passes are held to `limit`.
+    """Its passes are held to `limit`. Those that a technique rewrites have the trace `rewritten`.
 
     With `fixes_draws`, dropout and the like draw nothing, so that parts of the batch can be
     compared with the whole.
@@ -68,13 +69,14 @@ class Trial:
         self,
         runner: Runner,
         workload: Workload,
+        rewritten: Trace,
         batch: Any,
         limit: int,
         *,
         fixes_draws: bool,
     ) -> None:
         self._runner, self.workload, self.training = runner, workload, runner.training
-        self.batch = batch
+        self.batch, self._rewritten = batch, rewritten
         self._limit, self._fixes_draws = limit, fixes_draws
 
     def outcome(self, techniques: Sequence[Applied], evidence: Evidence) -> Outcome:
@@ -119,9 +121,9 @@ class Trial:
         """
         training, device = self.training, self._runner.device
         with device.enforced(self._limit), training.group.running(), ExitStack() as stack:
-            execution = self._runner.settle(
-                self.workload, self.workload.trace, techniques, evidence
-            )
+            is_rewritten = any(each.rewrites_pass for each in techniques)
+            trace = self._rewritten if is_rewritten else self.workload.trace
+            execution = self._runner.settle(self.workload, trace, techniques, evidence)
             changed = map(training.named_tensors().__getitem__, self.workload.trace.changed)
             before = stack.enter_context(preserved(device.place, training.roots, changed))
             stack.enter_context(gradients_set_aside(training.weights()))
