@@ -16,6 +16,7 @@ import transformers
 from torch import nn
 
 import snugfit.nn
+from snugfit.nn.tracing.operators import Call
 from snugfit.nn.training.batches import moved
 from tests.nn import comparing as c
 from tests.nn import hostile
@@ -187,13 +188,13 @@ def test_memory_that_goes_missing_starts_the_step_again(when):
         if when == "before the step":
             take()
         for batch in batches:
-            name = "_reserve" if when == "before the update" else "update_slices"
+            name = "reserve" if when == "before the update" else "update_slices"
             own = getattr(plan._runner, name)
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(plan._runner, name, lambda own=own: (take(), own()))
                 plan.step(moved(batch, DEVICE))
         assert c.kinds_of(plan)
-        assert not plan._decision.findings.unseen_bytes, "the ballast was counted twice"
+        assert not plan._stepper.decision.findings.unseen_bytes, "the ballast was counted twice"
     assert_alike(parts, plain)
 
 
@@ -273,6 +274,29 @@ def test_a_parent_sees_its_childrens_streamed_weights_on_the_device():
     batches = [moved(pairs(seed), DEVICE) for seed in (0, 1)]
     plan = c.assert_same_steps(Parent().to(DEVICE), squared_loss, batches, c.STREAMED)
     assert c.WeightStreaming in c.kinds_of(plan)
+
+
+@pytest.mark.parametrize(
+    "pick", [F.cross_entropy, lambda x, k: x[k, 0].mean(), lambda x, k: x.gather(0, k[None]).mean()]
+)
+def test_a_trial_sends_no_index_that_is_out_of_range_to_the_device(monkeypatch, pick):
+    def loss_fn(model, batch):
+        return pick(model(batch[0]) @ batch[1].T, batch[2])
+
+    refused, check = [], Call.check_indices
+
+    def noting(call):
+        try:
+            check(call)
+        except IndexError:
+            refused.append(call.name)
+            raise
+
+    monkeypatch.setattr(Call, "check_indices", noting)
+    batch = moved((*pairs(), torch.arange(128).flip(0)), DEVICE)
+    plan = c.assert_same_steps(perceptron().to(DEVICE), loss_fn, [batch], c.CHECKPOINTED)
+    assert refused
+    assert c.checkpointed_blocks(plan)
 
 
 def test_a_recurrent_layer_with_dropout_is_not_run_again():

@@ -122,13 +122,13 @@ def assert_same_steps(model, loss_fn, batches, techniques, make_optimizer=SGD, *
 
 
 def kinds_of(plan):
-    return plan._decision.strategy.kinds
+    return plan._stepper.decision.strategy.kinds
 
 
 def rows_of(plan):
     """In a micro-batch."""
-    return plan._decision.prediction.trace.rows
+    return plan._stepper.decision.prediction.trace.rows
 
 
 def checkpointed_blocks(plan):
-    return (plan._decision.strategy.get(Checkpointing) or Checkpointing()).blocks
+    return (plan._stepper.decision.strategy.get(Checkpointing) or Checkpointing()).blocks

@@ -67,7 +67,9 @@ def compare(kind, model, loss_fn, techniques, batches, **options):
             error = c.distance(found, wanted)
             assert error < 1e-5, error
     assert sum(exchanges) == len(batches) * (kind == "ddp")
-    dist.all_gather_object(both := [None, None], (plan._decision.strategy, set(model.state_dict())))
+    dist.all_gather_object(
+        both := [None, None], (plan._stepper.decision.strategy, set(model.state_dict()))
+    )
     assert both[0][1] | both[1][1] == set(plain.state_dict())
     assert kind == "pipeline" or both[0][0] == both[1][0]
     if not RANK:
@@ -102,6 +104,9 @@ for kind in ("ddp", "fsdp", "pipeline"):
     compare(kind, perceptron(width=32), summed, c.rows(2), rows)
 compare("pipeline", llama := transformer("llama"), own_loss, SMALL, batches()[:1])
 assert len(llama.state_dict()) < 12
+compare(
+    "pipeline", Tagger(), tagging_loss, c.SPLIT | (c.CHECKPOINTED if RANK else {}), batches()[:1]
+)
 for use in (lambda: llama.save_pretrained("nowhere"), lambda: llama(**text())):
     with pytest.raises(snugfit.InputError, match="only one stage"):
         use()
@@ -120,7 +125,7 @@ for dtype in (None, torch.bfloat16):
     with c.forcing(c.rows(256) | c.CHECKPOINTED), snugfit.nn.plan(*parts) as plan:
         plan.step(batch)
     assert c.kinds_of(plan) == {c.MicroBatches, c.Checkpointing}, plan
-    activations.append(plan._decision.workload.trace.storages["size"].sum())
+    activations.append(plan._stepper.decision.workload.trace.storages["size"].sum())
 assert activations[1] == pytest.approx(activations[0] / 2, rel=0.1)
 
 # A block that differs in one process, in a later step, starts the step again in both.
@@ -151,7 +156,7 @@ with snugfit.nn.plan(model, c.SGD(model.parameters()), tagging_loss, batch, limi
     with pytest.raises(snugfit.InputError, match="no rows in process 1"):
         plan.step(take_rows(batch, slice(1 - RANK)))
     plan.step(batch)
-dist.all_gather_object(strategies := [None, None], plan._decision.strategy)
+dist.all_gather_object(strategies := [None, None], plan._stepper.decision.strategy)
 assert strategies[0] == strategies[1]
 assert "The plain step would" in str(plan)
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import snugfit.nn
 from snugfit.cli.app import app
 from snugfit.nn.devices.hardware import Hardware
-from snugfit.nn.internals import FakeTensorMode
+from snugfit.nn.internals import fake_mode
 from snugfit.nn.tracing.as_cuda import AsCuda
 from tests.nn import comparing as c
 from tests.nn.models import own_loss, pairs, perceptron, squared_loss, text, transformer
@@ -92,14 +92,14 @@ def test_a_step_that_cannot_be_traced_is_scaled_even_where_activations_have_a_we
     ],
 )
 def test_autocast_for_a_gpu_that_is_not_there_gives_the_types_of_cudas(function):
-    with FakeTensorMode():
+    with fake_mode():
         given = torch.empty(2, 2, 2, 2, dtype=torch.float16, device="cuda")
         torch.set_autocast_enabled("cuda", True)
         try:
             expected = function(given).dtype
         finally:
             torch.set_autocast_enabled("cuda", False)
-    with torch.autocast("cpu", torch.float16), AsCuda():
+    with fake_mode(), torch.autocast("cpu", torch.float16), AsCuda():
         assert function(torch.ones(2, 2, 2, 2, dtype=torch.float16)).dtype == expected
 
 

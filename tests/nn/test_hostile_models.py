@@ -6,6 +6,7 @@ import re
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -208,3 +209,32 @@ def test_a_hook_that_steps_an_optimizer_does_so_once_and_not_in_a_trial():
     c.plain_step(plain, theirs, squared_loss, pairs())
     assert c.checkpointed_blocks(plan)
     assert c.distance(list(model.parameters()), list(plain.parameters())) < 1e-6
+
+
+def test_a_hook_that_the_optimizer_gets_later_sees_the_gradients():
+    def clip(optimizer, *_):
+        torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1e-3)
+
+    plain, model = perceptron(), perceptron()
+    theirs, ours = c.SGD(plain.parameters()), c.SGD(model.parameters())
+    with c.forcing(c.STATE_AWAY), snugfit.nn.plan(model, ours, squared_loss, pairs()) as plan:
+        for step in range(2):
+            plan.step(pairs())
+            c.plain_step(plain, theirs, squared_loss, pairs())
+            for each in (ours, theirs)[: 2 * (step == 0)]:
+                each.register_step_pre_hook(clip)
+        with pytest.raises(snugfit.InputError) as refusal:
+            plan.step(pairs(rows=0))
+    assert not hasattr(refusal.value, "__notes__"), "no weight has changed"
+    assert c.distance(c.state_of(ours), c.state_of(theirs)) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_read_only_tensor_is_not_written_to(tmp_path):
+    np.save(tmp_path / "scales.npy", np.ones(256, np.float32))
+    scales = torch.from_numpy(np.load(tmp_path / "scales.npy", mmap_mode="r"))
+
+    def loss_fn(model, batch):
+        return squared_loss(model, (scales * batch[0], batch[1]))
+
+    assert c.rows_of(c.assert_same_steps(perceptron(), loss_fn, [pairs(rows=6)], c.ALL)) == 3

@@ -172,7 +172,7 @@ def test_running_out_of_memory_applies_the_step_once():
 
     plan = c.assert_same_steps(model, loss_fn, [pairs(0), pairs(1)], c.CHECKPOINTED)
     assert not failures
-    assert plan._decision.findings.unseen_bytes
+    assert plan._stepper.decision.findings.unseen_bytes
 
 
 def test_a_refusal_has_the_breakdown_and_changes_nothing(tmp_path):

@@ -56,7 +56,12 @@ def test_a_decoding_cache_is_not_filled_twice():
 
 
 def test_a_model_that_cannot_be_traced_is_measured():
-    plan = assert_same_steps(transformer("mixtral"), own_loss, TEXTS, c.ALL)
+    def loss_fn(model, batch):  # some releases of PyTorch can trace the model itself
+        loss = own_loss(model, batch)
+        assert not loss.isnan()
+        return loss
+
+    plan = assert_same_steps(transformer("mixtral"), loss_fn, TEXTS, c.ALL)
     assert "could not be traced" in str(plan)
     assert c.rows_of(plan) == 6  # its balancing loss couples the rows
 

@@ -82,6 +82,7 @@ def test_a_trainer_gets_an_attached_loss_at_its_weight_and_logs_only_real_number
         rows = [{"ids": x, "labels": y} for x, y in zip(*hostile.batch_of(0, 16), strict=True)]
         settings = {"max_steps": 2, "save_steps": 1, "optim": "sgd", "learning_rate": 0.1}
         settings |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": accumulation}
+        settings |= {"remove_unused_columns": False}
         arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, **settings)
         trainer = Logging(hostile.Model(["auxiliary_loss"], depth=2), arguments, None, rows)
         with forcing(ALL):

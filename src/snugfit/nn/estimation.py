@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from snugfit.errors import InputError
 from snugfit.nn.costs.model import Prediction, predict
-from snugfit.nn.costs.timeline import Kind, Timeline
+from snugfit.nn.costs.timeline import Category, Timeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.search.explanation import name_of, table
 from snugfit.nn.tracing.trace import NEVER
@@ -42,7 +42,7 @@ class Estimate:
         )
 
     def __str__(self) -> str:
-        kinds = {name_of(kind): getattr(self, kind.name.lower()) for kind in Kind}
+        kinds = {name_of(kind): getattr(self, kind.name.lower()) for kind in Category}
         shown = list(self.by_module.items())
         modules = {name or "outside any module": size for name, size in shown[:_SHOWN_MODULES]}
         if rest := shown[_SHOWN_MODULES:]:
@@ -83,8 +83,8 @@ def _device_type(training: Training, asked: str | None) -> str:
 def estimate_of(workload: Workload, batch: Any) -> Estimate:
     plain, training = predict(workload, workload.trace), workload.training
     sizes = plain.at_the_peak()
-    sizes[Kind.WEIGHTS] += sum(buffer.nbytes for buffer in training.model.buffers())
-    sizes[Kind.ACTIVATIONS] += batch_bytes(batch)
+    sizes[Category.WEIGHTS] += sum(buffer.nbytes for buffer in training.model.buffers())
+    sizes[Category.ACTIVATIONS] += batch_bytes(batch)
     return Estimate(
         **{kind.name.lower(): size for kind, size in sizes.items()},
         by_module=_by_module(plain, workload),

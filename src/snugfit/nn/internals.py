@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
-    "FakeTensorMode",
     "TorchDispatchMode",
     "active_fake_mode",
     "current_dispatch_mode",
@@ -25,6 +25,11 @@ __all__ = [
 ]
 
 # Tensors
+
+
+def fake_mode() -> FakeTensorMode:
+    """In which a size or a number that depends on the data is a symbol."""
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
 
 def version(tensor: Tensor) -> int:

@@ -14,7 +14,7 @@ from snugfit.nn.search.decision import Decision
 from snugfit.nn.search.search import decide
 from snugfit.nn.techniques.micro_batches import MicroBatches
 from snugfit.nn.techniques.registry import TECHNIQUES
-from snugfit.nn.techniques.strategy import Kind, Strategy
+from snugfit.nn.techniques.strategy import Kind, Strategy, Technique
 from snugfit.nn.tracing.tracer import Tracer
 from snugfit.nn.training.batches import batch_bytes
 from snugfit.nn.training.trees import tensors_in
@@ -25,6 +25,8 @@ _LEFT_AFTER_A_TRIAL, _LEFT_AFTER_A_STEP = 1 / 2, 1 / 8  # of what libraries take
 
 
 class Planner:
+    """It searches, tries what it has found, and searches again without what has failed."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner, self._training, self._device = runner, runner.training, runner.device
         self._runtime, self._left = runner.device.hardware.runtime_bytes, 1.0
@@ -48,15 +50,14 @@ class Planner:
         while True:
             now = findings.dropping(obstacles).requiring(agreed)
             strategy = (decision := decide(tracer, workload, now, measure)).strategy
-            # The stages of a pipeline share only their micro-batches.
-            shared = group.gather(strategy.only([MicroBatches]) if group.is_pipeline else strategy)
-            if len(set(shared)) > 1:
-                agreed = agreed.joined(*(each for one in shared for each in one.techniques))
-                if any(group.gather(now.requiring(agreed) != now)):
-                    continue
-            # A refusal needs a trial only for its advice, and exact techniques do not change that.
+            agreed = agreed.joined(*self._others_techniques(strategy))
+            if any(group.gather(now.requiring(agreed) != now)):
+                continue
+            # A refusal needs a trial only for its advice, which moving data does not change.
             needed = max(group.gather(decision.needed or 0))
-            strategy = strategy.only(k for k in strategy.kinds if not (needed and k.is_exact))
+            strategy = strategy.only(
+                k for k in strategy.kinds if not (needed and k.only_moves_data)
+            )
             if not any(group.gather(bool(unproven := findings.unproven(strategy)))):
                 break
             verifier = Verifier(self._runner, tracer, workload, strategy, now, measure)
@@ -70,8 +71,8 @@ class Planner:
                 if error.limit and MicroBatches in unproven & agreed.kinds:
                     needed = max(needed, error.limit)
                     break
-                obstacles |= {each: str(error) for each in unproven if not each.is_exact}
-                verdict = Verdict({each: None for each in unproven if each.is_exact}, {})
+                obstacles |= {each: str(error) for each in unproven if not each.only_moves_data}
+                verdict = Verdict({each: None for each in unproven if each.only_moves_data}, {})
             findings = findings.adding(verdict, strategy)
         if needed:  # a next run starts without what the trials have loaded
             needed = max(needed + int((left - self._left) * self._runtime), for_trials)
@@ -79,11 +80,11 @@ class Planner:
         return decision, findings
 
     def try_all(self, tracer: Tracer, workload: Workload, batch: Any) -> Findings:
-        """Trials of all that is not exact, whether or not a search would choose it."""
+        """Trials of all that does more than move data, whether or not a search would choose it."""
         findings = Findings(dropped=self._obstacles(workload))
         measure = functools.partial(self.budget, workload, batch, findings)
         most = self._device.ceiling()
-        tried = [each for each in TECHNIQUES if each.acts_on_passes and not each.is_exact]
+        tried = [each for each in TECHNIQUES if each.acts_on_passes and not each.only_moves_data]
         fullest = Strategy().joined(*(x for kind in tried for x in kind.options(workload)[-1:]))
         fullest = fullest.joined(MicroBatches())
         for kinds in ({each for each in tried if not each.rewrites_pass}, set(tried)):
@@ -113,6 +114,12 @@ class Planner:
 
     def stepped(self) -> None:
         self._left, self._compiler = _LEFT_AFTER_A_STEP, self._compiler // 8
+
+    def _others_techniques(self, strategy: Strategy) -> list[Technique]:
+        """Of all the processes, if they differ. A pipeline's stages share only micro-batches."""
+        group = self._training.group
+        shared = group.gather(strategy.only([MicroBatches]) if group.is_pipeline else strategy)
+        return [each for one in shared for each in one.techniques if len(set(shared)) > 1]
 
     def _obstacles(self, workload: Workload) -> dict[Kind, str]:
         found = self._training.group.gather(static_obstacles(workload))

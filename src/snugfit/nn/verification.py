@@ -23,7 +23,7 @@ from snugfit.nn.training.batches import count_rows, moved, shortened, unlike_row
 _ROWS = (5, 3, 2)  # odd where that is cheap, so that the parts are uneven
 _LENGTH = 32  # of a shortened row
 _CHEAP_SECONDS = 0.3  # for one pass
-_OUT_OF_MEMORY = MemoryError, torch.OutOfMemoryError
+_OUT_OF_MEMORY, _RAN_OUT = (MemoryError, torch.OutOfMemoryError), "its trial ran out of memory"
 
 
 class NoTrialError(Exception):
@@ -38,7 +38,7 @@ class _Setup(NamedTuple):
     batch: Any
     workload: Workload
     rewritten: Trace  # of the batch, under the techniques that rewrite its pass
-    reference: Strategy  # exact techniques, under which the plain step runs
+    reference: Strategy  # which only moves data, so that the plain step fits
     limit: int  # that it takes
 
 
@@ -85,7 +85,7 @@ class Verifier:
                 )
                 reason = "a trial's loss or gradients are 0 or not finite" * expected.says_little
             except _OUT_OF_MEMORY:
-                reason = "its trial ran out of memory"
+                reason = _RAN_OUT
             except Exception as error:
                 reason = f"the plain step fails in a trial ({in_a_line(error)})"
             if not (reason := max(self._gather(reason))):
@@ -127,11 +127,13 @@ class Verifier:
             try:
                 found = test(*arguments)
             except _OUT_OF_MEMORY:
-                raise NoTrialError("its trial ran out of memory") from None
+                found = _RAN_OUT
             except Exception as error:
                 is_own = any(isinstance(error, each.errors) for each in tried)
                 found = str(error) if is_own else f"it fails in a trial ({in_a_line(error)})"
-            return next(filter(None, self._gather(found)), None)
+            if _RAN_OUT in (reasons := self._gather(found)):
+                raise NoTrialError(_RAN_OUT)
+            return next(filter(None, reasons), None)
 
         def check(kind: Kind) -> None:
             evidence[kind] = kind.check(trial, in_order(rewritten))
@@ -179,18 +181,18 @@ class Verifier:
             yield batch, tracer
 
     def _setups(self, batches: Iterable[tuple[Any, Tracer]]) -> Iterator[_Setup]:
-        """For each batch, with ever more exact techniques. A trial makes no update."""
+        """For each batch, with ever more data moved. A trial makes no update."""
         training, use = self._whole.training, self._whole.optimizer
         has_state = np.array([bool(training.optimizer.state.get(w)) for w in training.weights()])
         use = use._replace(state=use.state * has_state, of_one=0.0, of_the_last=0.0, of_all=0.0)
-        exact = [each for each in TECHNIQUES if each.is_exact and each not in self._dropped]
+        movers = [each for each in TECHNIQUES if each.only_moves_data and each not in self._dropped]
         for batch, tracer in batches:
             trace = tracer.whole.scaled(rows := count_rows(batch))
             if not (rewritten := tracer.at(rows, self._tried.rewrites)):
                 continue
             workload, budget = self._whole._replace(trace=trace, optimizer=use), self._measure()
             tried = [each.for_trial(workload) for each in self._tried.techniques]
-            options = (option for kind in exact for option in kind.options(workload))
+            options = (option for kind in movers for option in kind.options(workload))
             for each in itertools.accumulate(options, Strategy.joined, initial=self._floor):
                 both = (
                     predict(workload, trace, in_order(each)),

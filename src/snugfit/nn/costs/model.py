@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from snugfit.memory.heap import USUAL_THRESHOLD
-from snugfit.nn.costs.timeline import Allocations, Kind, Timeline, operator_seconds
+from snugfit.nn.costs.timeline import Allocations, Category, Timeline, operator_seconds
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.tracing.trace import Trace
 
@@ -38,10 +38,10 @@ class Prediction(NamedTuple):
         """Of the peak."""
         return int(self.allocations.totals().argmax())
 
-    def at_the_peak(self) -> dict[Kind, int]:
+    def at_the_peak(self) -> dict[Category, int]:
         (kinds, starts, ends, sizes), moment = self.allocations, self.moment
-        found = np.bincount(kinds, sizes * ((starts <= moment) & (moment <= ends)), len(Kind))
-        return {kind: int(found[kind]) for kind in Kind}
+        found = np.bincount(kinds, sizes * ((starts <= moment) & (moment <= ends)), len(Category))
+        return {kind: int(found[kind]) for kind in Category}
 
 
 def predict(workload: Workload, trace: Trace, techniques: Iterable[Priced] = ()) -> Prediction:
@@ -62,11 +62,13 @@ def predict(workload: Workload, trace: Trace, techniques: Iterable[Priced] = ())
 
 def _price_passes(timeline: Timeline) -> None:
     trace, storages = timeline.trace, timeline.trace.storages
-    kinds = np.where(storages["born"] < trace.backward_start, Kind.ACTIVATIONS, Kind.WORKSPACE)
-    kinds[storages["is_gradient"]] = Kind.GRADIENTS
+    kinds = np.where(
+        storages["born"] < trace.backward_start, Category.ACTIVATIONS, Category.WORKSPACE
+    )
+    kinds[storages["is_gradient"]] = Category.GRADIENTS
     timeline.hold(kinds, storages["born"], timeline.last_uses(), storages["size"])
     moments = np.flatnonzero(trace.operators["scratch"])
-    timeline.hold(Kind.WORKSPACE, moments, moments, trace.operators["scratch"][moments])
+    timeline.hold(Category.WORKSPACE, moments, moments, trace.operators["scratch"][moments])
     mapped = storages["size"][storages["size"] >= timeline.mmap_threshold].sum()
     timeline.spend_each_pass(
         operator_seconds(trace, timeline.workload).sum() + mapped / timeline.hardware.fresh_bytes
@@ -76,25 +78,25 @@ def _price_passes(timeline: Timeline) -> None:
 def _price_weights(timeline: Timeline) -> None:
     """With their gradients, state and update, as far as no technique has taken those over."""
     trace, (training, _, hardware, use, sizes) = timeline.trace, timeline.workload
-    timeline.hold_always(Kind.WEIGHTS, sizes[timeline.kept_weights])
-    timeline.hold_always(Kind.OPTIMIZER_STATE, use.state[timeline.kept_state])
+    timeline.hold_always(Category.WEIGHTS, sizes[timeline.kept_weights])
+    timeline.hold_always(Category.OPTIMIZER_STATE, use.state[timeline.kept_state])
     kept, updated = timeline.kept_gradients, timeline.is_updated
     since = 0 if timeline.passes > 1 else trace.weights["ready"][kept] + 1
-    timeline.hold(Kind.GRADIENTS, since, trace.end, sizes[kept])
+    timeline.hold(Category.GRADIENTS, since, trace.end, sizes[kept])
     if training.hosting and training.hosting.accumulates:
-        timeline.hold_always(Kind.GRADIENTS, sizes[kept].sum())
+        timeline.hold_always(Category.GRADIENTS, sizes[kept].sum())
     sparse = trace.sparse_bytes_per_row * timeline.workload.rows
-    timeline.hold_always(Kind.GRADIENTS, 2 * sparse)  # adding to one copies it
-    timeline.hold(Kind.WORKSPACE, trace.end, trace.end, _SPARSE_TEMPORARIES * sparse)
+    timeline.hold_always(Category.GRADIENTS, 2 * sparse)  # adding to one copies it
+    timeline.hold(Category.WORKSPACE, trace.end, trace.end, _SPARSE_TEMPORARIES * sparse)
     timeline.seconds += 4 * (sizes + use.state)[updated].sum() / hardware.bandwidth
     if timeline.updated_whole:
         temporaries = use.temporaries(sizes[timeline.updated_here])
-        timeline.hold(Kind.WORKSPACE, trace.end, trace.end, temporaries)
+        timeline.hold(Category.WORKSPACE, trace.end, trace.end, temporaries)
 
 
 def _resident_peaks(allocations: Allocations, threshold: int) -> tuple[float, float, bool]:
     """Malloc's heap holds more than is alive, and by how much cannot be foreseen."""
-    in_heap = (allocations.sizes < threshold) & (allocations.kinds != Kind.WEIGHTS)
+    in_heap = (allocations.sizes < threshold) & (allocations.kinds != Category.WEIGHTS)
     mapped, heap = (allocations.totals(each).max() for each in (~in_heap, in_heap))
     stranded = _STRANDED_BLOCKS * allocations.sizes[in_heap].max(initial=0)
     worst = mapped + max(_WORST_GROWTH * heap, heap + stranded)

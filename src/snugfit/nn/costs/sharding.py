@@ -5,7 +5,7 @@ It costs gathering a group of weights whenever it is used, and summing its gradi
 
 import numpy as np
 
-from snugfit.nn.costs.timeline import Kind, Timeline
+from snugfit.nn.costs.timeline import Category, Timeline
 from snugfit.nn.tracing.trace import Trace
 from snugfit.nn.training.processes import ProcessGroup
 
@@ -33,12 +33,17 @@ class Sharded(ProcessGroup):
     def price(self, timeline: Timeline) -> None:
         trace, is_accelerator = timeline.trace, timeline.hardware.is_accelerator
         exchanged = _COPIES_IN_AN_EXCHANGE * self._widening * max(self._staying, self._largest)
-        timeline.hold(Kind.WORKSPACE, 0, trace.end - 1, self._staying + self._largest + exchanged)
+        timeline.hold(
+            Category.WORKSPACE, 0, trace.end - 1, self._staying + self._largest + exchanged
+        )
         # A group's whole gradients wait for its last, while the next group is being gathered.
         waiting = self._staying + 2 * self._largest
-        timeline.hold(Kind.GRADIENTS, trace.backward_start, trace.end - 1, waiting)
+        timeline.hold(Category.GRADIENTS, trace.backward_start, trace.end - 1, waiting)
         timeline.spend_each_pass(3 * self._total / _NETWORK[is_accelerator])
         if self._on_host and is_accelerator:
+            sizes, state = timeline.workload.sizes, timeline.workload.optimizer.state
+            timeline.offload(np.append(sizes, sizes[timeline.has_gradient]), 2 * timeline.passes)
+            timeline.offloaded_bytes += state.sum()
             timeline.kept_weights[:] = timeline.kept_gradients[:] = False
             timeline.kept_state[:] = timeline.updated_here[:] = False
 

@@ -11,7 +11,7 @@ from snugfit.nn.costs.workload import Workload
 from snugfit.nn.tracing.trace import NEVER, Trace, held
 
 
-class Kind(IntEnum):
+class Category(IntEnum):
     WEIGHTS = 0
     GRADIENTS = 1
     OPTIMIZER_STATE = 2
@@ -54,7 +54,7 @@ class Timeline:
         """Each argument is one value or an array."""
         self._entries.append(np.broadcast_arrays(*map(np.atleast_1d, (kind, start, end, size))))
 
-    def hold_always(self, kind: Kind, size: Any) -> None:
+    def hold_always(self, kind: Category, size: Any) -> None:
         self.hold(kind, 0, self.trace.end, size)
 
     def offload(self, sizes: Array, transfers: float) -> None:

@@ -47,6 +47,10 @@ class Accelerator(Device):
             each.nbytes for each in tensors if each.device == self.place and not each.is_sparse
         )
 
+    def held_by_others(self) -> int:
+        """The free parts of segments that are in use."""
+        return self._module.memory_reserved(self.place) - self._module.memory_allocated(self.place)
+
     def ceiling(self) -> int:
         return min(self.limit, self._module.memory_reserved(self.place) + self.free())
 

@@ -46,7 +46,7 @@ class Device(ABC):
         return False
 
     def held_by_others(self) -> int:
-        """What counts against the limit, though this process does not hold it."""
+        """What counts against the limit, beside what is `held`."""
         return 0
 
     @contextmanager

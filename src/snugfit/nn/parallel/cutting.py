@@ -30,7 +30,9 @@ _PARTS_PER_STAGE = 4  # that a batch is taken to run in, for the balance
 _CUT = weakref.WeakSet[Any]()
 
 
-def as_stage(training: Training, batch: Any, device_for: Callable[[Training], Device]) -> Training:
+def as_stage(
+    training: Training, batch: Any, device_for: Callable[[Training], Device]
+) -> tuple[Training, Findings]:
     place, group = select_device(training.device), Group()
     training = dataclasses.replace(training, target=None)
     if training.model in _CUT:
@@ -59,11 +61,11 @@ def as_stage(training: Training, batch: Any, device_for: Callable[[Training], De
         for name, ranks in holders.items()
         if ranks[1:]
     ]
-    pipeline = Pipeline(stage, shared, findings, is_random=workload.trace.is_random)
+    pipeline = Pipeline(stage, shared, is_random=workload.trace.is_random)
     pipeline.training = dataclasses.replace(
         training, loss_fn=stage.loss, group=pipeline, owners=(training.loss_fn,)
     )
-    return pipeline.training
+    return pipeline.training, findings
 
 
 def _check(training: Training, workload: Workload) -> None:

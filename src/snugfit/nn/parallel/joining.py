@@ -10,13 +10,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from snugfit.errors import InputError
 from snugfit.nn.devices.device import Device
+from snugfit.nn.search.constraints import Findings
 from snugfit.nn.training.hugging_face import without_decoding_cache
 from snugfit.nn.training.training import Training
 
 
 def in_a_group(
     training: Training, batch: Any, parallel: str | None, device_for: Callable[[Training], Device]
-) -> Training:
+) -> tuple[Training, Findings | None]:
+    """Also returns what trials have found, if only the undivided model could make them."""
     from snugfit.nn.parallel import replicas, shards
 
     model = training.model
@@ -30,8 +32,8 @@ def in_a_group(
         )
     if parallel is None:
         if is_replica:
-            return replicas.as_replica(training)
-        return shards.as_shard(training) if is_sharded else training
+            return replicas.as_replica(training), None
+        return shards.as_shard(training) if is_sharded else training, None
     if parallel not in ("fsdp", "pipeline"):
         raise InputError(f'parallel is {parallel!r}. Use "fsdp", "pipeline" or None.')
     if not dist.is_initialized() or dist.get_world_size() < 2:
@@ -43,7 +45,9 @@ def in_a_group(
         raise InputError("The model is parallel already. Drop `parallel`, or pass the plain model.")
     with without_decoding_cache(model):
         if parallel == "fsdp":
-            return shards.as_shard(training if is_sharded else shards.sharded(training, batch))
+            return shards.as_shard(
+                training if is_sharded else shards.sharded(training, batch)
+            ), None
         from snugfit.nn.parallel.cutting import as_stage
 
         return as_stage(training, batch, device_for)

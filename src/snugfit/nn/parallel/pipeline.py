@@ -1,5 +1,6 @@
 """Stages that `torch.distributed.pipelining` runs: each has one backward pass per forward pass."""
 
+import inspect
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from snugfit.errors import InputError
-from snugfit.nn.costs.timeline import Kind, Timeline
+from snugfit.nn.costs.timeline import Category, Timeline
 from snugfit.nn.parallel.group import Group
 from snugfit.nn.parallel.rows import silenced
 from snugfit.nn.parallel.stage import Stage
@@ -25,7 +26,7 @@ from snugfit.nn.training.trees import tensors_in
 _COPIES_AT_THE_CUTS = 4
 
 
-class _Runner(nn.Module):
+class _StageModule(nn.Module):
     """A stage as the schedule sees it. The micro-batches come in order."""
 
     def __init__(self, stage: Stage, *, is_first: bool, is_last: bool) -> None:
@@ -76,14 +77,15 @@ class Pipeline(Group):
         self,
         stage: Stage,
         shared: list[tuple[Any, tuple[int, ...]]],
-        findings: Any,
         *,
         is_random: bool,
     ) -> None:
         """`shared` has the weights that several stages use, if this one does, and their ranks."""
         super().__init__()
-        self._stage, self._rank, self.findings = stage, dist.get_rank(), findings
-        self._runner = _Runner(stage, is_first=not self._rank, is_last=self._rank == self.size - 1)
+        self._stage, self._rank = stage, dist.get_rank()
+        self._module = _StageModule(
+            stage, is_first=not self._rank, is_last=self._rank == self.size - 1
+        )
         groups = {ranks: dist.new_group(ranks) for ranks in sorted({ranks for _, ranks in shared})}
         self._shared = {w: (ranks[0], groups[ranks]) for w, ranks in shared if w is not None}
         for weight, (first, group) in self._shared.items():
@@ -99,9 +101,9 @@ class Pipeline(Group):
             (born < trace.backward_start) & (timeline.last_uses() >= trace.backward_start)
         ].sum()
         waiting = (passes if passes < self.size else self.size - self._rank) - 1
-        timeline.hold(Kind.ACTIVATIONS, 0, trace.end - 1, waiting * saved)
+        timeline.hold(Category.ACTIVATIONS, 0, trace.end - 1, waiting * saved)
         timeline.hold_always(
-            Kind.WORKSPACE, _COPIES_AT_THE_CUTS * self._stage.row_bytes * timeline.workload.rows
+            Category.WORKSPACE, _COPIES_AT_THE_CUTS * self._stage.row_bytes * timeline.workload.rows
         )
         timeline.seconds *= (
             1 + (self.size - 1) / passes
@@ -115,9 +117,10 @@ class Pipeline(Group):
         each = max(k for k in range(1, most + 1) if rows % k == 0)
         parts = split(passes.batch, each)  # all alike, as the schedule needs
         schedule, nothing = self._schedule_for(parts), torch.empty(len(parts), 0)
-        self._runner.begin(passes, parts)
-        schedule.step(*[nothing] * (not self._rank), target=nothing, return_outputs=False)
-        if (found := self.gather(self._runner.end())[-1]) is None:
+        self._module.begin(passes, parts)
+        options = _if_known(schedule.step, return_outputs=False)
+        schedule.step(*[nothing] * (not self._rank), target=nothing, **options)
+        if (found := self.gather(self._module.end())[-1]) is None:
             raise UnevenError("the terms of the loss have changed, or are out of proportion")
         for weight, (_, group) in self._shared.items():
             if weight.requires_grad:
@@ -144,11 +147,17 @@ class Pipeline(Group):
             ends = [torch.empty(s, dtype=d, device="meta", requires_grad=True) for s, d in outlines]
             taken, given = ends if self._rank else [torch.empty(1, 0), *ends]
             stage = PipelineStage(
-                self._runner, self._rank, self.size, training.device, taken, given
+                self._module, self._rank, self.size, training.device, taken, given
             )
             kind = Schedule1F1B if len(parts) >= self.size else ScheduleGPipe
-            self._schedule = key, kind(stage, len(parts), lambda loss, _: loss, scale_grads=False)
+            options = _if_known(kind, scale_grads=False)
+            self._schedule = key, kind(stage, len(parts), lambda loss, _: loss, **options)
         return self._schedule[1]
+
+
+def _if_known(function: Any, **options: Any) -> dict[str, Any]:
+    """PyTorch 2.6 has none of these, and does without them what they ask for."""
+    return {k: v for k, v in options.items() if k in inspect.signature(function).parameters}
 
 
 def require_same_batch(group: Group, batch: Any) -> None:

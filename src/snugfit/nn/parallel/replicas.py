@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from snugfit.errors import InputError
-from snugfit.nn.costs.timeline import Kind, Timeline
+from snugfit.nn.costs.timeline import Category, Timeline
 from snugfit.nn.parallel.group import select_device
 from snugfit.nn.parallel.rows import OwnRows
 from snugfit.nn.training.blocks import wrapped_forward
@@ -29,7 +29,7 @@ class _Replica(OwnRows):
         """The wrapper's buckets are allocated, but on a CPU take no memory until they are used."""
         if not (self._has_exchanged or timeline.hardware.is_accelerator):
             weights = timeline.trace.weights
-            timeline.hold_always(Kind.GRADIENTS, weights["size"][weights["trainable"]].sum())
+            timeline.hold_always(Category.GRADIENTS, weights["size"][weights["trainable"]].sum())
 
     def make(self, passes: Passes) -> Tensor:
         with torch.no_grad():  # it shares the buffers now, and then not between the two passes

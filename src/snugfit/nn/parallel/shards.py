@@ -105,7 +105,7 @@ def _replace(training: Training, shards: dict[Any, Any]) -> None:
     for old, new in shards.items():
         if old is not new and old in optimizer.state:
             optimizer.state[new] = {
-                name: distribute_tensor(each, new.device_mesh, new.placements, src_data_rank=None)
+                name: distribute_tensor(each, new.device_mesh, new.placements)
                 if getattr(each, "shape", None) == old.shape
                 else each
                 for name, each in optimizer.state.pop(old).items()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from snugfit.nn.running.execution import SharedError
 from snugfit.nn.tracing.gradients import custom_nodes
 from snugfit.nn.tracing.loss_terms import form_of, is_empty_ratio, terms_of
 from snugfit.nn.training.batches import split
@@ -25,7 +26,7 @@ class Rule(NamedTuple):
     functions: frozenset[str] | None = None  # with a backward pass of their own. None: any
 
 
-class UnevenError(Exception):
+class UnevenError(SharedError):
     """The parts of this batch do not give its result. The message says why."""
 
 

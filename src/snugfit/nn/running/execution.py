@@ -19,6 +19,10 @@ from snugfit.nn.training.processes import Passes
 Evidence = Mapping[Any, Any]  # what the trial of each kind of technique has found
 
 
+class SharedError(Exception):
+    """A technique has failed, and all the processes of a group raise this together."""
+
+
 class Applied(Protocol):
     rewrites_pass: ClassVar[bool]
 
@@ -42,10 +46,9 @@ class Execution:
         self.claims: list[Claim] = []  # on the tensors that autograd saves
         self.most_rows, self.rule = sys.maxsize, None
         self.update_weight: Callable[[Tensor, dict[str, Any], Gradient], None] | None = None
-        self.failure: Exception | None = None
-        self.has_told_others = False  # whether all the processes have met the last failure
+        self.failure: SharedError | None = None
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: SharedError) -> None:
         """Other processes wait for the rest of the pass, so among several it is raised after."""
         if self.training.group.size == 1:
             raise error
@@ -54,18 +57,14 @@ class Execution:
     @contextmanager
     def passes(self, batch: Any, backward: Callable[[Tensor], None]) -> Iterator[Passes]:
         """The techniques are applied for this block, which makes the passes."""
-        self.failure, self.has_told_others = None, False
-        with _no_graph_left_behind(), ExitStack() as stack:
+        self.failure = None
+        with _no_graph_left_behind(self.device.place), ExitStack() as stack:
             stack.enter_context(without_decoding_cache(self.training.model))
             for each in self.around_step:
                 stack.enter_context(each())
             yield Passes(
                 batch, self.most_rows, self.rule, self._loss, backward, self.gradients.scale
             )
-        group, failure, self.failure = self.training.group, self.failure, None
-        for each in filter(None, group.gather(failure) if self.around_step else ()):
-            self.has_told_others = True
-            raise each
 
     def _loss(self, batch: Any) -> Tensor:
         with ExitStack() as stack:
@@ -77,12 +76,12 @@ class Execution:
 
 
 @contextmanager
-def _no_graph_left_behind() -> Iterator[None]:
-    """A failed backward pass leaves its nodes, with all they saved, in autograd's queue.
+def _no_graph_left_behind(device: torch.device) -> Iterator[None]:
+    """A failed backward pass leaves its nodes, with all they saved, in autograd's queues.
 
-    The queue gives out the newest first, so a pass from an older node empties it.
+    A queue gives out the newest first, so a pass from older nodes empties them.
     """
-    older = torch.zeros((), requires_grad=True).clone()
+    older = torch.zeros((), requires_grad=True).to(device).clone()
     try:
         yield
     except BaseException:

@@ -29,7 +29,7 @@ class Placement:
         self._hooks.enter_context(optimizer.register_load_state_dict_pre_hook(self._before_load))
         self._hooks.enter_context(optimizer.register_load_state_dict_post_hook(self._after_load))
         for module in training.model.modules() if self._is_moved else ():
-            self._hooks.enter_context(wrapped_forward(module, self._from_anywhere))
+            self._hooks.enter_context(wrapped_forward(module, self._with_inputs_moved))
 
     def arrange(self, weights: set[Tensor], state: set[Tensor]) -> None:
         """Offload these weights and the `state` of these, and have all else on the device."""
@@ -130,7 +130,7 @@ class Placement:
                 dtype = weight.dtype if weight.is_floating_point() else None  # as PyTorch casts it
                 optimizer.state[weight][name] = store(each, self._tier, dtype)
 
-    def _from_anywhere(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _with_inputs_moved(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """To code that takes the model to be where it started, it answers there."""
         origin, is_outermost = self._training.origin, not self._depth
         is_from_afar = is_outermost and {x.device for x in tensors_in((args, kwargs))} == {origin}

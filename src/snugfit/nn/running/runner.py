@@ -26,6 +26,8 @@ _SLICES_AT_ONCE = 6
 
 
 class Runner:
+    """It owns what outlasts a strategy: the placement, the compiled blocks and the loss scale."""
+
     execution: Execution
 
     def __init__(self, training: Training, device: Device) -> None:
@@ -34,7 +36,7 @@ class Runner:
         scales = training.precision == "float16" and not training.hosting
         self._scale = LossScale() if scales else None
         self._settled: tuple[object, ...] = ()
-        self.has_changed_weights = False  # since the last backward phase began
+        self.has_changed_weights = False  # since `begin_step`
         self.is_splitting = False
 
     def settle(
@@ -50,6 +52,9 @@ class Runner:
             self._settled = key
         return self.execution
 
+    def begin_step(self) -> None:
+        self.has_changed_weights = False
+
     def backward(self, batch: Any) -> Tensor:
         """From clean gradients to the batch's."""
         training, hosting = self.training, self.training.hosting
@@ -59,16 +64,18 @@ class Runner:
             (loss if factor == 1 else loss * factor).backward()
 
         self.execution.gradients.clear()
-        self.has_changed_weights = False
         with (
             self._noting_a_split(batch),
             self._noting_hooks_that_update(),
             self._fusion.applied(),
             self.execution.passes(batch, backward) as passes,
         ):
-            if training.group.size > 1:
-                return training.group.make(passes)
-            return accumulate(passes, watches_hooks=not training.compile)
+            if training.group.size == 1:
+                return accumulate(passes, watches_hooks=not training.compile)
+            loss = training.group.make(passes)
+        for failure in filter(None, training.group.gather(self.execution.failure)):
+            raise failure
+        return loss
 
     def update(self) -> None:
         gradients, most = self.execution.gradients, self.training.max_grad_norm
@@ -79,7 +86,7 @@ class Runner:
         if most and norm is not None:
             gradients.clip(most, norm)
         if not overflowed:
-            self._reserve()
+            self.reserve()
             with self._noting_changes():
                 self.update_slices()
                 self.training.optimizer.step()  # schedulers and hooks wait for this in any case
@@ -114,10 +121,11 @@ class Runner:
         if hasattr(self, "execution"):
             self.execution.lasting.close()
 
-    def _reserve(self) -> None:
+    def reserve(self) -> None:
         """Run out of memory before the update, if it would: no weight has changed yet."""
         execution, state = self.execution, self.training.optimizer.state
-        use, sizes, weights = *execution.workload[3:], self.training.weights()
+        use, sizes = execution.workload.optimizer, execution.workload.sizes
+        weights = self.training.weights()
         graded = {weight for weight, _ in execution.gradients}
         is_here = use.updated & [w in graded and w.device == self.device.place for w in weights]
         is_new = is_here & [not state.get(weight) for weight in weights]

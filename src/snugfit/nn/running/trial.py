@@ -95,6 +95,8 @@ class Trial:
 
         with self.passes(techniques, evidence, backward) as (passes, _):
             loss = float(accumulate(passes))
+            if failure := self._runner.execution.failure:
+                raise failure
             passes.scale_gradients(1 / factors[-1])
             gradients, tier = self._runner.execution.gradients, self._runner.device.tier
             self._runner.device.synchronize()
@@ -113,11 +115,11 @@ class Trial:
         evidence: Evidence,
         backward: Callable[[Tensor], None],
         *,
-        saves: bool = True,
+        keeps_activations: bool = True,
     ) -> Iterator[tuple[Passes, Snapshot]]:
         """Whatever the block does to the user's state is undone after it.
 
-        Without `saves`, the forward passes keep nothing for a backward pass.
+        Unless it `keeps_activations`, no backward pass can follow.
         """
         training, device = self.training, self._runner.device
         with device.enforced(self._limit), training.group.running(), ExitStack() as stack:
@@ -131,7 +133,7 @@ class Trial:
             log = stack.enter_context(WriteLog().undone())
             for block in training.blocks.values():  # which may run again in the backward pass
                 stack.enter_context(wrapped_forward(block, self._without_chance))
-            if not saves:
+            if not keeps_activations:
                 execution.claims.insert(0, _only_numbers)
                 stack.callback(execution.claims.remove, _only_numbers)
             passes = stack.enter_context(execution.passes(self.batch, backward))

@@ -6,7 +6,7 @@ from snugfit.errors import MemoryLimitError
 from snugfit.memory.limits import format_size
 from snugfit.nn.costs.model import predict
 from snugfit.nn.costs.sharding import Sharded, separable_blocks
-from snugfit.nn.costs.timeline import Kind
+from snugfit.nn.costs.timeline import Category
 from snugfit.nn.search.decision import Decision
 from snugfit.nn.techniques.registry import TECHNIQUES, in_order
 from snugfit.nn.techniques.strategy import Strategy
@@ -59,7 +59,7 @@ def refusal(decision: Decision, limit: int, limit_name: str) -> MemoryLimitError
     return MemoryLimitError("\n".join(lines), needed)
 
 
-def name_of(kind: Kind) -> str:
+def name_of(kind: Category) -> str:
     return kind.name.lower().replace("_", " ")
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from snugfit.nn import internals
 from snugfit.nn.costs.model import Prediction
-from snugfit.nn.costs.timeline import Kind, Timeline
+from snugfit.nn.costs.timeline import Category, Timeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.tier import LEAST_BYTES, TierFullError
 from snugfit.nn.running.execution import Execution
@@ -28,7 +28,7 @@ from snugfit.nn.training.trees import tensors_in
 
 
 class ActivationOffload(BlockTechnique):
-    name, errors, is_exact = "Offloaded activations", (TierFullError,), True
+    name, errors, only_moves_data = "Offloaded activations", (TierFullError,), True
 
     @classmethod
     def options(cls, workload: Workload) -> list[Self]:
@@ -48,9 +48,11 @@ class ActivationOffload(BlockTechnique):
         moved &= sizes >= LEAST_BYTES
         timeline.kept_saves &= ~moved
         saves, sizes = saves[moved], sizes[moved]
-        timeline.hold(Kind.ACTIVATIONS, saves["needed"], saves["released"], sizes)
+        timeline.hold(Category.ACTIVATIONS, saves["needed"], saves["released"], sizes)
         if timeline.hardware.is_accelerator:  # the one that is on its way
-            timeline.hold(Kind.WORKSPACE, trace.backward_start, trace.end - 1, sizes.max(initial=0))
+            timeline.hold(
+                Category.WORKSPACE, trace.backward_start, trace.end - 1, sizes.max(initial=0)
+            )
         timeline.offload(sizes, 2 * timeline.passes)
 
     def apply(self, execution: Execution) -> None:

@@ -17,7 +17,7 @@ _THRESHOLD = 2**16
 
 
 class MmapThreshold(Technique):
-    name, is_exact, acts_on_passes = "A lower threshold for malloc", True, False
+    name, only_moves_data, acts_on_passes = "A lower threshold for malloc", True, False
 
     @classmethod
     def options(cls, workload: Workload) -> list[Self]:

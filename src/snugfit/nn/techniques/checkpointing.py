@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from snugfit.memory.arrays import Array
 from snugfit.nn.costs.model import Prediction
-from snugfit.nn.costs.timeline import Kind, Timeline, operator_seconds
+from snugfit.nn.costs.timeline import Category, Timeline, operator_seconds
 from snugfit.nn.costs.workload import Workload
-from snugfit.nn.running.execution import Execution
+from snugfit.nn.running.execution import Execution, SharedError
 from snugfit.nn.running.saved_tensors import Unpack, first_of, is_ordinary, saving_by
 from snugfit.nn.techniques.strategy import BlockTechnique
 from snugfit.nn.tracing.trace import Trace
@@ -31,7 +31,7 @@ from snugfit.nn.training.trees import map_tensors
 _LEAST_SAMPLED, _LEAST_STRIDE = 1024, 256
 
 
-class MismatchError(Exception):
+class MismatchError(SharedError):
     """A block computed something else the second time."""
 
 
@@ -70,10 +70,10 @@ class Checkpointing(BlockTechnique):
         timeline.kept_saves[theirs] = saves["is_input"][theirs]
         remade = saves[theirs & trace.is_inner]
         sizes, needed = trace.storages["size"][remade["storage"]], calls["needed"][remade["call"]]
-        timeline.hold(Kind.ACTIVATIONS, needed, remade["released"], sizes)
-        timeline.hold(Kind.WORKSPACE, 0, trace.end - 1, sizes.sum() / _LEAST_STRIDE)
+        timeline.hold(Category.ACTIVATIONS, needed, remade["released"], sizes)
+        timeline.hold(Category.WORKSPACE, 0, trace.end - 1, sizes.sum() / _LEAST_STRIDE)
         moments = calls["needed"][again]
-        timeline.hold(Kind.WORKSPACE, moments, moments, trace.passing_bytes[again])
+        timeline.hold(Category.WORKSPACE, moments, moments, trace.passing_bytes[again])
         timeline.spend_each_pass(_forward_seconds(trace, timeline.workload)[again].sum())
 
     def apply(self, execution: Execution) -> None:
@@ -249,4 +249,4 @@ def _is_close(ours: Tensor, theirs: Tensor, share: float) -> bool:
 
 
 def _never() -> Tensor:
-    raise MismatchError("a block runs a backward pass of its own")
+    raise RuntimeError("A checkpointed block cannot run a backward pass of its own.")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Self
 
 from snugfit.nn import internals
-from snugfit.nn.costs.timeline import Kind, Timeline
+from snugfit.nn.costs.timeline import Category, Timeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.tier import LEAST_BYTES, SLICE_BYTES, TierFullError
 from snugfit.nn.running.execution import Execution
@@ -19,7 +19,7 @@ from snugfit.nn.techniques.strategy import Strategy, Technique
 
 
 class GradientOffload(Technique):
-    name, errors, is_exact = "Offloaded gradients", (TierFullError,), True
+    name, errors, only_moves_data = "Offloaded gradients", (TierFullError,), True
 
     @classmethod
     def obstacle(cls, workload: Workload) -> str | None:
@@ -45,7 +45,7 @@ class GradientOffload(Technique):
         timeline.kept_gradients &= ~moved
         timeline.offload(sizes[moved], 2 * timeline.passes)
         piece = sizes[moved].max(initial=0).clip(max=SLICE_BYTES)
-        timeline.hold(Kind.WORKSPACE, timeline.trace.backward_start, timeline.trace.end, piece)
+        timeline.hold(Category.WORKSPACE, timeline.trace.backward_start, timeline.trace.end, piece)
 
     def apply(self, execution: Execution) -> None:
         execution.around_step.append(partial(_hooked, execution))

@@ -62,7 +62,10 @@ class MicroBatches(Technique):
         rows, eps, counters = trial.workload.rows, trial.workload.trace.eps, []
         losses = _Losses()
         for parts in (split(trial.batch, rows), split(trial.batch, -(-rows // 2))):
-            with trial.passes(techniques, {}, trial.backward, saves=False) as (passes, state):
+            with trial.passes(techniques, {}, trial.backward, keeps_activations=False) as (
+                passes,
+                state,
+            ):
                 for part in parts:
                     with losses:
                         loss = passes.loss_of(part)

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from snugfit.nn import internals
-from snugfit.nn.costs.timeline import Kind, Timeline
+from snugfit.nn.costs.timeline import Category, Timeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.tier import SLICE_BYTES, slices_of
 from snugfit.nn.running.execution import Execution
@@ -37,7 +36,7 @@ class SlicedUpdate(Technique):
     @classmethod
     def obstacle(cls, workload: Workload) -> str | None:
         optimizer, hosting = workload.training.optimizer, workload.training.hosting
-        kind, own_hook = type(optimizer), hosting and hosting.update_hook
+        kind = type(optimizer)
         if workload.training.group.is_sharded:
             return "the weights are sharded"
         is_known = f"{kind.__module__}.{kind.__name__}" in _WEIGHT_BY_WEIGHT
@@ -45,7 +44,7 @@ class SlicedUpdate(Technique):
             return f"{kind.__name__} is not known to treat each weight by itself"
         if hosting and hosting.may_skip:
             return "the trainer's loss scaling may skip the step"
-        if any(hook is not own_hook for hook in internals.step_pre_hooks(optimizer)):
+        if workload.training.step_pre_hooks():
             return "a hook runs before the optimizer's step, and may need all the gradients"
         return None
 
@@ -56,7 +55,7 @@ class SlicedUpdate(Technique):
         fetched = (~timeline.kept_weights[here]).astype(int) + ~timeline.kept_gradients[here]
         copies = use.of_one + use.of_all + fetched + 2 * state / sizes.clip(1)
         end = timeline.trace.end
-        timeline.hold(Kind.WORKSPACE, end, end, (copies * pieces).max(initial=0))
+        timeline.hold(Category.WORKSPACE, end, end, (copies * pieces).max(initial=0))
         slices = (sizes / pieces.clip(1)).sum()
         timeline.seconds += _OPERATORS_PER_SLICE * hardware.operator_seconds * slices
 

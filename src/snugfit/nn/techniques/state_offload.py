@@ -17,7 +17,7 @@ from snugfit.nn.techniques.strategy import Strategy, Technique
 
 class StateOffload(Technique):
     name, errors = "Offloaded optimizer state", (TierFullError,)
-    is_exact, acts_on_passes, is_lasting = True, False, True
+    only_moves_data, acts_on_passes, is_lasting = True, False, True
 
     @classmethod
     def options(cls, workload: Workload) -> list[Self]:

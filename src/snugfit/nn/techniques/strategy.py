@@ -21,7 +21,7 @@ class Technique:
 
     name: ClassVar[str]  # to begin a sentence
     errors: ClassVar[tuple[type[Exception], ...]] = ()  # by which it says that it has failed
-    is_exact: ClassVar[bool] = False  # it only moves bytes, so a trial's plain step may use it
+    only_moves_data: ClassVar[bool] = False  # so a trial's plain step may use it
     acts_on_passes: ClassVar[bool] = True  # or else only on the update, which no trial makes
     is_lasting: ClassVar[bool] = False  # later strategies keep it, as undoing it would cost more
     splits_batch: ClassVar[bool] = False

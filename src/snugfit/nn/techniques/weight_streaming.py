@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from snugfit.memory.arrays import Array
 from snugfit.nn import internals
-from snugfit.nn.costs.timeline import Kind, Timeline
+from snugfit.nn.costs.timeline import Category, Timeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.device import Device
 from snugfit.nn.devices.tier import LEAST_BYTES, TierFullError, span_of
@@ -37,7 +37,7 @@ _FACTS |= {"__hash__", "__set__", "is_complex", "is_contiguous", "register_hook"
 
 @dataclass(frozen=True)
 class WeightStreaming(Technique):
-    name, errors, is_exact, is_lasting = "Streamed weights", (TierFullError,), True, True
+    name, errors, only_moves_data, is_lasting = "Streamed weights", (TierFullError,), True, True
     trainable: bool = False  # too, and not only the frozen ones
 
     @classmethod
@@ -70,11 +70,11 @@ class WeightStreaming(Technique):
         trace, sizes, use = timeline.trace, timeline.workload.sizes, timeline.workload.optimizer
         timeline.kept_weights &= ~(chosen := self.chosen(trace))
         uses, trained = trace.weight_uses[chosen[trace.weight_uses["weight"]]], timeline.is_updated
-        timeline.hold(Kind.WEIGHTS, uses["start"], uses["end"], sizes[uses["weight"]])
+        timeline.hold(Category.WEIGHTS, uses["start"], uses["end"], sizes[uses["weight"]])
         for _, start, end, needed, _ in trace.calls[timeline.recomputed].tolist():
             inside = uses[(start <= uses["start"]) & (uses["end"] <= end)]
             most = (inside["start"][:, None] == inside["start"]) @ sizes[inside["weight"]]
-            timeline.hold(Kind.WEIGHTS, needed, needed, most.max(initial=0))
+            timeline.hold(Category.WEIGHTS, needed, needed, most.max(initial=0))
         timeline.offload(sizes[chosen], 0)
         timeline.spend_each_pass(sizes[uses["weight"]].sum() / timeline.hardware.transfer)
         if not timeline.hardware.is_accelerator:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from snugfit.nn.internals import tree_map_only
+from snugfit.nn.internals import active_fake_mode, tree_map_only
 
 # Autocast runs these in float32 on a GPU, and leaves them alone on a CPU.
 _ONLY_ON_CUDA = """__pow__ __rdiv__ __rpow__ __rtruediv__ acos asin cosh cosine_similarity cumprod
@@ -30,7 +30,7 @@ class AsCuda(TorchFunctionMode):
         if torch.is_autocast_enabled("cpu"):
             if name in _IN_FLOAT32 and not kwargs.get("dtype"):
                 args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
-            elif name in _AS_GIVEN:
+            elif name in _AS_GIVEN and active_fake_mode():  # a CPU lacks some of these kernels
                 with torch.autocast("cpu", enabled=False):
                     return func(*args, **kwargs)
         return func(*args, **kwargs)

@@ -1,5 +1,6 @@
 """What one operator costs, in arithmetic, in traffic and in memory that it hides."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,16 @@ from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sd
 from snugfit.nn import internals
 
 _ORDERING = ("gt", "ge", "lt", "le")
+_INDEXING = {
+    "embedding",
+    "nll_loss_forward",
+    "nll_loss2d_forward",
+    "gather",
+    "index",
+    "index_select",
+}
+_INDEXING |= {f"index_{name}{end}" for name in ("put", "add", "copy", "fill") for end in ("", "_")}
+_INDEXING |= {f"scatter{name}{end}" for name in ("", "_add", "_reduce") for end in ("", "_")}
 _RANKING = ("topk", "sort", "kthvalue", "median", "nanmedian")
 _FLOPS_PER_DRAW = 300  # a CPU draws random numbers on one thread
 # These first copy an input that is not laid out as they want it.
@@ -77,6 +88,29 @@ class Call(NamedTuple):
             each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write
         ]
         return list(strided(list(map(self.named().get, names))))
+
+    def check_indices(self) -> None:
+        """A few rows may point at others, and on a GPU an index out of range ends the process."""
+        if self.name not in _INDEXING:
+            return
+        (table, *_), named = self.args, self.named()
+        if self.name.startswith("nll_loss"):
+            target = named["target"]
+            checks = [(target.where(target != named["ignore_index"], 0), min(1, table.ndim - 1))]
+        elif "dim" in named or self.name == "embedding":
+            checks = [(named.get("index", named.get("indices")), named.get("dim", 0))]
+        else:  # a mask takes as many axes as it has
+            is_mask = [x is not None and x.dtype == torch.bool for x in named["indices"]]
+            widths = (
+                x.ndim if mask else 1 for x, mask in zip(named["indices"], is_mask, strict=True)
+            )
+            checks = list(
+                zip(named["indices"], itertools.accumulate(widths, initial=0), strict=False)
+            )
+        for index, axis in checks:
+            is_checked = index is not None and index.dtype != torch.bool and table.ndim
+            if is_checked and (index >= table.shape[axis]).any():
+                raise IndexError(f"{self.name} got an index past the size of {table.shape[axis]}")
 
     def flops(self, out: Any) -> float:
         if "flash_attention_for_cpu" in self.name:

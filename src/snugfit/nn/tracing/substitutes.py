@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from snugfit.nn import internals
 from snugfit.nn.tracing.as_cuda import AsCuda
@@ -62,7 +61,7 @@ def faked(training: Training, batch: Any) -> Iterator[tuple[dict[Tensor, Any], A
         is_moved = tensor.is_meta or training.origin != training.device
         return fake(tensor, place if is_moved else tensor.device, casts=True)
 
-    mode = internals.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    mode = internals.fake_mode()
     with _quiet(), preserved(training.device, training.roots), mode:
         batch = map_tensors(lambda each: fake_input(each).requires_grad_(each.requires_grad), batch)
         yield _substitute(training, lambda each: fake(each, casts=True), fake), batch
@@ -107,8 +106,12 @@ def _record(
     trace.weights["ready"][missed & trace.weights["trainable"]] = trace.end - 1
     for place in np.flatnonzero(is_outside):
         trace.users[place].add(None)
+    # cuDNN copies an RNN's weights into a buffer that the module keeps.
+    recurrent = (m for m in training.model.modules() if isinstance(m, nn.RNNBase))
+    flattened = {w for m in recurrent for w in m.parameters() if training.device.type != "cpu"}
     trace.weights["movable"] &= [
-        type(each) is nn.Parameter and not has_hooks(each) for each in own_weights
+        type(own) is nn.Parameter and not has_hooks(own) and new not in flattened
+        for own, new in zip(own_weights, weights, strict=True)
     ]
     return dataclasses.replace(
         trace,

@@ -11,7 +11,10 @@ from snugfit.nn.tracing.operators import Call, strided
 
 
 class WriteLog(internals.TorchDispatchMode):
-    """It copies a tensor before an operator changes it, unless another operator made it."""
+    """It copies a tensor before an operator changes it, unless another operator made it.
+
+    It also checks indices, which a GPU does not do in time.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -26,6 +29,8 @@ class WriteLog(internals.TorchDispatchMode):
             for each in written
             if internals.storage_key(each) not in self._made
         ]
+        if args and isinstance(args[0], Tensor) and not args[0].is_cpu:
+            call.check_indices()
         out = func(*args, **call.kwargs)
         if not (func.is_view or written):
             self._made.update(map(internals.storage_key, strided([out])))

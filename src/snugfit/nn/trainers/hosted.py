@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from snugfit.errors import InputError
-from snugfit.nn.plans import Limits, Plan
+from snugfit.nn.limits import Limits
+from snugfit.nn.plans import Plan
 from snugfit.nn.training.training import Training
 
 
@@ -27,19 +28,18 @@ def check_one_process(processes: int) -> None:
 class HostedPlan(Plan):
     def __init__(self, training: Training, limits: Limits, batch: Any) -> None:
         assert training.hosting is not None
-        self._hosting, self._hook = training.hosting, None
+        self._hosting = training.hosting
         limits.warn_if_only_on_the_host(training := limits.aimed(training))
         super().__init__(training, limits.device_for(training), batch)
-        self._hosting.update_hook = hook = self._before_step
-        self._hook = training.optimizer.register_step_pre_hook(hook)
+        self._hook = training.optimizer.register_step_pre_hook(self._before_step)
 
     def loss(self, batch: Any) -> Tensor:
         """The weights' gradients stay as they are until its backward pass."""
         batch, weights = self._on_the_device(batch), self._training.weights()
-        self._attempt(batch)  # while the earlier gradients can still be counted
+        self._stepper.prepare(batch)  # while the earlier gradients can still be counted
         earlier = [weight.grad for weight in weights]
         try:
-            value = self._attempt(batch, lambda: self._runner.backward(batch))
+            value = self._stepper.run(batch, lambda: self._runner.backward(batch))
             found = {weight: weight.grad for weight in weights if weight.grad is not None}
         finally:
             for weight, gradient in zip(weights, earlier, strict=True):
@@ -53,8 +53,7 @@ class HostedPlan(Plan):
         return self._runner.is_splitting
 
     def close(self) -> None:
-        if self._hook:
-            self._hook.remove()
+        self._hook.remove()
         super().close()
 
     def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -72,7 +71,8 @@ class HostedPlan(Plan):
         return args[:1], kwargs | {"closure": and_update}
 
     def _update(self) -> None:
-        with self._device.enforced():
+        with self._stepper.explaining_errors(), self._device.enforced():
+            self._runner.reserve()
             self._runner.update_slices()
         self._planner.stepped()
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from snugfit.errors import InputError
-from snugfit.nn.plans import Limits
+from snugfit.nn.limits import Limits
 from snugfit.nn.trainers.hosted import HostedPlan, check_one_process
 from snugfit.nn.training.training import Hosting, Training
 from snugfit.runtime.messages import say

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from snugfit.errors import InputError
-from snugfit.nn.plans import Limits
+from snugfit.nn.limits import Limits
 from snugfit.nn.running.accumulation import UnevenError
 from snugfit.nn.trainers.hosted import HostedPlan, check_one_process
 from snugfit.nn.training.training import Hosting, Training

@@ -6,7 +6,7 @@ import torch
 
 from snugfit.errors import InputError
 from snugfit.memory.limits import LimitSetting
-from snugfit.nn.plans import Limits
+from snugfit.nn.limits import Limits
 from snugfit.nn.trainers.hugging_face import TrainerGuest
 from snugfit.nn.trainers.lightning import add_limit
 from snugfit.runtime.files import PathLike

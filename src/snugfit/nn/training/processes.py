@@ -26,7 +26,6 @@ class ProcessGroup:
     words = ""  # for the printed plan
     is_sharded = False  # whether FSDP2 holds and moves the weights
     is_pipeline = False
-    findings: Any = None  # of the trials that only the undivided model could make
     dtype: torch.dtype | None = None  # to which FSDP2 casts the weights for a pass
 
     def gather(self, value: Value) -> list[Value]:

@@ -67,10 +67,10 @@ class Snapshot:
         """With `only_tensors`, their values and the global generators."""
         _write_all(self._contents[: 1 if only_tensors else None])
         for tensor, copy in self._copies.items():
-            if tensor.shape == copy.shape:
-                tensor.data.copy_(copy)
-            else:
+            if tensor.shape != copy.shape:
                 tensor.data = copy.clone()
+            elif ((tensor != copy) & ((tensor == tensor) | (copy == copy))).any():
+                tensor.data.copy_(copy)  # only then, since its memory may be read-only
 
     @contextmanager
     def reinstated(self) -> Iterator[None]:
@@ -117,7 +117,12 @@ class Snapshot:
         return _referents(node)
 
     def _note_values(self, tensor: Tensor) -> None:
-        if not (tensor in self._copies or tensor.is_inference() or 0 in tensor.stride()):
+        if not (
+            tensor in self._copies
+            or tensor.is_inference()
+            or tensor.is_meta
+            or 0 in tensor.stride()
+        ):
             self._copies[tensor] = tensor.clone()
 
 

@@ -15,6 +15,7 @@ from snugfit.errors import InputError
 from snugfit.nn import internals
 from snugfit.nn.training.blocks import find_blocks
 from snugfit.nn.training.processes import ProcessGroup
+from snugfit.nn.training.snapshot import is_frameworks
 
 LossFunction = Callable[[Any, Any], Tensor]
 PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -28,7 +29,6 @@ class Hosting:
     loss_factor: Callable[[], float]  # by which it is expected to multiply the loss
     may_skip: bool  # the update, after an overflow
     split_obstacle: str | None = None
-    update_hook: object = None  # the plan's own, on the optimizer
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,10 @@ class Training:
 
     def named_tensors(self) -> dict[str, Tensor]:
         return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+
+    def step_pre_hooks(self) -> list[object]:
+        """The user's, on the optimizer."""
+        return [x for x in internals.step_pre_hooks(self.optimizer) if not is_frameworks(x)]
 
     def has_gradient_hooks(self) -> bool:
         modules, weights = self.model.modules(), self.weights()

@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from snugfit.errors import InputError
-from snugfit.nn.devices.device import Device
 from snugfit.nn.planner import Planner
+from snugfit.nn.running.runner import Runner
 from snugfit.nn.search.constraints import Findings
 from snugfit.nn.search.decision import Decision
 from snugfit.nn.search.explanation import refusal
 from snugfit.nn.training.batches import Shapes, batch_bytes, count_rows, shapes_of
-from snugfit.nn.training.training import Training
 
 _LEAST_SHARE_TO_REUSE = 0.5  # a smaller batch than this is worth a decision of its own
 
@@ -29,13 +28,13 @@ class _Entry(NamedTuple):
         return all(map(int.__le__, sum(shapes, ()), sum(self.shapes, ())))
 
 
-class Decisions:
-    def __init__(self, planner: Planner, training: Training, device: Device) -> None:
-        self._planner, self._training, self._device = planner, training, device
+class DecisionCache:
+    def __init__(self, planner: Planner, runner: Runner, findings: Findings) -> None:
+        self._planner, self._training, self._device = planner, runner.training, runner.device
         self._entries: dict[int, _Entry] = {}  # by numbers that are the same in all processes
         self._numbers, self._workers = itertools.count(), 0
         self._modes: object = None
-        self.findings: Findings = training.group.findings or Findings()
+        self.findings = self._first_findings = findings
 
     def for_batch(self, batch: Any) -> Decision:
         """Or `MemoryLimitError`."""
@@ -49,8 +48,7 @@ class Decisions:
             where = f" in process {rows.index(0)}. Drop the last batch" * (len(rows) > 1)
             raise InputError(f"The batch has no rows{where}.")
         if any(other_modes):  # what was found was for another graph
-            first = self._training.group.findings or Findings()
-            self.learn(replace(first, unseen_bytes=self.findings.unseen_bytes))
+            self.learn(replace(self._first_findings, unseen_bytes=self.findings.unseen_bytes))
         elif any(more_workers):
             self.learn(self.findings)
         shared = (k for k in self._entries if all(k in each for each in coverings))
@@ -91,6 +89,7 @@ class Decisions:
             [module.training for module in training.model.modules()],
             len(training.param_groups()),
             training.has_gradient_hooks(),
+            len(training.step_pre_hooks()),
         )
         self._workers = max(workers, len(multiprocessing.active_children()))
         return self._modes != before, self._workers > workers
