@@ -63,11 +63,7 @@ def shortened(batch: Any, length: int) -> Any | None:
 
     def thinned(tensor: Tensor) -> Tensor:
         steps = (step if axis and size == longest else 1 for axis, size in enumerate(tensor.shape))
-        tensor = tensor[tuple(slice(None, None, each) for each in steps)].contiguous()
-        # It may hold places along that axis, and one that is out of range ends a GPU's context.
-        if tensor.dtype in (torch.int32, torch.int64) and bool((tensor <= longest).all()):
-            return tensor.where(tensor < length, tensor % length)
-        return tensor
+        return tensor[tuple(slice(None, None, each) for each in steps)].contiguous()
 
     return map_tensors(thinned, batch)
 
