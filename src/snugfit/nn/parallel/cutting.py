@@ -17,7 +17,7 @@ from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.device import Device
 from snugfit.nn.parallel.chain import Chain, find_chain
 from snugfit.nn.parallel.group import Group, select_device
-from snugfit.nn.parallel.pipeline import Pipeline, require_same_batch
+from snugfit.nn.parallel.pipeline import Pipeline, require_recent_pytorch, require_same_batch
 from snugfit.nn.parallel.stage import Stage
 from snugfit.nn.planner import Planner
 from snugfit.nn.running.runner import Runner
@@ -33,6 +33,7 @@ _CUT = weakref.WeakSet[Any]()
 def as_stage(
     training: Training, batch: Any, device_for: Callable[[Training], Device]
 ) -> tuple[Training, Findings]:
+    require_recent_pytorch()
     place, group = select_device(training.device), Group()
     training = dataclasses.replace(training, target=None)
     if training.model in _CUT:

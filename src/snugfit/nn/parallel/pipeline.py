@@ -118,8 +118,7 @@ class Pipeline(Group):
         parts = split(passes.batch, each)  # all alike, as the schedule needs
         schedule, nothing = self._schedule_for(parts), torch.empty(len(parts), 0)
         self._module.begin(passes, parts)
-        options = _if_known(schedule.step, return_outputs=False)
-        schedule.step(*[nothing] * (not self._rank), target=nothing, **options)
+        schedule.step(*[nothing] * (not self._rank), target=nothing, return_outputs=False)
         if (found := self.gather(self._module.end())[-1]) is None:
             raise UnevenError("the terms of the loss have changed, or are out of proportion")
         for weight, (_, group) in self._shared.items():
@@ -150,14 +149,17 @@ class Pipeline(Group):
                 self._module, self._rank, self.size, training.device, taken, given
             )
             kind = Schedule1F1B if len(parts) >= self.size else ScheduleGPipe
-            options = _if_known(kind, scale_grads=False)
-            self._schedule = key, kind(stage, len(parts), lambda loss, _: loss, **options)
+            self._schedule = key, kind(stage, len(parts), lambda loss, _: loss, scale_grads=False)
         return self._schedule[1]
 
 
-def _if_known(function: Any, **options: Any) -> dict[str, Any]:
-    """PyTorch 2.6 has none of these, and does without them what they ask for."""
-    return {k: v for k, v in options.items() if k in inspect.signature(function).parameters}
+def require_recent_pytorch() -> None:
+    """The schedules of 2.6 lack this argument, and hang on gloo."""
+    if "return_outputs" not in inspect.signature(Schedule1F1B.step).parameters:
+        raise InputError(
+            f'parallel="pipeline" does not work with PyTorch {torch.__version__}. '
+            'Upgrade it to 2.13, or use parallel="fsdp".'
+        )
 
 
 def require_same_batch(group: Group, batch: Any) -> None:
