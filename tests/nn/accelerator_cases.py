@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.nn.utils import prune
 
 import snugfit.nn
 from snugfit.nn.tracing.operators import Call
@@ -297,6 +298,20 @@ def test_a_trial_sends_no_index_that_is_out_of_range_to_the_device(monkeypatch, 
     plan = c.assert_same_steps(perceptron().to(DEVICE), loss_fn, [batch], c.CHECKPOINTED)
     assert refused
     assert c.checkpointed_blocks(plan)
+
+
+def test_a_streamed_weight_can_be_pruned_between_steps():
+    plain, parts = with_optimizer(perceptron()), with_optimizer(perceptron())
+    with (
+        c.forcing(c.STREAMED),
+        snugfit.nn.plan(*parts, squared_loss, pairs(), device=DEVICE) as plan,
+    ):
+        for _ in range(2):
+            plan.step(pairs())
+            c.plain_step(*plain, squared_loss, pairs())
+            for model, _ in (plain, parts) if not prune.is_pruned(plain[0]) else ():
+                prune.custom_from_mask(model[0][0], "weight", torch.eye(256))
+    assert c.distance(c.state_of(parts[1]), c.state_of(plain[1])) < 1e-3
 
 
 def test_a_recurrent_layer_with_dropout_is_not_run_again():

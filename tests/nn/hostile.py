@@ -115,6 +115,12 @@ class Block(nn.Module):
         self.average.lerp_(x.detach().mean((0, 1)), 0.5)
         return x - self.average
 
+    def later_mixup(self, x):
+        return x.lerp(x.flip(0), 0.3) if self.strength else x
+
+    def later_noise(self, x):
+        return x + torch.randn(x.shape[-1]).to(x.device) if self.strength else x
+
     def dropout(self, x):
         return F.dropout(x, 0.3)
 

@@ -13,6 +13,7 @@ import torch
 import snugfit.nn
 from snugfit.nn.devices.cpu import Cpu
 from snugfit.nn.devices.hardware import Hardware
+from snugfit.nn.planner import Planner
 from snugfit.nn.techniques.registry import TECHNIQUES
 from tests.helpers import thorough
 from tests.nn import comparing as c
@@ -77,6 +78,8 @@ def test_only_the_technique_that_fails_is_dropped_and_the_plan_says_why(part, dr
         ("hidden_context", c.Checkpointing, True),
         ("later_auxiliary_loss", c.MicroBatches, True),
         ("tensor_hook", c.MicroBatches, True),
+        ("later_mixup", c.MicroBatches, True),
+        ("later_noise", c.MicroBatches, True),
         ("auxiliary_loss", c.MicroBatches, False),
     ],
 )
@@ -90,6 +93,25 @@ def test_what_begins_in_a_later_step_drops_its_technique(part, dropped, is_used_
     with c.forcing(c.ALL):
         plan = hostile.compare([part, "nothing"], planned, strengths=(0.0, 1.0, 1.0))
     assert (dropped in at_first, dropped in c.kinds_of(plan)) == (is_used_at_first, False)
+
+
+@pytest.mark.parametrize("part", ["python_random", "later_noise"])
+def test_a_draw_for_the_whole_batch_is_not_made_for_each_part(part):
+    def planned(model, optimizer, batch):
+        return snugfit.nn.plan(model, optimizer, hostile.loss_fn, batch)
+
+    with c.forcing(c.SPLIT):
+        assert "a random draw is for the whole batch" in str(hostile.compare([part], planned))
+
+
+def test_a_pass_that_changes_harmlessly_is_tried_once_more_and_stays_split():
+    def loss_fn(model, batch):
+        return squared_loss(model, (batch[0].tanh().tanh() if batch[2] else batch[0], batch[1]))
+
+    batches = [(*pairs(rows=6), later) for later in (False, False, True, False, True)]
+    with mock.patch.object(Planner, "decide", autospec=True, side_effect=Planner.decide) as decide:
+        plan = c.assert_same_steps(perceptron(), loss_fn, batches, c.ALL)
+    assert (c.rows_of(plan), decide.call_count) == (3, 2)
 
 
 def test_a_step_that_starts_again_counts_its_batch_once():

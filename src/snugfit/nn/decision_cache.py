@@ -86,6 +86,7 @@ class DecisionCache:
         training, before, workers = self._training, self._modes, self._workers
         self._modes = (
             [weight.requires_grad for weight in training.weights()],
+            list(training.named_tensors()),
             [module.training for module in training.model.modules()],
             len(training.param_groups()),
             training.has_gradient_hooks(),

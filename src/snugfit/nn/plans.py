@@ -90,7 +90,7 @@ class Plan:
         batch = self._on_the_device(batch)
 
         def step() -> Tensor:
-            loss = self._runner.backward(batch)
+            loss = self._stepper.backward(batch)
             self._runner.update()
             return loss
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from snugfit.errors import InputError, MemoryLimitError
 from snugfit.memory.limits import format_size
@@ -16,6 +17,7 @@ from snugfit.nn.costs.workload import Workload
 from snugfit.nn.decision_cache import DecisionCache
 from snugfit.nn.devices.tier import TierFullError
 from snugfit.nn.planner import Planner
+from snugfit.nn.running.accumulation import NewCallsError
 from snugfit.nn.running.execution import SharedError
 from snugfit.nn.running.runner import Runner
 from snugfit.nn.search.constraints import Findings
@@ -54,10 +56,15 @@ class Stepper:
             warnings.warn(
                 f"This step took {format_size(self._device.peak())}, over the limit of "
                 f"{format_size(self._device.limit)}. Something that the plan does not know of "
-                "holds memory, or a size depends on the data. Plan with a lower memory limit.",
+                "holds memory, a size depends on the data, or this step does more than the one "
+                "that was planned. Plan with the step that takes the most, or with a lower limit.",
                 stacklevel=3,
             )
         return results[0]
+
+    def backward(self, batch: Any) -> Tensor:
+        """For the `work` of a `run`."""
+        return self._runner.backward(batch, self._cache.findings.calls)
 
     def prepare(self, batch: Any) -> None:
         """Plan for it, and move the model to where that has it."""
@@ -128,6 +135,8 @@ class Stepper:
     def _after_an_error(self, batch: Any, error: Exception) -> Findings | None:
         """Without the technique that caused it. None if it is the user's own."""
         findings, strategy = self._cache.findings, self.decision.strategy
+        if isinstance(error, NewCallsError):
+            return replace(findings, proven={}, calls=findings.calls | error.calls)
         techniques = in_order(strategy.joined(*self._everyones_techniques()))
         if blamed := [each for each in techniques if isinstance(error, each.errors)]:
             # Of several, one whose tensors need not come back.

@@ -1,5 +1,6 @@
 """Taking chance out of a pass, so that parts of a batch compute what they do within the whole."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,9 +16,12 @@ _DROPOUT_PLACES = {F.scaled_dot_product_attention: 4, F.multi_head_attention_for
 
 
 @contextmanager
-def fixed_draws() -> Iterator[None]:
-    """Draws that pick rows, as mixup's do, stay random, and so fail a comparison."""
-    with _WithoutAttentionDropout(), _WithoutDraws():
+def fixed_draws(counts: Counter[str]) -> Iterator[None]:
+    """Draws that pick rows, as mixup's do, stay random, and so fail a comparison.
+
+    `counts` gets the number of "values" that would have been drawn.
+    """
+    with _WithoutAttentionDropout(), _WithoutDraws(counts):
         yield
 
 
@@ -33,6 +37,10 @@ class _WithoutAttentionDropout(TorchFunctionMode):
 
 
 class _WithoutDraws(TorchDispatchMode):
+    def __init__(self, counts: Counter[str]) -> None:
+        super().__init__()
+        self._counts = counts
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, args, kwargs or {})
         name = call.name.removesuffix("_").removesuffix("_like")
@@ -40,5 +48,6 @@ class _WithoutDraws(TorchDispatchMode):
             return func(args[0], 0.0, False)
         if name in _VALUES:
             out = args[0] if call.name.endswith("_") else func(*args, **call.kwargs)
+            self._counts["values"] += out.numel()
             return out.fill_(_VALUES[name])
         return func(*args, **call.kwargs)

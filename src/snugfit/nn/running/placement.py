@@ -89,7 +89,7 @@ class Placement:
         return tensor if is_there else retrieve(tensor, self._tier, place)
 
     def _move_buffers(self, place: torch.device) -> None:
-        if not self._is_moved and place == self._training.origin:
+        if not self._device.hardware.is_accelerator:
             return
         new = {buffer: buffer.to(place) for buffer in self._training.model.buffers()}
         for module in self._training.model.modules():

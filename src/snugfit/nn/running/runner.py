@@ -1,5 +1,6 @@
 """Running a step under one strategy after another. The passes and the update are separate calls."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -55,7 +56,7 @@ class Runner:
     def begin_step(self) -> None:
         self.has_changed_weights = False
 
-    def backward(self, batch: Any) -> Tensor:
+    def backward(self, batch: Any, known_calls: Counter[str]) -> Tensor:
         """From clean gradients to the batch's."""
         training, hosting = self.training, self.training.hosting
         factor = hosting.loss_factor() if hosting else self._scale.factor if self._scale else 1
@@ -71,7 +72,7 @@ class Runner:
             self.execution.passes(batch, backward) as passes,
         ):
             if training.group.size == 1:
-                return accumulate(passes, watches_hooks=not training.compile)
+                return accumulate(passes, None if training.compile else known_calls)
             loss = training.group.make(passes)
         for failure in filter(None, training.group.gather(self.execution.failure)):
             raise failure

@@ -1,6 +1,7 @@
 """Passes on a small batch that leave no mark, and a comparison of their gradients."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -77,7 +78,7 @@ class Trial:
     ) -> None:
         self._runner, self.workload, self.training = runner, workload, runner.training
         self.batch, self._rewritten = batch, rewritten
-        self._limit, self._fixes_draws = limit, fixes_draws
+        self._limit, self._fixes_draws, self.draws = limit, fixes_draws, Counter[str]()
 
     def outcome(self, techniques: Sequence[Applied], evidence: Evidence) -> Outcome:
         names = {weight: f"weight {k}" for k, weight in enumerate(self.training.weights())}
@@ -148,7 +149,7 @@ class Trial:
     def _without_chance(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._fixes_draws:
             return function(*args, **kwargs)
-        with fixed_draws():
+        with fixed_draws(self.draws):
             return function(*args, **kwargs)
 
 

@@ -1,5 +1,6 @@
 """What the search is given beside the traces: a budget, and what trials and steps have shown."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -45,6 +46,7 @@ class Findings:
     proven: Mapping[frozenset[Any], Mapping[Kind, Any]] = field(default_factory=dict)
     dropped: Mapping[Kind, str] = field(default_factory=dict)  # and why
     required: Strategy = field(default_factory=Strategy)  # by earlier steps, or by other processes
+    calls: Counter[str] = field(default_factory=Counter)  # of steps that a new trial was made for
     unseen_bytes: int = 0  # that a step took beyond its prediction
 
     def evidence(self, strategy: Strategy) -> Mapping[Kind, Any]:

@@ -5,6 +5,7 @@ It saves activations. It costs smaller products, and keeps every gradient alive 
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from snugfit.memory.arrays import Array
 from snugfit.nn.costs.timeline import Timeline
 from snugfit.nn.costs.workload import Workload
-from snugfit.nn.running.accumulation import HOOKED, Rule, UnevenError, Weigher
+from snugfit.nn.running.accumulation import HOOKED, CallCounter, Rule, UnevenError, Weigher
 from snugfit.nn.running.execution import Execution
 from snugfit.nn.running.trial import Trial
 from snugfit.nn.techniques.strategy import Technique
@@ -60,18 +61,23 @@ class MicroBatches(Technique):
     def check(cls, trial: Trial, techniques: Sequence[Technique]) -> Rule:
         """The rule that gives the loss, and each of its terms, from those of the parts."""
         rows, eps, counters = trial.workload.rows, trial.workload.trace.eps, []
-        losses = _Losses()
+        losses, calls, draws = _Losses(), Counter[str](), []
+        trial.draws.clear()
         for parts in (split(trial.batch, rows), split(trial.batch, -(-rows // 2))):
             with trial.passes(techniques, {}, trial.backward, keeps_activations=False) as (
                 passes,
                 state,
             ):
                 for part in parts:
-                    with losses:
+                    with losses, CallCounter() as counter:
                         loss = passes.loss_of(part)
                     losses.add(loss)
+                    calls |= counter.calls
                     del loss
                 counters.append(state.integers())
+            draws.append(trial.draws.pop("values", 0))
+        if calls["random"] or draws[0] != draws[1]:
+            raise UnevenError("a random draw is for the whole batch, and not for each row")
         if counters[0] != counters[1]:
             raise UnevenError("the model or the loss function counts its calls")
         if eps > _NOISE and losses.form[1:] and any(is_sum for is_sum, _ in losses.form):
@@ -85,7 +91,7 @@ class MicroBatches(Technique):
             )
         if losses.functions:
             _check_custom_functions(trial, techniques)
-        return Rule(is_mean, losses.form, frozenset(losses.functions))
+        return Rule(is_mean, losses.form, frozenset(losses.functions), tuple(calls.items()))
 
     @property
     def most_rows(self) -> int:

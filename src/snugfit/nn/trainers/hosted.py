@@ -39,7 +39,7 @@ class HostedPlan(Plan):
         self._stepper.prepare(batch)  # while the earlier gradients can still be counted
         earlier = [weight.grad for weight in weights]
         try:
-            value = self._stepper.run(batch, lambda: self._runner.backward(batch))
+            value = self._stepper.run(batch, lambda: self._stepper.backward(batch))
             found = {weight: weight.grad for weight in weights if weight.grad is not None}
         finally:
             for weight, gradient in zip(weights, earlier, strict=True):
