@@ -49,6 +49,7 @@ BENCHMARKS = {
     "sweep": sweep.certified_share,
     "nist": nist.digits,
     "networks": networks.limits,
+    "networks-release": networks.against_a_release,
     "hand": networks.against_hand_settings,
     "lora": networks.lora,
     "divided": divided.in_two,

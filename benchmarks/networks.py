@@ -16,16 +16,19 @@ from benchmarks.table import print_table
 
 NAMES = "distilgpt2,DistilBERT,T5-small,ResNet-50,ViT-base,Llama-58M"
 STEPS = 5
+RELEASE = "903b45e"
 SHARES_OF_THE_WAY = (0, 0.15, 0.35, 0.6)  # from the least limit to the plain peak
 MB = 10**6
 
 
 class Trainer:
-    def __init__(self, *arguments: object) -> None:
+    def __init__(self, *arguments: object, source: str = "") -> None:
+        """`source` is the folder of another release's package, to run in place of this one."""
         self.arguments = list(map(str, arguments))
         command = [sys.executable, "-m", "benchmarks.network_steps", *self.arguments]
         pipe, root = subprocess.PIPE, Path(__file__).parents[1]
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=root)
+        options = {"text": True, "cwd": root, "env": os.environ | {"PYTHONPATH": source}}
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, **options)
         self.facts = json.loads(self._process.stdout.readline())
         self.times: list[float] = []
 
@@ -71,8 +74,8 @@ def _in_turn(trainers: list[Trainer], steps: int) -> None:
         trainer.end()
 
 
-def _least_limit(name: object) -> int:
-    return Trainer(name, "plan", "1MB").end().facts["needed"]
+def _least_limit(name: object, source: str = "") -> int:
+    return Trainer(name, "plan", "1MB", source=source).end().facts["needed"]
 
 
 def _cell(planned: Trainer, plain: Trainer) -> str:
@@ -104,6 +107,28 @@ def limits(_folder: Path, _rows: int, _repeats: int) -> None:
     header = ["Model", "Plain", "Least limit", "Second", "Third", "Fourth", "Planning"]
     print_table("Peak of limit in MB, error of the prediction, time", header, rows)
     print(f"\nMedian error: {statistics.median(errors):.1%}")
+
+
+def against_a_release(folder: Path, _rows: int, _repeats: int) -> None:
+    """Each at its own least limit, and both at a third of the way from there to the plain peak."""
+    archive = subprocess.run(["git", "archive", RELEASE, "src"], check=True, capture_output=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    sources, rows = {RELEASE: str(folder / "src"), "Today": ""}, []
+    for name in os.environ.get("BENCHMARK_MODELS", NAMES).split(","):
+        least, plain = {k: _least_limit(name, v) for k, v in sources.items()}, Trainer.plain(name)
+        second = least[RELEASE] + (plain.peak - least[RELEASE]) // 3
+        planned = {
+            key: [Trainer(name, "plan", limit, source=source) for limit in (least[key], second)]
+            for key, source in sources.items()
+        }
+        _in_turn([plain, *(each for both in planned.values() for each in both)], STEPS - 1)
+        for key, both in planned.items():
+            cells = f"{plain.peak // MB}, {statistics.median(plain.times):.1f} s", key
+            seconds = max(each.facts["planning"] for each in both)
+            rows.append([name, *cells, *(_cell(each, plain) for each in both), f"{seconds:.1f} s"])
+            print(*rows[-1], sep=" | ", file=sys.stderr)
+    header = ["Model", "Plain", "Planner", "Least limit", "Second", "Planning"]
+    print_table("Peak of limit in MB, error of the prediction, time", header, rows)
 
 
 def lora(folder: Path, _rows: int, _repeats: int) -> None:

@@ -3,9 +3,10 @@ import sys
 import pytest
 
 from benchmarks import process
+from tests.helpers import thorough
 
 
-@pytest.mark.parametrize("cases", ["random_models", "not random_models"])
+@pytest.mark.parametrize("cases", [thorough("random_models"), "not random_models"])
 def test_the_planner_on_an_accelerator(cases):
     arguments = "-q", "-p", "no:cacheprovider", "--tb=short", "tests/nn/accelerator_cases.py"
     ran = process.run(sys.executable, "-m", "pytest", *arguments, "-k", cases)

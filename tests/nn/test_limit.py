@@ -101,3 +101,16 @@ except snugfit.MemoryLimitError as error:
     print(error.needed - plan.predicted_peak)
 """
     assert 380 * MB < int(process.run(sys.executable, "-c", script).checked().stdout) < 550 * MB
+
+
+def test_weights_leave_memory_after_a_trace_of_real_rows_has_failed():
+    setup = """
+import gc; gc.disable()
+model, batch = Tagger(width=768, layers=8, words=500), text(0, 4, 64)
+batch = {name: each.clamp(max=499) for name, each in batch.items()}
+model.register_forward_pre_hook(lambda _, given: torch._check(given[0].shape[1] == 64))
+"""
+    needed = _train(setup, 100 * MB)[1]["needed"]
+    peak, result = _train(setup, needed)
+    assert "weights on disk" in result["words"]
+    assert peak <= needed

@@ -131,7 +131,7 @@ class Planner:
         is_loading = peak <= held + weights and not self._device.hardware.is_accelerator
         slack = int(_RUN_TO_RUN * self._device.hardware.margin)
         # A message shows whole MB.
-        return max(max(needed, peak if is_loading else held) + slack, self._device.ceiling() + MB)
+        return max(max(needed, held, peak * is_loading) + slack, self._device.ceiling() + MB)
 
     def _check_tracing(self) -> None:
         device, margin = self._device, self._device.hardware.margin

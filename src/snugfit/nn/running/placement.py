@@ -1,5 +1,6 @@
 """Where the weights and the optimizer's state lie between steps: on the device, or offloaded."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -36,6 +37,8 @@ class Placement:
         if self._training.group.is_sharded:
             return
         place, tier, self._state = self._device.place, self._tier, state
+        if weights - self._weights:
+            gc.collect()  # a trace's aliases of the weights would keep their memory
         for weight in weights - self._weights:
             if not (tier.holds(weight) or (not weight.requires_grad and tier.adopt(weight))):
                 _assign(weight, store(weight, tier))
