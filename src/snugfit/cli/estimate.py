@@ -36,8 +36,8 @@ def estimate(
         import torch
     except ModuleNotFoundError:
         raise InputError("This needs PyTorch. Install it: pip install 'snugfit[torch]'") from None
-    from snugfit.nn.training.hugging_face import outline_of, own_loss
     from snugfit.nn.outlook import outlook
+    from snugfit.nn.training.hugging_face import outline_of, own_loss
     from snugfit.nn.training.training import Training
 
     outline, inputs = outline_of(model, batch, seq, getattr(torch, dtype) if dtype else None)
