@@ -131,4 +131,5 @@ def rows_of(plan):
 
 
 def checkpointed_blocks(plan):
-    return (plan._stepper.decision.strategy.get(Checkpointing) or Checkpointing()).blocks
+    used = plan._stepper.decision.strategy.only([Checkpointing]).techniques
+    return next(iter(used), Checkpointing()).blocks

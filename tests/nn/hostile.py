@@ -83,7 +83,7 @@ class Block(nn.Module):
         return Changed.apply(x, torch.neg)
 
     def tensor_hook(self, x):
-        if self.strength:
+        if self.strength and x.requires_grad:
             x.register_hook(lambda gradient: gradient / (gradient.norm() / 0.05).clamp(min=1))
         return x
 
@@ -161,10 +161,10 @@ class Model(nn.Module):
         self.to(device)
         if "tied_head" in parts:
             self.head.weight = self.embedding.weight
-        if "frozen" in parts:
-            self.blocks[2:].requires_grad_(False)
         for block in set(self.blocks):
             block.add_hooks()
+        if "frozen" in parts:  # last, since a frozen weight takes no hook
+            self.blocks[2:].requires_grad_(False)
 
     def forward(self, ids):
         x = self.embedding(ids)

@@ -65,8 +65,7 @@ class DecisionCache:
                 error.add_note("This batch is larger than those before. Plan with the largest.")
             raise error
         decision = nearest.decision if nearest and decision.needed else decision
-        lasting = decision.strategy.only(k for k in decision.strategy.kinds if k.is_lasting)
-        self.findings = findings.requiring(lasting)
+        self.findings = findings.requiring(decision.strategy.lasting)
         self._entries = {
             number: entry
             for number, entry in self._entries.items()

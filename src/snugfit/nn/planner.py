@@ -99,7 +99,7 @@ class Planner:
 
     def budget(self, workload: Workload, batch: Any, findings: Findings) -> Budget:
         training, device, held = self._training, self._device, self._device.held()
-        weights, tensors = training.weights(), training.named_tensors()
+        weights = training.weights()
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         state = tensors_in(list(training.optimizer.state.values()))
         priced = list(map(internals.local_shard, [*weights, *gradients, *state]))
@@ -108,7 +108,7 @@ class Planner:
         base += sum(each.nbytes for each in buffers if each.device != device.place)
         spare = workload.hardware.margin + findings.unseen_bytes + device.held_by_others()
         spare += 2 * batch_bytes(batch)  # `prefetch` may hold the next, and the rows it is made of
-        spare += sum(tensors[name].nbytes for name in workload.trace.changed)  # to start again
+        spare += sum(each.nbytes for each in workload.changed_tensors())  # to start again
         tier = device.tier.share_of([*priced, *self._runner.stored_gradients()])
         return Budget(device.ceiling(), held, base, spare, device.tier.free_bytes() + tier)
 

@@ -118,8 +118,7 @@ class Plan:
     __repr__ = __str__
 
     def _on_the_device(self, batch: Any) -> Any:
-        is_moved = self._training.origin != self._training.device
-        return moved(batch, self._device.place) if is_moved else batch
+        return moved(batch, self._device.place) if self._training.is_moved else batch
 
     def _room(self) -> float:
         """The model had its weights on the device, whatever the limit."""

@@ -158,8 +158,8 @@ class Stepper:
         """A plain step on a CPU never starts again."""
         if self.decision.is_plain and not self._device.hardware.is_accelerator:
             return Snapshot(self._device.place, ())
-        tensors, changed = self._training.named_tensors(), self.decision.workload.trace.changed
-        return Snapshot(self._device.place, self._training.roots, map(tensors.__getitem__, changed))
+        changed = self.decision.workload.changed_tensors()
+        return Snapshot(self._device.place, self._training.roots, changed)
 
 
 def _free_frames(error: BaseException | None) -> None:

@@ -58,8 +58,8 @@ class Verifier:
         self._dropped, self._tracer, self._whole = findings.dropped, tracer, workload
         self._tried = strategy.only(each for each in strategy.kinds if each.acts_on_passes)
         self._splits = any(each.splits_batch for each in strategy.kinds)
-        kept = findings.required.joined(*strategy.techniques - self._tried.techniques)
-        self._floor = kept.only(each for each in kept.kinds if each.is_lasting)
+        untried = strategy.techniques - self._tried.techniques
+        self._floor = findings.required.joined(*untried).lasting
 
     def verify(self, batch: Any, wanted: int, most: int) -> tuple[Verdict, int]:
         """Within the `wanted` limit if it can, and else in the least up to `most`.

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from snugfit.memory.arrays import Array
 from snugfit.nn import internals
@@ -32,3 +33,8 @@ class Workload(NamedTuple):
     @property
     def rows(self) -> int:
         return self.trace.rows
+
+    def changed_tensors(self) -> list[Tensor]:
+        """The buffers and weights that a pass changes."""
+        tensors = self.training.named_tensors()
+        return [tensors[name] for name in self.trace.changed]

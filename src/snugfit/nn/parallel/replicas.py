@@ -48,7 +48,7 @@ def as_replica(training: Training) -> Training:
     if wrapper.static_graph:
         raise InputError("A plan may change the graph of a step. Drop static_graph=True.")
     loss_fn = partial(_without_exchange, training.loss_fn, wrapper)
-    if training.device != training.origin:
+    if training.is_moved:
         raise InputError("DistributedDataParallel keeps the model where it is. Drop device.")
     if training.device.type != "cpu":
         select_device(training.device)

@@ -16,8 +16,8 @@ from snugfit.nn.tracing.gradients import custom_nodes
 from snugfit.nn.tracing.loss_terms import form_of, is_empty_ratio, terms_of
 from snugfit.nn.tracing.substitutes import other_generators
 from snugfit.nn.training.batches import split
+from snugfit.nn.training.origins import is_frameworks
 from snugfit.nn.training.processes import Passes
-from snugfit.nn.training.snapshot import is_frameworks
 
 HOOKED = "a hook on a gradient would see each part's, and not the whole batch's"
 

@@ -69,9 +69,10 @@ class Gradients:
 
     def clip(self, most: float, norm: Tensor) -> None:
         torch.nn.utils.clip_grads_with_norm_(list(self._training.param_groups()), most, norm)
-        for weight, gradient in list(self._offloaded.items()):
+        if self._offloaded:  # reading the norm waits for the device
             factor = min(most / (float(norm) + _CLIPPING_EPSILON), 1.0)
-            self._offloaded[weight] = gradient._replace(factor=gradient.factor * factor)
+            for weight, gradient in self._offloaded.items():
+                self._offloaded[weight] = gradient._replace(factor=gradient.factor * factor)
 
     def clear(self) -> None:
         self._offloaded.clear()

@@ -25,7 +25,7 @@ class Placement:
         self._weights: set[Tensor] = set()  # that are offloaded
         self._state: set[Tensor] = set()  # the weights whose state is
         self._loading: dict[Tensor, dict[str, Tensor]] = {}
-        self._is_moved = training.origin != training.device and not training.group.is_sharded
+        self._is_moved = training.is_moved and not training.group.is_sharded
         self._hooks, optimizer, self._depth = ExitStack(), training.optimizer, 0
         self._hooks.enter_context(optimizer.register_load_state_dict_pre_hook(self._before_load))
         self._hooks.enter_context(optimizer.register_load_state_dict_post_hook(self._after_load))

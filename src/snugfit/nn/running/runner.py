@@ -155,7 +155,9 @@ class Runner:
         can_tell = type(optimizer).__module__.startswith("torch.optim") and not (
             self.execution.update_weight or any(g.get("fused") for g in optimizer.param_groups)
         )
-        watched = [*self.training.weights(), *tensors_in([*optimizer.state.values()])] * can_tell
+        watched = (
+            tensors_in([self.training.weights(), *optimizer.state.values()]) if can_tell else []
+        )
         versions, self.has_changed_weights = list(map(internals.version, watched)), True
         try:
             yield

@@ -127,7 +127,7 @@ class Trial:
             is_rewritten = any(each.rewrites_pass for each in techniques)
             trace = self._rewritten if is_rewritten else self.workload.trace
             execution = self._runner.settle(self.workload, trace, techniques, evidence)
-            changed = map(training.named_tensors().__getitem__, self.workload.trace.changed)
+            changed = self.workload.changed_tensors()
             before = stack.enter_context(preserved(device.place, training.roots, changed))
             stack.enter_context(gradients_set_aside(training.weights()))
             stack.callback(execution.gradients.clear)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 from snugfit.nn.costs.model import Prediction
 from snugfit.nn.costs.timeline import Timeline
@@ -97,7 +97,6 @@ class BlockTechnique(Technique):
 
 
 Kind = type[Technique]
-Some = TypeVar("Some", bound=Technique)
 
 
 @dataclass(frozen=True)
@@ -114,8 +113,10 @@ class Strategy:
     def rewrites(self) -> frozenset[Any]:
         return frozenset(each for each in self.techniques if each.rewrites_pass)
 
-    def get(self, kind: type[Some]) -> Some | None:
-        return next((each for each in self.techniques if isinstance(each, kind)), None)
+    @property
+    def lasting(self) -> "Strategy":
+        """What later strategies have to keep of it."""
+        return self.only(each for each in self.kinds if each.is_lasting)
 
     def rows(self, whole: int) -> int:
         """In a micro-batch, at most."""

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from snugfit.nn import internals
-from snugfit.nn.training.snapshot import is_frameworks
+from snugfit.nn.training.origins import is_frameworks
 
 
 def nodes_of(loss: Tensor) -> set[Any]:

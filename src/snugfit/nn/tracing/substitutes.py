@@ -58,7 +58,7 @@ def faked(training: Training, batch: Any) -> Iterator[tuple[dict[Tensor, Any], A
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=device)
 
     def fake_input(tensor: Tensor) -> Tensor:
-        is_moved = tensor.is_meta or training.origin != training.device
+        is_moved = tensor.is_meta or training.is_moved
         return fake(tensor, place if is_moved else tensor.device, casts=True)
 
     mode = internals.fake_mode()

@@ -6,9 +6,7 @@ import logging
 import operator
 import queue
 import random
-import site
 import sys
-import sysconfig
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -23,6 +21,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from snugfit.nn import internals
+from snugfit.nn.training.origins import is_frameworks, is_users
 
 COPIED_BYTES = 2**18  # the values of a tensor are noted up to this size
 _MOST_ENTERED, _MOST_NOTED = 128, 2**14  # items: a longer list is data, such as a data set
@@ -34,7 +33,6 @@ _SHARED = (
     *(threading.Thread, queue.Queue, queue.SimpleQueue, io.IOBase),
 )
 _GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator
-_LIBRARIES = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
 
 
 class _Variable(NamedTuple):
@@ -143,13 +141,6 @@ def autocast_as_now(kind: str) -> Callable[[], torch.autocast]:
     return functools.partial(torch.autocast, kind, *now, torch.is_autocast_cache_enabled())
 
 
-def is_frameworks(thing: Any) -> bool:
-    """Whether a function or a class is PyTorch's or snugfit's."""
-    while isinstance(thing, functools.partial):
-        thing = thing.func
-    return str(getattr(thing, "__module__", "")).startswith(("torch.", "snugfit."))
-
-
 def _referents(node: Any) -> Iterable[object]:
     if isinstance(node, tuple):
         return node[:_MOST_ENTERED]
@@ -179,7 +170,7 @@ def _referents(node: Any) -> Iterable[object]:
 @functools.lru_cache(4096)
 def _global_names(code: CodeType) -> frozenset[str]:
     """None of a library's function, whose global variables are its caches."""
-    if code.co_filename.startswith((*_LIBRARIES, "<frozen")):
+    if not is_users(code.co_filename):
         return frozenset()
     inner = (_global_names(each) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(code.co_names).union(*inner)
@@ -191,7 +182,7 @@ def _class_variables(kind: type) -> list[_Variable]:
     found = []
     for base in kind.__mro__:
         file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
-        is_library = file.startswith(_LIBRARIES) or base.__module__ in sys.builtin_module_names
+        is_library = not is_users(file) or base.__module__ in sys.builtin_module_names
         if not (is_library or is_frameworks(base)):
             names = (n for n in vars(base) if n in ("__call__", "__init__") or n[:2] != "__")
             found += [_Variable(base, name) for name in names]

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from snugfit.errors import InputError
 from snugfit.nn import internals
 from snugfit.nn.training.blocks import find_blocks
+from snugfit.nn.training.origins import is_frameworks
 from snugfit.nn.training.processes import ProcessGroup
-from snugfit.nn.training.snapshot import is_frameworks
 
 LossFunction = Callable[[Any, Any], Tensor]
 PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -87,6 +87,11 @@ class Training:
         return self.target or self.origin
 
     @property
+    def is_moved(self) -> bool:
+        """Whether it computes elsewhere than where the model was."""
+        return self.device != self.origin
+
+    @property
     def roots(self) -> tuple[object, ...]:
         """From which the user's state can be reached."""
         return *self.model.modules(), self.loss_fn, *self.owners
@@ -132,7 +137,7 @@ class Training:
         if self.precision:
             # The cache would keep a half-precision copy of every weight through the forward pass.
             # A trainer has its own autocast, which may cover only the model.
-            is_ours = not self.hosting or self.device != self.origin
+            is_ours = not self.hosting or self.is_moved
             with torch.autocast(kind, PRECISIONS[self.precision], is_ours, cache_enabled=False):
                 loss = self.loss_fn(self.model, batch)
         else:

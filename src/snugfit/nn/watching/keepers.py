@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from snugfit.nn.training.origins import is_users
 from snugfit.nn.watching.account import Account
-from snugfit.nn.watching.places import Place, frames_from, is_users, users_place
+from snugfit.nn.watching.places import Place, frames_from, users_place
 
 _CONTAINERS = (list, dict, deque)
 _DEPTH = 2

@@ -1,21 +1,13 @@
 """Places in the user's own code."""
 
-import functools
 import linecache
-import site
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARIES = (
-    "<frozen",
-    sysconfig.get_path("stdlib"),
-    site.getusersitepackages(),
-    *site.getsitepackages(),
-    str(Path(__file__).parents[2]),
-)
+from snugfit.nn.training.origins import is_users
+
 _LONGEST_QUOTE = 100
 
 
@@ -26,11 +18,6 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         code = linecache.getline(self.file, self.line).strip()[:_LONGEST_QUOTE]
         return f"{Path(self.file).name}, line {self.line}" + f" (`{code}`)" * bool(code)
-
-
-@functools.lru_cache(4096)
-def is_users(file: str) -> bool:
-    return not file.startswith(_LIBRARIES)
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
