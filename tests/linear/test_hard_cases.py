@@ -297,6 +297,18 @@ def test_unix_times_in_small_units(per_second):
     _assert_no_worse(model, raw, y, coef, peer.intercept_ - coef[0, -1] * origin)
 
 
+@pytest.mark.parametrize("spread", [1e15, 1e13, 1e11])
+def test_times_in_nanoseconds_that_span_days_or_minutes(spread):
+    for seed in range(5):
+        X, y = labelled("numbers", seed)
+        X[:, 1] = 1.7e18 + spread * X[:, 1]
+        model = snugfit.Ridge(max_iter=15).fit(X, y)
+        X[:, 1] = (X[:, 1] - 1.7e18) / spread * 1e7  # whose weight is as good as unpenalised too
+        peer = linear_model.Ridge(solver="svd").fit(X, y)
+        lowest = stated_objective(model, X, y, coef=peer.coef_, intercept=peer.intercept_)
+        assert 1 - lowest / model.report_.objective <= model.gap_ <= model.tol
+
+
 @pytest.mark.parametrize("ratio", [0, 0.5, 1])
 def test_columns_of_times_that_are_minutes_apart(ratio):
     rng = np.random.default_rng(0)

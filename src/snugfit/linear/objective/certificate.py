@@ -28,6 +28,10 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import exact, kernel
 
 _CORRELATION_ROUNDING = 1e-13  # of ‖x - mean‖ ‖C a‖. Sums of Unix times lose a fifth of that
+_MEAN_ROUNDING = 4e-16  # of ‖mean‖ ‖C a‖ beside that, since a sum is centred only once it is made
+_MOST_HIDDEN = (
+    SUM_ROUNDING**0.5
+)  # of ‖x - mean‖ ‖C a‖. Its square is the objective's share at stake
 
 
 class Scored(NamedTuple):
@@ -44,6 +48,7 @@ class Piece(NamedTuple):
     correlations: Array
     norms: Array
     errors: Array | float = 0.0  # how far rounding may have moved the correlations
+    mean_norms: Array | float = 0.0  # of what centring took from the features after their sums
 
 
 OverPieces = Callable[[Callable[[Piece], float]], list[float]]  # applies a function to each
@@ -139,7 +144,8 @@ def certify(
         return OVERFLOWED
     shrinkages, errors = balance(problem, sums)
     squares = np.split(sums[:, 3:], 2, axis=1)[1]
-    slack = 0.0 if noise is None else noise + _CORRELATION_ROUNDING * np.sqrt(squares.sum(axis=0))
+    dual_norms = np.sqrt(squares.sum(axis=0))
+    slack = 0.0 if noise is None else noise + _CORRELATION_ROUNDING * dual_norms
     errors -= (excused := np.minimum(errors, slack))
 
     def ranges(piece: Piece) -> tuple[Array, Array]:
@@ -147,7 +153,9 @@ def certify(
         coef, found, norms = piece.coef, piece.correlations, piece.norms[:, np.newaxis]
         if noise is not None:
             best = penalty.l2 * coef + penalty.l1 * np.sign(coef)
-            found = best.clip(found - norms * slack, found + norms * slack)
+            of_means = np.minimum(_MEAN_ROUNDING * piece.mean_norms, _MOST_HIDDEN * piece.norms)
+            hidden = norms * slack + np.outer(of_means, dual_norms)
+            found = best.clip(found - hidden, found + hidden)
         return found, norms * errors + piece.errors
 
     def reach(piece: Piece) -> float:

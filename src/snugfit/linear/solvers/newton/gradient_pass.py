@@ -169,7 +169,11 @@ class GradientPass(Pass[Answer]):
         masses, coef = certificate.total_duals(sums), variables[:, :-1].T
         correlations -= np.outer(shifts, masses)
         correlations[norms == 0] = 0
-        parts = [certificate.Piece(coef[p], correlations[p], norms[p]) for p in pieces(norms.size)]
+        mean_norms = np.abs(shifts) * self.rows**0.5
+        parts = [
+            certificate.Piece(coef[p], correlations[p], norms[p], mean_norms=mean_norms[p])
+            for p in pieces(norms.size)
+        ]
         sizes = (norms + np.abs(shifts)) @ np.abs(coef)
         noise = _SCORE_ROUNDING * problem.C * totals[1] / self.rows / problem.scores * sizes
         is_large = bool(problem.C * norms.max() * self.rows**0.5 > _LARGE)
