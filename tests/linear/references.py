@@ -103,6 +103,28 @@ def stated_objective(model, X, y, weights=None, coef=None, intercept=None):
     return np.average(losses, weights=weights) + model.alpha * penalty
 
 
+def _polished(peer, X, y, weights):
+    """LIBSVM keeps its kernel in float32, so it only tells which rows lie on a corner of the loss.
+
+    The other rows' duals are at their bounds, which makes the conditions for an optimum linear.
+    """
+    costs = peer.C * (np.ones(len(y)) if weights is None else weights)
+    scores = X @ peer.coef_.ravel() + peer.intercept_
+    if is_classifier(peer):
+        corners = signs = np.where(y == peer.classes_[1], 1.0, -1.0)
+    else:
+        signs = np.sign(y - scores)
+        corners = y - peer.epsilon * signs
+    beyond = signs * (corners - scores)
+    free = (np.abs(beyond) < 1e-4) & (costs > 0)
+    duals = costs * signs * ((beyond > 0) & ~free)
+    rows, ones = X[free], np.ones((free.sum(), 1))
+    system = np.block([[rows @ rows.T, ones], [ones.T, 0]])
+    wanted = np.append(corners[free] - rows @ (duals @ X), -duals.sum())
+    *duals[free], intercept = np.linalg.lstsq(system, wanted)[0]
+    return duals @ X, intercept
+
+
 def optimum(case, X, y, weights=None):
     X, model = X.toarray() if scipy.sparse.issparse(X) else X, case.estimator(**case.parameters)
     at = partial(stated_objective, model, X, y, weights)
@@ -110,7 +132,10 @@ def optimum(case, X, y, weights=None):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # at such a tolerance it may stop on rounding
             peer = case.peer(**case.parameters).fit(X, y, sample_weight=weights)
-        return at(peer.coef_, peer.intercept_)
+        reached = at(peer.coef_, peer.intercept_)
+        if isinstance(peer, svm.SVC | svm.SVR):
+            return min(reached, at(*_polished(peer, X, y, weights)))
+        return reached
     count = X.shape[1]
 
     def of_parts(parts):  # the weights' positive and negative parts, which makes L1 smooth
