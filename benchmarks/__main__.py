@@ -23,6 +23,7 @@ from benchmarks import (
     tables,
     threads,
     trainers,
+    tuning,
     watching,
 )
 
@@ -50,12 +51,12 @@ BENCHMARKS = {
     "nist": nist.digits,
     "networks": networks.limits,
     "networks-release": networks.against_a_release,
-    "hand": networks.against_hand_settings,
+    "hand": tuning.against_hand_settings,
+    "overheads": networks.overheads,
     "lora": networks.lora,
     "divided": divided.in_two,
     "watch": watching.cost,
-    "trainer": trainers.with_hugging_face,
-    "lightning": trainers.with_lightning,
+    "trainers": trainers.whole_runs,
 }
 
 

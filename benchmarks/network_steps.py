@@ -1,4 +1,4 @@
-"""A training step for each line of input: `NAME plan LIMIT`, or `NAME hand ROWS CHECKPOINTS`."""
+"""A training step for each line of input: `NAME plain`, or `NAME plan|loop|lightning LIMIT`."""
 
 import json
 import sys
@@ -16,14 +16,37 @@ def loss_fn(model, batch):
     return model(**batch).loss
 
 
-def by_hand(model, optimizer, rows: int, batch) -> None:
-    """Gradient accumulation as people write it. With 0 rows it is the plain step."""
-    whole = len(batch["labels"])
-    for start in range(0, whole, rows := rows or whole):
-        part = {name: each[start : start + rows] for name, each in batch.items()}
-        (loss_fn(model, part) * len(part["labels"]) / whole).backward()
+def own_step(model, optimizer, batch) -> None:
+    loss_fn(model, batch).backward()
     optimizer.step()
     optimizer.zero_grad()
+
+
+def in_lightning(model, optimizer, batch, limit: str) -> None:
+    import lightning
+
+    from snugfit import nn
+
+    class Module(lightning.LightningModule):
+        def training_step(self, _):
+            return loss_fn(self.net, batch)
+
+        def configure_optimizers(self):
+            return optimizer
+
+    def batches():
+        answer()
+        for _ in sys.stdin:
+            start = time.perf_counter()
+            yield 0
+            answer(seconds=time.perf_counter() - start)
+
+    class Steps:
+        __iter__, __len__ = lambda _: batches(), lambda _: 10**6  # so it does not read ahead
+
+    (module := Module()).net = model
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True)
+    trainer.fit(nn.limit(module, limit), Steps())
 
 
 def answer(**facts) -> None:
@@ -44,10 +67,15 @@ def main(name: str, mode: str, *settings: str) -> None:
             return
         answer(planning=time.perf_counter() - start, predicted=plan.predicted_peak, words=str(plan))
         step = plan.step
+    elif mode == "lightning":
+        in_lightning(model, optimizer, batch, settings[0])
+        return
     else:
-        if int(settings[1]):
-            model.gradient_checkpointing_enable()
-        step = partial(by_hand, model, optimizer, int(settings[0]))
+        if mode == "loop":
+            from snugfit import nn
+
+            nn.limit(model, settings[0], optimizer=optimizer)
+        step = partial(own_step, model, optimizer)
         answer()
     for _ in sys.stdin:
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Planned steps beside plain and hand-tuned ones.
+"""Planned steps beside plain ones.
 
 Each is a fresh process. They take their steps in turn, so that all meet the same drift in speed.
 """
@@ -11,7 +11,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import plots
 from benchmarks.table import print_table
 
 NAMES = "distilgpt2,DistilBERT,T5-small,ResNet-50,ViT-base,Llama-58M"
@@ -22,10 +21,12 @@ MB = 10**6
 
 
 class Trainer:
-    def __init__(self, *arguments: object, source: str = "") -> None:
+    def __init__(
+        self, *arguments: object, source: str = "", module: str = "benchmarks.network_steps"
+    ) -> None:
         """`source` is the folder of another release's package, to run in place of this one."""
         self.arguments = list(map(str, arguments))
-        command = [sys.executable, "-m", "benchmarks.network_steps", *self.arguments]
+        command = [sys.executable, "-m", module, *self.arguments]
         pipe, root = subprocess.PIPE, Path(__file__).parents[1]
         options = {"text": True, "cwd": root, "env": os.environ | {"PYTHONPATH": source}}
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, **options)
@@ -35,7 +36,7 @@ class Trainer:
     @classmethod
     def plain(cls, name: object) -> "Trainer":
         """After two steps, so that its peak is known."""
-        plain = cls(name, "hand", 0, 0)
+        plain = cls(name, "plain")
         plain.step()
         plain.step()
         plain.times.clear()
@@ -59,14 +60,13 @@ class Trainer:
         print(*self.arguments, self.facts, [round(each, 1) for each in self.times], file=sys.stderr)
         return self
 
-    def over(self, other: "Trainer") -> float:
-        """The median ratio of their steps in the same round, without the first."""
-        return statistics.median(
-            a / b for a, b in zip(self.times[1:], other.times[1:], strict=True)
-        )
+    def over(self, other: "Trainer", first: int = 1) -> float:
+        """The median ratio of their steps in the same round, from the `first` on."""
+        pairs = zip(self.times[first:], other.times[first:], strict=True)
+        return statistics.median(a / b for a, b in pairs)
 
 
-def _in_turn(trainers: list[Trainer], steps: int) -> None:
+def in_turn(trainers: list[Trainer], steps: int) -> None:
     for _ in range(steps):
         for trainer in trainers:
             trainer.step()
@@ -86,7 +86,7 @@ def _cell(planned: Trainer, plain: Trainer) -> str:
 
 def _compare(name: object, plain: Trainer, limits: list[int]) -> tuple[list[str], list[float]]:
     planned = [Trainer(name, "plan", limit) for limit in limits]
-    _in_turn([plain, *planned], STEPS)
+    in_turn([plain, *planned], STEPS)
     cells = [
         f"{plain.peak // MB}, {statistics.median(plain.times):.1f} s",
         *(_cell(each, plain) for each in planned),
@@ -121,7 +121,7 @@ def against_a_release(folder: Path, _rows: int, _repeats: int) -> None:
             key: [Trainer(name, "plan", limit, source=source) for limit in (least[key], second)]
             for key, source in sources.items()
         }
-        _in_turn([plain, *(each for both in planned.values() for each in both)], STEPS - 1)
+        in_turn([plain, *(each for both in planned.values() for each in both)], STEPS - 1)
         for key, both in planned.items():
             cells = f"{plain.peak // MB}, {statistics.median(plain.times):.1f} s", key
             seconds = max(each.facts["planning"] for each in both)
@@ -142,33 +142,27 @@ def lora(folder: Path, _rows: int, _repeats: int) -> None:
     print_table(f"LoRA on {weights // MB}MB of frozen weights", header, [cells])
 
 
-def against_hand_settings(folder: Path, _rows: int, repeats: int) -> None:
-    """In two groups, since all the processes of one are in memory together."""
-    name, results = "distilgpt2", []
-
-    def race(plain: Trainer, others: dict[tuple[str, str], tuple[object, ...]]) -> None:
-        trainers = {label: Trainer(name, *mode) for label, mode in others.items()}
-        _in_turn([plain, *trainers.values()], repeats + 1)
-        results.extend(
-            (*label, each.peak // MB, each.over(plain)) for label, each in trainers.items()
-        )
-
-    def planned(*shares: float) -> dict[tuple[str, str], tuple[object, ...]]:
-        return {("snugfit", f"Limit of {share}×"): ("plan", int(share * peak)) for share in shares}
-
-    def by_hand(checkpoints: int, *sizes: int) -> dict[tuple[str, str], tuple[object, ...]]:
-        suffix = ", checkpointed" * checkpoints
-        return {
-            ("By hand", f"{8 // rows} × {rows} rows{suffix}"): ("hand", rows, checkpoints)
-            for rows in sizes
-        }
-
-    peak = (plain := Trainer.plain(name)).peak
-    results.append(("By hand", "Plain", peak // MB, 1.0))
-    race(plain, planned(4, 0.35) | by_hand(1, 1))
-    race(Trainer(name, "hand", 0, 0), planned(0.55) | by_hand(0, 2, 1))
+def overheads(_folder: Path, _rows: int, repeats: int) -> None:
+    """distilgpt2 with no pressure, and at a half and a quarter of its plain peak."""
+    peak = (plain := Trainer.plain("distilgpt2")).peak
+    others = {
+        "Plain, again": ("plain",),
+        "plan, with no pressure": ("plan", 3 * peak),
+        "plan, at a half": ("plan", peak // 2),
+        "plan, at a quarter": ("plan", peak // 4),
+        "Own loop, at a half": ("loop", peak // 2),
+        "Lightning, at a half": ("lightning", peak // 2),
+    }
+    started = {label: Trainer("distilgpt2", *each) for label, each in others.items()}
+    in_turn([plain, *started.values()], repeats + 1)
     rows = [
-        [tool, label, f"{size}", f"{ratio:.2f}×"] for tool, label, size, ratio in sorted(results)
+        [
+            label,
+            f"{each.peak // MB}",
+            f"{each.over(plain):.2f}×",
+            f"{each.error:+.1%}" if "predicted" in each.facts else "",
+        ]
+        for label, each in started.items()
     ]
-    print_table(f"{name}, 8 × 256", ["Tool", "Setting", "Peak RSS, MB", "Time"], rows)
-    plots.time_against_memory(results, folder.parent / "time-against-memory.png")
+    title = f"The plain step takes {peak // MB}MB and {statistics.median(plain.times):.1f} s"
+    print_table(title, ["Step", "Peak RSS, MB", "Time", "Prediction"], rows)

@@ -24,16 +24,3 @@ def race(results: list[tuple[str, float, float]], title: str, out: Path) -> None
     figure.suptitle(title)
     figure.savefig(out, dpi=110)
     print(f"\nThe plot is {out}.")
-
-
-def time_against_memory(results: list[tuple[str, str, int, float]], out: Path) -> None:
-    figure = _figure(6.4, 3.4)
-    axes = figure.subplots()
-    for tool, marker in (("By hand", "s"), ("snugfit", "o")):
-        points = [(size, ratio) for its, _, size, ratio in results if its == tool]
-        axes.scatter(*zip(*points, strict=True), marker=marker, label=tool)
-    axes.set(xlabel="Peak RSS, MB", ylabel="Time over the plain step's", xlim=0, ylim=(0, 1.6))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
-    figure.savefig(out, dpi=110)
-    print(f"\nThe plot is {out}.")

@@ -4,6 +4,7 @@ import gc
 import io
 import json
 import sys
+import threading
 import time
 
 import dask.array as da
@@ -246,6 +247,9 @@ def test_a_fit_on_gpus_goes_on_from_its_weights_when_a_worker_is_lost(
         "forced" if route == "dual" else "dual ascent was too slow"
     )
     assert model.report_.passes < (16 if route == "dual" else 9)
+    for thread in (each for each in threading.enumerate() if each.name == "snugfit"):
+        thread.join(10)
+        assert not thread.is_alive(), "the lost worker's call would hold its room for good"
 
 
 def test_faults_name_their_place(client, tmp_path):

@@ -11,12 +11,14 @@ import snugfit.nn
 from snugfit.nn.running import cross_entropy
 from snugfit.nn.search import search
 from snugfit.nn.techniques.activation_offload import ActivationOffload
-from snugfit.nn.techniques.checkpointing import Checkpointing
+from snugfit.nn.techniques.allocator import AllocatorControl
+from snugfit.nn.techniques.checkpointing import Checkpointing, SelectiveCheckpointing
 from snugfit.nn.techniques.chunked_loss import ChunkedLoss
 from snugfit.nn.techniques.gradient_offload import GradientOffload
 from snugfit.nn.techniques.micro_batches import MicroBatches
 from snugfit.nn.techniques.sliced_update import SlicedUpdate
 from snugfit.nn.techniques.state_offload import StateOffload
+from snugfit.nn.techniques.tiling import CachedGradients, RowTiling, TokenTiling
 from snugfit.nn.techniques.weight_streaming import WeightStreaming
 from snugfit.nn.training.trees import tensors_in
 
@@ -29,6 +31,11 @@ def rows(count):
 SPLIT = rows(3)
 CHUNKED = {ChunkedLoss: None}
 CHECKPOINTED = {Checkpointing: None}
+SELECTIVE = {SelectiveCheckpointing: None}
+CACHED, ROW_TILES, TOKEN_TILES = (
+    {each: None} for each in (CachedGradients, RowTiling, TokenTiling)
+)
+TRIMMED = {AllocatorControl: AllocatorControl(trims=True)}
 OFFLOADED = {ActivationOffload: None}
 SLICED = {SlicedUpdate: None}
 GRADIENTS_AWAY = SLICED | {GradientOffload: None}
@@ -37,6 +44,7 @@ STREAMED = SLICED | {WeightStreaming: None}
 FROZEN = {WeightStreaming: WeightStreaming(trainable=False)}
 UNSPLIT = CHUNKED | CHECKPOINTED | OFFLOADED | GRADIENTS_AWAY | STATE_AWAY | STREAMED
 ALL = UNSPLIT | SPLIT
+TILED = UNSPLIT | TOKEN_TILES | TRIMMED
 
 # After one step its momentum is the gradient itself.
 SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9)

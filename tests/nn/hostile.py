@@ -6,12 +6,14 @@ import random
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import snugfit.nn
+from snugfit.nn.techniques.registry import TECHNIQUES
 from tests.nn import comparing as c
 
 WIDTH, WORDS, TOKENS = 128, 1000, 32
@@ -154,7 +156,7 @@ class Model(nn.Module):
         torch.manual_seed(0)
         self.parts, own = parts, [each for each in parts if each not in IN_THE_MODEL]
         self.embedding, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
-        self.blocks = nn.ModuleList(Block(*own[k // 2 : k // 2 + 1]) for k in range(depth))
+        self.blocks = nn.Sequential(*(Block(*own[k // 2 : k // 2 + 1]) for k in range(depth)))
         if "shared_block" in parts:
             self.blocks[-2] = self.blocks[0]
         nn.init.normal_(self.embedding.weight, std=0.5)
@@ -169,8 +171,7 @@ class Model(nn.Module):
     def forward(self, ids):
         x = self.embedding(ids)
         with self._context():
-            for block in self.blocks:
-                x = block(x)
+            x = self.blocks(x)
         return self.head(x)
 
     @contextmanager
@@ -236,6 +237,16 @@ def compare(parts, planned, rows=8, device="cpu", strengths=(1.0, 1.0)):
     return plan
 
 
+def _favouring(kind):
+    """It seems the fastest. Among those that save the same, the cheapest would always win."""
+
+    def price(self, timeline, own=kind.price):
+        own(self, timeline)
+        timeline.seconds -= 100 * (type(self) is kind)
+
+    return mock.patch.object(kind, "price", price)
+
+
 def try_random_models(seeds, planned, device="cpu"):
     """`planned` also takes a share of the plain peak. Returns how often each technique was used."""
     used, refused = Counter(), []
@@ -248,10 +259,10 @@ def try_random_models(seeds, planned, device="cpu"):
             *rng.sample(IN_THE_MODEL, seed % 2),
         ]
         share, strengths = rng.uniform(0.25, 0.95), (rng.choice([0.0, 1.0]), 1.0)
+        rows = rng.choice([8, 16])
         try:
-            plan = compare(
-                parts, lambda *a, s=share: planned(*a, s), rng.choice([8, 16]), device, strengths
-            )
+            with _favouring(TECHNIQUES[seed % len(TECHNIQUES)]):
+                plan = compare(parts, lambda *a, s=share: planned(*a, s), rows, device, strengths)
         except snugfit.MemoryLimitError as error:
             refused.append(f"{parts} at {share:.2f}: {error}")
         else:

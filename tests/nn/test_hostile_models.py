@@ -207,10 +207,7 @@ def test_planning_leaves_nothing_in_what_the_loss_function_can_reach(is_traceabl
         c.forcing(c.ALL),
         snugfit.nn.plan(model, c.SGD(model.parameters()), loss_fn, pairs()) as plan,
     ):
-        assert ("could not be traced" not in str(plan), c.rows_of(plan)) == (
-            is_traceable,
-            3 if is_traceable else 128,
-        )
+        assert ("could not be traced" not in str(plan), c.rows_of(plan)) == (is_traceable, 128)
     assert (logger.rows, Logger.steps, last, LOG) == ([], 0, None, {"losses": [], "tokens": 0})
     assert type(logger.total) is torch.Tensor
     assert not (logger.total or logger.bank.any())
@@ -260,3 +257,21 @@ def test_a_read_only_tensor_is_not_written_to(tmp_path):
         return squared_loss(model, (scales * batch[0], batch[1]))
 
     assert c.rows_of(c.assert_same_steps(perceptron(), loss_fn, [pairs(rows=6)], c.ALL)) == 3
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_loss_function_that_keeps_a_result_sees_each_batch_once(first):
+    kept, batches = [], [(*pairs(seed, 6), seed) for seed in range(3)]
+
+    def loss_fn(model, batch):
+        loss = squared_loss(model, batch)
+        kept.extend([loss.item()] * (batch[2] >= first))
+        return loss
+
+    model = perceptron()
+    with (
+        c.forcing(c.ALL),
+        snugfit.nn.plan(model, c.SGD(model.parameters()), loss_fn, batches[0]) as plan,
+    ):
+        losses = [plan.step(each).item() for each in batches]
+    assert kept == losses[first:]

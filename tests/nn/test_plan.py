@@ -99,13 +99,13 @@ def test_batches_of_any_form_are_split(pack, unpack):
     assert c.rows_of(plan) == 50
 
 
-def test_it_plans_again_only_for_a_batch_that_no_plan_covers():
-    shapes = [(6, 48), (6, 40), (5, 48), (6, 60), (6, 48), (1, 5), (6, 60)]
+def test_it_plans_again_only_for_a_batch_that_is_far_from_any_before():
+    shapes = [(6, 48), (6, 40), (5, 48), (6, 60), (7, 70), (6, 100), (6, 48), (1, 5), (6, 60)]
     with mock.patch.object(Planner, "decide", autospec=True, side_effect=Planner.decide) as decide:
         c.assert_same_steps(Tagger(), tagging_loss, [text(0, *each) for each in shapes], c.ALL)
     assert [call.args[1]["labels"].shape for call in decide.call_args_list] == [
         (6, 48),
-        (6, 60),
+        (6, 100),
         (1, 5),
     ]
 

@@ -27,6 +27,7 @@ from tests.nn.models import (
 
 TEXTS, PAIRS = [text(0), text(1)], [pairs(0), pairs(1)]
 NAMES = "SPLIT CHUNKED CHECKPOINTED OFFLOADED SLICED GRADIENTS_AWAY STATE_AWAY STREAMED"
+NAMES += " SELECTIVE TRIMMED ROW_TILES"
 
 
 def assert_all_were_used(plan, techniques):
@@ -36,7 +37,7 @@ def assert_all_were_used(plan, techniques):
 @pytest.mark.parametrize("name", [*NAMES.split(), "UNSPLIT", "ALL"])
 def test_each_technique(name):
     techniques = getattr(c, name)
-    model = Tagger(dropout=0.0 if c.MicroBatches in techniques else 0.2)
+    model = Tagger(dropout=0.0 if any(each.splits_batch for each in techniques) else 0.2)
     assert_all_were_used(assert_same_steps(model, tagging_loss, TEXTS, techniques), techniques)
 
 

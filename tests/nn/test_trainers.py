@@ -64,7 +64,7 @@ def test_hugging_faces_trainer_logs_and_resumes_as_without_a_limit(tmp_path, cap
         assert found[0] == pytest.approx(logs, rel=1e-5)
         torch.testing.assert_close(found[1], weights, atol=1e-6, rtol=1e-5)
     told = capsys.readouterr().err
-    assert "3 micro-batches" in told
+    assert "lm_head and the cross entropy in chunks" in told
     assert "the update in slices" in told
 
 
@@ -154,10 +154,10 @@ def _lightning(folder, kind, techniques, resume=False, **options):
 @pytest.mark.parametrize(
     ("kind", "options", "words"),
     [
-        ("batch norm", {}, "each pass changes"),
-        ("plain", {"accumulate_grad_batches": 2}, "3 micro-batches"),
-        ("metrics", {}, "logs or returns more than its loss"),
-        ("later", {}, "3 micro-batches"),
+        ("batch norm", {}, "checkpointing of layers.0"),
+        ("plain", {"accumulate_grad_batches": 2}, "the update in slices"),
+        ("metrics", {}, "checkpointing of"),
+        ("later", {}, "checkpointing of"),
     ],
 )
 def test_lightning_logs_and_resumes_as_without_a_limit(tmp_path, capsys, kind, options, words):

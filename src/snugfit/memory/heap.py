@@ -2,20 +2,24 @@
 
 import ctypes
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from snugfit.memory import meter
+from snugfit.memory import meter, pages
 
 USUAL_THRESHOLD = 32 * 2**20  # where glibc's own ends up, once it has seen large blocks freed
 _FIRST_THRESHOLD = 2**17
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_USUAL_MMAP_MAX = 2**16
 _IS_MAPPED = 2  # in the word before a block
 _LARGEST_PLUG = 2**28
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
 _libc.free.restype, _libc.free.argtypes = None, [ctypes.c_void_p]
+_libc.realloc.restype, _libc.realloc.argtypes = ctypes.c_void_p, [ctypes.c_void_p, ctypes.c_size_t]
+_hole_bytes = 0  # that `_widen` has made, which last as long as the process
 IS_GLIBC = hasattr(_libc, "gnu_get_libc_version")
 
 
@@ -52,6 +56,23 @@ def _set_thresholds(mapped: int, trimmed: int) -> None:
     _libc.mallopt(_M_TRIM_THRESHOLD, trimmed)
 
 
+def _widen(size: int) -> None:
+    """Leave a hole of this size in the heap, which the kernel may fill with huge pages."""
+    global _hole_bytes
+    if (
+        size := size - _hole_bytes
+    ) <= 0 or threading.current_thread() is not threading.main_thread():
+        return
+    _libc.mallopt(_M_MMAP_MAX, 0)
+    block, stop = _libc.malloc(size), _libc.malloc(size)
+    _libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+    if block and stop:
+        _libc.realloc(stop, 1)  # it stays, or the hole would be given back as the heap's top
+        pages.prefer_huge(pages.Span(block, block + size))
+        _hole_bytes += size
+    _libc.free(block)
+
+
 class Heap:
     """glibc stops adapting its threshold once it is set, and that cannot be undone."""
 
@@ -69,9 +90,25 @@ class Heap:
             self._plug_holes(threshold or _LARGEST_PLUG + 1)
         self._threshold = threshold
 
-    def _set(self, threshold: int) -> None:
+    @contextmanager
+    def reusing(self, size: int) -> Iterator[None]:
+        """In this block, blocks of any size come from a heap with room for `size` bytes.
+
+        What is freed stays resident, and is used again without page faults, until a trim.
+        """
+        _widen(size)
+        self._unplug()
+        try:
+            yield
+        finally:
+            self.keep_below(self._threshold)
+
+    def _unplug(self) -> None:
         while self._plugs:
             _libc.free(self._plugs.pop())
+
+    def _set(self, threshold: int) -> None:
+        self._unplug()
         _set_thresholds(threshold, 2 * threshold)
         meter.return_freed_memory()
 

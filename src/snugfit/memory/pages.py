@@ -57,8 +57,22 @@ def drop_unchanged(span: Span) -> None:
 
 def drop(span: Span) -> None:
     """The pages stop counting as resident, and are read from their file when next touched."""
+    _advise(span, mmap.MADV_DONTNEED)
+
+
+def keep_small(span: Span) -> None:
+    """Touching a page of this new file maps little else, so reading it takes memory slowly."""
+    _advise(span, mmap.MADV_RANDOM)
+
+
+def prefer_huge(span: Span) -> None:
+    """One fault then brings in 2MB, where the kernel has transparent huge pages."""
+    _advise(span, mmap.MADV_HUGEPAGE)
+
+
+def _advise(span: Span, advice: int) -> None:
     start = span.start - span.start % mmap.PAGESIZE
-    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(span.end - start), mmap.MADV_DONTNEED)
+    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(span.end - start), advice)
 
 
 def _flags(span: Span) -> Array | None:

@@ -6,27 +6,36 @@ from collections.abc import Callable
 from snugfit.memory import meter
 from snugfit.memory.limits import MB
 
-_SECONDS, _GROWTH = 0.004, 8 * MB
+_SECONDS, _GROWTH = 0.002, 8 * MB
 
 
 class Sweeper:
-    """A thread that calls `sweep` whenever resident memory has grown."""
+    """A thread that calls `sweep` whenever resident memory has grown. It starts out paused."""
 
     def __init__(self, sweep: Callable[[], bool]) -> None:
         """`sweep` says whether there is anything left to watch."""
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._watch, args=(sweep,), daemon=True)
-        self._thread.start()
+        self._sweep, self._paused, self._lock = sweep, threading.Event(), threading.Lock()
+        self._thread: threading.Thread | None = None
 
-    def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join()
+    def resume(self) -> None:
+        with self._lock:
+            if not (self._thread and self._thread.is_alive()):  # a forked child has lost it
+                self._paused.clear()
+                self._thread = threading.Thread(target=self._watch, daemon=True)
+                self._thread.start()
 
-    def _watch(self, sweep: Callable[[], bool]) -> None:
+    def pause(self) -> None:
+        self._paused.set()
+        if thread := self._thread:
+            thread.join()
+
+    def _watch(self) -> None:
         least = meter.resident()
-        while not self._stopped.wait(_SECONDS):
+        while not self._paused.wait(_SECONDS):
             least = min(least, now := meter.resident())
             if now > least + _GROWTH:
-                if not sweep():
-                    return
+                with self._lock:
+                    if not self._sweep():
+                        self._thread = None
+                        return
                 least = meter.resident()

@@ -1,6 +1,7 @@
 """The decisions made so far. One serves any batch that is no larger along any axis."""
 
 import itertools
+import math
 import multiprocessing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,21 +12,48 @@ from snugfit.nn.running.runner import Runner
 from snugfit.nn.search.constraints import Findings
 from snugfit.nn.search.decision import Decision
 from snugfit.nn.search.explanation import refusal
-from snugfit.nn.training.batches import Shapes, batch_bytes, count_rows, shapes_of
+from snugfit.nn.tracing.tracer import Tracer
+from snugfit.nn.training.batches import Shapes, batch_bytes, count_rows, full_masks, shapes_of
+from snugfit.nn.training.module_calls import ModuleCall
 
 _LEAST_SHARE_TO_REUSE = 0.5  # a smaller batch than this is worth a decision of its own
+_MOST_GROWTH = 2  # of a batch, beyond which its traces are taken anew
+
+
+class _Outline(NamedTuple):
+    """Of a batch."""
+
+    form: object
+    shapes: Shapes
+    masks: list[bool]  # that are full
+    size: int
+
+    @classmethod
+    def of(cls, batch: Any) -> "_Outline":
+        shapes, form = shapes_of(batch), batch.form if isinstance(batch, ModuleCall) else None
+        return cls((form, list(map(len, shapes))), shapes, full_masks(batch), batch_bytes(batch))
+
+    def is_like(self, other: "_Outline") -> bool:
+        return other.form == self.form and all(map(bool.__ge__, other.masks, self.masks))
+
+    def covers(self, other: "_Outline") -> bool:
+        sizes = sum(other.shapes, ()), sum(self.shapes, ())
+        return self.is_like(other) and all(map(int.__le__, *sizes))
+
+    def growth(self, other: "_Outline", rows: int) -> float:
+        """The most that a tensor's row has grown, or a tensor that does not have the `rows`."""
+        most = 1.0
+        for ours, theirs in zip(self.shapes, other.shapes, strict=True):
+            sizes = list(zip(ours, theirs, strict=True))[ours[:1] == (rows,) :]
+            most = max(most, math.prod(max(1, new / max(old, 1)) for old, new in sizes))
+        return most
 
 
 class _Entry(NamedTuple):
-    shapes: Shapes
-    size: int
+    batch: _Outline
     decision: Decision
     is_plain: bool  # in every process
-
-    def covers(self, shapes: Shapes) -> bool:
-        if list(map(len, shapes)) != list(map(len, self.shapes)):
-            return False
-        return all(map(int.__le__, sum(shapes, ()), sum(self.shapes, ())))
+    tracer: Tracer | None  # unless the decision was extended from another
 
 
 class DecisionCache:
@@ -34,15 +62,16 @@ class DecisionCache:
         self._entries: dict[int, _Entry] = {}  # by numbers that are the same in all processes
         self._numbers, self._workers = itertools.count(), 0
         self._modes: object = None
+        self._proven_form: object = None
         self.findings = self._first_findings = findings
 
     def for_batch(self, batch: Any) -> Decision:
         """Or `MemoryLimitError`."""
-        shapes, size, gather = shapes_of(batch), batch_bytes(batch), self._training.group.gather
-        if not shapes:
+        outline, gather = _Outline.of(batch), self._training.group.gather
+        if not outline.shapes:
             raise InputError("The batch holds no tensor. Convert it before it goes to loss_fn.")
-        covering = {k: each.size for k, each in self._entries.items() if each.covers(shapes)}
-        told = gather((count_rows(batch), size, covering, *self._changes()))
+        covering = {k: x.batch.size for k, x in self._entries.items() if x.batch.covers(outline)}
+        told = gather((count_rows(batch), outline.size, covering, *self._changes()))
         rows, sizes, coverings, other_modes, more_workers = zip(*told, strict=True)
         if not all(rows):
             where = f" in process {rows.index(0)}. Drop the last batch" * (len(rows) > 1)
@@ -58,22 +87,45 @@ class DecisionCache:
             nearest.is_plain or sum(sizes) >= _LEAST_SHARE_TO_REUSE * min(totals.values())
         ):
             return nearest.decision
-        decision, findings = self._planner.decide(batch, self.findings)
+        if not nearest and (extended := self._extended(batch, outline)):
+            self._entries[next(self._numbers)] = _Entry(outline, extended, extended.is_plain, None)
+            return extended
+        if outline.form != self._proven_form:  # a proof holds for one graph
+            self.findings, self._proven_form = replace(self.findings, proven={}), outline.form
+        traces: Tracer | None
+        decision, findings, traces = self._planner.decide(batch, self.findings)
         if decision.needed and not nearest:
             error = refusal(decision, self._device.limit, self._device.limit_name)
             if self._entries:
                 error.add_note("This batch is larger than those before. Plan with the largest.")
             raise error
-        decision = nearest.decision if nearest and decision.needed else decision
+        if nearest and decision.needed:
+            decision, traces = nearest.decision, None
         self.findings = findings.requiring(decision.strategy.lasting)
+        if self._training.hosting:  # one backward pass and one update follow all of a step's calls
+            shared_kinds = (each for each in decision.strategy.kinds if not each.acts_on_passes)
+            self.findings = self.findings.requiring(decision.strategy.only(shared_kinds))
         self._entries = {
             number: entry
             for number, entry in self._entries.items()
             if all(gather(self.findings.allow(entry.decision.strategy)))
         }
-        entry = _Entry(shapes, size, decision, all(gather(decision.is_plain)))
+        entry = _Entry(outline, decision, all(gather(decision.is_plain)), traces)
         self._entries[next(self._numbers)] = entry
         return decision
+
+    def _extended(self, batch: Any, outline: _Outline) -> Decision | None:
+        """From the traces of a batch that was nearly as large. Other processes would not follow."""
+        found, rows = [], count_rows(batch)
+        for each in self._entries.values():
+            if each.tracer and each.batch.is_like(outline) and self._training.group.size == 1:
+                growth = each.batch.growth(outline, each.tracer.whole.rows)
+                if growth * max(1, rows / each.tracer.whole.rows) <= _MOST_GROWTH:
+                    found.append((growth, each.decision, each.tracer))
+        if not found:
+            return None
+        growth, decision, tracer = min(found, key=lambda each: each[0])
+        return self._planner.extend(decision, tracer.stretched(rows, growth), batch)
 
     def learn(self, findings: Findings) -> None:
         """Every batch is planned anew."""
@@ -90,6 +142,7 @@ class DecisionCache:
             len(training.param_groups()),
             training.has_gradient_hooks(),
             len(training.step_pre_hooks()),
+            training.hosting and training.hosting.accumulates,
         )
         self._workers = max(workers, len(multiprocessing.active_children()))
         return self._modes != before, self._workers > workers

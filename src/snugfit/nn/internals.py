@@ -1,19 +1,25 @@
 """Every use of PyTorch's private API. A new release of PyTorch should break only this file."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._guards import active_fake_mode
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = [
     "TorchDispatchMode",
@@ -21,7 +27,9 @@ __all__ = [
     "current_dispatch_mode",
     "is_functorch_wrapped_tensor",
     "tree_leaves",
+    "tree_map",
     "tree_map_only",
+    "unset_fake_temporarily",
 ]
 
 # Tensors
@@ -75,6 +83,21 @@ def schema(operator: Any) -> Any:
     return operator._schema
 
 
+def is_composite(operator: Any) -> bool:
+    """Whether it is only other operators, which its `decompose` calls."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return operator.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU")
+
+
+def decomposed(mode: TorchDispatchMode, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """From within the mode, which then sees the parts."""
+    _push_mode(mode)
+    try:
+        return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    finally:
+        _pop_mode()
+
+
 def allows_tf32() -> bool:
     """In products of matrices. The public getters fail once both of its two APIs have been used."""
     if hasattr(torch._C, "_get_fp32_precision_getter"):
@@ -109,7 +132,35 @@ def node_number(node: Any = None) -> int:
     return node._sequence_nr() if node else torch._C._autograd._get_sequence_nr()
 
 
+def push_for_this_node(mode: TorchDispatchMode) -> None:
+    """From a hook before a node. Autograd puts the thread's modes back when it has run that."""
+    if mode not in _get_current_dispatch_mode_stack():
+        _push_mode(mode)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node() -> Any:
+    """None outside a backward pass."""
+    return torch._C._current_autograd_node()
+
+
 # Modules, hooks and optimizers
+
+
+def call_of(module: nn.Module) -> Callable[..., Any]:
+    """What calling it runs: its hooks and its forward, or what `set_call` gave it."""
+    return module._compiled_call_impl or module._call_impl
+
+
+def set_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """As `Module.compile` does. A copy or a pickle of the module is without it."""
+    vars(module)["_compiled_call_impl"] = call
+    if call == module._call_impl:
+        del vars(module)["_compiled_call_impl"]
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from snugfit.memory.spill import cache_folder
 from snugfit.nn.devices.accelerator import Accelerator, placed
 from snugfit.nn.devices.cpu import Cpu
 from snugfit.nn.devices.device import Device
+from snugfit.nn.training.origins import is_quantised
 from snugfit.nn.training.training import Training
 from snugfit.runtime.files import PathLike
 
@@ -45,12 +46,21 @@ class Limits(NamedTuple):
                 f"The model is on {training.origin}, and device is {self.device}. "
                 "Leave the model on the CPU, or drop device."
             )
+        if self.device not in (None, training.origin) and any(
+            map(is_quantised, training.weights())
+        ):
+            raise InputError(
+                "Quantised weights cannot be moved. Load them on the GPU, and drop device."
+            )
         return dataclasses.replace(training, target=self.device) if self.device else training
 
     def device_for(self, training: Training) -> Device:
+        return self.device_at(training.device)
+
+    def device_at(self, place: torch.device) -> Device:
         ceiling = Limit.parse(self.memory).ceiling
-        if training.device.type != "cpu":
-            return Accelerator(training.device, self.device_memory, ceiling)
+        if place.type != "cpu":
+            return Accelerator(place, self.device_memory, ceiling)
         if self.device_memory != "auto":
             raise InputError(
                 "The model is on the CPU, so give memory_limit, not device_memory_limit. "

@@ -14,7 +14,7 @@ from snugfit.nn.search.decision import Decision
 from snugfit.nn.search.search import decide
 from snugfit.nn.techniques.micro_batches import MicroBatches
 from snugfit.nn.techniques.registry import TECHNIQUES
-from snugfit.nn.techniques.strategy import Kind, Strategy, Technique
+from snugfit.nn.techniques.strategy import BlockTechnique, Kind, Strategy, Technique
 from snugfit.nn.tracing.tracer import Tracer
 from snugfit.nn.training.batches import batch_bytes
 from snugfit.nn.training.trees import tensors_in
@@ -32,9 +32,13 @@ class Planner:
         self._runtime, self._left = runner.device.hardware.runtime_bytes, 1.0
         self._compiler = COMPILER_BYTES * runner.training.compile
 
-    def decide(self, batch: Any, findings: Findings) -> tuple[Decision, Findings]:
-        """Also returns the `findings`, with what trials have added to them."""
+    def decide(self, batch: Any, findings: Findings) -> tuple[Decision, Findings, Tracer]:
+        """Also returns the `findings`, with what trials have added to them, and the traces."""
         device, group, peak = self._device, self._training.group, self._device.peak()
+        if (
+            kept := self._runner.stashes.kept_bytes()
+        ) and 4 * kept > device.ceiling() - device.held():
+            self._runner.stashes.evict(kept)  # of earlier calls in this step
         tracer = Tracer(self._training, batch, device.place.type, self._check_tracing)
         workload, held, left = Workload.of(tracer), device.held(), self._left
 
@@ -77,7 +81,17 @@ class Planner:
         if needed:  # a next run starts without what the trials have loaded
             needed = max(needed + int((left - self._left) * self._runtime), for_trials)
             decision = decision._replace(needed=max(group.gather(self._advice(needed, held, peak))))
-        return decision, findings
+        return decision, findings, tracer.stretched()
+
+    def extend(self, earlier: Decision, tracer: Tracer, batch: Any) -> Decision | None:
+        """For a larger batch, with no trace and no trial: more of the same, if that will do."""
+        strategy, findings = earlier.strategy, earlier.findings
+        workload = earlier.workload._replace(trace=tracer.whole)
+        usable = {each for each in findings.evidence(strategy) if issubclass(each, BlockTechnique)}
+        unused = dict.fromkeys({*TECHNIQUES} - strategy.kinds - usable, "")
+        measure = functools.partial(self.budget, workload, batch, findings)
+        decision = decide(tracer, workload, findings.dropping(unused).requiring(strategy), measure)
+        return None if decision.needed else decision._replace(findings=findings)
 
     def try_all(self, tracer: Tracer, workload: Workload, batch: Any) -> Findings:
         """Trials of all that does more than move data, whether or not a search would choose it."""
@@ -85,6 +99,7 @@ class Planner:
         measure = functools.partial(self.budget, workload, batch, findings)
         most = self._device.ceiling()
         tried = [each for each in TECHNIQUES if each.acts_on_passes and not each.only_moves_data]
+        tried = [each for each in tried if each is MicroBatches or not each.splits_batch]
         fullest = Strategy().joined(*(x for kind in tried for x in kind.options(workload)[-1:]))
         fullest = fullest.joined(MicroBatches())
         for kinds in ({each for each in tried if not each.rewrites_pass}, set(tried)):

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from snugfit.errors import InputError
 from snugfit.memory.limits import Limit, LimitSetting
 from snugfit.nn.devices.device import Device
+from snugfit.nn.guard import STEP, Guard
 from snugfit.nn.limits import Limits
 from snugfit.nn.planner import Planner
 from snugfit.nn.running.runner import Runner
@@ -71,12 +72,15 @@ class Plan:
         self._runner = Runner(training, device)
         self._planner = Planner(self._runner)
         self._stepper = Stepper(self._runner, self._planner, findings or Findings())
-        self._is_closed = False
+        self._is_closed, self._guard = False, Guard(training.model, device, self._runner.stashes)
         try:
-            self._stepper.prepare(self._on_the_device(batch))
+            with self._guard.phase("planning", guards_calls=False):
+                self._stepper.prepare(self._on_the_device(batch))
         except BaseException:
             self._close(math.inf if device.held() > device.limit else self._room())
             raise
+        if not (training.compile or training.group.is_sharded or training.group.is_pipeline):
+            self._guard.install()
 
     @property
     def predicted_peak(self) -> int:
@@ -95,7 +99,8 @@ class Plan:
             return loss
 
         try:
-            loss = self._stepper.run(batch, step)
+            with self._guard.phase(STEP, guards_calls=False):
+                loss = self._stepper.run(batch, step)
         finally:
             self._runner.clear_gradients()
         self._planner.stepped()
@@ -128,4 +133,5 @@ class Plan:
 
     def _close(self, room: float) -> None:
         self._is_closed = True
+        self._guard.remove()
         self._runner.close(room)

@@ -1,7 +1,6 @@
 """A step under the decision for its batch. If it fails in time, it starts again under another."""
 
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,13 +16,15 @@ from snugfit.nn.costs.workload import Workload
 from snugfit.nn.decision_cache import DecisionCache
 from snugfit.nn.devices.tier import TierFullError
 from snugfit.nn.planner import Planner
-from snugfit.nn.running.accumulation import NewCallsError
+from snugfit.nn.running.accumulation import RECORDED, NewCallsError, UnevenError
 from snugfit.nn.running.execution import SharedError
 from snugfit.nn.running.runner import Runner
 from snugfit.nn.search.constraints import Findings
 from snugfit.nn.search.decision import Decision
 from snugfit.nn.techniques.registry import in_order
+from snugfit.nn.techniques.strategy import Kind
 from snugfit.nn.tracing.tracer import Tracer, in_a_line
+from snugfit.nn.training.batches import count_rows
 from snugfit.nn.training.snapshot import Snapshot
 from snugfit.nn.verification import Verifier
 
@@ -34,6 +35,7 @@ _FIRST_SHORTFALL, _MOST_SHORTFALL = 0.1, 0.5  # of a plan that ran out of memory
 
 class Stepper:
     decision: Decision  # for the latest batch
+    _before: Snapshot  # the step that is under way
 
     def __init__(self, runner: Runner, planner: Planner, findings: Findings) -> None:
         self._runner, self._training, self._device = runner, runner.training, runner.device
@@ -41,7 +43,7 @@ class Stepper:
 
     def run(self, batch: Any, work: Callable[[], Result]) -> Result:
         """Whatever a step that is given up has found is forgotten: the next may not meet it."""
-        peak, errors = self._device.peak(), list[str]()
+        errors = list[str]()
         self.decision = self._cache.for_batch(batch)
         known = self._cache.findings
         try:
@@ -52,19 +54,19 @@ class Stepper:
             if known is not self._cache.findings:
                 self._cache.learn(known)
             raise
-        if self._device.peak() > max(peak, self._device.limit) and results[0] is not None:
-            warnings.warn(
-                f"This step took {format_size(self._device.peak())}, over the limit of "
-                f"{format_size(self._device.limit)}. Something that the plan does not know of "
-                "holds memory, a size depends on the data, or this step does more than the one "
-                "that was planned. Plan with the step that takes the most, or with a lower limit.",
-                stacklevel=3,
-            )
         return results[0]
 
     def backward(self, batch: Any) -> Tensor:
         """For the `work` of a `run`."""
-        return self._runner.backward(batch, self._cache.findings.calls)
+        loss, execution = self._runner.backward(batch), self._runner.execution
+        is_split = self._training.group.size == 1 and count_rows(batch) > execution.most_rows
+        if is_split and len(self._before.changes()) > execution.rule.changes:
+            raise UnevenError(RECORDED)
+        return loss
+
+    def drop(self, kind: Kind, reason: str) -> None:
+        """For the steps to come."""
+        self._cache.learn(self._cache.findings.dropping({kind: reason}))
 
     def prepare(self, batch: Any) -> None:
         """Plan for it, and move the model to where that has it."""
@@ -96,8 +98,12 @@ class Stepper:
         try:
             with self._device.enforced(), self._training.group.running():
                 evidence = findings.evidence(strategy)
-                self._runner.settle(workload, prediction.trace, in_order(strategy), evidence)
+                run = self._runner.settle(workload, prediction.trace, in_order(strategy), evidence)
+                is_counted = not self._training.compile and self._training.group.size == 1
+                run.peak = self.decision.peak
+                run.known_calls = self._cache.findings.calls if is_counted else None
                 before = self._snapshot()
+                self._before = before
                 return [work()]
         except Exception as error:
             if self._runner.has_changed_weights or not self._may_be_the_plans(error):

@@ -19,7 +19,7 @@ import numpy as np
 
 from snugfit.memory.arrays import Array
 
-_NUMBERS_AT_ONCE = 2**18
+_NUMBERS_AT_ONCE, _SECONDS_TO_LOOK = 2**18, 0.2
 
 
 class Call(NamedTuple):
@@ -39,6 +39,7 @@ class _Mailbox:
         self.letters: dict[int, deque[bytes]] = defaultdict(deque)  # by sender
         self.error: BaseException | None = None
         self.running: asyncio.Future[Any] | None = None
+        self.worker: Any = None
 
     def fail(self, error: BaseException) -> None:
         with self.changed:
@@ -46,8 +47,11 @@ class _Mailbox:
             self.changed.notify_all()
 
     def wait_for(self, has_come: Callable[[], object]) -> None:
+        """A worker that has closed gets no letter and no abort, and its process may live on."""
         with self.changed:
-            self.changed.wait_for(lambda: self.error or has_come())
+            while not self.changed.wait_for(lambda: self.error or has_come(), _SECONDS_TO_LOOK):
+                if self.worker.status.name in ("closed", "failed"):
+                    self.fail(AbortedError())
         if self.error:
             raise self.error
 
@@ -63,6 +67,7 @@ class Peers:
     def __init__(self, worker: Any, call: Call, rank: int) -> None:
         self.worker, self.rank, self._call = worker, rank, call
         self._mailbox = _mailboxes[call.name, worker.address]
+        self._mailbox.worker = worker
         self._comms: dict[int, Any] = {}
         self._sending: Future[Any] | None = None
         children = range(2 * rank + 1, min(2 * rank + 3, len(call.addresses)))

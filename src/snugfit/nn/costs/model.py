@@ -57,7 +57,9 @@ def predict(workload: Workload, trace: Trace, techniques: Iterable[Priced] = ())
         peaks = likely, likely * _WORST_CACHE_GROWTH, True
     else:
         peaks = _resident_peaks(allocations, timeline.mmap_threshold)
-    return Prediction(trace, allocations, *peaks, timeline.seconds, timeline.offloaded_bytes)
+    return Prediction(
+        timeline.trace, allocations, *peaks, timeline.seconds, timeline.offloaded_bytes
+    )
 
 
 def _price_passes(timeline: Timeline) -> None:
@@ -69,7 +71,8 @@ def _price_passes(timeline: Timeline) -> None:
     timeline.hold(kinds, storages["born"], timeline.last_uses(), storages["size"])
     moments = np.flatnonzero(trace.operators["scratch"])
     timeline.hold(Category.WORKSPACE, moments, moments, trace.operators["scratch"][moments])
-    mapped = storages["size"][storages["size"] >= timeline.mmap_threshold].sum()
+    is_mapped = storages["size"] >= timeline.mmap_threshold
+    mapped = (storages["size"] * timeline.allocation_counts)[is_mapped].sum() * timeline.fault_share
     timeline.spend_each_pass(
         operator_seconds(trace, timeline.workload).sum() + mapped / timeline.hardware.fresh_bytes
     )
@@ -77,14 +80,12 @@ def _price_passes(timeline: Timeline) -> None:
 
 def _price_weights(timeline: Timeline) -> None:
     """With their gradients, state and update, as far as no technique has taken those over."""
-    trace, (training, _, hardware, use, sizes) = timeline.trace, timeline.workload
+    trace, (_, _, hardware, use, sizes) = timeline.trace, timeline.workload
     timeline.hold_always(Category.WEIGHTS, sizes[timeline.kept_weights])
     timeline.hold_always(Category.OPTIMIZER_STATE, use.state[timeline.kept_state])
     kept, updated = timeline.kept_gradients, timeline.is_updated
-    since = 0 if timeline.passes > 1 else trace.weights["ready"][kept] + 1
+    since = 0 if timeline.passes > 1 or timeline.accumulates else trace.weights["ready"][kept] + 1
     timeline.hold(Category.GRADIENTS, since, trace.end, sizes[kept])
-    if training.hosting and training.hosting.accumulates:
-        timeline.hold_always(Category.GRADIENTS, sizes[kept].sum())
     sparse = trace.sparse_bytes_per_row * timeline.workload.rows
     timeline.hold_always(Category.GRADIENTS, 2 * sparse)  # adding to one copies it
     timeline.hold(Category.WORKSPACE, trace.end, trace.end, _SPARSE_TEMPORARIES * sparse)

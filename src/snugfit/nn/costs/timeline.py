@@ -38,21 +38,32 @@ class Timeline:
         self.workload, self.hardware, self.trace = workload, workload.hardware, trace
         self.passes, self.seconds = -(-workload.rows // trace.rows), 0.0
         self.offloaded_bytes = 0.0
+        hosting = workload.training.hosting
+        self.accumulates = bool(hosting and hosting.accumulates)
         self.has_gradient = trace.weights["ready"] != NEVER
+        self.has_gradient |= trace.weights["trainable"] & self.accumulates  # from other calls
         self.is_updated = workload.optimizer.updated & self.has_gradient
         # What stays on the device: of the saves, and of each weight.
-        self.kept_saves = ~trace.saves["is_input"]
+        self.rewrite(trace)
         self.kept_weights = np.ones_like(self.is_updated)
         self.kept_gradients, self.kept_state = self.has_gradient.copy(), self.is_updated.copy()
         self.updated_here = self.is_updated.copy()  # or else by the host
         self.updated_whole = True
         self.recomputed = np.zeros(trace.calls.size, bool)
-        self.mmap_threshold = USUAL_THRESHOLD
-        self._entries: list[tuple[Array, ...]] = []
+        self.mmap_threshold, self.fault_share = USUAL_THRESHOLD, 1.0  # of what is mapped
+        self.operator_count = trace.end  # that a pass runs
+        self._entries: list[Array] = []
+
+    def rewrite(self, trace: Trace) -> None:
+        """Before any other entry is made."""
+        self.trace, self.allocation_counts = trace, trace.storages["count"].copy()
+        self.kept_saves = ~(trace.saves["is_input"] | trace.saves["is_product"])
 
     def hold(self, kind: Any, start: Any, end: Any, size: Any) -> None:
         """Each argument is one value or an array."""
-        self._entries.append(np.broadcast_arrays(*map(np.atleast_1d, (kind, start, end, size))))
+        entry = np.empty((4, np.broadcast(kind, start, end, size).size))
+        entry[0], entry[1], entry[2], entry[3] = kind, start, end, size
+        self._entries.append(entry)
 
     def hold_always(self, kind: Category, size: Any) -> None:
         self.hold(kind, 0, self.trace.end, size)
@@ -69,7 +80,8 @@ class Timeline:
         return np.array([block in blocks for block in self.trace.calls["block"].tolist()])
 
     def allocations(self) -> Allocations:
-        kinds, starts, ends, sizes = map(np.concatenate, zip(*self._entries, strict=True))
+        entries = np.concatenate(self._entries, axis=1)
+        (kinds, starts, ends), sizes = entries[:3].astype(int), entries[3]
         return Allocations(
             kinds, starts, np.maximum(ends, starts - 1), self.hardware.rounded(sizes)
         )

@@ -34,5 +34,8 @@ class Cpu(Device):
     def seems_over(self, size: int) -> bool:
         return meter.resident() > size
 
+    def can_spill(self) -> bool:
+        return True
+
     def held_by_others(self) -> int:
         return worker_bytes()

@@ -45,6 +45,10 @@ class Device(ABC):
         """A quick look at whether `held` may be above it, where no limit can be enforced."""
         return False
 
+    def can_spill(self) -> bool:
+        """Whether it can compute on a tensor that lies in the slower tier."""
+        return False
+
     def held_by_others(self) -> int:
         """What counts against the limit, beside what is `held`."""
         return 0

@@ -33,10 +33,10 @@ class Disk:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._adopted = weakref.WeakKeyDictionary[torch.UntypedStorage, Span]()  # their mappings
-        self._stashes: IO[bytes] | None = None
-        self._end = 0
-        self._stored = weakref.WeakSet[torch.UntypedStorage]()
-        self._sweeper: Sweeper | None = None
+        self._stashes: _File | None = None
+        self._ends: list[tuple[int, Callable[[], object]]] = []  # of each, and its weak reference
+        self._stored: set[weakref.ref[torch.UntypedStorage]] = set()
+        self._sweeper, self._depth = Sweeper(partial(_drop_all, self._stored)), 0
 
     def free_bytes(self) -> float:
         folder = self._folder.absolute()
@@ -53,7 +53,8 @@ class Disk:
             storage: Any = torch.UntypedStorage.from_file(
                 f"{system.OPEN_FILES}{file.fileno()}", True, like.nbytes
             )
-        self._stored.add(storage)
+        self._stored.add(weakref.ref(storage, self._stored.discard))
+        self._sweep_outside_steps()
         strides = torch.empty_like(like, device="meta").stride()
         return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, strides)
 
@@ -85,36 +86,36 @@ class Disk:
             pages.drop_unchanged(span.widened(_MAPPED_NEARBY, mapping))
 
     def stash(self, data: Tensor) -> Callable[[], Tensor]:
+        """The file is a stack, since writing over cached pages is several times faster."""
+        while self._ends and not self._ends[-1][1]():
+            self._ends.pop()
+        start = self._ends[-1][0] if self._ends else 0
         with self._naming_the_folder():
-            self._stashes = self._stashes or self._new_file()
-            write_at(self._stashes.fileno(), data.numpy().data, start := self._end)
-        self._end += data.numel()
-        return partial(_load, self._stashes, start, data.numel())
-
-    def forget_stashes(self) -> None:
-        self._end = 0  # writing over pages that are still cached is several times faster
+            self._stashes = self._stashes or _File(self._new_file())
+            write_at(self._stashes.number, data.numpy().data, start)
+        load = partial(_load, self._stashes, start, data.numel())
+        self._ends.append((start + data.numel(), weakref.ref(load)))
+        return load
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """Saving a checkpoint between steps would otherwise make all that is stored resident."""
-        self._stop_sweeping()
+        """Outside a step, a thread drops the pages that the user's code reads or writes."""
+        self._depth += 1
+        self._sweeper.pause()
         try:
             yield
         finally:
-            if stored := list(map(weakref.ref, self._stored)):
-                self._sweeper = Sweeper(partial(_drop_all, stored))
+            self._depth -= 1
+            self._sweep_outside_steps()
 
     def close(self) -> None:
-        self._stop_sweeping()
-        if self._stashes:
-            self._stashes.close()
-        self._stashes = None
+        """The file of stashes lasts as long as any of them, and what is stored is still swept."""
+        self._stashes, self._ends = None, []
         self._adopted.clear()
 
-    def _stop_sweeping(self) -> None:
-        if self._sweeper:
-            self._sweeper.stop()
-        self._sweeper = None
+    def _sweep_outside_steps(self) -> None:
+        if self._stored and not self._depth:
+            self._sweeper.resume()
 
     def _new_file(self) -> IO[bytes]:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -131,22 +132,29 @@ class Disk:
             ) from error
 
 
-def _drop_all(stored: list[weakref.ref[torch.UntypedStorage]]) -> bool:
-    alive = [storage for each in stored if (storage := each()) is not None]
-    for storage in alive:
-        if storage.filename:  # still a mapping of its file
+class _File:
+    """It is closed when nothing refers to it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.number = file.fileno()
+        weakref.finalize(self, file.close)
+
+
+def _drop_all(stored: set[weakref.ref[torch.UntypedStorage]]) -> bool:
+    for each in stored.copy():
+        if (storage := each()) is not None and storage.filename:  # still a mapping of its file
             pages.drop(_whole(storage))
-    return bool(alive)
+    return bool(stored)
 
 
 def _whole(storage: torch.UntypedStorage) -> Span:
     return Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
 
-def _load(file: IO[bytes], start: int, size: int) -> Tensor:
+def _load(file: _File, start: int, size: int) -> Tensor:
     if ahead := min(start, _READ_AHEAD):
-        system.will_read(file.fileno(), start - ahead, ahead)
+        system.will_read(file.number, start - ahead, ahead)
     data = torch.empty(size, dtype=torch.uint8)
     for at in range(0, size, _READ_AHEAD):
-        os.preadv(file.fileno(), [data.numpy()[at : at + _READ_AHEAD].data], start + at)
+        os.preadv(file.number, [data.numpy()[at : at + _READ_AHEAD].data], start + at)
     return data

@@ -1,5 +1,6 @@
 """Host memory as the slower tier of an accelerator. It is pinned for CUDA."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -19,7 +20,7 @@ class Host:
         self._device, self._pins, self._limit = device, device.type == "cuda", limit
         self._module = torch.get_device_module(device)
         self._stream = self._module.Stream(device)
-        self._last: _Stash | None = None
+        self._last: Callable[[], _Stash | None] = lambda: None
 
     def free_bytes(self) -> float:
         internals.empty_pinned_cache()
@@ -53,8 +54,9 @@ class Host:
         pass
 
     def stash(self, data: Tensor) -> Callable[[], Tensor]:
-        self._last = _Stash(self, self.empty_like(data).copy_(data, non_blocking=True), self._last)
-        return self._last.load
+        stash = _Stash(self, self.empty_like(data).copy_(data, non_blocking=True), self._last)
+        self._last = weakref.ref(stash)
+        return stash.load
 
     def prefetch(self, stored: Tensor) -> Tensor:
         """On a stream of its own, beside the computation. Call `await_prefetch` before any use."""
@@ -66,23 +68,17 @@ class Host:
     def await_prefetch(self) -> None:
         self._module.current_stream(self._device).wait_stream(self._stream)
 
-    def forget_stashes(self) -> None:
-        self.await_prefetch()
-        while self._last:  # one by one, as freeing a long chain would recurse
-            self._last.before, self._last = None, self._last.before
-
     @contextmanager
     def in_step(self) -> Iterator[None]:
         yield
 
     def close(self) -> None:
-        self.forget_stashes()
         self._module.synchronize(self._device)
         internals.empty_pinned_cache()
 
 
 class _Stash:
-    def __init__(self, host: Host, copy: Tensor, before: "_Stash | None") -> None:
+    def __init__(self, host: Host, copy: Tensor, before: Callable[[], "_Stash | None"]) -> None:
         self._host, self.copy, self.before = host, copy, before
         self.arriving: Tensor | None = None
         self.was_loaded = False
@@ -91,6 +87,10 @@ class _Stash:
         data = self._host.prefetch(self.copy) if self.arriving is None else self.arriving
         self.arriving, self.was_loaded = None, True
         self._host.await_prefetch()
-        if (ahead := self.before) and not ahead.was_loaded and ahead.arriving is None:
+        if (ahead := self.before()) and not ahead.was_loaded and ahead.arriving is None:
             ahead.arriving = self._host.prefetch(ahead.copy)
         return data
+
+    def __del__(self) -> None:
+        if self.arriving is not None:  # its memory must not be handed out while it is written
+            self._host.await_prefetch()

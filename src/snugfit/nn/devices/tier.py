@@ -20,7 +20,7 @@ class TierFullError(Exception):
 
 
 class Tier(Protocol):
-    """Weights, gradients and optimizer state are stored. Activations are stashed, for one pass."""
+    """Weights, gradients and optimizer state are stored. Activations are stashed."""
 
     def free_bytes(self) -> float: ...
 
@@ -48,9 +48,7 @@ class Tier(Protocol):
         """It is no longer in use."""
 
     def stash(self, data: Tensor) -> Callable[[], Tensor]:
-        """`data` is bytes, and the result loads them. They are needed in the reverse order."""
-
-    def forget_stashes(self) -> None: ...
+        """`data` is bytes, and the result keeps and loads them. The last is needed first."""
 
     def in_step(self) -> AbstractContextManager[None]:
         """Between steps, the user's code may read whatever is stored."""

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from snugfit.errors import InputError
 from snugfit.nn.devices.device import Device
 from snugfit.nn.search.constraints import Findings
-from snugfit.nn.training.hugging_face import without_decoding_cache
+from snugfit.nn.training.hugging_face import as_planned
 from snugfit.nn.training.training import Training
 
 
@@ -43,7 +43,7 @@ def in_a_group(
         )
     if is_replica or (is_sharded and parallel != "fsdp"):
         raise InputError("The model is parallel already. Drop `parallel`, or pass the plain model.")
-    with without_decoding_cache(model):
+    with as_planned(training):
         if parallel == "fsdp":
             return shards.as_shard(
                 training if is_sharded else shards.sharded(training, batch)

@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from snugfit.nn.running.execution import SharedError
-from snugfit.nn.tracing.gradients import custom_nodes
 from snugfit.nn.tracing.loss_terms import form_of, is_empty_ratio, terms_of
 from snugfit.nn.tracing.substitutes import other_generators
 from snugfit.nn.training.batches import split
+from snugfit.nn.training.graph import custom_nodes
 from snugfit.nn.training.origins import is_frameworks
 from snugfit.nn.training.processes import Passes
 
 HOOKED = "a hook on a gradient would see each part's, and not the whole batch's"
+RECORDED = "the model or the loss function counts its calls, or keeps a result of each"
 
 
 class Rule(NamedTuple):
@@ -29,6 +30,7 @@ class Rule(NamedTuple):
     form: object
     functions: frozenset[str] | None = None  # with a backward pass of their own. None: any
     calls: tuple[tuple[str, int], ...] = ()  # the most of each function, in a forward pass
+    changes: int = sys.maxsize  # to the user's state, as `Snapshot.changes` counts them
 
 
 class UnevenError(SharedError):
@@ -71,7 +73,7 @@ class Weigher:
         self.scales: list[float] | None = None  # of the loss's terms, once a part has counted
 
     def weight(self, loss: Tensor) -> float:
-        terms, (is_mean, form, functions, _) = terms_of(loss), self._rule
+        terms, (is_mean, form, functions, *_) = terms_of(loss), self._rule
         counts = [term.divisor for term in terms if term.divisor is not None]
         if form_of(terms) != form or (is_mean and not counts):
             raise UnevenError("the terms of the loss have changed")

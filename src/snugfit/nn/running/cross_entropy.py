@@ -52,14 +52,16 @@ class _Labels(NamedTuple):
     counted: Tensor
     spread: Tensor | None
 
+    def loss(self, rows: slice, log_p: Tensor) -> Tensor:
+        """-Σ q log p."""
+        loss = -(self.own[rows] * log_p.gather(1, self.classes[rows])).sum()
+        return loss if self.spread is None else loss - self.counted[rows] @ (log_p @ self.spread)
+
     def loss_and_slopes(self, rows: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """-Σ q log p, and p Σ q - q."""
+        """The slopes are p Σ q - q."""
         classes, own, counted = self.classes[rows], self.own[rows], self.counted[rows]
-        log_p = logits.log_softmax(1, dtype=own.dtype)
-        loss, mass = -(own * log_p.gather(1, classes)).sum(), own
-        if self.spread is not None:
-            loss -= counted @ (log_p @ self.spread)
-            mass = own + counted[:, None] * self.spread.sum()
+        loss = self.loss(rows, log_p := logits.log_softmax(1, dtype=own.dtype))
+        mass = own if self.spread is None else own + counted[:, None] * self.spread.sum()
         slopes = log_p.exp_().mul_(mass).scatter_add_(1, classes, -own)
         return loss, slopes if self.spread is None else slopes.addr_(counted, self.spread, alpha=-1)
 
@@ -75,6 +77,7 @@ class _Chunked(torch.autograd.Function):
     ) -> Tensor:
         kind, exact = hidden.device.type, labels.own.dtype
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+        context.inputs, context.labels, context.dtype = (hidden, weight, bias), labels, dtype
         of_hidden, of_weight, of_bias = context.gradients = [
             torch.zeros_like(each, dtype=exact) if each is not None and wanted else None
             for each, wanted in zip((hidden, weight, bias), context.needs_input_grad, strict=False)
@@ -101,6 +104,23 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        if context.gradients is None or torch.is_grad_enabled():  # a second pass, or a second order
+            return *_by_autograd(context, scale), None
         gradients, context.gradients = context.gradients, None
         scale = scale.nan_to_num(torch.nan, 0, 0)  # a mean of no rows has zero gradients
         return *(each if each is None else each.mul_(scale) for each in gradients), None
+
+
+def _by_autograd(context: Any, scale: Tensor) -> list[Tensor | None]:
+    """With the whole logits."""
+    inputs, labels, is_higher = context.inputs, context.labels, torch.is_grad_enabled()
+    wanted = [
+        x for x, is_wanted in zip(inputs, context.needs_input_grad, strict=False) if is_wanted
+    ]
+    with torch.enable_grad():
+        # Views, so that a tied weight gets only this layer's part.
+        own = {each: each.view_as(each) for each in wanted}
+        cast: Any = [x if x is None else own.get(x, x).to(context.dtype) for x in inputs]
+        total = labels.loss(slice(None), F.linear(*cast).log_softmax(1, dtype=labels.own.dtype))
+    found = torch.autograd.grad(total, list(own.values()), scale, create_graph=is_higher)
+    return list(map(dict(zip(own, found, strict=True)).get, inputs))

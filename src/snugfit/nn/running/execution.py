@@ -1,22 +1,25 @@
 """A strategy made ready to run. It starts as the plain step, and each technique adds to it."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
 from snugfit.nn.costs.workload import Workload
-from snugfit.nn.devices.device import Device
 from snugfit.nn.running.gradients import Gradient, Gradients
+from snugfit.nn.running.lazy_logits import Logits
 from snugfit.nn.running.saved_tensors import Claim, first_of, saving_by
+from snugfit.nn.running.stashes import Stashes
 from snugfit.nn.tracing.trace import Trace
-from snugfit.nn.training.hugging_face import without_decoding_cache
+from snugfit.nn.training.hugging_face import as_planned
 from snugfit.nn.training.processes import Passes
 
 Evidence = Mapping[Any, Any]  # what the trial of each kind of technique has found
+Context = Callable[[], AbstractContextManager[object]]
 
 
 class SharedError(Exception):
@@ -31,18 +34,24 @@ class Applied(Protocol):
 
 class Execution:
     def __init__(
-        self, workload: Workload, trace: Trace, device: Device, evidence: Evidence
+        self, workload: Workload, trace: Trace, stashes: Stashes, logits: Logits, evidence: Evidence
     ) -> None:
         """`trace` is of a pass under the strategy."""
-        self.trace = trace
+        self.trace, self.stashes, self.logits, device = trace, stashes, logits, stashes.device
         self.workload, self.training, self.device = workload, workload.training, device
         self.evidence, self.gradients = evidence, Gradients(self.training, device.tier)
         self.lasting = ExitStack()  # until another strategy takes over
         self.lasting.callback(self.gradients.close)
         self.offloaded_weights: set[Tensor] = set()
         self.offloaded_state: set[Tensor] = set()  # the weights whose optimizer state is
-        self.around_step: list[Callable[[], AbstractContextManager[object]]] = []
-        self.around_forward: list[Callable[[Any], AbstractContextManager[object]]] = []
+        self.around_step: list[Context] = []
+        self.around_forward: list[Context] = []
+        self.around_update: list[Context] = []
+        self.around_replay: list[Context] = []  # of a module, in the backward pass
+        self.before_backward: list[Callable[[list[Tensor]], None]] = []  # that a loop will make
+        self.peak = device.limit  # as predicted
+        self.known_calls: Counter[str] | None = None  # beyond a trial's. None: any may be made
+        self.checkpointed = frozenset[int]()  # blocks
         self.claims: list[Claim] = []  # on the tensors that autograd saves
         self.most_rows, self.rule = sys.maxsize, None
         self.update_weight: Callable[[Tensor, dict[str, Any], Gradient], None] | None = None
@@ -57,22 +66,36 @@ class Execution:
     @contextmanager
     def passes(self, batch: Any, backward: Callable[[Tensor], None]) -> Iterator[Passes]:
         """The techniques are applied for this block, which makes the passes."""
-        self.failure = None
-        with _no_graph_left_behind(self.device.place), ExitStack() as stack:
-            stack.enter_context(without_decoding_cache(self.training.model))
-            for each in self.around_step:
-                stack.enter_context(each())
+        with _no_graph_left_behind(self.device.place), self.step():
             yield Passes(
                 batch, self.most_rows, self.rule, self._loss, backward, self.gradients.scale
             )
 
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self.failure = None
+        with as_planned(self.training), entered(self.around_step):
+            yield
+
+    @contextmanager
+    def forward(self, batch: Any) -> Iterator[None]:
+        """Within a `step`. The backward pass may come after both have ended."""
+        self.stashes.leave_alone(self.training, batch)
+        hooks = saving_by(first_of(self.claims)) if self.claims else nullcontext()
+        with entered(self.around_forward), hooks:
+            yield
+
     def _loss(self, batch: Any) -> Tensor:
-        with ExitStack() as stack:
-            for each in self.around_forward:
-                stack.enter_context(each(batch))
-            if self.claims:
-                stack.enter_context(saving_by(first_of(self.claims)))
+        with self.forward(batch):
             return self.training.loss(batch)
+
+
+@contextmanager
+def entered(contexts: Iterable[Context]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for each in contexts:
+            stack.enter_context(each())
+        yield
 
 
 @contextmanager

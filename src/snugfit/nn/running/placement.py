@@ -23,7 +23,7 @@ class Placement:
     def __init__(self, training: Training, device: Device) -> None:
         self._training, self._device, self._tier = training, device, device.tier
         self._weights: set[Tensor] = set()  # that are offloaded
-        self._state: set[Tensor] = set()  # the weights whose state is
+        self._state = set(training.weights())  # whose state is, or would be if it were loaded now
         self._loading: dict[Tensor, dict[str, Tensor]] = {}
         self._is_moved = training.is_moved and not training.group.is_sharded
         self._hooks, optimizer, self._depth = ExitStack(), training.optimizer, 0
@@ -55,7 +55,7 @@ class Placement:
             if not self._belongs_in_the_tier(weight, own[name]):
                 own[name] = self._brought(own[name], weight.device)
 
-    def close(self, room: float) -> None:
+    def close(self, room: float, *, keeps_state: bool) -> None:
         """Back to where the model was, as far as the device has `room`.
 
         What is left in the tier is a valid tensor. Unless all the weights return to an
@@ -74,6 +74,7 @@ class Placement:
                 room -= weight.nbytes
                 self._bring(weight, place)
         self._move_buffers(place)
+        room = -1 if keeps_state else room
         for weight, own, name in self._entries():
             if self._tier.holds(each := own[name]) and (room := room - each.nbytes) < 0:
                 own[name] = self._brought(each, each.device) if is_accelerator else each
@@ -124,6 +125,8 @@ class Placement:
                 if self._belongs_in_the_tier(weights[number], each):
                     self._loading.setdefault(weights[number], {})[name] = each
                     state[number][name] = torch.empty(0)
+                elif isinstance(each, Tensor) and each.nbytes < LEAST_BYTES:
+                    state[number][name] = each.clone()  # or it would keep a mapped file
         return saved | {"state": state}
 
     def _after_load(self, optimizer: Optimizer) -> None:

@@ -1,6 +1,5 @@
 """Running a step under one strategy after another. The passes and the update are separate calls."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,12 +13,13 @@ from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.device import Device
 from snugfit.nn.devices.tier import SLICE_BYTES
 from snugfit.nn.running.accumulation import accumulate
-from snugfit.nn.running.execution import Applied, Evidence, Execution
+from snugfit.nn.running.execution import Applied, Evidence, Execution, entered
 from snugfit.nn.running.fusion import Fusion
+from snugfit.nn.running.lazy_logits import Logits
 from snugfit.nn.running.loss_scaling import LossScale
 from snugfit.nn.running.placement import Placement
+from snugfit.nn.running.stashes import Stashes
 from snugfit.nn.tracing.trace import Trace
-from snugfit.nn.training.batches import count_rows
 from snugfit.nn.training.training import Training
 from snugfit.nn.training.trees import tensors_in
 
@@ -31,14 +31,13 @@ class Runner:
 
     execution: Execution
 
-    def __init__(self, training: Training, device: Device) -> None:
+    def __init__(self, training: Training, device: Device, stashes: Stashes | None = None) -> None:
         self.training, self.device = training, device
         self._fusion, self._placement = Fusion(training), Placement(training, device)
-        scales = training.precision == "float16" and not training.hosting
-        self._scale = LossScale() if scales else None
+        self._scale = LossScale() if training.precision == "float16" else None
+        self.stashes, self.logits = stashes or Stashes(device), Logits()
         self._settled: tuple[object, ...] = ()
         self.has_changed_weights = False  # since `begin_step`
-        self.is_splitting = False
 
     def settle(
         self, workload: Workload, trace: Trace, techniques: Sequence[Applied], evidence: Evidence
@@ -46,9 +45,11 @@ class Runner:
         """Make ready for steps with these techniques, which come in the order of applying."""
         if (key := (trace, *techniques)) != self._settled:
             self._unsettle()
-            self.execution = execution = Execution(workload, trace, self.device, evidence)
+            execution = Execution(workload, trace, self.stashes, self.logits, evidence)
+            self.execution = execution
             for each in techniques:
                 each.apply(execution)
+            execution.claims += [self.stashes.keep] * bool(self.training.hosting)
             self._placement.arrange(execution.offloaded_weights, execution.offloaded_state)
             self._settled = key
         return self.execution
@@ -56,23 +57,21 @@ class Runner:
     def begin_step(self) -> None:
         self.has_changed_weights = False
 
-    def backward(self, batch: Any, known_calls: Counter[str]) -> Tensor:
+    def backward(self, batch: Any) -> Tensor:
         """From clean gradients to the batch's."""
-        training, hosting = self.training, self.training.hosting
-        factor = hosting.loss_factor() if hosting else self._scale.factor if self._scale else 1
+        training, factor = self.training, self._scale.factor if self._scale else 1
 
         def backward(loss: Tensor) -> None:
             (loss if factor == 1 else loss * factor).backward()
 
         self.execution.gradients.clear()
         with (
-            self._noting_a_split(batch),
             self._noting_hooks_that_update(),
             self._fusion.applied(),
             self.execution.passes(batch, backward) as passes,
         ):
             if training.group.size == 1:
-                return accumulate(passes, None if training.compile else known_calls)
+                return accumulate(passes, self.execution.known_calls)
             loss = training.group.make(passes)
         for failure in filter(None, training.group.gather(self.execution.failure)):
             raise failure
@@ -98,23 +97,26 @@ class Runner:
         execution = self.execution
         if execution.offloaded_weights:
             self.device.synchronize()  # the host is about to change what the device reads
-        for weight, group in self.training.param_groups().items():
-            if execution.update_weight and (gradient := execution.gradients.take(weight)):
-                execution.update_weight(weight, group, gradient)
+        with entered(execution.around_update if execution.update_weight else ()):
+            for weight, group in self.training.param_groups().items():
+                if execution.update_weight and (gradient := execution.gradients.take(weight)):
+                    execution.update_weight(weight, group, gradient)
         if execution.offloaded_state:
             self.device.synchronize()
 
     def clear_gradients(self) -> None:
-        with self.training.group.running():
-            self.execution.gradients.clear()
+        """Those of another's loop are its own."""
+        if not self.training.hosting:
+            with self.training.group.running():
+                self.execution.gradients.clear()
 
     def stored_gradients(self) -> list[Tensor]:
         return self.execution.gradients.buffers if self._settled else []
 
-    def close(self, room: float) -> None:
+    def close(self, room: float, *, keeps_state: bool = False) -> None:
         """What is offloaded comes back, as far as the device has `room`."""
         self._unsettle()
-        self._placement.close(room)
+        self._placement.close(room, keeps_state=keeps_state)
         self.device.tier.close()
 
     def _unsettle(self) -> None:
@@ -137,14 +139,6 @@ class Runner:
         if execution.update_weight:
             temporaries = np.sort(sizes[is_here])[-1:].clip(max=SLICE_BYTES).repeat(_SLICES_AT_ONCE)
         self.device.reserve(filter(None, [*use.state[is_new & ~is_away], *temporaries]))
-
-    @contextmanager
-    def _noting_a_split(self, batch: Any) -> Iterator[None]:
-        self.is_splitting = count_rows(batch) > self.execution.most_rows
-        try:
-            yield
-        finally:
-            self.is_splitting = False
 
     @contextmanager
     def _noting_changes(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +18,9 @@ from snugfit.nn.running.fixed_draws import fixed_draws
 from snugfit.nn.running.gradients import Gradient
 from snugfit.nn.running.runner import Runner
 from snugfit.nn.running.saved_tensors import Unpack
-from snugfit.nn.tracing.gradients import gradients_set_aside, leaves_of
 from snugfit.nn.tracing.trace import Trace
 from snugfit.nn.tracing.writes import WriteLog
-from snugfit.nn.training.blocks import wrapped_forward
+from snugfit.nn.training.graph import gradients_set_aside, leaves_of
 from snugfit.nn.training.processes import Passes
 from snugfit.nn.training.snapshot import Snapshot, preserved
 
@@ -106,8 +105,16 @@ class Trial:
         return Outcome(loss, found)
 
     def backward(self, loss: Tensor) -> None:
-        with gradients_set_aside(leaves_of(loss) - set(self.training.weights())):
-            loss.backward()
+        weights, leaves = set(self.training.weights()), leaves_of(loss)
+        if not self.training.hosting:
+            with gradients_set_aside(leaves - weights):
+                loss.backward()
+            return
+        # The loop's DistributedDataParallel would take a backward pass for one of its own.
+        with internals.as_plain_tensors():
+            found = torch.autograd.grad(loss, ordered := list(leaves), allow_unused=True)
+            for leaf, gradient in zip(ordered, found, strict=True):
+                leaf.grad = gradient if leaf in weights else leaf.grad
 
     @contextmanager
     def passes(
@@ -132,8 +139,9 @@ class Trial:
             stack.enter_context(gradients_set_aside(training.weights()))
             stack.callback(execution.gradients.clear)
             log = stack.enter_context(WriteLog().undone())
-            for block in training.blocks.values():  # which may run again in the backward pass
-                stack.enter_context(wrapped_forward(block, self._without_chance))
+            execution.known_calls, execution.peak = None, self._limit - device.hardware.margin
+            execution.around_replay.append(self._without_chance)
+            stack.callback(execution.around_replay.clear)
             if not keeps_activations:
                 execution.claims.insert(0, _only_numbers)
                 stack.callback(execution.claims.remove, _only_numbers)
@@ -141,16 +149,13 @@ class Trial:
 
             def loss_of(part: Any) -> Tensor:
                 # FSDP2 writes to memory that it then frees.
-                with nullcontext() if training.group.is_sharded else log:
-                    return self._without_chance(passes.loss_of, part)
+                with nullcontext() if training.group.is_sharded else log, self._without_chance():
+                    return passes.loss_of(part)
 
             yield passes._replace(loss_of=loss_of), before
 
-    def _without_chance(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._fixes_draws:
-            return function(*args, **kwargs)
-        with fixed_draws(self.draws):
-            return function(*args, **kwargs)
+    def _without_chance(self) -> AbstractContextManager[None]:
+        return fixed_draws(self.draws) if self._fixes_draws else nullcontext()
 
 
 def _only_numbers(tensor: Tensor) -> Unpack:

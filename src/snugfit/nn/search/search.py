@@ -1,19 +1,24 @@
 """The fastest strategy that fits a budget, and the smallest of all."""
 
 import bisect
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from snugfit.nn.costs.model import Prediction, predict
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.search.constraints import Budget, Findings
 from snugfit.nn.search.decision import Decision
+from snugfit.nn.techniques.micro_batches import MicroBatches
 from snugfit.nn.techniques.registry import TECHNIQUES, in_order
 from snugfit.nn.techniques.strategy import BlockTechnique, Strategy
 from snugfit.nn.tracing.tracer import Tracer
 
 _MOST_DOUBT = 0.07  # of the peak: a looser heap is faster, but its size is less certain
+_MOST_KEPT = 16  # predictions, whose tables take memory
 _MOST_GUESSES = 2  # from scaled traces, that are each confirmed by a trace of their own
 
 Candidate = tuple[Strategy, Prediction]
@@ -25,7 +30,7 @@ def decide(
     """If no strategy fits, the decision has the smallest, and the limit that this needs."""
     plain, required, guesses = predict(workload, tracer.whole), findings.required, 0
     may_be_plain = required.rows(workload.rows) == workload.rows
-    may_be_plain &= all(each.splits_batch for each in required.techniques)
+    may_be_plain &= required.kinds <= {MicroBatches}
     may_be_plain &= not workload.training.group.is_pipeline  # which is faster in more parts
     while True:
         budget = measure()  # anew, since tracing takes memory
@@ -47,62 +52,143 @@ class Search:
         self, tracer: Tracer, workload: Workload, findings: Findings, budget: Budget
     ) -> None:
         self._tracer, self._workload, self._budget = tracer, workload, budget
-        self._required = findings.required
+        self._required, self._recent = findings.required, dict[Strategy, Prediction]()
         kinds = [k for k in TECHNIQUES if k not in findings.dropped and k.options(workload)]
         self._by_block = [each for each in kinds if issubclass(each, BlockTechnique)]
         self._others = [each for each in kinds if not issubclass(each, BlockTechnique)]
 
     def fastest(self, *, may_guess: bool = True) -> Candidate | None:
-        best, seconds, budget = None, math.inf, self._budget
-
-        def fits(strategy: Strategy) -> bool:
-            return budget.fits(self.predict(strategy))
-
-        for frame, bare in sorted(self._combinations(), key=lambda each: each[1].seconds):
-            if bare.seconds >= seconds or (bare.trace.is_scaled and not may_guess):
+        """Each way to split is tried with the frames in the order of their time without a split."""
+        best, seconds = None, math.inf
+        frames = sorted(self._frames, key=lambda each: self._frames[each][0])
+        extras = [self._frames[each][0] - self._frames[frames[0]][0] for each in frames]
+        starts = [(self._least_seconds(split, frames), split) for split in self._splits]
+        for start, split in sorted(starts, key=lambda each: each[0]):
+            if start >= seconds:
+                break
+            if not any(self._fits(top) for top in self._tops(split, self._smallest_frames)):
                 continue
-            for ladder in [[frame]] if budget.fits(bare) else self._ladders(frame, bare):
-                if fits(ladder[-1]):
-                    found = self.predict(strategy := ladder[bisect.bisect(ladder, False, key=fits)])
-                    doubt = (found.worst - found.likely) / (budget.base + found.likely)
-                    is_certain = found.is_certain or doubt <= _MOST_DOUBT
-                    if found.seconds < seconds and is_certain and budget.can_offload(found):
+            for extra, frame in zip(extras, frames, strict=True):
+                if start + extra >= seconds:
+                    break
+                for strategy, found in self._fitting(frame.joined(*split.techniques), seconds):
+                    if found.seconds < seconds and (may_guess or not found.trace.is_scaled):
                         best, seconds = (strategy, found), found.seconds
         return best
 
     def smallest(self) -> Candidate:
-        bare = list(self._combinations())
-        ends = min(each.trace.rows for _, each in bare), self._workload.rows
-        bare = [each for each in bare if each[1].trace.rows in ends and each[1].is_certain] or bare
-        tops = {ladder[-1]: None for each in bare for ladder in self._ladders(*each)}
-        found = bare + [(each, self.predict(each)) for each in tops]
-        possible = [each for each in found if self._budget.can_offload(each[1])] or bare
-        return min(possible, key=lambda each: (each[1].worst, each[1].seconds))
+        fewest = min(each.rows(self._workload.rows) for each in self._splits)
+        ends = [
+            x for x in self._splits if x.rows(self._workload.rows) in (fewest, self._workload.rows)
+        ]
+        bare = [x.joined(*split.techniques) for split in ends for x in self._smallest_frames]
+        bare = list(filter(self._is_possible, bare)) or [self._required]
+        tops = [ladder[-1] for each in bare for ladder in self._ladders(each)]
+        possible = [x for x in bare + tops if self._budget.can_offload(self.predict(x))] or bare
+        found = ((each, self.predict(each)) for each in possible)
+        return min(found, key=lambda each: (each[1].worst, each[1].seconds))
 
     def predict(self, strategy: Strategy) -> Prediction:
-        trace = self._tracer.at(strategy.rows(self._workload.rows), strategy.rewrites)
-        assert trace is not None
-        return predict(self._workload, trace, in_order(strategy))
+        if strategy not in self._recent:
+            trace = self._tracer.at(strategy.rows(self._workload.rows), strategy.rewrites)
+            assert trace is not None
+            self._recent[strategy] = predict(self._workload, trace, in_order(strategy))
+            if len(self._recent) > _MOST_KEPT:
+                del self._recent[next(iter(self._recent))]
+        return self._recent[strategy]
 
-    def _combinations(self) -> Iterator[Candidate]:
+    @functools.cached_property
+    def _frames(self) -> dict[Strategy, tuple[float, bool]]:
+        """The combinations of what neither splits the batch nor is chosen by block.
+
+        Each has its time, and whether the slower tier has room for it.
+        """
+        kinds = (kind for kind in self._others if not kind.splits_batch)
+        options = itertools.product(*([None, *kind.options(self._workload)] for kind in kinds))
+        found = dict.fromkeys(self._required.joined(*filter(None, each)) for each in options)
+        frames = list(filter(self._is_possible, found)) or [self._required]
+        predictions = zip(frames, map(self.predict, frames), strict=True)
+        return {x: (each.seconds, self._budget.can_offload(each)) for x, each in predictions}
+
+    @functools.cached_property
+    def _splits(self) -> list[Strategy]:
+        """One rules out the others."""
+        options = (x for k in self._others if k.splits_batch for x in k.options(self._workload))
+        found = dict.fromkeys(map(self._required.joined, options))
+        return [self._required, *filter(self._is_possible, found)]
+
+    @functools.cached_property
+    def _smallest_frames(self) -> list[Strategy]:
+        """Those that the slower tier has room for, and that no other such frame goes beyond."""
+        frames = [each for each, (_, has_room) in self._frames.items() if has_room]
+        found = [
+            each
+            for each in frames
+            if not any(
+                x != each and x.rewrites == each.rewrites and x.joined(*each.techniques) == x
+                for x in frames
+            )
+        ]
+        return found or [self._required]
+
+    def _is_possible(self, strategy: Strategy) -> bool:
         workload = self._workload
-        options = ([None, *kind.options(workload)] for kind in self._others)
-        found = (self._required.joined(*filter(None, x)) for x in itertools.product(*options))
-        for strategy in dict.fromkeys(found):
-            is_whole = all(each.suits(strategy, workload) for each in strategy.techniques)
-            if is_whole and self._tracer.at(strategy.rows(workload.rows), strategy.rewrites):
-                yield strategy, self.predict(strategy)
+        is_whole = all(each.suits(strategy, workload) for each in strategy.techniques)
+        return is_whole and bool(self._tracer.at(strategy.rows(workload.rows), strategy.rewrites))
 
-    def _ladders(self, frame: Strategy, bare: Prediction) -> Iterator[list[Strategy]]:
-        """Strategies that each take one more block: by price, and technique after technique."""
+    def _fits(self, strategy: Strategy) -> bool:
+        return self._budget.fits(self.predict(strategy))
+
+    def _least_seconds(self, split: Strategy, frames: list[Strategy]) -> float:
+        joined = (each.joined(*split.techniques) for each in frames)
+        return next((self.predict(x).seconds for x in joined if self._is_possible(x)), math.inf)
+
+    def _tops(self, split: Strategy, frames: list[Strategy]) -> Iterator[Strategy]:
+        for frame in filter(self._is_possible, (x.joined(*split.techniques) for x in frames)):
+            yield frame
+            yield from (ladder[-1] for ladder in self._ladders(frame))
+
+    def _fitting(self, frame: Strategy, seconds: float) -> Iterator[Candidate]:
+        """The frame with as few blocks as will do, of each ladder. None of them may take longer."""
+        if not self._is_possible(frame) or (bare := self.predict(frame)).seconds >= seconds:
+            return
+        budget = self._budget
+        if (
+            bare.allocations.totals()[-1] + budget.base > budget.ceiling
+        ):  # no block helps the update
+            return
+        for ladder in [[frame]] if self._fits(frame) else self._ladders(frame):
+            if self._fits(ladder[-1]):
+                found = self.predict(
+                    strategy := ladder[bisect.bisect(ladder, False, key=self._fits)]
+                )
+                doubt = (found.worst - found.likely) / (budget.base + found.likely)
+                if (found.is_certain or doubt <= _MOST_DOUBT) and budget.can_offload(found):
+                    yield strategy, found
+
+    def _ladders(self, frame: Strategy) -> Iterator["_Ladder"]:
+        """Strategies that each take one more block: by price, among some of the techniques."""
+        bare = self.predict(frame)
         prices = {kind: kind.prices(self._workload, bare) for kind in self._by_block}
         steps = [(kind, block) for kind in prices for block in prices[kind]]
         steps.sort(key=lambda step: prices[step[0]][step[1]])
-        orders = [tuple(steps)] + [
-            tuple(step for kind in kinds for step in steps if step[0] is kind)
-            for count in range(1, len(prices) + 1)
-            for kinds in itertools.permutations(prices, count)
+        orders = [
+            tuple(step for step in steps if step[0] in kinds)
+            for count in range(len(prices), 0, -1)
+            for kinds in itertools.combinations(prices, count)
         ]
-        for order in dict.fromkeys(orders):
-            added = (kind(frozenset([block])) for kind, block in order)
-            yield list(itertools.accumulate(added, Strategy.joined, initial=frame))
+        return (_Ladder(frame, order) for order in dict.fromkeys(orders))
+
+
+class _Ladder(Sequence[Strategy]):
+    def __init__(self, frame: Strategy, steps: tuple[tuple[Any, int], ...]) -> None:
+        self._frame, self._steps = frame, steps
+
+    def __len__(self) -> int:
+        return len(self._steps) + 1
+
+    def __getitem__(self, count: Any) -> Any:
+        blocks = defaultdict(set)
+        for kind, block in self._steps[: count % len(self)]:
+            blocks[kind].add(block)
+        return self._frame.joined(*(kind(frozenset(each)) for kind, each in blocks.items()))

@@ -3,14 +3,16 @@
 It saves the block's activations, and costs its forward pass. The second run sees the generators,
 attributes and arguments as the first did, and changes none of them. A sample of each tensor that it
 saves must match the first run's.
+
+Selective checkpointing also keeps the results of matrix products, and dropout masks, so that only
+the cheap operators run again.
 """
 
-import contextvars
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -20,23 +22,19 @@ from snugfit.memory.arrays import Array
 from snugfit.nn.costs.model import Prediction
 from snugfit.nn.costs.timeline import Category, Timeline, operator_seconds
 from snugfit.nn.costs.workload import Workload
-from snugfit.nn.running.execution import Execution, SharedError
-from snugfit.nn.running.saved_tensors import Unpack, first_of, is_ordinary, saving_by
+from snugfit.nn.running.execution import Execution
+from snugfit.nn.running.products import Products
+from snugfit.nn.running.replay import LEAST_STRIDE, MismatchError, Replay, Sample, match
+from snugfit.nn.running.saved_tensors import Unpack, first_of, saving_by
 from snugfit.nn.techniques.strategy import BlockTechnique
 from snugfit.nn.tracing.trace import Trace
 from snugfit.nn.training.blocks import wrapped_forward
-from snugfit.nn.training.snapshot import Snapshot, autocast_as_now
 from snugfit.nn.training.trees import map_tensors
-
-_LEAST_SAMPLED, _LEAST_STRIDE = 1024, 256
-
-
-class MismatchError(SharedError):
-    """A block computed something else the second time."""
 
 
 class Checkpointing(BlockTechnique):
     name, errors = "Checkpointing", (MismatchError,)
+    keeps_products: ClassVar[bool] = False
 
     @classmethod
     def options(cls, workload: Workload) -> list[Self]:
@@ -51,13 +49,14 @@ class Checkpointing(BlockTechnique):
     @classmethod
     def prices(cls, workload: Workload, prediction: Prediction) -> dict[int, float]:
         trace, blocks = prediction.trace, prediction.trace.calls["block"]
-        sizes = trace.storages["size"][trace.saves["storage"]] * trace.is_inner
+        signs = trace.is_inner - 1.0 * cls.keeps_products * trace.saves["is_product"]
+        sizes = trace.storages["size"][trace.saves["storage"]] * signs
         gains = np.bincount(trace.saves["call"], sizes, blocks.size)
-        seconds, allowed = _forward_seconds(trace, workload), cls.options(workload)[0].blocks
+        seconds, allowed = cls._seconds(trace, workload), cls.options(workload)[0].blocks
         prices = {
             block: float(f"{seconds[blocks == block].sum() / gains[blocks == block].sum():.0e}")
             for block in blocks[:-1].tolist()
-            if block in allowed and gains[blocks == block].any()
+            if block in allowed and gains[blocks == block].sum() > 0
         }
         if blocks.size > 1 and (last := blocks[-2]) in prices:  # it is needed again at once
             prices[last] = max(prices.values())
@@ -66,46 +65,61 @@ class Checkpointing(BlockTechnique):
     def price(self, timeline: Timeline) -> None:
         trace, saves, calls = timeline.trace, timeline.trace.saves, timeline.trace.calls
         again = timeline.calls_of(self.blocks) & (calls["needed"] <= calls["released"])
-        theirs, timeline.recomputed = again[saves["call"]], again
-        timeline.kept_saves[theirs] = saves["is_input"][theirs]
+        again &= ~timeline.recomputed
+        theirs, timeline.recomputed = again[saves["call"]], timeline.recomputed | again
+        kept = saves["is_input"] | (saves["is_product"] & self.keeps_products)
+        timeline.kept_saves[theirs] = kept[theirs]
+        timeline.allocation_counts += trace.made_in(again) * trace.storages["count"]
         remade = saves[theirs & trace.is_inner]
         sizes, needed = trace.storages["size"][remade["storage"]], calls["needed"][remade["call"]]
         timeline.hold(Category.ACTIVATIONS, needed, remade["released"], sizes)
-        timeline.hold(Category.WORKSPACE, 0, trace.end - 1, sizes.sum() / _LEAST_STRIDE)
+        timeline.hold(Category.WORKSPACE, 0, trace.end - 1, sizes.sum() / LEAST_STRIDE)
         moments = calls["needed"][again]
         timeline.hold(Category.WORKSPACE, moments, moments, trace.passing_bytes[again])
-        timeline.spend_each_pass(_forward_seconds(trace, timeline.workload)[again].sum())
+        timeline.spend_each_pass(self._seconds(trace, timeline.workload)[again].sum())
 
     def apply(self, execution: Execution) -> None:
-        execution.around_step.append(partial(self._wrapped, execution))
+        """A block that is checkpointed already stays as it is."""
+        blocks = self.blocks - execution.checkpointed
+        execution.checkpointed |= blocks
+        execution.around_step.append(partial(self._wrapped, execution, blocks))
 
     def describe(self, workload: Workload, evidence: Any) -> Iterator[str]:
         yield f"checkpointing of {self.names(workload)}"
 
+    @classmethod
+    def _seconds(cls, trace: Trace, workload: Workload) -> Array:
+        """Of running each call again."""
+        is_kept = trace.operators["is_product"] & cls.keeps_products
+        so_far = np.append(0, (operator_seconds(trace, workload) * ~is_kept).cumsum())
+        return so_far.take(trace.calls["end"] + 1, mode="clip") - so_far[trace.calls["start"]]
+
     @contextmanager
-    def _wrapped(self, execution: Execution) -> Iterator[None]:
+    def _wrapped(self, execution: Execution, blocks: frozenset[int]) -> Iterator[None]:
         with ExitStack() as stack:
             for place, (name, block) in enumerate(execution.training.blocks.items()):
-                if place in self.blocks:
-                    wrapper = partial(_checkpointed, execution, name, block)
+                if place in blocks:
+                    wrapper = partial(_checkpointed, execution, name, block, self.keeps_products)
                     stack.enter_context(wrapped_forward(block, wrapper))
             yield
+
+
+class SelectiveCheckpointing(Checkpointing):
+    name, keeps_products = "Selective checkpointing", True
+
+    def describe(self, workload: Workload, evidence: Any) -> Iterator[str]:
+        yield f"recomputing all but the matrix products in {self.names(workload)}"
 
 
 def _drops_out(module: nn.Module) -> bool:
     return isinstance(module, nn.RNNBase) and module.training and module.dropout > 0
 
 
-def _forward_seconds(trace: Trace, workload: Workload) -> Array:
-    """Of each call."""
-    so_far = np.append(0, operator_seconds(trace, workload).cumsum())
-    return so_far.take(trace.calls["end"] + 1, mode="clip") - so_far[trace.calls["start"]]
-
-
 def _checkpointed(
     execution: Execution,
     name: str,
     block: nn.Module,
+    keeps_products: bool,
     forward: Callable[..., Any],
     /,
     *args: Any,
@@ -113,7 +127,10 @@ def _checkpointed(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    with saving_by(_Replay(execution, name, block, forward, (args, kwargs)).promise):
+    products = Products() if keeps_products else None
+    checkpoint = _Checkpoint(execution, name, block, forward, (args, kwargs), products)
+    noting = products.noted(first_of(execution.claims)) if products else nullcontext()
+    with saving_by(checkpoint.promise), noting:
         return forward(*args, **kwargs)
 
 
@@ -123,28 +140,11 @@ class _Input:
     requires_grad: bool
 
 
-class _Sample(NamedTuple):
-    form: tuple[torch.Size, torch.dtype, torch.device]
-    values: Tensor | None
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "_Sample":
-        """About a value of each row, each from another column."""
-        form, count = (tensor.shape, tensor.dtype, tensor.device), tensor.numel()
-        # Kernels save workspaces of bytes and seeds, which they need not fill.
-        is_opaque = tensor.dtype in (torch.uint8, torch.uint64) or not tensor.ndim
-        if not (is_ordinary(tensor) and count) or (is_opaque and not tensor.is_floating_point()):
-            return cls(form, None)
-        stride = min(max(*tensor.shape[-1:], _LEAST_STRIDE, 0), count // _LEAST_SAMPLED) + 1
-        places = torch.arange(0, count, stride, device=tensor.device)
-        return cls(form, tensor.detach().take(places))
-
-
 class _AllRemade(BaseException):
     """The rest of the block saves nothing."""
 
 
-class _Replay:
+class _Checkpoint:
     def __init__(
         self,
         execution: Execution,
@@ -152,9 +152,10 @@ class _Replay:
         block: nn.Module,
         forward: Callable[..., Any],
         arguments: Any,
+        products: Products | None,
     ) -> None:
         self._execution, self._name, self._forward = execution, name, forward
-        self._pack, place = first_of(execution.claims), execution.device.place
+        self._pack, self._products = first_of(execution.claims), products
         inputs: dict[Tensor, _Input] = {}  # attention asks whether its query is its key
 
         def saved(tensor: Tensor) -> _Input:
@@ -163,13 +164,14 @@ class _Replay:
             return inputs[tensor]
 
         self._arguments = map_tensors(saved, arguments)
-        self._state: Snapshot | None = Snapshot(place, [block])
-        self._autocast, self._context = autocast_as_now(place.type), contextvars.copy_context()
-        self._samples: list[_Sample] = []
+        self._replay: Replay | None = Replay(execution, block)
+        self._samples: list[Sample] = []
         self._remade: list[Unpack | None] | None = None
 
     def promise(self, tensor: Tensor) -> Unpack:
-        self._samples.append(_Sample.of(tensor))
+        self._samples.append(Sample.of(tensor))
+        if self._products:
+            self._products.need_all_so_far()
         return _Promise(self, len(self._samples) - 1)
 
     def take(self, number: int) -> Unpack:
@@ -180,10 +182,10 @@ class _Replay:
         return unpack
 
     def _run_again(self) -> list[Unpack | None]:
-        remade, samples, loaded = list[Unpack | None](), list[_Sample](), dict[_Input, Tensor]()
+        remade, samples, loaded = list[Unpack | None](), list[Sample](), dict[_Input, Tensor]()
 
         def collect(tensor: Tensor) -> Unpack:
-            samples.append(_Sample.of(tensor))
+            samples.append(Sample.of(tensor))
             remade.append(self._pack(tensor))
             if len(remade) == len(self._samples):
                 raise _AllRemade
@@ -195,20 +197,19 @@ class _Replay:
             return loaded[each]
 
         (args, kwargs), self._arguments = map_tensors(load, self._arguments, _Input), None
-        state, self._state, first = self._state, None, self._samples
-        assert state is not None
+        replay, self._replay, first = self._replay, None, self._samples
+        assert replay is not None
         with (
-            state.reinstated(),
-            torch.enable_grad(),
-            self._autocast(),
+            replay.reinstated() as call,
+            self._products.reused() if self._products else nullcontext(),
             saving_by(collect),
             suppress(_AllRemade),
         ):
-            self._context.run(self._forward, *args, **kwargs)
+            call(self._forward, *args, **kwargs)
         self._samples = []
-        if _match(first, samples, self._execution.workload.trace.eps):
+        if match(first, samples, self._execution.workload.trace.eps):
             return remade
-        self._execution.fail(MismatchError(f"{self._name} computed something else when run again"))
+        self._execution.fail(MismatchError(self._name))
         forms = (each.form for each in first)
         return [partial(torch.zeros, shape, dtype=kind, device=on) for shape, kind, on in forms]
 
@@ -216,36 +217,13 @@ class _Replay:
 class _Promise:
     """It holds its tensor from the first use on, so that autograd frees that as usual."""
 
-    def __init__(self, replay: _Replay, number: int) -> None:
-        self._replay, self._number = replay, number
+    def __init__(self, checkpoint: _Checkpoint, number: int) -> None:
+        self._checkpoint, self._number = checkpoint, number
         self._unpack: Unpack | None = None
 
     def __call__(self) -> Tensor:
-        self._unpack = self._unpack or self._replay.take(self._number)
+        self._unpack = self._unpack or self._checkpoint.take(self._number)
         return self._unpack()
-
-
-def _match(first: list[_Sample], second: list[_Sample], eps: float) -> bool:
-    """To the bit, as is usual, or else to rounding: a GPU adds some sums in any order."""
-    if [each.form for each in first] != [each.form for each in second]:
-        return False
-    pairs = [
-        (ours.values, theirs.values)
-        for ours, theirs in zip(first, second, strict=True)
-        if ours.values is not None and theirs.values is not None
-    ]
-    for device in {ours.device for ours, _ in pairs}:
-        sides = zip(*(pair for pair in pairs if pair[0].device == device), strict=True)
-        if not torch.equal(*(torch.cat([x.view(torch.uint8) for x in side]) for side in sides)):
-            return all(_is_close(*pair, max(1e-5, 2 * eps)) for pair in pairs)
-    return True
-
-
-def _is_close(ours: Tensor, theirs: Tensor, share: float) -> bool:
-    if not ours.is_floating_point():
-        return torch.equal(ours, theirs)
-    ours, theirs = (each.double().nan_to_num(0, 0, 0) for each in (ours, theirs))
-    return bool((ours - theirs).norm() <= share * ours.norm())
 
 
 def _never() -> Tensor:

@@ -18,13 +18,21 @@ from torch.overrides import TorchFunctionMode
 from snugfit.memory.arrays import Array
 from snugfit.nn.costs.timeline import Timeline
 from snugfit.nn.costs.workload import Workload
-from snugfit.nn.running.accumulation import HOOKED, CallCounter, Rule, UnevenError, Weigher
+from snugfit.nn.running.accumulation import (
+    HOOKED,
+    RECORDED,
+    CallCounter,
+    Rule,
+    UnevenError,
+    Weigher,
+)
 from snugfit.nn.running.execution import Execution
 from snugfit.nn.running.trial import Trial
 from snugfit.nn.techniques.strategy import Technique
-from snugfit.nn.tracing.gradients import custom_nodes
 from snugfit.nn.tracing.loss_terms import form_of, terms_of
 from snugfit.nn.training.batches import split
+from snugfit.nn.training.graph import custom_nodes
+from snugfit.nn.training.snapshot import are_same_changes
 from snugfit.nn.training.trees import tensors_in
 
 _ALL_COUNTS_UP_TO = 6  # of micro-batches. Beyond, they grow by half
@@ -45,7 +53,7 @@ class MicroBatches(Technique):
             trace.ranks_rows and "the loss sorts or ranks across the rows",
             trace.branches and "the step's course depends on values that it computes",
             training.has_gradient_hooks() and HOOKED,
-            training.hosting and training.hosting.split_obstacle,
+            training.hosting and "the loop takes its loss on the whole batch",
             trace.is_random and training.same_masks and "they would draw other dropout masks",
         ]
         return next((each for each in reasons if isinstance(each, str)), None)
@@ -60,7 +68,7 @@ class MicroBatches(Technique):
     @classmethod
     def check(cls, trial: Trial, techniques: Sequence[Technique]) -> Rule:
         """The rule that gives the loss, and each of its terms, from those of the parts."""
-        rows, eps, counters = trial.workload.rows, trial.workload.trace.eps, []
+        rows, eps, changes = trial.workload.rows, trial.workload.trace.eps, []
         losses, calls, draws = _Losses(), Counter[str](), []
         trial.draws.clear()
         for parts in (split(trial.batch, rows), split(trial.batch, -(-rows // 2))):
@@ -74,12 +82,12 @@ class MicroBatches(Technique):
                     losses.add(loss)
                     calls |= counter.calls
                     del loss
-                counters.append(state.integers())
+                changes.append(state.changes())
             draws.append(trial.draws.pop("values", 0))
         if calls["random"] or draws[0] != draws[1]:
             raise UnevenError("a random draw is for the whole batch, and not for each row")
-        if counters[0] != counters[1]:
-            raise UnevenError("the model or the loss function counts its calls")
+        if not are_same_changes(*changes):
+            raise UnevenError(RECORDED)
         if eps > _NOISE and losses.form[1:] and any(is_sum for is_sum, _ in losses.form):
             raise UnevenError("half precision is too coarse to check each term of the loss")
         if (error := losses.error(is_mean := min((True, False), key=losses.error))) > max(
@@ -91,7 +99,8 @@ class MicroBatches(Technique):
             )
         if losses.functions:
             _check_custom_functions(trial, techniques)
-        return Rule(is_mean, losses.form, frozenset(losses.functions), tuple(calls.items()))
+        functions = frozenset(losses.functions)
+        return Rule(is_mean, losses.form, functions, tuple(calls.items()), len(changes[0]))
 
     @property
     def most_rows(self) -> int:

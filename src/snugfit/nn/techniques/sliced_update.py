@@ -35,15 +35,12 @@ class SlicedUpdate(Technique):
 
     @classmethod
     def obstacle(cls, workload: Workload) -> str | None:
-        optimizer, hosting = workload.training.optimizer, workload.training.hosting
-        kind = type(optimizer)
+        kind = type(optimizer := workload.training.optimizer)
         if workload.training.group.is_sharded:
             return "the weights are sharded"
         is_known = f"{kind.__module__}.{kind.__name__}" in _WEIGHT_BY_WEIGHT
         if not (is_known or _is_elementwise(optimizer)):
             return f"{kind.__name__} is not known to treat each weight by itself"
-        if hosting and hosting.may_skip:
-            return "the trainer's loss scaling may skip the step"
         if workload.training.step_pre_hooks():
             return "a hook runs before the optimizer's step, and may need all the gradients"
         return None
@@ -120,6 +117,8 @@ class _Updater:
     ) -> dict[str, Any]:
         self._twin.param_groups[:] = [group | {"params": [piece]}]
         self._twin.state[piece] = state
+        for name in ("grad_scale", "found_inf"):  # which `GradScaler` gives a fused optimizer
+            vars(self._twin)[name] = vars(self._optimizer).get(name)
         try:
             self._twin.step()
             return self._twin.state[piece]

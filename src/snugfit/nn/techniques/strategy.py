@@ -90,10 +90,14 @@ class BlockTechnique(Technique):
             for place, name in enumerate(blocks)
             if place in self.blocks
         ]
-        if len(names) > _NAMED_BLOCKS:
-            names = [f"{len(names)} of {len(blocks)} blocks, from {names[0]} to {names[-1]}"]
+        inside = in_a_phrase(names, f"{len(names)} of {len(blocks)} blocks")
         outside = ["all outside the blocks"] * (OUTSIDE in self.blocks)
-        return ", and ".join([", ".join(names)] * bool(names) + outside)
+        return ", and ".join([inside] * bool(names) + outside)
+
+
+def in_a_phrase(names: list[str], count: str) -> str:
+    is_short = len(names) <= _NAMED_BLOCKS
+    return ", ".join(names) if is_short else f"{count}, from {names[0]} to {names[-1]}"
 
 
 Kind = type[Technique]

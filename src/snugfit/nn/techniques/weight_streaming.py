@@ -80,9 +80,9 @@ class WeightStreaming(Technique):
         if not timeline.hardware.is_accelerator:
             timeline.seconds += 2 * sizes[chosen & trained].sum() / timeline.hardware.transfer
             return
-        graded, hosting = chosen & timeline.has_gradient, timeline.workload.training.hosting
+        graded = chosen & timeline.has_gradient
         timeline.offload(sizes[graded], timeline.passes + _HOST_UPDATE)
-        timeline.offload(sizes[graded & bool(hosting and hosting.accumulates)], 0)
+        timeline.offload(sizes[graded & timeline.accumulates], 0)
         on_host = [*use.state[chosen & trained], *use.temporaries(sizes[chosen & trained])]
         timeline.offloaded_bytes += sum(on_host)
         for each in (timeline.kept_gradients, timeline.kept_state, timeline.updated_here):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from snugfit.nn.tracing import trace as tables
 from snugfit.nn.tracing.lifetimes import Lifetimes, Storage
 from snugfit.nn.tracing.operators import size_of
+from snugfit.nn.tracing.regions import RegionLog
 from snugfit.nn.tracing.trace import NEVER, OUTSIDE, Trace
 from snugfit.nn.training.snapshot import COPIED_BYTES
 from snugfit.nn.training.training import Training
@@ -26,6 +27,7 @@ class Save:
     call: int
     needed: int = NEVER
     released: int = NEVER
+    time: int = NEVER
 
 
 class Log:
@@ -38,7 +40,10 @@ class Log:
         self.places = {lifetimes.storage_of(each): k for k, each in enumerate(weights)}
         self.calls: list[tuple[int, Span, list[Storage]]] = []  # of blocks, with their inputs
         self.saves: list[Save] = []
-        self.operators: list[tuple[float, float, float, float]] = []
+        self.operators: list[tuple[float, float, float, float, bool]] = []
+        self.products: list[tuple[int, Storage]] = []  # with their call
+        self.squares: set[Storage] = set()
+        self.regions = RegionLog(training, lifetimes)
         self.origins: dict[Storage, tuple[str, bool]] = {}  # its module, and whether it is fixed
         self.gradients: set[Storage] = set()
         self.ready: dict[int, list[int]] = defaultdict(list)  # when each weight got a gradient
@@ -66,6 +71,8 @@ class Log:
                 modules[self.origins[each][0]],
                 self.origins[each][1] or each in self.gradients,
                 each in self.gradients,
+                1,
+                each in self.squares,
             )
             for each in made
         ]
@@ -94,6 +101,7 @@ class Log:
             weight_uses=np.array([*uses, *saved_weights], tables.WEIGHT_USE),
             users=self.users,
             modules=list(modules),
+            regions=self.regions.found(rows, changed, self.head),
             unrepeatable=self._unrepeatable(changed),
             is_random=self.is_random,
             ranks_rows=self.ranks_rows,
@@ -121,8 +129,14 @@ class Log:
             own = by_call[OUTSIDE if block == OUTSIDE else place]
             whole = period([save for each in own.values() for save in each], span.end)
             calls.append((block, span.start, span.end, *whole))
-            saves += [(numbers[s], place, *period(own[s], 0), False) for s in own if s in numbers]
-            saves += [(numbers[s], place, *whole, True) for s in set(inputs) if s in numbers]
+            saves += [(numbers[s], place, *period(own[s], 0), 0, 0) for s in own if s in numbers]
+            saves += [(numbers[s], place, *whole, 1, 0) for s in set(inputs) if s in numbers]
+            last = max((save.time for each in own.values() for save in each), default=0)
+            saves += [
+                (numbers[s], place, whole[0], whole[0], 0, 1)
+                for call, s in self.products
+                if call == place and s.written == NEVER and (s.born or 0) < last
+            ]
         return saves, calls
 
     def _changed(self) -> dict[str, bool]:

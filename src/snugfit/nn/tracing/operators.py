@@ -1,5 +1,6 @@
 """What one operator costs, in arithmetic, in traffic and in memory that it hides."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sd
 
 from snugfit.nn import internals
 
+BERNOULLI = torch.ops.aten.bernoulli_.float
 _ORDERING = ("gt", "ge", "lt", "le")
 _INDEXING = {
     "embedding",
@@ -22,6 +24,12 @@ _INDEXING = {
 _INDEXING |= {f"index_{name}{end}" for name in ("put", "add", "copy", "fill") for end in ("", "_")}
 _INDEXING |= {f"scatter{name}{end}" for name in ("", "_add", "_reduce") for end in ("", "_")}
 _RANKING = ("topk", "sort", "kthvalue", "median", "nanmedian")
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+_LEAST_FLOPS_PER_BYTE = 64  # of a result that is cheaper to keep than to compute again
+# With the pointwise operators and views, these make a module that treats each token by itself.
+_TOKEN_WISE = {"mm", "addmm", "native_layer_norm", "_fused_rms_norm", "mean", "_to_copy"}
+_TOKEN_WISE |= {"_unsafe_view", "empty_like", "bernoulli_", "native_dropout"}
+_UNPACKED_BYTES = 24  # for each quantised byte, in the kernels that bitsandbytes has for a CPU
 _FLOPS_PER_DRAW = 300  # a CPU draws random numbers on one thread
 # These first copy an input that is not laid out as they want it.
 _COPY_IF_STRIDED = ("softmax", "layer_norm", "group_norm", "embedding_dense", "nll_loss")
@@ -55,6 +63,24 @@ class Call(NamedTuple):
             0,
             -self.args[0].ndim,
         )
+
+    @property
+    def is_token_wise(self) -> bool:
+        is_pointwise = torch.Tag.pointwise in self.operator.tags
+        return is_pointwise or self.operator.is_view or self.name in _TOKEN_WISE
+
+    @property
+    def draws_a_mask(self) -> bool:
+        """On a CPU, where that takes longer than all else in dropout."""
+        is_usual = self.operator is BERNOULLI and not any(self.kwargs.values())
+        return is_usual and self.args[0].is_cpu and torch.is_grad_enabled()
+
+    def is_product(self, out: Any) -> bool:
+        """Whether selective checkpointing keeps its result."""
+        if not may_be_a_product(self.operator) or self.is_random:
+            return False
+        least = _LEAST_FLOPS_PER_BYTE * sum(map(size_of, strided([out])))
+        return torch.is_grad_enabled() and self.flops(out) >= least
 
     @property
     def compares(self) -> bool:
@@ -129,6 +155,9 @@ class Call(NamedTuple):
         return torch.finfo(torch.float16 if is_tf32 else output.dtype).eps
 
     def scratch(self, inputs: list[Tensor], outputs: list[Tensor]) -> float:
+        if self.operator.namespace == "bitsandbytes":
+            packed = (each.numel() for each in inputs if each.element_size() == 1)
+            return _UNPACKED_BYTES * number(max(packed, default=0)) * inputs[0].is_cpu
         if "convolution" in self.name:  # oneDNN works on copies in its own layout
             return sum(map(size_of, inputs + outputs)) - (size_of(outputs[0]) if outputs[1:] else 0)
         if any(part in self.name for part in _COPY_IF_STRIDED):
@@ -136,6 +165,13 @@ class Call(NamedTuple):
                 size_of(each) for each in inputs if 0 in each.stride() or each.stride()[-1:] > (1,)
             )
         return 0.0
+
+
+@functools.cache
+def may_be_a_product(operator: Any) -> bool:
+    name = operator.overloadpacket.__name__
+    is_product = name in _PRODUCTS or name.startswith("_scaled_dot_product")
+    return is_product and not internals.schema(operator).is_mutable
 
 
 def strided(values: Any) -> Iterator[Tensor]:

@@ -17,7 +17,8 @@ from snugfit.nn.training.snapshot import preserved
 from snugfit.nn.training.training import Training
 from snugfit.nn.training.trees import tensors_in
 
-_SIDES = (61, 67, 2, 3, 5, 7, 11, 13)  # all different, so a state's axes show where they came from
+# All different, so a state's axes show where they came from. Under 4096 values none is quantised.
+_SIDES = (67, 71, 2, 3, 5, 7, 11, 13)
 _AS_ADAM = 2.0  # states for each weight, and temporaries, of an optimizer that has no twin
 
 
@@ -94,14 +95,14 @@ class _Twin:
         )
 
     def temporaries(self, count: int) -> float:
-        twin = self._stepped(count)
-        with Lifetimes() as lifetimes:
+        twin, hidden = self._stepped(count), [0.0]
+        with Lifetimes(lambda call, _, *both: hidden.append(call.scratch(*both))) as lifetimes:
             twin.step()
         spans = [
             (s.born, lifetimes.now if s.died is None else s.died, s.size) for s in lifetimes.made
         ]
         born, died, sizes = np.array(spans, np.int64).reshape(-1, 3).T
-        peak = held(born, died, sizes, lifetimes.now + 1).max()
+        peak = held(born, died, sizes, lifetimes.now + 1).max() + max(hidden)
         return round(peak / twin.param_groups[0]["params"][0].nbytes, 1)
 
     def _stepped(self, count: int) -> Optimizer:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.nn import internals
-from snugfit.nn.tracing.gradients import gradients_set_aside, leaves_of
 from snugfit.nn.tracing.lifetimes import Lifetimes, Storage
 from snugfit.nn.tracing.log import Log, Save, Span
 from snugfit.nn.tracing.operators import Call, number, size_of, strided
 from snugfit.nn.tracing.trace import NEVER, OUTSIDE, Trace
 from snugfit.nn.training.blocks import wrapped_forward
+from snugfit.nn.training.graph import gradients_set_aside, leaves_of
 from snugfit.nn.training.training import Training
 from snugfit.nn.training.trees import tensors_in
 
@@ -37,13 +37,16 @@ class Recorder:
         self._call = OUTSIDE
         self._of_batch: set[Storage] = set()  # what was computed from it
         self._of_comparisons: set[Storage] = set()  # and from comparing that
-        self._linear_outputs: dict[tuple[float, float], str] = {}
+        layers = (each for each in training.model.named_modules() if type(each[1]) is nn.Linear)
+        self._wide = {name for name, each in layers if each.out_features > each.in_features}
+        self._logits: dict[Storage, str] = {}  # with the layer that made them
 
     def record(self, batch: Any, rows: int) -> Trace:
         self._of_batch.update(map(self._lifetimes.storage_of, strided(tensors_in(batch))))
         with self._watching():
             loss = self._training.loss(batch)
             self._log.backward_start = self._lifetimes.now
+            self._log.regions.note_graph(loss)
             with gradients_set_aside(leaves_of(loss) - set(self._weights)):
                 loss.backward()
             del loss
@@ -56,6 +59,7 @@ class Recorder:
                 enter = partial(self._enter, name)
                 stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+                stack.enter_context(self._log.regions.watching(name, module))
             for place, block in enumerate(self._training.blocks.values()):
                 stack.enter_context(wrapped_forward(block, partial(self._run_block, place)))
             for place, weight in enumerate(self._weights):
@@ -69,11 +73,8 @@ class Recorder:
     def _enter(self, name: str, *_: object) -> None:
         self._running.append((name, Span(self._lifetimes.now)))
 
-    def _leave(self, module: nn.Module, _: object, output: object) -> None:
-        name, span = self._running.pop()
-        span.end = self._lifetimes.now - 1
-        if type(module) is nn.Linear and isinstance(output, Tensor):
-            self._linear_outputs[module.out_features, module.in_features] = name
+    def _leave(self, *_: object) -> None:
+        self._running.pop()[1].end = self._lifetimes.now - 1
 
     def _run_block(
         self, place: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -98,6 +99,8 @@ class Recorder:
             if storage.born is not None and storage not in log.origins:
                 is_fixed = _outline(tensor) in self._shapes and not is_activation
                 log.origins[storage] = name or "", is_fixed
+                sides = [size for size in map(number, tensor.shape[1:]) if size > 1]
+                log.squares.update([storage] * (len(set(sides)) < len(sides)))
             if storage in log.places and log.backward_start == NEVER:
                 log.users[log.places[storage]].add(name)
                 log.uses += [(log.places[storage], span)] if span else []
@@ -105,8 +108,15 @@ class Recorder:
         if not call.operator.is_view and "view" not in call.name:
             for tensor in inputs + outputs:
                 traffic[_outline(tensor) in self._shapes] += size_of(tensor)
-        flops = call.flops(out)
-        log.operators.append((flops, traffic[0], traffic[1], call.scratch(inputs, outputs)))
+        flops, scratch = call.flops(out), call.scratch(inputs, outputs)
+        if is_product := call.is_product(out):
+            log.products += [(self._call, each) for each in storages[len(inputs) :]]
+        elif is_product := call.draws_a_mask and log.backward_start == NEVER:  # kept as bytes
+            mask = Storage(number(out.numel()), self._lifetimes.now, self._lifetimes.now)
+            self._lifetimes.made.append(mask)
+            log.origins[mask] = name or "", False
+            log.products.append((self._call, mask))
+        log.operators.append((flops, traffic[0], traffic[1], scratch, is_product))
         if flops and not call.is_random and outputs and outputs[0].is_floating_point():
             log.eps = max(log.eps, call.eps(outputs[0]))
         log.is_random |= call.is_random
@@ -114,22 +124,29 @@ class Recorder:
         log.ranks_rows |= is_activation and call.ranks_rows
         is_compared = call.compares or not self._of_comparisons.isdisjoint(storages)
         self._of_comparisons.update(storages[len(inputs) :] * (is_activation and is_compared))
-        if is_activation and call.reads_a_number:  # a check for NaN or for padding compares nothing
-            log.branches |= is_compared or inputs[0].is_floating_point()
+        # A check for NaN or for padding compares nothing.
+        branches = is_activation and call.reads_a_number
+        branches = branches and (is_compared or inputs[0].is_floating_point())
+        log.branches |= branches
+        log.regions.note(call, couples_rows=branches or (is_activation and call.ranks_rows))
         is_summing = call.name == "add" and log.backward_start != NEVER
         if is_summing and _outline(out) in self._shapes and not internals.is_view(inputs[0]):
             log.sums.append((storages[0], storages[-1]))
+        layer = name if name in self._wide and call.name in ("mm", "addmm", "add") else None
+        if layer is not None or (
+            call.name in ("_to_copy", "clone") and storages[0] in self._logits
+        ):
+            self._logits[storages[-1]] = self._logits[storages[0]] if layer is None else layer
         if call.name == "_log_softmax":
-            classes = number(inputs[0].shape[-1])
-            wide = [each for (n, d), each in self._linear_outputs.items() if n == classes and n > d]
-            log.head = wide[-1] if wide else log.head
+            log.head = self._logits.get(storages[0], log.head)
         self._check()
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         lifetimes = self._lifetimes
         if tensor.layout != torch.strided:
             return tensor.detach
-        self._log.saves.append(save := Save(lifetimes.storage_of(tensor), self._call))
+        save = Save(lifetimes.storage_of(tensor), self._call, time=lifetimes.now)
+        self._log.saves.append(save)
         with lifetimes.paused():
             keep = save.storage.born is None or save.storage.size <= _KEPT_BYTES
             restore = tensor.detach().detach if keep else _zeros_like(tensor)

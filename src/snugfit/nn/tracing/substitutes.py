@@ -15,10 +15,12 @@ from torch import Tensor, nn
 
 from snugfit.nn import internals
 from snugfit.nn.tracing.as_cuda import AsCuda
+from snugfit.nn.tracing.constants import Constants
 from snugfit.nn.tracing.recorder import Recorder
 from snugfit.nn.tracing.trace import NEVER, Trace
 from snugfit.nn.tracing.writes import WriteLog
-from snugfit.nn.training.batches import count_rows
+from snugfit.nn.training.batches import count_rows, full_masks
+from snugfit.nn.training.origins import is_quantised
 from snugfit.nn.training.snapshot import preserved
 from snugfit.nn.training.training import Training, has_hooks
 from snugfit.nn.training.trees import map_tensors
@@ -27,8 +29,17 @@ _HOST = torch.device("cpu")
 
 
 def trace_fake(training: Training, batch: Any, device_type: str) -> Trace:
-    with faked(training, batch) as (weights, batch), _as_on(device_type, training.device):
-        return _record(training, batch, weights, lambda: None)
+    masks = iter(full_masks(batch))
+
+    def with_values(fake: Tensor) -> Tensor:
+        return torch.ones(fake.shape, dtype=fake.dtype, device=fake.device) if next(masks) else fake
+
+    with (
+        faked(training, batch) as (weights, batch),
+        Constants(),
+        _as_on(device_type, training.device),
+    ):
+        return _record(training, map_tensors(with_values, batch), weights, lambda: None)
 
 
 def trace_real(
@@ -80,7 +91,8 @@ def _substitute(
     """Returns each weight's substitute. The caller puts the model's own back."""
     model = training.model
     weights = {
-        each: nn.Parameter(for_weight(each), each.requires_grad) for each in training.weights()
+        each: each if is_quantised(each) else nn.Parameter(for_weight(each), each.requires_grad)
+        for each in training.weights()
     }
     new: dict[Any, Any] = {each: for_buffer(each) for each in model.buffers()} | weights
     training.group.disconnect(model)

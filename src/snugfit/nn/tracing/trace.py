@@ -7,6 +7,7 @@ keeps on top of that is worked out from these tables.
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,22 +24,48 @@ STORAGE = np.dtype(
         ("module", "i8"),
         ("fixed", "?"),
         ("is_gradient", "?"),
+        ("count", "f8"),  # of times that it is allocated, which is once for each tile
+        ("is_square", "?"),  # so it may grow as the square of a row's length
     ]
 )
 # One for each storage and call of a block. The last call stands for all that is outside them.
-# An input is saved only if its block is checkpointed.
+# An input is saved only if its block is checkpointed, and a product only if that is selective.
 SAVE = np.dtype(
-    [("storage", "i8"), ("call", "i8"), ("needed", "i8"), ("released", "i8"), ("is_input", "?")]
+    [
+        ("storage", "i8"),
+        ("call", "i8"),
+        ("needed", "i8"),
+        ("released", "i8"),
+        ("is_input", "?"),
+        ("is_product", "?"),
+    ]
 )
 CALL = np.dtype(
     [("block", "i8"), ("start", "i8"), ("end", "i8"), ("needed", "i8"), ("released", "i8")]
 )
 OPERATOR = np.dtype(
-    [("flops", "f8"), ("traffic", "f8"), ("fixed_traffic", "f8"), ("scratch", "f8")]
+    [
+        ("flops", "f8"),
+        ("traffic", "f8"),
+        ("fixed_traffic", "f8"),
+        ("scratch", "f8"),
+        ("is_product", "?"),
+    ]
 )
 # `ready`: when its gradient is, or NEVER. `movable`: it is a plain one, which no pass changes.
 WEIGHT = np.dtype([("size", "f8"), ("trainable", "?"), ("ready", "i8"), ("movable", "?")])
 WEIGHT_USE = np.dtype([("weight", "i8"), ("start", "i8"), ("end", "i8")])
+
+
+class Region(NamedTuple):
+    """A call of a module, which by its shapes and operators may be run a tile at a time."""
+
+    module: str
+    forward: tuple[int, int]  # its first operator and its last
+    backward: tuple[int, int] | None
+    inputs: tuple[int, ...]  # storages
+    rows: float  # for each of the batch's. 0 if it cannot be tiled along them
+    tokens: float  # likewise
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +80,7 @@ class Trace:
     weight_uses: Array
     users: list[set[str | None]]  # of each weight: modules, or None for the loss function
     modules: list[str]
+    regions: list[Region]
     unrepeatable: frozenset[int]  # blocks that would compute something else the second time
     is_random: bool
     ranks_rows: bool
@@ -78,11 +106,25 @@ class Trace:
             self, rows=rows, storages=storages, operators=operators, is_scaled=True
         )
 
+    def stretched(self, factor: float) -> "Trace":
+        """For rows that are so many times as long. It errs on the large side."""
+        storages, operators = self.storages.copy(), self.operators.copy()
+        storages["size"] *= np.where(storages["fixed"], 1, factor ** (1 + storages["is_square"]))
+        for name in ("flops", "traffic", "scratch"):
+            operators[name] *= factor
+        regions = [each._replace(tokens=each.tokens * factor) for each in self.regions]
+        return dataclasses.replace(self, storages=storages, operators=operators, regions=regions)
+
+    def made_in(self, calls: Array) -> Array:
+        """Which storages are, given which calls."""
+        starts, ends = self.calls["start"][calls], self.calls["end"][calls]
+        return held(starts, ends, np.ones(starts.size), self.end + 1)[self.storages["born"]] > 0
+
     @functools.cached_property
     def is_inner(self) -> Array:
         """Which saves are of a storage that was made in their own call."""
         born = self.storages["born"][self.saves["storage"]]
-        return born >= self.calls["start"][self.saves["call"]]
+        return (born >= self.calls["start"][self.saves["call"]]) & ~self.saves["is_product"]
 
     @functools.cached_property
     def passing_bytes(self) -> Array:

@@ -1,5 +1,6 @@
 """The traces of one batch, taken as they are asked for."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ from snugfit.errors import InputError
 from snugfit.nn.tracing.substitutes import trace_fake, trace_real
 from snugfit.nn.tracing.trace import NEVER, Trace
 from snugfit.nn.training.batches import count_rows, take_rows
-from snugfit.nn.training.hugging_face import without_decoding_cache
+from snugfit.nn.training.hugging_face import as_planned
 from snugfit.nn.training.training import Training
 
 _REAL_ROWS = 2
@@ -59,9 +60,9 @@ class Tracer:
 
     def at(self, rows: int, rewrites: Rewrites) -> Trace | None:
         """Scaled from the nearest, unless it has been confirmed. None if it cannot be run."""
-        if rewrites not in self._taken:
+        if rewrites not in self._taken and self._batch is not None:
             self._try(self._first.rows, rewrites)
-        if rows in (taken := self._taken[rewrites]):
+        if rows in (taken := self._taken.get(rewrites, {})):
             return taken[rows]
         if (known := list(filter(None, taken.values()))) and (rows, rewrites) not in self._scaled:
             nearest = min(known, key=lambda trace: max(trace.rows / rows, rows / trace.rows))
@@ -70,11 +71,24 @@ class Tracer:
 
     def confirm(self, rows: int, rewrites: Rewrites) -> bool:
         """Take this trace, and say whether it is new."""
-        if self._is_real or rows in self._taken.get(rewrites, ()):
+        if self._is_real or self._batch is None or rows in self._taken.get(rewrites, ()):
             return False
         self._try(rows, rewrites)
         self._scaled.clear()
         return True
+
+    def stretched(self, rows: int = 0, factor: float = 1) -> "Tracer":
+        """For more rows, or longer ones. It has only the traces taken so far, and no batch."""
+        other = copy.copy(self)
+        other._batch, other._scaled, other._check = None, {}, lambda: None
+        other._taken = {
+            rewrites: {rows: each and each.stretched(factor) for rows, each in taken.items()}
+            for rewrites, taken in self._taken.items()
+        }
+        whole = other.at(max(rows, self.whole.rows), frozenset())
+        assert whole is not None
+        other.whole = whole
+        return other
 
     def _try(self, rows: int, rewrites: Rewrites) -> None:
         self._taken.setdefault(rewrites, {})[rows] = None
@@ -89,7 +103,7 @@ class Tracer:
 
     def _take(self, rows: int, rewrites: Rewrites) -> Trace:
         training, batch = self.training, take_rows(self._batch, slice(rows))
-        with without_decoding_cache(training.model), ExitStack() as stack:
+        with as_planned(training), ExitStack() as stack:
             for each in rewrites:
                 stack.enter_context(each.rewriting(training))
             if self._is_real:

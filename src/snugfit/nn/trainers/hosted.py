@@ -1,60 +1,158 @@
-"""A plan that is the guest of another's loop.
+"""A limit on a model inside another's loop.
 
-The loop asks for a loss. The plan runs the forward and the backward pass there and then, and
-returns a loss whose own backward pass only hands the gradients over. So the loop scales,
-accumulates, clips, steps and logs as it always does.
+The loop calls the model, takes its loss, and makes the backward pass and the update, each once. A
+call of the model is planned as it comes, and returns its usual outputs with their graph.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from snugfit.errors import InputError
+from snugfit.errors import InputError, MemoryLimitError
+from snugfit.nn.devices.device import Device
+from snugfit.nn.guard import BETWEEN, LOSS, STEP, Guard
 from snugfit.nn.limits import Limits
-from snugfit.nn.plans import Plan
-from snugfit.nn.training.training import Training
+from snugfit.nn.planner import Planner
+from snugfit.nn.running.runner import Runner
+from snugfit.nn.running.stashes import Stashes
+from snugfit.nn.search.constraints import Findings
+from snugfit.nn.search.explanation import explain
+from snugfit.nn.stepping import Stepper
+from snugfit.nn.techniques.chunked_loss import ChunkedLoss
+from snugfit.nn.training.batches import count_rows, moved
+from snugfit.nn.training.module_calls import ModuleCall, NoGradientError, surrogate_loss
+from snugfit.nn.training.training import Hosting, Training
+from snugfit.nn.training.trees import tensors_in
+from snugfit.runtime.messages import say
+
+_UPDATE = "the optimizer's step"
 
 
-def check_one_process(processes: int) -> None:
-    if processes > 1:
-        raise InputError(
-            f"The trainer uses {processes} devices, and a limit inside it works on one. Use one."
-        )
+def guarded(model: nn.Module, limits: Limits, others: Iterable[nn.Module] = ()) -> Guard:
+    """`others` run beside the model, as a reference model does, and share its limit."""
+    while isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
+    _refuse_what_is_not_supported(model)
+    own, place = set(model.modules()), next(model.parameters()).device
+    beside = {
+        f"frozen_{k}": each for k, each in enumerate(others) if own.isdisjoint(each.modules())
+    }
+    beside = {k: x for k, x in beside.items() if {w.device for w in x.parameters()} == {place}}
+    device = limits.device_at(limits.device or place)
+    guard = Guard(
+        nn.ModuleDict({"model": model} | beside) if beside else model, device, Stashes(device)
+    )
+    guard.install()
+    return guard
 
 
-class HostedPlan(Plan):
-    def __init__(self, training: Training, limits: Limits, batch: Any) -> None:
-        assert training.hosting is not None
-        self._hosting = training.hosting
+class HostedPlan:
+    """From its making until `close`, it plans the guard's calls and the optimizer's steps."""
+
+    def __init__(
+        self, guard: Guard, optimizer: Any, limits: Limits, hosting: Hosting, *, same_masks: bool
+    ) -> None:
+        while isinstance(getattr(optimizer, "optimizer", None), Optimizer):  # a framework's wrapper
+            optimizer = optimizer.optimizer
+        loss_fn = partial(surrogate_loss, keeps_outputs=hosting.keeps_outputs)
+        training = Training(guard.model, optimizer, loss_fn, same_masks=same_masks, hosting=hosting)
         limits.warn_if_only_on_the_host(training := limits.aimed(training))
-        super().__init__(training, limits.device_for(training), batch)
-        self._hook = training.optimizer.register_step_pre_hook(self._before_step)
-
-    def loss(self, batch: Any) -> Tensor:
-        """The weights' gradients stay as they are until its backward pass."""
-        batch, weights = self._on_the_device(batch), self._training.weights()
-        self._stepper.prepare(batch)  # while the earlier gradients can still be counted
-        earlier = [weight.grad for weight in weights]
-        try:
-            value = self._stepper.run(batch, lambda: self._stepper.backward(batch))
-            found = {weight: weight.grad for weight in weights if weight.grad is not None}
-        finally:
-            for weight, gradient in zip(weights, earlier, strict=True):
-                weight.grad = None if gradient is None else gradient.to(weight.device)
-        value = value.to(self._training.origin).requires_grad_()
-        return _HandOver.apply(value, found, self._hosting.loss_factor())
+        self._guard, self._hosting, self._training = guard, hosting, training
+        self._device: Device = guard.device
+        self._runner = Runner(training, guard.device, guard.stashes)
+        self._runner.logits.computing = guard.spilling
+        self._planner, self._held = Planner(self._runner), guard.device.held()
+        self._stepper = Stepper(self._runner, self._planner, Findings())
+        self._told: list[object] = []  # the forms of the calls whose plans have been printed
+        self._gradientless: list[object] = []
+        self._calls = 0  # since the last update
+        self._gradients: dict[Tensor, Tensor | None] = {}
+        self._hooks, self._enforced = ExitStack(), ExitStack()
+        self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
+        self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
+        guard.train, guard.on_removal = self._call, self.close
 
     @property
-    def is_splitting(self) -> bool:
-        """Whether the step that is under way has micro-batches."""
-        return self._runner.is_splitting
+    def predicted_peak(self) -> int:
+        return self._stepper.decision.peak
 
     def close(self) -> None:
-        self._hook.remove()
-        super().close()
+        """The optimizer's state stays in the slower tier, which leaves room to use the model."""
+        if not self._guard.train:
+            return
+        self._guard.train, self._guard.on_removal, device = None, None, self._device
+        self._hooks.close()
+        self._enforced.close()
+        room = max(device.ceiling(), self._held) - device.hardware.margin - device.held()
+        self._runner.close(room if self._told else math.inf, keeps_state=device.can_spill())
+
+    def _call(self, name: str, run: Callable[..., Any], arguments: Any) -> Any:
+        place, origin = self._device.place, self._training.origin
+        is_from_afar = place != origin and {x.device for x in tensors_in(arguments)} == {origin}
+        args, kwargs = arguments = moved(arguments, place) if is_from_afar else arguments
+        call = ModuleCall.of(name, arguments, origin.type)
+        if call.form in self._gradientless or not (tensors_in(arguments) and count_rows(call)):
+            with self._guard.spilling():
+                return run(*args, **kwargs)
+        self._learn_from_the_loop()
+        self._guard.enter(STEP)
+        self._enforced.close()
+        try:
+            with torch.autocast(origin.type, enabled=False):
+                output = self._planned(call, partial(self._forward, call, run, arguments))
+        except NoGradientError:
+            self._gradientless.append(call.form)
+            return run(*args, **kwargs)
+        finally:
+            self._guard.enter(LOSS)
+        if not self._device.can_spill():  # or the allocator's cache would grow past the limit
+            self._enforced.enter_context(self._device.enforced())
+        self._calls += 1
+        return moved(output, origin) if is_from_afar else output
+
+    def _planned(self, call: ModuleCall, forward: Callable[[], Any]) -> Any:
+        try:
+            return self._stepper.run(call, forward)
+        except MemoryLimitError:
+            if self._told or self._hosting.accumulates:
+                raise
+        self._hosting.accumulates = True  # so that the advice holds whatever the loop does next
+        return self._stepper.run(call, forward)
+
+    def _forward(self, call: ModuleCall, run: Callable[..., Any], arguments: Any) -> Any:
+        decision, execution = self._stepper.decision, self._runner.execution
+        if call.form not in self._told:
+            self._told.append(call.form)
+            say(explain(decision, self._device.limit))
+        # What earlier calls have saved goes to the slower tier, as far as this one needs its room.
+        spare = decision.budget.ceiling - decision.budget.limit_for(decision.prediction)
+        spare //= 1 if decision.prediction.is_certain else 2
+        if (excess := self._guard.stashes.kept_bytes() - spare) > 0:
+            self._guard.stashes.evict(excess)
+        kind, is_cast = self._device.place.type, call.autocast is not None
+        with (
+            torch.autocast(kind, call.autocast, is_cast, cache_enabled=False),
+            execution.step(),
+            execution.forward(call),
+        ):
+            output = run(*arguments[0], **arguments[1])
+        for each in execution.before_backward:
+            each(tensors_in(output))
+        return output
+
+    def _learn_from_the_loop(self) -> None:
+        if self._calls or any(each.grad is not None for each in self._training.weights()):
+            self._hosting.accumulates = True
+        if self._runner.logits.were_needed:
+            self._runner.logits.were_needed = False
+            self._stepper.drop(ChunkedLoss, "the loop uses the logits themselves")
 
     def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`args` start with the optimizer. A closure makes the gradients, so it goes first."""
@@ -71,26 +169,38 @@ class HostedPlan(Plan):
         return args[:1], kwargs | {"closure": and_update}
 
     def _update(self) -> None:
+        self._guard.enter(_UPDATE)
+        if not self._told:
+            return
+        self._gradients = {each: each.grad for each in self._training.param_groups()}
         with self._stepper.explaining_errors(), self._device.enforced():
+            self._runner.logits.keep_weights(self._guard.stashes.copy)
             self._runner.reserve()
             self._runner.update_slices()
         self._planner.stepped()
 
+    def _after_step(self, *_: object) -> None:
+        """A sliced update has taken the gradients, and the loop expects them to be there."""
+        while self._gradients:
+            weight, gradient = self._gradients.popitem()
+            weight.grad = gradient
+        self._calls = 0
+        self._enforced.close()
+        self._guard.enter(BETWEEN)
 
-class _HandOver(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any, value: Tensor, gradients: dict[Tensor, Tensor], scale: float
-    ) -> Tensor:
-        context.gradients, context.scale = gradients, scale
-        return value.clone()
 
-    @staticmethod
-    def backward(context: Any, factor: Tensor) -> tuple[None, None, None]:
-        share = float(factor) / context.scale
-        while context.gradients:
-            weight, gradient = context.gradients.popitem()
-            if not math.isclose(share, 1, rel_tol=1e-6):
-                gradient.mul_(share)
-            weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
-        return None, None, None
+def _refuse_what_is_not_supported(model: nn.Module) -> None:
+    kinds = {kind.__name__ for each in model.modules() for kind in type(each).__mro__}
+    is_shared = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    refused = {
+        "FSDP": kinds & {"FSDPModule", "FullyShardedDataParallel"},
+        "DataParallel": "DataParallel" in kinds,
+        "torch.compile": "OptimizedModule" in kinds,
+        "SyncBatchNorm": is_shared and "SyncBatchNorm" in kinds,
+    }
+    for name in filter(refused.__getitem__, refused):
+        raise InputError(
+            f"snugfit.nn.limit does not work with {name}. Do without it, or see snugfit.nn.plan."
+        )
+    if next(model.parameters(), None) is None:
+        raise InputError("The model has no weights to train.")

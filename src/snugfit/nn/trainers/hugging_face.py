@@ -1,87 +1,136 @@
-"""A limit inside Hugging Face's `Trainer`."""
+"""A limit inside Hugging Face's `Trainer`, and those of TRL and Sentence Transformers."""
 
-from functools import wraps
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial, wraps
 from typing import Any
 
-import torch
+from torch import nn
 
 from snugfit.errors import InputError
+from snugfit.nn.guard import Guard
 from snugfit.nn.limits import Limits
-from snugfit.nn.trainers.hosted import HostedPlan, check_one_process
-from snugfit.nn.training.training import Hosting, Training
-from snugfit.runtime.messages import say
+from snugfit.nn.trainers.checkpoints import loading
+from snugfit.nn.trainers.hosted import HostedPlan, guarded
+from snugfit.nn.training.training import Hosting
 
-_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
+_SAVING = "saving a checkpoint"
+_TRL_WIDTH, _CLASSES_AT_ONCE = "_CHUNKED_LOGPROB_CHUNK_SIZE", 1024
 
 
 class TrainerGuest:
-    """It stands in for `compute_loss` for as long as `train` runs."""
+    """It wraps the trainer's methods. A second one replaces the first."""
 
     def __init__(self, trainer: Any, limits: Limits, same_masks: bool) -> None:
-        check_one_process(max(trainer.args.world_size, trainer.args.n_gpu))
-        if trainer.is_deepspeed_enabled or trainer.args.torch_compile:
-            raise InputError(
-                "A limit does not work with DeepSpeed or torch_compile. Turn that off."
-            )
+        refused = {
+            "DeepSpeed": trainer.is_deepspeed_enabled,
+            "FSDP": trainer.is_fsdp_enabled,
+            "torch_compile": trainer.args.torch_compile,
+            "several GPUs in one process (use torchrun)": trainer.args.n_gpu > 1,
+        }
+        for name in filter(refused.__getitem__, refused):
+            raise InputError(f"A limit does not work with {name}. Turn that off.")
         self._trainer, self._limits, self._same_masks = trainer, limits, same_masks
-        self._own_loss, self._options = trainer.compute_loss, dict[str, Any]()
+        self._guarding: tuple[nn.Module, Guard] | None = None
         self._plan: HostedPlan | None = None
         self._optimizer: Any = None
-        own_train = type(trainer).train.__get__(trainer)  # so a second limit replaces the first
+        contexts: dict[str, Callable[[], AbstractContextManager[object]]] = {
+            "train": self._training,
+            "training_step": self._stepping,
+            "evaluation_loop": self._evaluating,
+            "_load_from_checkpoint": self._loading,
+            "_load_best_model": self._loading,
+            "_load_optimizer_and_scheduler": self._resuming,
+            "_save_checkpoint": lambda: self._guard().phase(_SAVING),
+            "save_model": lambda: self._guard().phase(_SAVING),
+        }
+        for name, context in contexts.items():
+            own = vars(trainer).get(name) or getattr(trainer, name)
+            setattr(trainer, name, _within(context, getattr(own, "unlimited", own)))
 
-        @wraps(own_train)
-        def train(*args: Any, **kwargs: Any) -> Any:
-            trainer.compute_loss = self._compute_loss
-            try:
-                return own_train(*args, **kwargs)
-            finally:
-                trainer.compute_loss = self._own_loss
-                self._close()
-
-        trainer.train = train
-
-    def _compute_loss(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
-        if args or options.get("return_outputs") or not torch.is_grad_enabled():
-            return self._own_loss(model, inputs, *args, **options)
-        self._options, batch = options, dict(inputs)
-        if not self._plan or self._optimizer is not self._trainer.optimizer:  # it may start anew
+    def _guard(self) -> Guard:
+        """`model_init` makes a new model for each run."""
+        trainer = self._trainer
+        if not self._guarding or self._guarding[0] is not trainer.model:
             self._close()
-            self._optimizer = self._trainer.optimizer
-            self._plan = HostedPlan(self._training(model), self._limits, batch)
-            say(self._plan)
-        return self._plan.loss(batch)
-
-    def _training(self, model: Any) -> Training:
-        trainer, optimizer = self._trainer, self._trainer.optimizer
-        flags = "gradient_checkpointing", "activation_checkpointing"  # its old name and its new one
-        if any(vars(module).get(flag) is True for module in model.modules() for flag in flags):
-            raise InputError(
-                "The plan chooses what to checkpoint. Turn gradient_checkpointing off."
+            held = (
+                x
+                for each in vars(trainer).values()
+                for x in (each if type(each) is list else [each])
             )
-        scaler, accumulates = (
-            trainer.accelerator.scaler,
-            trainer.args.gradient_accumulation_steps > 1,
-        )
-        return Training(
-            model,
-            getattr(optimizer, "optimizer", optimizer),  # inside Accelerate's wrapper
-            lambda model, batch: self._own_loss(model, batch, **self._options),
-            _PRECISIONS.get(trainer.accelerator.mixed_precision),
-            same_masks=self._same_masks,
-            hosting=Hosting(accumulates, self._loss_factor, bool(scaler)),
-            owners=(trainer,),
-        )
+            others = [each for each in held if isinstance(each, nn.Module)]
+            self._guarding = trainer.model, guarded(trainer.model, self._limits, others)
+        return self._guarding[1]
 
-    def _loss_factor(self) -> float:
-        """The trainer takes a mean over accumulated batches, unless the loss has done so."""
-        trainer, scaler = self._trainer, self._trainer.accelerator.scaler
-        is_counted = self._options.get("num_items_in_batch") is not None
-        is_mean = (trainer.model_accepts_loss_kwargs and is_counted) or trainer.compute_loss_func
-        steps = getattr(trainer, "current_gradient_accumulation_steps", None)
-        steps = steps or trainer.args.gradient_accumulation_steps
-        return (scaler.get_scale() if scaler else 1.0) / (1 if is_mean else steps)
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        try:
+            with _narrow_head():
+                yield
+        finally:
+            self._close()
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        trainer, guard = self._trainer, self._guard()
+        if not self._plan or self._optimizer is not trainer.optimizer:  # it may start anew
+            self._close()
+            hosting = Hosting(trainer.args.gradient_accumulation_steps > 1, keeps_outputs=False)
+            self._optimizer = trainer.optimizer
+            self._plan = HostedPlan(
+                guard, trainer.optimizer, self._limits, hosting, same_masks=self._same_masks
+            )
+        yield
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        with self._guard().phase("loading a checkpoint"), loading(self._trainer.model):
+            yield
+
+    @contextmanager
+    def _resuming(self) -> Iterator[None]:
+        with self._stepping(), self._loading():
+            yield
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        trainer, guard = self._trainer, self._guard()
+        if own := trainer.compute_metrics:
+            trainer.compute_metrics = _within(partial(guard.phase, "compute_metrics"), own)
+        try:
+            with guard.phase("evaluation"), guard.spilling(), _narrow_head():
+                yield
+        finally:
+            trainer.compute_metrics = own
 
     def _close(self) -> None:
-        if self._plan:
-            self._plan.close()
-        self._plan = None
+        plan, self._plan = self._plan, None
+        if plan:
+            plan.close()
+
+
+@contextmanager
+def _narrow_head() -> Iterator[None]:
+    """TRL's own chunks of the logits take up to 3GB on a CPU. Their width changes no result."""
+    settings = vars(sys.modules.get("trl.trainer.utils", object))
+    if not (width := settings.get(_TRL_WIDTH)):
+        yield
+        return
+    settings[_TRL_WIDTH] = min(width, _CLASSES_AT_ONCE)
+    try:
+        yield
+    finally:
+        settings[_TRL_WIDTH] = width
+
+
+def _within(
+    context: Callable[[], AbstractContextManager[object]], function: Callable[..., Any]
+) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return function(*args, **kwargs)
+
+    vars(call)["unlimited"] = function
+    return call

@@ -1,22 +1,20 @@
-"""A limit inside a Lightning module's training."""
+"""A limit inside Lightning's trainer."""
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+import torch
 
 from snugfit.errors import InputError
+from snugfit.nn.guard import Guard
 from snugfit.nn.limits import Limits
-from snugfit.nn.running.accumulation import UnevenError
-from snugfit.nn.trainers.hosted import HostedPlan, check_one_process
-from snugfit.nn.training.training import Hosting, Training
-from snugfit.nn.training.trees import map_tensors
-from snugfit.runtime.messages import say
-
-_PRECISIONS = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}
+from snugfit.nn.trainers.checkpoints import loading
+from snugfit.nn.trainers.hosted import HostedPlan, guarded
+from snugfit.nn.training.training import Hosting
+from snugfit.runtime.files import write_atomically
 
 
 def add_limit(module: Any, package: str, limits: Limits, same_masks: bool) -> None:
@@ -33,105 +31,79 @@ def _callbacks(module: Any, package: str, limits: Limits, same_masks: bool) -> l
 
 
 class _Guest:
-    """A callback that stands in for the strategy's `training_step` while the module trains."""
+    """A callback, for one of the trainer's runs."""
 
     def __init__(self, module: Any, limits: Limits, same_masks: bool) -> None:
         self._module, self._limits, self._same_masks = module, limits, same_masks
-        self._plan: HostedPlan | None = None
-        self._logs: list[tuple[Any, ...]] = []  # a value of None stands for the loss
-        self._extras: dict[str, Any] | None = None
+        self._guard: Guard | None = None
+        self._run, self._loading, self._evaluation = ExitStack(), ExitStack(), ExitStack()
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        self._guard, io = None, trainer.strategy.checkpoint_io
+        if module is self._module and type(io).__name__ == "TorchCheckpointIO":
+            for name, method in (("load_checkpoint", self._load), ("save_checkpoint", self._save)):
+                vars(io)[name] = partial(method, getattr(type(io), name).__get__(io))
+                self._run.callback(vars(io).pop, name, None)
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        """The model is on its device by now, and the optimizer's state is not yet loaded."""
         if module is not self._module:
             return
-        check_one_process(trainer.world_size)
-        if not module.automatic_optimization:
+        if len(trainer.optimizers) != 1:
             raise InputError(
-                "A limit needs automatic optimization. Or call snugfit.nn.plan yourself."
+                f"A limit needs one optimizer, and the module has {len(trainer.optimizers)}."
             )
-        self._own_step = trainer.strategy.training_step
-        trainer.strategy.training_step = partial(self._step, trainer)
-
-    def on_train_end(self, trainer: Any, *_: object) -> None:
-        vars(trainer.strategy).pop("training_step", None)
-        if self._plan:
-            self._plan.close()
-        self._plan = None
-
-    on_exception = on_train_end
-
-    def _step(self, trainer: Any, batch: Any, *rest: Any) -> Any:
-        module, (optimizer,) = self._module, trainer.optimizers
-        if trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0:
-            optimizer.zero_grad()  # Lightning would only after the forward pass
-        self._rest = rest
-        try:
-            self._plan = self._plan or self._new_plan(trainer, batch)
-            loss = self._plan.loss(batch)
-        except _SkippedError:
-            loss = None
-        for name, value, args, options in self._logs:
-            module.log(
-                name,
-                loss.detach() if value is None and loss is not None else value,
-                *args,
-                **options,
-            )
-        return loss if self._extras is None else self._extras | {"loss": loss}
-
-    def _new_plan(self, trainer: Any, batch: Any) -> HostedPlan:
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
         may_change = any(hasattr(each, "get_accumulate_grad_batches") for each in trainer.callbacks)
         accumulates = may_change or trainer.accumulate_grad_batches > 1
-
-        def loss_factor() -> float:
-            return (scaler.get_scale() if scaler else 1.0) / trainer.accumulate_grad_batches
-
-        self._hosting = Hosting(accumulates, loss_factor, bool(scaler))
-        training = Training(
-            self._module,
+        hosting = Hosting(accumulates or not module.automatic_optimization, keeps_outputs=False)
+        plan = HostedPlan(
+            self._guarded(),
             trainer.optimizers[0],
-            self._loss,
-            _PRECISIONS.get(trainer.precision),
+            self._limits,
+            hosting,
             same_masks=self._same_masks,
-            hosting=self._hosting,
         )
-        say(plan := HostedPlan(training, self._limits, batch))
-        return plan
+        self._run.callback(plan.close)
 
-    def _loss(self, module: Any, batch: Any) -> Any:
-        """It runs on fake tensors and on parts of a batch too, so what it logs is put off."""
-        logs: list[Any] = []
-        counts = {m: m.update_count for m in module.modules() if hasattr(m, "update_count")}
-        with _logging_to(module, lambda name, value, *a, **k: logs.append((name, value, a, k))):
-            output = self._own_step(batch, *self._rest)
-        loss, self._extras = output, None
-        if isinstance(output, Mapping):
-            loss = output.get("loss")
-            self._extras = map_tensors(Tensor.detach, {**output, "loss": None})
-        self._logs = [
-            (name, None if value is loss else map_tensors(Tensor.detach, value), *rest)
-            for name, value, *rest in logs
-        ]
-        more = any(value is not loss for _, value, *_ in logs) or len(self._extras or ()) > 1
-        updated = (metric.update_count != count for metric, count in counts.items())
-        if more or any(updated):
-            self._hosting.split_obstacle = "training_step logs or returns more than its loss"
-            if self._plan and self._plan.is_splitting:
-                raise UnevenError(self._hosting.split_obstacle)
-        if output is None:
-            raise _SkippedError
-        return loss
+    def on_train_batch_start(self, trainer: Any, module: Any, _: Any, number: int) -> None:
+        is_first = number % trainer.accumulate_grad_batches == 0
+        if module is self._module and module.automatic_optimization and is_first:
+            trainer.optimizers[0].zero_grad()  # Lightning would only after the forward pass
 
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        if module is self._module:
+            self._evaluation.enter_context((guard := self._guarded()).phase("evaluation"))
+            self._evaluation.enter_context(guard.spilling())
 
-class _SkippedError(BaseException):
-    """`training_step` has returned None. That is no fault for the plan to look into."""
+    def on_validation_end(self, *_: object) -> None:
+        self._evaluation.close()
 
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
 
-@contextmanager
-def _logging_to(module: nn.Module, log: Callable[..., None]) -> Iterator[None]:
-    vars(module)["log"] = log
-    try:
-        yield
-    finally:
-        del vars(module)["log"]
+    def teardown(self, *_: object, **__: object) -> None:
+        for each in (self._loading, self._evaluation, self._run):
+            each.close()
+
+    on_exception = teardown
+
+    def _guarded(self) -> Guard:
+        self._loading.close()
+        self._guard = self._guard or guarded(self._module, self._limits)
+        return self._guard
+
+    def _load(self, own: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Lightning's own would read the whole file."""
+        if "://" in str(path) or not Path(path).is_file():
+            return own(path, *args, **kwargs)
+        self._loading.enter_context(loading(self._module))
+        return torch.load(path, "cpu", weights_only=kwargs.get("weights_only"), mmap=True)
+
+    def _save(self, own: Any, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        """Lightning's own would build the whole file in memory."""
+        with self._guarded().phase("saving a checkpoint"):
+            if "://" in str(path) or storage_options is not None:
+                return own(checkpoint, path, storage_options)
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with write_atomically(path, durable=False) as file:
+                return torch.save(checkpoint, file)

@@ -76,5 +76,13 @@ def shapes_of(batch: Any) -> Shapes:
     return tuple(tuple(tensor.shape) for tensor in tensors_in(batch))
 
 
+def full_masks(batch: Any) -> list[bool]:
+    """Which of its tensors are masks that hide nothing. A model may then do without them."""
+    return [
+        each.ndim == 2 and not (each.is_floating_point() or each.is_meta) and bool(each.eq(1).all())
+        for each in tensors_in(batch)
+    ]
+
+
 def batch_bytes(batch: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))

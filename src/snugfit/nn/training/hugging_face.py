@@ -1,4 +1,4 @@
-"""Hugging Face Transformers: models from a config alone, and no decoding cache in training."""
+"""Hugging Face Transformers: models from a config alone, and the flags that a plan turns off."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,20 +9,29 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.errors import InputError
+from snugfit.nn.training.training import Training
+
+_CHECKPOINTING = "gradient_checkpointing", "activation_checkpointing", "grad_checkpointing"
 
 
 @contextmanager
-def without_decoding_cache(model: nn.Module) -> Iterator[None]:
-    """It holds every layer's keys and values, and a training step does not read it."""
-    configs = (vars(module).get("config") for module in model.modules())
-    caching = {id(each): each for each in configs if getattr(each, "use_cache", None) is True}
+def as_planned(training: Training) -> Iterator[None]:
+    """Without the decoding cache, which holds every layer's keys and values for nothing.
+
+    In another's loop, the plan also takes over the model's own checkpointing.
+    """
+    tables = list(map(vars, training.model.modules()))
+    flags = [(each.get("config"), "use_cache") for each in tables]
+    flags = [each for each in flags if getattr(*each, None) is True]
+    for module in training.model.modules() if training.hosting else ():
+        flags += [(module, name) for name in _CHECKPOINTING if vars(module).get(name) is True]
     try:
-        for config in caching.values():
-            config.use_cache = False  # type: ignore[union-attr]
+        for owner, name in flags:
+            setattr(owner, name, False)
         yield
     finally:
-        for config in caching.values():
-            config.use_cache = True  # type: ignore[union-attr]
+        for owner, name in flags:
+            setattr(owner, name, True)
 
 
 def own_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:

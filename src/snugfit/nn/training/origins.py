@@ -25,3 +25,8 @@ def is_frameworks(thing: Any) -> bool:
     while isinstance(thing, functools.partial):
         thing = thing.func
     return str(getattr(thing, "__module__", "")).startswith(("torch.", "snugfit."))
+
+
+def is_quantised(weight: object) -> bool:
+    """Whether it is one of bitsandbytes' weights, whose attributes hold its scales."""
+    return type(weight).__module__.startswith("bitsandbytes.")

@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -21,10 +22,11 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from snugfit.nn import internals
-from snugfit.nn.training.origins import is_frameworks, is_users
+from snugfit.nn.training.origins import is_frameworks, is_quantised, is_users
 
 COPIED_BYTES = 2**18  # the values of a tensor are noted up to this size
 _MOST_ENTERED, _MOST_NOTED = 128, 2**14  # items: a longer list is data, such as a data set
+_SUMMED_DEPTH = 4  # of containers within containers
 _ATOMS = frozenset([bool, int, float, str, bytes, type(None), torch.dtype, torch.device])
 _UNTOUCHED = ModuleType, Optimizer, DataLoader, Dataset, Iterator, logging.Logger, logging.Handler
 # An object that holds one of these is shared with other threads, or with the system.
@@ -60,6 +62,7 @@ class Snapshot:
             if type(node) not in _ATOMS and id(node) not in seen:
                 seen[id(node)] = node
                 waiting += self._enter(node)
+        self._versions = {each: internals.version(each) for each in self._copies}
 
     def restore(self, *, only_tensors: bool = False) -> None:
         """With `only_tensors`, their values and the global generators."""
@@ -83,16 +86,22 @@ class Snapshot:
         finally:
             _write_all(now)
 
-    def integers(self) -> list[object]:
-        """What the attributes and variables that held a whole number hold now."""
-        found: list[object] = []
-        for container, contents in self._contents:
-            if isinstance(container, dict):
-                pairs = zip(contents, contents[len(contents) // 2 :], strict=False)
-                found += [container.get(key) for key, value in pairs if type(value) is int]
-            elif isinstance(container, CellType | _Variable) and [*map(type, contents)] == [int]:
-                found += _read(container)
-        return [each if type(each) is int else None for each in found]
+    def changes(self) -> list[float]:
+        """The numbers in all that has changed since: values, lengths, and the sums of tensors."""
+        found: list[float] = []
+        for node, contents in self._contents[1:]:
+            if isinstance(node, (*_GENERATORS, Tensor)) or not _differ(
+                now := _read(node), contents
+            ):
+                continue
+            if isinstance(node, dict):
+                before = dict(zip(contents, contents[len(contents) // 2 :], strict=False))
+                new = [each for key, each in node.items() if before.get(key) is not each]
+            else:
+                new = [each for each, old in zip_longest(now, contents) if each is not old]
+            found += [x for each in new for x in _numbers(each, _SUMMED_DEPTH)]
+        changed = (x for x, version in self._versions.items() if internals.version(x) != version)
+        return found + _numbers(list(changed), 1)
 
     def _enter(self, node: Any) -> Iterable[object]:
         """Note its contents, and return what it refers to."""
@@ -108,7 +117,10 @@ class Snapshot:
             if is_plain and not node.requires_grad and node.nbytes <= COPIED_BYTES:
                 self._note_values(node)
             hooks = internals.gradient_hooks(node), internals.post_accumulate_hooks(node)
-            return [hook for each in hooks for hook in each.values()]
+            if is_quantised(node):  # a layer may repack it, or move its scales, at its first call
+                self._contents.append((node, _read(node)))
+            own = [vars(node)] * is_quantised(node)
+            return [*own, *(hook for each in hooks for hook in each.values())]
         if isinstance(node, _GENERATORS):
             self._contents.append((node, _read(node)))
             return ()
@@ -136,9 +148,14 @@ def preserved(
 
 
 def autocast_as_now(kind: str) -> Callable[[], torch.autocast]:
-    """For work that is put off."""
+    """For work that is put off. It has no cache, which would keep a copy of each weight."""
     now = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    return functools.partial(torch.autocast, kind, *now, torch.is_autocast_cache_enabled())
+    return functools.partial(torch.autocast, kind, *now, cache_enabled=False)
+
+
+def are_same_changes(ours: list[float], theirs: list[float]) -> bool:
+    """Of two results of `Snapshot.changes`, to rounding."""
+    return len(ours) == len(theirs) and np.allclose(ours, theirs, 1e-5, 0, equal_nan=True)
 
 
 def _referents(node: Any) -> Iterable[object]:
@@ -201,6 +218,8 @@ def _read(node: Any) -> list[Any]:
         with suppress(ValueError):
             return [node.cell_contents]
         return []
+    if isinstance(node, Tensor):
+        return [node.data]
     if isinstance(node, torch.device):
         state = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
         is_host = node.type in ("cpu", "meta")
@@ -212,9 +231,24 @@ def _read(node: Any) -> list[Any]:
 
 def _write_all(pairs: Iterable[tuple[Any, list[Any]]]) -> None:
     for node, contents in pairs:
-        now = _read(node)
-        if len(now) != len(contents) or any(map(operator.is_not, now, contents)):
+        if _differ(_read(node), contents):
             _write(node, contents)
+
+
+def _differ(now: list[Any], before: list[Any]) -> bool:
+    return len(now) != len(before) or any(map(operator.is_not, now, before))
+
+
+def _numbers(node: Any, depth: int) -> list[float]:
+    if isinstance(node, Tensor):
+        is_read = type(node) is Tensor and not (node.is_complex() or node.is_meta)
+        return [node.numel(), float(node.detach().sum()) if is_read else 0]
+    if isinstance(node, int | float | np.number | np.ndarray):
+        return [np.size(node), float(np.sum(node))] if np.asarray(node).dtype.kind in "biuf" else []
+    if isinstance(node, dict | list | tuple | set | deque) and depth:
+        items = node.values() if isinstance(node, dict) else node
+        return [len(node), *(x for each in items for x in _numbers(each, depth - 1))]
+    return [] if callable(node) else [0]
 
 
 def _write(node: Any, contents: list[Any]) -> None:
@@ -225,6 +259,8 @@ def _write(node: Any, contents: list[Any]) -> None:
     elif isinstance(node, list | set | deque):
         node.clear()
         (node.update if isinstance(node, set) else node.extend)(contents)
+    elif isinstance(node, Tensor):
+        node.data = contents[0]
     elif isinstance(node, torch.device):
         random.setstate(contents[0])
         np.random.set_state(contents[1])

@@ -23,12 +23,10 @@ PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 @dataclass
 class Hosting:
-    """Another's loop, which clips the gradients and calls the optimizer."""
+    """Another's loop, which calls the model, takes the loss and makes the backward pass."""
 
-    accumulates: bool  # whether gradients may be left from earlier batches
-    loss_factor: Callable[[], float]  # by which it is expected to multiply the loss
-    may_skip: bool  # the update, after an overflow
-    split_obstacle: str | None = None
+    accumulates: bool  # whether a backward pass may begin with the gradients of another
+    keeps_outputs: bool  # of the model, through the backward pass
 
 
 @dataclass(frozen=True)
@@ -136,9 +134,7 @@ class Training:
         kind = self.device.type.replace("meta", "cpu")
         if self.precision:
             # The cache would keep a half-precision copy of every weight through the forward pass.
-            # A trainer has its own autocast, which may cover only the model.
-            is_ours = not self.hosting or self.is_moved
-            with torch.autocast(kind, PRECISIONS[self.precision], is_ours, cache_enabled=False):
+            with torch.autocast(kind, PRECISIONS[self.precision], cache_enabled=False):
                 loss = self.loss_fn(self.model, batch)
         else:
             loss = self.loss_fn(self.model, batch)

@@ -10,8 +10,8 @@ from snugfit.nn import internals
 from snugfit.nn.training.origins import is_frameworks
 
 
-def nodes_of(loss: Tensor) -> set[Any]:
-    seen, waiting = set[Any](), [loss.grad_fn]
+def nodes_of(*results: Tensor) -> set[Any]:
+    seen, waiting = set[Any](), [each.grad_fn for each in results]
     while waiting:
         if (node := waiting.pop()) and node not in seen:
             seen.add(node)
@@ -19,15 +19,15 @@ def nodes_of(loss: Tensor) -> set[Any]:
     return seen
 
 
-def custom_nodes(loss: Tensor) -> dict[Any, str]:
+def custom_nodes(*results: Tensor) -> dict[Any, str]:
     """Those whose backward function the user or another library wrote, with its class's name."""
-    kinds = ((node, internals.custom_function(node)) for node in nodes_of(loss))
+    kinds = ((node, internals.custom_function(node)) for node in nodes_of(*results))
     return {node: kind.__name__ for node, kind in kinds if kind and not is_frameworks(kind)}
 
 
-def leaves_of(loss: Tensor) -> set[Tensor]:
+def leaves_of(*results: Tensor) -> set[Tensor]:
     """The loss function may use tensors of its own that take gradients."""
-    return {node.variable for node in nodes_of(loss) if hasattr(node, "variable")}
+    return {node.variable for node in nodes_of(*results) if hasattr(node, "variable")}
 
 
 @contextmanager

@@ -1,0 +1,215 @@
+"""A loop of one's own, after `limit(model, optimizer=...)`, against the same loop without it."""
+
+import copy
+import io
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import snugfit.nn
+from tests.helpers import thorough
+from tests.nn import comparing as c
+from tests.nn import hostile
+from tests.nn.models import Tagger, pairs, perceptron, text, transformer
+from tests.nn.test_tiling import Tower, _pairs, in_batch_negatives
+
+HOSTED = c.CHUNKED | c.CHECKPOINTED | c.OFFLOADED | c.STATE_AWAY | c.STREAMED | c.TRIMMED
+
+
+def assert_same_loop(make_model, loop, techniques, make_optimizer=c.SGD, tolerance=1e-5):
+    """`loop(model, optimizer)` yields what it sees."""
+
+    def run(is_limited):
+        torch.manual_seed(0)
+        model = make_model()
+        optimizer = make_optimizer([each for each in model.parameters() if each.requires_grad])
+        with c.forcing(techniques) if techniques and is_limited else nullcontext():
+            if is_limited:
+                assert snugfit.nn.limit(model, optimizer=optimizer) is model
+            seen = [torch.as_tensor(each).detach().clone() for each in loop(model, optimizer)]
+        return [*seen, *model.parameters(), *c.state_of(optimizer)]
+
+    for ours, theirs in zip(run(True), run(False), strict=True):
+        assert (ours - theirs).double().norm() <= tolerance * theirs.double().norm() + 1e-7
+
+
+def _usual_loop(model, optimizer):
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for number in range(4):
+        output = model(**text(number))
+        (output.loss / 2).backward()
+        yield output.loss
+        if number % 2:
+            yield nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            yield model.lm_head.weight.grad
+            scheduler.step()
+            optimizer.zero_grad()
+    yield output.logits  # of the weights before the update
+
+
+@pytest.mark.parametrize("techniques", [None, HOSTED, thorough(HOSTED | c.TOKEN_TILES)])
+def test_accumulation_clipping_a_scheduler_and_the_outputs(capsys, techniques):
+    assert_same_loop(lambda: transformer("gpt2"), _usual_loop, techniques)
+    words = "the cross entropy in chunks" if techniques else "The plain step fits"
+    assert capsys.readouterr().err.count(words) == 1
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(_, logits):
+        return 2 * logits
+
+    @staticmethod
+    def backward(_, gradient):
+        return 2 * gradient
+
+
+def _cross_entropy(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        _cross_entropy,
+        lambda logits, labels: _cross_entropy(logits / 2, labels) + logits.square().mean(),
+        lambda logits, labels: _cross_entropy(Doubled.apply(logits), labels),
+    ],
+    ids=["cross entropy", "more", "custom function"],
+)
+def test_a_loss_that_is_taken_outside_the_model_runs_once_for_each_batch(loss_of):
+    def loop(model, optimizer):
+        for batch in map(text, range(2)):
+            optimizer.zero_grad()
+            (loss := loss_of(logits := model(batch["input_ids"]), batch["labels"])).backward()
+            optimizer.step()
+            yield from (loss, logits.detach().amax(-1))
+
+    assert_same_loop(Tagger, loop, HOSTED)
+
+
+def test_two_backward_passes_and_a_gradient_penalty():
+    def loop(model, optimizer):
+        inputs = pairs()[0].requires_grad_()
+        loss = F.cross_entropy(model(inputs), torch.arange(len(inputs)))
+        loss.backward(retain_graph=True)
+        (slope,) = torch.autograd.grad(loss, inputs, create_graph=True)
+        (loss + 1e3 * slope.square().sum()).backward()
+        optimizer.step()
+        yield inputs.grad
+
+    assert_same_loop(lambda: nn.Sequential(perceptron(), nn.Linear(256, 300)), loop, HOSTED)
+
+
+@pytest.mark.parametrize("techniques", [c.CACHED, HOSTED])
+def test_two_calls_before_one_backward_pass(techniques):
+    def loop(model, optimizer):
+        for rows in (8, 11):
+            optimizer.zero_grad()
+            (loss := in_batch_negatives(model, _pairs(rows))).backward()
+            optimizer.step()
+            yield loss
+
+    assert_same_loop(Tower, loop, techniques)
+
+
+def test_parts_of_the_model_called_one_by_one_under_autocast_with_loss_scaling():
+    def loop(model, optimizer):
+        scaler = torch.amp.GradScaler("cpu", 2.0**30, backoff_factor=2.0**-20)
+        for inputs, targets in map(pairs, range(3)):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                for part in model:
+                    inputs = part(inputs)
+            scaler.scale(F.mse_loss(inputs.float(), targets)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            yield scaler.get_scale()
+
+    def fused(weights):
+        return torch.optim.AdamW(weights, fused=True)
+
+    assert_same_loop(perceptron, loop, HOSTED, fused)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        *("auxiliary_loss", "counter", "batch_norm"),
+        *map(thorough, ("tensor_hook", "weight_hook", "hidden_context", "batch_mean", "branch")),
+    ],
+)
+def test_hostile_models(part):
+    def loop(model, optimizer):
+        for batch in map(hostile.batch_of, range(2)):
+            optimizer.zero_grad()
+            (loss := hostile.loss_fn(model, batch)).backward()
+            optimizer.step()
+            yield loss
+
+    assert_same_loop(lambda: hostile.Model([part]), loop, HOSTED | c.ROW_TILES, tolerance=2e-4)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_the_models_own_checkpointing_is_taken_over_and_left_on():
+    (model := transformer("llama")).gradient_checkpointing_enable()
+    snugfit.nn.limit(model, optimizer=c.SGD(model.parameters()))
+    loss, calls = model(**text()).loss, []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    loss.backward()
+    assert (calls, model.model.layers[0].gradient_checkpointing) == ([], True)
+
+
+def test_a_copy_and_a_pickle_are_plain_and_a_second_limit_replaces_the_first(capsys):
+    model, inputs = perceptron(), pairs()[0]
+    for limit in ("1MB", "+1GB"):
+        snugfit.nn.limit(model, limit, optimizer=c.SGD(model.parameters()))
+    expected = model(inputs)
+    assert "The plain step fits" in capsys.readouterr().err
+    torch.save(model, file := io.BytesIO())
+    assert b"snugfit" not in file.getvalue()
+    assert copy.deepcopy(model)(inputs).equal(expected)
+    assert not capsys.readouterr().err
+
+
+def test_what_is_not_supported_is_refused_by_name():
+    model = perceptron()
+    with pytest.raises(snugfit.InputError, match="does not work with DataParallel"):
+        snugfit.nn.limit(nn.DataParallel(model), optimizer=c.SGD(model.parameters()))
+
+
+@pytest.mark.filterwarnings("ignore:::bitsandbytes")
+@pytest.mark.parametrize("bits", [4, 8])
+def test_lora_on_quantised_weights_with_an_optimizer_of_8_bits(tmp_path, capsys, bits):
+    import bitsandbytes
+    import peft
+    import transformers
+
+    transformer("llama").save_pretrained(tmp_path)
+
+    def quantised():
+        config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+        model = transformers.LlamaForCausalLM.from_pretrained(
+            tmp_path, quantization_config=config, device_map="cpu"
+        )
+        lora = peft.LoraConfig(r=32, target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(peft.prepare_model_for_kbit_training(model), lora).train()
+
+    def loop(model, optimizer):
+        for batch in map(text, range(2)):
+            optimizer.zero_grad()
+            (loss := model(**batch).loss).backward()
+            yield from (each.grad for each in optimizer.param_groups[0]["params"])
+            optimizer.step()
+            yield loss
+
+    assert_same_loop(
+        quantised, loop, c.CHECKPOINTED | c.OFFLOADED | c.FROZEN, bitsandbytes.optim.AdamW8bit
+    )
+    told = capsys.readouterr().err
+    assert "checkpointing of" in told
+    assert "could not be traced" not in told
