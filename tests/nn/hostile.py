@@ -261,7 +261,7 @@ def try_random_models(seeds, planned, device="cpu"):
         share, strengths = rng.uniform(0.25, 0.95), (rng.choice([0.0, 1.0]), 1.0)
         rows = rng.choice([8, 16])
         try:
-            with _favouring(TECHNIQUES[seed % len(TECHNIQUES)]):
+            with _favouring(TECHNIQUES[(seed + 1) % len(TECHNIQUES)]):
                 plan = compare(parts, lambda *a, s=share: planned(*a, s), rows, device, strengths)
         except snugfit.MemoryLimitError as error:
             refused.append(f"{parts} at {share:.2f}: {error}")

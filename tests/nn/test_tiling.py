@@ -72,6 +72,16 @@ def test_a_tile_is_recomputed_with_its_own_dropout_masks(name):
     assert float(first - second) == pytest.approx(float(change.square().sum()) / 1e-7, rel=1e-3)
 
 
+def test_selective_checkpointing_passes_the_trial_of_a_split_with_dropout():
+    model, techniques = transformer("gpt2", dropout=0.1), c.SPLIT | c.SELECTIVE | c.TRIMMED
+    with (
+        c.forcing(techniques),
+        snugfit.nn.plan(model, c.SGD(model.parameters()), own_loss, TEXTS[0]) as plan,
+    ):
+        plan.step(TEXTS[0])
+    assert c.kinds_of(plan) == techniques.keys(), plan
+
+
 def test_same_masks_rules_out_tiles():
     with c.forcing(c.CACHED):
         plan = c.assert_same_steps(

@@ -19,7 +19,7 @@ _libc = ctypes.CDLL(None)
 _libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
 _libc.free.restype, _libc.free.argtypes = None, [ctypes.c_void_p]
 _libc.realloc.restype, _libc.realloc.argtypes = ctypes.c_void_p, [ctypes.c_void_p, ctypes.c_size_t]
-_hole_bytes = 0  # that `_widen` has made, which last as long as the process
+_holes: list[pages.Span] = []  # that `_widen` has made, which last as long as the process
 IS_GLIBC = hasattr(_libc, "gnu_get_libc_version")
 
 
@@ -57,19 +57,17 @@ def _set_thresholds(mapped: int, trimmed: int) -> None:
 
 
 def _widen(size: int) -> None:
-    """Leave a hole of this size in the heap, which the kernel may fill with huge pages."""
-    global _hole_bytes
-    if (
-        size := size - _hole_bytes
-    ) <= 0 or threading.current_thread() is not threading.main_thread():
+    """Leave holes of this size in all in the heap. Only the main thread's heap can grow so."""
+    size -= sum(end - start for start, end in _holes)
+    if size <= 0 or threading.current_thread() is not threading.main_thread():
         return
+    size = max(size, _LARGEST_PLUG)
     _libc.mallopt(_M_MMAP_MAX, 0)
     block, stop = _libc.malloc(size), _libc.malloc(size)
     _libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
     if block and stop:
         _libc.realloc(stop, 1)  # it stays, or the hole would be given back as the heap's top
-        pages.prefer_huge(pages.Span(block, block + size))
-        _hole_bytes += size
+        _holes.append(pages.Span(block, block + size))
     _libc.free(block)
 
 
@@ -98,9 +96,13 @@ class Heap:
         """
         _widen(size)
         self._unplug()
+        for each in _holes:
+            pages.prefer_huge(each)
         try:
             yield
         finally:
+            for each in _holes:  # or each plug would bring in a huge page
+                pages.prefer_huge(each, wanted=False)
             self.keep_below(self._threshold)
 
     def _unplug(self) -> None:

@@ -65,9 +65,9 @@ def keep_small(span: Span) -> None:
     _advise(span, mmap.MADV_RANDOM)
 
 
-def prefer_huge(span: Span) -> None:
+def prefer_huge(span: Span, *, wanted: bool = True) -> None:
     """One fault then brings in 2MB, where the kernel has transparent huge pages."""
-    _advise(span, mmap.MADV_HUGEPAGE)
+    _advise(span, mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE)
 
 
 def _advise(span: Span, advice: int) -> None:

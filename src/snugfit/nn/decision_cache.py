@@ -90,8 +90,8 @@ class DecisionCache:
         if not nearest and (extended := self._extended(batch, outline)):
             self._entries[next(self._numbers)] = _Entry(outline, extended, extended.is_plain, None)
             return extended
-        if outline.form != self._proven_form:  # a proof holds for one graph
-            self.findings, self._proven_form = replace(self.findings, proven={}), outline.form
+        if isinstance(batch, ModuleCall) and batch.form != self._proven_form:  # another graph
+            self.findings, self._proven_form = replace(self.findings, proven={}), batch.form
         traces: Tracer | None
         decision, findings, traces = self._planner.decide(batch, self.findings)
         if decision.needed and not nearest:

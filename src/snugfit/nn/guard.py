@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from snugfit.errors import MemoryLimitError
-from snugfit.memory.limits import format_size
+from snugfit.memory.limits import MB, format_size
 from snugfit.nn import internals
 from snugfit.nn.devices.device import Device
 from snugfit.nn.devices.tier import TierFullError
@@ -61,7 +61,7 @@ class Guard:
         """Warn if the phase that ends here has passed the limit. Each is named once."""
         ended, self._phase, before = self._phase, phase, self._peak
         self._peak, limit = self.device.peak(), self.device.limit
-        if self._peak > max(before, limit) and ended not in self._told:
+        if self._peak > max(before + MB, limit) and ended not in self._told:
             self._told.add(ended)
             warnings.warn(
                 f"In {ended}, memory rose to {format_size(self._peak)}, over the limit of "

@@ -12,7 +12,7 @@ from snugfit.nn.estimation import Estimate, estimate_of
 from snugfit.nn.search.constraints import Budget, Findings, static_obstacles
 from snugfit.nn.search.explanation import explain, refusal
 from snugfit.nn.search.search import Search, decide
-from snugfit.nn.techniques.micro_batches import MicroBatches
+from snugfit.nn.techniques.registry import TECHNIQUES
 from snugfit.nn.tracing.tracer import Tracer
 from snugfit.nn.training.batches import batch_bytes
 from snugfit.nn.training.training import Training
@@ -43,7 +43,7 @@ def outlook(training: Training, batch: Any, device_type: str, ceiling: int) -> O
     budget = Budget(ceiling, held, held + hardware.runtime_bytes, spare, math.inf)
     findings = Findings(dropped=static_obstacles(workload))
     decision = decide(tracer, workload, findings, lambda: budget)
-    unsplit = findings.dropping({MicroBatches: "the question is how far the rest go"})
+    unsplit = findings.dropping({each: "" for each in TECHNIQUES if each.splits_batch})
 
     def largest(step: Callable[[Workload], Prediction]) -> int:
         def overflows(rows: int) -> bool:

@@ -150,8 +150,12 @@ class Verifier:
             return Verdict(evidence, {})
         if why := failure(difference):  # the others were tried on top of these
             return Verdict({}, {type(each): why for each in self._tried.rewrites})
-        alone = ((type(each), failure(difference, each)) for each in tried if not dropped)
-        dropped = dropped or {kind: why for kind, why in alone if why}
+        movers: list[Technique] = []  # that have passed. The others may not fit without them
+        for each in [] if dropped else sorted(tried, key=lambda each: not each.only_moves_data):
+            if why := failure(difference, each, *movers):
+                dropped[type(each)] = why
+            elif each.only_moves_data:
+                movers.append(each)
         return Verdict({}, dropped or {type(tried[0]): together or ""})
 
     def _small_batches(self, batch: Any) -> Iterator[tuple[Any, Tracer]]:

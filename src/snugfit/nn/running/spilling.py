@@ -27,11 +27,18 @@ _FILLS = {"empty": None, "empty_strided": None, "zeros": 0, "ones": 1, "full": N
 
 
 class Spilling(internals.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, device: Device, evict: Callable[[float], None]) -> None:
         """`evict` tries to free so many bytes."""
         super().__init__()
         self._device, self._evict, self._most = device, evict, 0
         self._spilled = weakref.WeakSet[torch.UntypedStorage]()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """What the user has compiled stays so."""
+        return True
 
     def __enter__(self) -> Any:
         self._most = self._device.limit - self._device.held_by_others() - _RESERVE
@@ -39,6 +46,8 @@ class Spilling(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(func, args, kwargs or {})
+        if not hasattr(func, "overloadpacket"):  # one of a higher order, such as `torch.cond`
+            return func(*args, **call.kwargs)
         if _is_composite(func):  # which inference mode passes on whole
             return internals.decomposed(self, func, *args, **call.kwargs)
         if types or not allocates(func):

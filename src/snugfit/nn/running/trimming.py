@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from snugfit.memory import meter
@@ -15,6 +16,7 @@ from snugfit.nn.training.graph import nodes_of
 
 _LEAST_BYTES = 2**20  # that may be allocated between two looks
 _HEAP_OVER_PEAK = 2
+_READING = torch.ops.aten._local_scalar_dense.default
 
 
 class Trimming(internals.TorchDispatchMode):
@@ -37,6 +39,8 @@ class Trimming(internals.TorchDispatchMode):
                 node.metadata[self] = node.register_prehook(self._before_node)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _READING and not isinstance(args[0], Tensor):
+            return args[0]  # a number that autograd has saved, which PyTorch unwraps for a mode
         if allocates(func) and not types:
             self._unseen += (size := new_bytes(Call(func, args, kwargs or {})))
             if self._unseen > _LEAST_BYTES:

@@ -77,10 +77,7 @@ class Search:
         return best
 
     def smallest(self) -> Candidate:
-        fewest = min(each.rows(self._workload.rows) for each in self._splits)
-        ends = [
-            x for x in self._splits if x.rows(self._workload.rows) in (fewest, self._workload.rows)
-        ]
+        ends = {frozenset(each.kinds): each for each in self._splits}.values()  # the last of a kind
         bare = [x.joined(*split.techniques) for split in ends for x in self._smallest_frames]
         bare = list(filter(self._is_possible, bare)) or [self._required]
         tops = [ladder[-1] for each in bare for ladder in self._ladders(each)]

@@ -199,13 +199,14 @@ class _Checkpoint:
         (args, kwargs), self._arguments = map_tensors(load, self._arguments, _Input), None
         replay, self._replay, first = self._replay, None, self._samples
         assert replay is not None
-        with (
-            replay.reinstated() as call,
-            self._products.reused() if self._products else nullcontext(),
-            saving_by(collect),
-            suppress(_AllRemade),
-        ):
-            call(self._forward, *args, **kwargs)
+        reusing = self._products.reused() if self._products else nullcontext()
+
+        def run() -> None:
+            with reusing, saving_by(collect), suppress(_AllRemade):
+                self._forward(*args, **kwargs)
+
+        with replay.reinstated() as call:
+            call(run)
         self._samples = []
         if match(first, samples, self._execution.workload.trace.eps):
             return remade
