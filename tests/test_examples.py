@@ -1,21 +1,35 @@
 import math
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 WATCHING = EXAMPLES / "watch_a_loop.py"
-TRAINING = sorted(set(EXAMPLES.glob("*.py")) - {WATCHING})
+JAX = sorted(EXAMPLES.glob("jax_*.py"))
+PRETRAINED = sorted(set(EXAMPLES.glob("*.py")) - {WATCHING, *JAX})
 
 
-@pytest.mark.filterwarnings("ignore:::lightning")
-@pytest.mark.parametrize("example", TRAINING, ids=lambda path: path.stem)
+@pytest.mark.thorough
+@pytest.mark.parametrize("example", PRETRAINED, ids=lambda path: path.stem)
+def test_an_example_fine_tunes_under_its_limit(monkeypatch, tmp_path, example):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    command = [sys.executable, example, "1"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    if ran.returncode and "huggingface.co" in ran.stderr.rpartition("OSError")[2]:
+        pytest.skip("its model cannot be downloaded")
+    assert ran.returncode == 0, ran.stderr
+    assert "The plan:" in ran.stderr
+    assert "over the limit" not in ran.stderr
+    assert math.isfinite(float(ran.stdout.splitlines()[-1]))
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize("example", JAX, ids=lambda path: path.stem)
 def test_an_example_trains(monkeypatch, tmp_path, capsys, example):
-    torch.set_num_threads(1)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(example), "1"])
     runpy.run_path(str(example), run_name="__main__")

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import gpu_check
 from benchmarks.gpu_check import Part
+from tests.helpers import thorough
 
 
 def _check(tmp_path, *arguments):
@@ -18,7 +19,7 @@ def _program(code, **facts):
     return Part(f"-c {shlex.quote(code)}", **facts)
 
 
-@pytest.mark.parametrize("part", gpu_check.PARTS)
+@pytest.mark.parametrize("part", [thorough(x) if "speed" in x else x for x in gpu_check.PARTS])
 def test_a_part_passes_its_rehearsal(tmp_path, monkeypatch, part):
     monkeypatch.setattr(gpu_check, "_MACHINE", "")
     status, report = _check(tmp_path, "--rehearse", part)

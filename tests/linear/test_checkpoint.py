@@ -118,6 +118,7 @@ def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch)
             model.fit(X, y)
 
 
+@pytest.mark.thorough
 def test_killed_at_20_random_moments_a_fit_ends_at_the_same_optimum(tmp_path, cache_folder):
     data, folder = clicks.csv_file(tmp_path, 20_000), tmp_path / "saved"
     options = ["train", data, "--target", "click", "--tol", "1e-10", "-C", "10", "--json"]

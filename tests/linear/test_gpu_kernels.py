@@ -22,7 +22,7 @@ from snugfit.linear.solvers.newton.hessian import Columns, HessianRequest
 from snugfit.linear.solvers.newton.points import Request
 from snugfit.linear.solvers.placement import DeviceRequest
 from snugfit.runtime.job import start_job
-from tests.helpers import EPSILON, MARGIN_LOSSES, labelled, thorough
+from tests.helpers import EPSILON, MARGIN_LOSSES, labelled
 from tests.linear.references import CASES
 
 interpreted = pytest.mark.skipif(not device.is_interpreted(), reason="it stands in for a GPU")
@@ -160,7 +160,8 @@ KERNELS = """_times _add_dense _add_sparse of_one_score of_classes _draw _add_pr
 step begin update along_mean adapt penalty_terms append _gather propose measure decide advance"""
 
 
-@pytest.mark.parametrize("architecture", [thorough(70), 75, thorough(80), thorough(90)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("architecture", [70, 75, 80, 90])
 def test_every_kernel_compiles(architecture):
     command = sys.executable, "-m", "tests.linear.compiling", architecture
     built = [

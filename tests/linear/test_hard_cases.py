@@ -274,7 +274,7 @@ def test_every_fold_of_separable_classes_is_certified():
     assert max(model.report_.cross_validation["gap"], model.gap_) <= 1e-4
 
 
-@pytest.mark.parametrize(("classes", "unit"), [(200, 1), (200, 3), thorough(1000, 1)])
+@pytest.mark.parametrize(("classes", "unit"), [(200, 1), thorough(200, 3), thorough(1000, 1)])
 def test_many_classes(classes, unit):
     rng = np.random.default_rng(0)
     y = rng.permutation(20 * classes) % classes

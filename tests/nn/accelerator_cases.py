@@ -19,6 +19,7 @@ from torch.nn.utils import prune
 import snugfit.nn
 from snugfit.nn.tracing.operators import Call
 from snugfit.nn.training.batches import moved
+from tests.helpers import thorough
 from tests.nn import comparing as c
 from tests.nn import hostile
 from tests.nn.models import Tagger, own_loss, pairs, perceptron, squared_loss, tagging_loss, text
@@ -115,7 +116,7 @@ def test_weights_of_twice_the_capacity_train_save_resume_and_close(tmp_path, mak
     c.plain_step(*parts, own_loss, batches[0])
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("accumulation", [thorough(1), 2])
 def test_a_trainer_on_the_cpu_trains_and_evaluates_on_a_small_device(tmp_path, accumulation):
     rows = [{"input_ids": row, "labels": row} for k in range(6) for row in tokens(k)["input_ids"]]
 
@@ -142,11 +143,21 @@ def test_a_trainer_on_the_cpu_trains_and_evaluates_on_a_small_device(tmp_path, a
 
 
 @pytest.mark.parametrize(
-    "name", ["OFFLOADED", "GRADIENTS_AWAY", "STATE_AWAY", "STREAMED", "UNSPLIT", "ALL"]
+    "name",
+    [
+        "OFFLOADED",
+        "GRADIENTS_AWAY",
+        "STATE_AWAY",
+        "STREAMED",
+        "UNSPLIT",
+        "ALL",
+        "SELECTIVE",
+        "STREAMED_TILES",
+    ],
 )
 def test_each_technique(name):
     techniques = getattr(c, name)
-    model = Tagger(0.0 if c.MicroBatches in techniques else 0.2).to(DEVICE)
+    model = Tagger(0.0 if any(each.splits_batch for each in techniques) else 0.2).to(DEVICE)
     batches = [moved(text(seed), DEVICE) for seed in (0, 1)]
     plan = c.assert_same_steps(model, tagging_loss, batches, techniques)
     assert c.kinds_of(plan) == techniques.keys(), plan
@@ -218,7 +229,7 @@ def test_memory_that_no_trace_shows_makes_the_plan_smaller():
     assert_alike(parts, plain)
 
 
-@pytest.mark.parametrize(("start", "share"), [("cpu", 0), ("cpu", 0.1), (DEVICE, 0.9)])
+@pytest.mark.parametrize(("start", "share"), [("cpu", 0), thorough("cpu", 0.1), (DEVICE, 0.9)])
 def test_each_limit_that_a_refusal_names_works(start, share):
     def steps(limit):
         parts = with_optimizer(llama().to(start))
@@ -346,6 +357,7 @@ def test_a_backward_pass_that_fails_leaves_nothing_on_the_device():
     assert ("computed something else" in words, simulated_device.memory.live) == (True, before)
 
 
+@pytest.mark.thorough
 @simulated
 def test_random_models_get_the_plain_gradients_under_a_limit_below_their_peak():
     def planned(model, optimizer, batch, share):

@@ -44,6 +44,7 @@ STREAMED = SLICED | {WeightStreaming: None}
 FROZEN = {WeightStreaming: WeightStreaming(trainable=False)}
 UNSPLIT = CHUNKED | CHECKPOINTED | OFFLOADED | GRADIENTS_AWAY | STATE_AWAY | STREAMED
 ALL = UNSPLIT | SPLIT
+STREAMED_TILES = STREAMED | ROW_TILES
 TILED = UNSPLIT | TOKEN_TILES | TRIMMED
 
 # After one step its momentum is the gradient itself.

@@ -6,8 +6,8 @@ from benchmarks import process
 from tests.helpers import thorough
 
 
-@pytest.mark.parametrize("cases", [thorough("random_models"), "not random_models"])
+@pytest.mark.parametrize("cases", [thorough("thorough"), "not thorough"])
 def test_the_planner_on_an_accelerator(cases):
     arguments = "-q", "-p", "no:cacheprovider", "--tb=short", "tests/nn/accelerator_cases.py"
-    ran = process.run(sys.executable, "-m", "pytest", *arguments, "-k", cases)
+    ran = process.run(sys.executable, "-m", "pytest", *arguments, "-m", cases)
     assert ran.status == 0, ran.stdout

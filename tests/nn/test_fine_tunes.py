@@ -84,6 +84,7 @@ for kind in ("sft", "dpo"):
 """
 
 
+@pytest.mark.thorough
 def test_under_torchrun(tmp_path):
     (script := tmp_path / "train.py").write_text(_IN_A_GROUP)
     launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"

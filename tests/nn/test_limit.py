@@ -62,6 +62,7 @@ Optimizer = torch.optim.Adagrad
     assert _train(setup, needed)[0] <= needed
 
 
+@pytest.mark.thorough
 def test_frozen_weights_larger_than_the_limit(tmp_path):
     with torch.device("meta"):
         shapes = Tagger(width=1024, layers=13).state_dict()
@@ -103,6 +104,7 @@ except snugfit.MemoryLimitError as error:
     assert 380 * MB < int(process.run(sys.executable, "-c", script).checked().stdout) < 550 * MB
 
 
+@pytest.mark.thorough
 def test_weights_leave_memory_after_a_trace_of_real_rows_has_failed():
     setup = """
 import gc; gc.disable()

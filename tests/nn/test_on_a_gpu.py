@@ -53,6 +53,23 @@ def test_the_limit_holds(precision):
 
 
 @needs_a_gpu
+def test_the_limit_holds_for_a_resnet():
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    model = ResNetForImageClassification(ResNetConfig()).cuda()
+    batch = {"pixel_values": torch.randn(64, 3, 224, 224), "labels": torch.randint(2, (64,))}
+    parts = model, torch.optim.AdamW(model.parameters()), own_loss, (batch := _on_gpu(batch))
+    limit = snugfit.nn.estimate(*parts).peak // 2
+    with snugfit.nn.plan(*parts, device_memory_limit=limit) as plan:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(3):
+            plan.step(batch)
+        assert torch.cuda.max_memory_reserved() <= limit
+        assert plan.predicted_peak == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.05)
+
+
+@needs_a_gpu
 def test_a_trainer_keeps_its_limit_and_its_losses(tmp_path):
     from transformers import Trainer, TrainingArguments
 

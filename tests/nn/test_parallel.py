@@ -14,6 +14,7 @@ def test_ddp_fsdp_and_pipelines_give_one_processs_gradients():
     assert {line.split()[0] for line in lines} == {"ddp", "fsdp", "sharded", "pipeline"}
 
 
+@pytest.mark.thorough
 def test_a_model_that_fits_no_one_process_trains_in_two():
     (refused,) = divided.steps(divided.LIMIT, "alone")
     assert 'Start 2 with torchrun, and pass parallel="fsdp"' in refused["words"]

@@ -53,7 +53,8 @@ class Execution:
         self.known_calls: Counter[str] | None = None  # beyond a trial's. None: any may be made
         self.checkpointed = frozenset[int]()  # blocks
         self.claims: list[Claim] = []  # on the tensors that autograd saves
-        self.most_rows, self.rule = sys.maxsize, None
+        self.most_rows = sys.maxsize
+        self.rule: Any = None  # for weighting the micro-batches
         self.update_weight: Callable[[Tensor, dict[str, Any], Gradient], None] | None = None
         self.failure: SharedError | None = None
 

@@ -39,7 +39,7 @@ def fill(call: Call, results: list[Tensor], release: Release) -> None:
     if call.name == "cat":
         _concatenate(call, results[0], release)
     elif call.name == "nll_loss_forward":
-        _negative_log_likelihood(call, *results, release)
+        _negative_log_likelihood(call, results[0], results[1], release)
     else:
         _fill(call, results, release)
 
