@@ -14,7 +14,7 @@ from tests.helpers import thorough
 from tests.nn import comparing as c
 from tests.nn import hostile
 from tests.nn.models import Tagger, pairs, perceptron, text, transformer
-from tests.nn.test_tiling import Tower, _pairs, in_batch_negatives
+from tests.nn.test_tiling import Block, Tower, _pairs, in_batch_negatives
 
 HOSTED = c.CHUNKED | c.CHECKPOINTED | c.OFFLOADED | c.STATE_AWAY | c.STREAMED | c.TRIMMED
 
@@ -213,3 +213,78 @@ def test_lora_on_quantised_weights_with_an_optimizer_of_8_bits(tmp_path, capsys,
     told = capsys.readouterr().err
     assert "checkpointing of" in told
     assert "could not be traced" not in told
+
+
+def test_a_decoding_cache_carries_the_context_from_one_call_to_the_next():
+    def loop(model, optimizer):
+        first, second = text()["input_ids"].chunk(2, 1)
+        cache = next(x for x in model(first).values() if not isinstance(x, torch.Tensor))
+        (loss := model(second, cache, labels=second).loss).backward()
+        optimizer.step()
+        yield loss
+
+    assert_same_loop(lambda: transformer("gpt2"), loop, HOSTED)
+
+
+class Keeping(Block):
+    """It keeps a term for the loop's loss, or mixes rows by a factor that starts at 0."""
+
+    keeps, mix = False, 0.0
+
+    def forward(self, x, positions):
+        if self.keeps:
+            self.penalty = self.mlp[0].weight.square().sum()
+        return super().forward(x.lerp(x.flip(0), self.mix), positions)
+
+
+@pytest.mark.parametrize("change", [{"keeps": True}, {"mix": 0.4}])
+def test_what_a_tiled_block_begins_to_do_for_the_loop_is_kept(change):
+    def tower():
+        (model := Tower()).blocks[0] = Keeping()
+        return model
+
+    def loop(model, optimizer):
+        for settings in ({}, change):
+            vars(model.blocks[0]).update(settings)
+            optimizer.zero_grad()
+            loss = model(_pairs(8)[0])[:, 0].sum() + getattr(model.blocks[0], "penalty", 0)
+            loss.backward()
+            optimizer.step()
+            yield loss
+
+    assert_same_loop(tower, loop, c.ROW_TILES)
+
+
+def test_a_second_derivative_through_tiles_fails_once_and_then_is_right():
+    def loop(model, optimizer):
+        inputs = _pairs(8)[0].requires_grad_()
+
+        def slope():
+            return torch.autograd.grad(model(inputs)[:, 0].sum(), inputs, create_graph=True)[0]
+
+        if "_compiled_call_impl" in vars(model):
+            with pytest.raises(Exception, match=r"(?s)gradient of a gradient.*repeat the step"):
+                slope()
+        (penalty := slope().square().sum()).backward()
+        optimizer.step()
+        yield penalty
+
+    assert_same_loop(Tower, loop, c.CACHED)
+
+
+def test_lazy_logits_are_never_those_of_a_later_state():
+    batch, model = text(), Tagger()
+    expected = model(batch["input_ids"])[::2].contiguous()
+    with c.forcing(c.CHUNKED):
+        snugfit.nn.limit(model, optimizer=c.SGD(model.parameters()))
+        first, second, third = (model(batch["input_ids"]) for _ in range(3))
+    _cross_entropy(first, batch["labels"])
+    with pytest.raises(snugfit.InputError, match="after the loss was taken"):
+        first.register_hook(print)
+    copied = second[::2].contiguous()
+    second /= 10
+    torch.testing.assert_close(copied.clone(), expected)
+    with torch.no_grad():
+        model.head.bias += 1
+    with pytest.raises(snugfit.InputError, match="changed in place"):
+        third.max()

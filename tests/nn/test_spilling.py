@@ -40,8 +40,10 @@ OPERATIONS = {
     "products": lambda x: (F.linear(x, x[0], x[0, :, 0]), x @ x.mT, x[0].addmm(x[1], x[2, :30])),
     "concatenation": lambda x: (torch.cat([x, x.new_empty(0), x.int()]), torch.cat([x, x], -1)),
     "fills": lambda x: (x.new_full((9, 99), -100), torch.zeros_like(x.mT), torch.ones(5, 9)),
-    "norms": lambda x: (F.layer_norm(x, [30]), F.layer_norm(x, x.shape)),
+    "norms": lambda x: (F.layer_norm(x, [30]), F.layer_norm(x[:1], [30]), F.layer_norm(x, x.shape)),
     "batch statistics": lambda x: F.batch_norm(x, None, None, training=True),
+    "running statistics": lambda x: F.batch_norm(x.view(70, 7, 30), x[0, :7, 0], x[1, :7, 0].abs()),
+    "images": lambda x: F.interpolate(F.avg_pool2d(x.view(7, 2, 35, 30), 2), scale_factor=2),
     "attention": lambda x: F.scaled_dot_product_attention(*[x[:, None]] * 3, x[0] @ x[0].T > 0),
     "draws": lambda x: (F.dropout(x), x.sigmoid().bernoulli()),
     "cross entropy": lambda x: [

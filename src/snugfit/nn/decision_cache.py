@@ -62,7 +62,9 @@ class DecisionCache:
         self._entries: dict[int, _Entry] = {}  # by numbers that are the same in all processes
         self._numbers, self._workers = itertools.count(), 0
         self._modes: object = None
+        self._accumulates = False
         self._proven_form: object = None
+        self._factors: set[object] = set()  # the modules' numbers that have been other than 0
         self.findings = self._first_findings = findings
 
     def for_batch(self, batch: Any) -> Decision:
@@ -72,13 +74,13 @@ class DecisionCache:
             raise InputError("The batch holds no tensor. Convert it before it goes to loss_fn.")
         covering = {k: x.batch.size for k, x in self._entries.items() if x.batch.covers(outline)}
         told = gather((count_rows(batch), outline.size, covering, *self._changes()))
-        rows, sizes, coverings, other_modes, more_workers = zip(*told, strict=True)
+        rows, sizes, coverings, other_modes, take_more = zip(*told, strict=True)
         if not all(rows):
             where = f" in process {rows.index(0)}. Drop the last batch" * (len(rows) > 1)
             raise InputError(f"The batch has no rows{where}.")
         if any(other_modes):  # what was found was for another graph
             self.learn(replace(self._first_findings, unseen_bytes=self.findings.unseen_bytes))
-        elif any(more_workers):
+        elif any(take_more):
             self.learn(self.findings)
         shared = (k for k in self._entries if all(k in each for each in coverings))
         totals = {k: sum(each[k] for each in coverings) for k in shared}
@@ -133,7 +135,7 @@ class DecisionCache:
         self._entries.clear()
 
     def _changes(self) -> tuple[bool, bool]:
-        """Since the last batch: whether the graph may be another, and there are more workers."""
+        """Since the last batch: whether the graph may be another, and a step may take more."""
         training, before, workers = self._training, self._modes, self._workers
         self._modes = (
             [weight.requires_grad for weight in training.weights()],
@@ -142,7 +144,20 @@ class DecisionCache:
             len(training.param_groups()),
             training.has_gradient_hooks(),
             len(training.step_pre_hooks()),
-            training.hosting and training.hosting.accumulates,
         )
+        accumulated, self._accumulates = self._accumulates, training.accumulates
         self._workers = max(workers, len(multiprocessing.active_children()))
-        return self._modes != before, self._workers > workers
+        takes_more = self._workers > workers or self._accumulates > accumulated
+        # A factor of 0, as in a warm-up, hides from a trial that it couples rows.
+        factors = {
+            (module, name)
+            for module in training.model.modules()
+            for name, value in vars(module).items()
+            if type(value) in (int, float) and value
+        }
+        is_split = any(
+            k.splits_batch for x in self._entries.values() for k in x.decision.strategy.kinds
+        )
+        is_new = is_split and not factors <= self._factors
+        self._factors |= factors
+        return self._modes != before or is_new, takes_more

@@ -28,7 +28,7 @@ _ADVICE = {
     "is lower by the difference, or move the loss into the model's forward.",
 }
 
-Training = Callable[[str, Callable[..., Any], Any], Any]  # takes a name, a call and its arguments
+_Train = Callable[[str, Callable[..., Any], Any], Any]  # takes a name, a call and its arguments
 
 
 class Guard:
@@ -36,7 +36,7 @@ class Guard:
 
     def __init__(self, model: nn.Module, device: Device, stashes: Stashes) -> None:
         self.model, self.device, self.stashes = model, device, stashes
-        self.train: Training | None = None
+        self.train: _Train | None = None
         self.on_removal: Callable[[], None] | None = None
         self._spilling, self._installed = Spilling(device, stashes.evict), ExitStack()
         self._phase, self._peak, self._told = BETWEEN, device.peak(), set[str]()

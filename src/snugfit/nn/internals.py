@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -83,6 +83,7 @@ def schema(operator: Any) -> Any:
     return operator._schema
 
 
+@cache
 def is_composite(operator: Any) -> bool:
     """Whether it is only other operators, which its `decompose` calls."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())

@@ -38,8 +38,7 @@ class Timeline:
         self.workload, self.hardware, self.trace = workload, workload.hardware, trace
         self.passes, self.seconds = -(-workload.rows // trace.rows), 0.0
         self.offloaded_bytes = 0.0
-        hosting = workload.training.hosting
-        self.accumulates = bool(hosting and hosting.accumulates)
+        self.accumulates = workload.training.accumulates
         self.has_gradient = trace.weights["ready"] != NEVER
         self.has_gradient |= trace.weights["trainable"] & self.accumulates  # from other calls
         self.is_updated = workload.optimizer.updated & self.has_gradient

@@ -60,9 +60,14 @@ class Execution:
 
     def fail(self, error: SharedError) -> None:
         """Other processes wait for the rest of the pass, so among several it is raised after."""
+        self.failure = self.failure or error
+        if self.training.hosting:
+            error.add_note(
+                "snugfit's plan has failed in the backward pass, and no weight has changed. If you "
+                "zero the gradients and repeat the step, it does without that technique."
+            )
         if self.training.group.size == 1:
             raise error
-        self.failure = self.failure or error
 
     @contextmanager
     def passes(self, batch: Any, backward: Callable[[Tensor], None]) -> Iterator[Passes]:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from snugfit.errors import InputError
 from snugfit.nn import internals
 from snugfit.nn.running.cross_entropy import Layer, Targets, chunked_cross_entropy
 from snugfit.nn.training.snapshot import autocast_as_now
@@ -20,6 +21,10 @@ _FACTS = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "__len__",
 _FACTS |= {"layout", "is_floating_point", "requires_grad", "is_sparse", "grad_fn", "__hash__"}
 _CASTS = {"float", "double", "to", "type", "contiguous"}
 _RESHAPES = {"view", "reshape", "flatten"}
+_LATE = (
+    "Under the limit the logits are computed only on demand, and they were asked {}. "
+    "Use them sooner, or call logits.clone() as soon as the model returns."
+)
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 
@@ -59,16 +64,27 @@ class _Source:
         self.autocast = autocast_as_now(hidden.device.type)
         self.earlier: list[Any] = []  # loads the layer as it was, once that has been updated
         self.made: Tensor | None = None  # Once it exists, it may have been changed in place
+        self.derived, self.is_chunked = weakref.WeakSet[_Recipe](), False
+        self._versions = self._read_versions()
 
     def make(self) -> Tensor:
         if self.made is None:
+            if not self.earlier and self._versions != self._read_versions():
+                raise InputError(
+                    _LATE.format("for after their layer or its input was changed in place")
+                )
             layer = [each and each() for each in self.earlier] or self.layer
             with torch.enable_grad(), self.autocast():
                 self.made = F.linear(self._hidden, *layer)
+            for each in list(self.derived):  # a copy must not see what is then done in place
+                each.make()
         return self.made
 
+    def _read_versions(self) -> list[int]:
+        return [internals.version(x) for x in (self._hidden, *self.layer) if x is not None]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class _Recipe:
     source: _Source
     hidden: Tensor
@@ -116,6 +132,8 @@ class LazyLogits(Tensor):
                 return func(*args, **kwargs)
         computed = functools.partial(_computed, func, args, kwargs)
         recipe = args[0].recipe if args and isinstance(args[0], cls) else None
+        if recipe and recipe.source.is_chunked and name in ("register_hook", "retain_grad"):
+            raise InputError(_LATE.format("for their gradient after the loss was taken"))
         is_lazy = recipe and recipe.source.made is None and not recipe.source.earlier
         if recipe and is_lazy and torch.is_grad_enabled():
             if func is F.cross_entropy:
@@ -124,7 +142,9 @@ class LazyLogits(Tensor):
             elif lazy := _still_lazy(recipe, name, func, args, kwargs):
                 hidden, dtype = lazy
                 make = functools.cache(torch.enable_grad()(computed))
-                return replace(recipe, hidden=hidden, dtype=dtype, make=make).lazy()
+                recipe = replace(recipe, hidden=hidden, dtype=dtype, make=make)
+                recipe.source.derived.add(recipe)
+                return recipe.lazy()
         return computed()
 
     @classmethod
@@ -182,6 +202,7 @@ def _cross_entropy(recipe: _Recipe, args: Any, kwargs: Any) -> Tensor | None:
     if given["target"].dtype != torch.int64 or given["target"].shape != recipe.hidden.shape[:1]:
         return None
     recipe.source.logits.chunked += 1
+    recipe.source.is_chunked = True
     targets = Targets(
         given["target"], given["weight"], given["ignore_index"], given["label_smoothing"]
     )

@@ -27,7 +27,7 @@ class Products(internals.TorchDispatchMode):
         self._results = {
             number: internals.tree_map_only(Tensor, pack, result)
             for number, result in self._results.items()
-            if number <= self._needed and not any(map(internals.version, strided([result])))
+            if number <= self._needed
         }
 
     def need_all_so_far(self) -> None:
@@ -44,6 +44,13 @@ class Products(internals.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is BERNOULLI and Call(func, args, kwargs or {}).draws_a_mask:
             return self._mask(*args)
+        if not self._is_second and (written := Call(func, args, kwargs or {}).written()):
+            keys = set(map(internals.storage_key, written))  # not every alias shares a version
+            self._results = {
+                number: result
+                for number, result in self._results.items()
+                if keys.isdisjoint(map(internals.storage_key, strided([result])))
+            }
         if not may_be_a_product(func):
             return func(*args, **kwargs or {})
         self._count += 1

@@ -95,6 +95,7 @@ class Runner:
     def update_slices(self) -> None:
         """If the update is sliced, use up the gradients, which leaves the optimizer nothing."""
         execution = self.execution
+        self.logits.keep_weights(self.stashes.copy)
         if execution.offloaded_weights:
             self.device.synchronize()  # the host is about to change what the device reads
         with entered(execution.around_update if execution.update_weight else ()):

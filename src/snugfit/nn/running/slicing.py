@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from snugfit.nn import internals
+from snugfit.nn.devices.tier import SLICE_BYTES
 from snugfit.nn.tracing.operators import Call, strided
 
-SLICE_BYTES = 8 * 2**20
 _LEAST_ROWS = 64  # of a product, which reads its other operand for each slice
 _ALONG_A_DIM = {"_softmax", "_log_softmax", "argmax", "argmin", "max", "min", "amax", "amin"}
 _ALONG_A_DIM |= {"sum", "mean", "topk", "gather", "cumsum", "logsumexp", "linalg_vector_norm"}
@@ -21,7 +21,9 @@ _BY_ROWS = {
     "convolution": ["input"],
     "embedding": ["indices"],
     "native_batch_norm": ["input"],
-    "native_layer_norm": ["input"],
+    "avg_pool2d": ["self"],
+    "upsample_bilinear2d": ["self"],
+    "upsample_nearest2d": ["self"],
     "max_pool2d_with_indices": ["self"],
     "_scaled_dot_product_flash_attention_for_cpu": ["query", "key", "value", "attn_mask"],
 }
@@ -40,8 +42,8 @@ def fill(call: Call, results: list[Tensor], release: Release) -> None:
         _concatenate(call, results[0], release)
     elif call.name == "nll_loss_forward":
         _negative_log_likelihood(call, results[0], results[1], release)
-    else:
-        _fill(call, results, release)
+    else:  # in evaluation, batch norm's other results are empty
+        _fill(call, results[: 1 if call.name == "native_batch_norm" else None], release)
 
 
 def _fill(call: Call, results: list[Tensor], release: Release) -> None:
@@ -53,16 +55,15 @@ def _fill(call: Call, results: list[Tensor], release: Release) -> None:
     )
     if step >= rows:
         found = call.operator(*call.args, **call.kwargs)
-        for whole, part in zip(results, strided([found]), strict=True):
-            if whole.numel():  # a kernel may return a statistic that the outline lacks, or not
-                whole.copy_(part) if part.numel() else whole.zero_()
+        for whole, part in zip(results, strided([found]), strict=False):
+            whole.copy_(part)
         for each in strided([results, call.args]):
             release(each)
         return
     for start in range(0, rows, step):
         span = start, min(step, rows - start)
         own = {name: named[name].narrow(axis, *span) for name, axis in axes.items() if name}
-        parts = [each.narrow(axes[""], *span) if each.numel() else each for each in results]
+        parts = [each.narrow(axes[""], *span) for each in results]
         _fill(_with(call, own), parts, release)
 
 
@@ -79,12 +80,12 @@ def _axes(call: Call, result: Tensor) -> dict[str, int]:
         if not dims or any(each is None or each % tensors["self"].ndim <= axis for each in dims):
             return {}
         axes = dict.fromkeys(tensors, axis)
+    elif call.name == "native_layer_norm":
+        axes = {"input": axis} if axis < result.ndim - len(call.named()["normalized_shape"]) else {}
     elif call.name in _BY_ROWS and not axis:
         first, *others = _BY_ROWS[call.name]
         axes = {x: 0 for x in others if x in tensors and tensors[x].ndim == tensors[first].ndim}
         axes[first] = 0
-        if len(call.named().get("normalized_shape", ())) >= tensors[first].ndim:
-            return {}
     else:
         return {}
     axes = {name: k for name, k in axes.items() if k >= 0 and tensors[name].shape[k] > 1}

@@ -3,7 +3,6 @@
 It is a valid tensor there, so the code goes on as it would have, with the same values.
 """
 
-import functools
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -16,9 +15,9 @@ from snugfit.memory import pages
 from snugfit.memory.limits import MB
 from snugfit.nn import internals
 from snugfit.nn.devices.device import Device
-from snugfit.nn.devices.tier import span_of
+from snugfit.nn.devices.tier import SLICE_BYTES, span_of
 from snugfit.nn.running.result_sizes import allocates, new_bytes, on_meta
-from snugfit.nn.running.slicing import SLICE_BYTES, can_slice, fill
+from snugfit.nn.running.slicing import can_slice, fill
 from snugfit.nn.tracing.operators import Call, strided
 
 _LEAST_BYTES = 2**19
@@ -48,7 +47,7 @@ class Spilling(internals.TorchDispatchMode):
         call = Call(func, args, kwargs or {})
         if not hasattr(func, "overloadpacket"):  # one of a higher order, such as `torch.cond`
             return func(*args, **call.kwargs)
-        if _is_composite(func):  # which inference mode passes on whole
+        if internals.is_composite(func):  # which inference mode passes on whole
             return internals.decomposed(self, func, *args, **call.kwargs)
         if types or not allocates(func):
             return func(*args, **call.kwargs)
@@ -98,8 +97,3 @@ class Spilling(internals.TorchDispatchMode):
     def _release(self, part: Tensor) -> None:
         if part.numel() and part.untyped_storage() in self._spilled:
             self._device.tier.release(part)
-
-
-@functools.cache
-def _is_composite(func: Any) -> bool:
-    return internals.is_composite(func)

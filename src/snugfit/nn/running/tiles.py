@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from snugfit.nn import internals
 from snugfit.nn.running.accumulation import CallCounter, NewCallsError, UnevenError
 from snugfit.nn.running.execution import Execution, SharedError
-from snugfit.nn.running.replay import MismatchError, Replay, Sample, match
+from snugfit.nn.running.replay import Replay, Sample, match
 from snugfit.nn.running.saved_tensors import first_of, saving_by
 from snugfit.nn.training.graph import custom_nodes, leaves_of
 from snugfit.nn.training.snapshot import are_same_changes
@@ -111,8 +110,9 @@ class _Tiled(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            context.tiles.fail("is asked for a gradient of a gradient, which tiles do not give")
         inputs = zip(context.saving.saved_tensors, context.needs_input_grad[2:], strict=False)
         leaves = [each.detach().requires_grad_(is_wanted) for each, is_wanted in inputs]
         return None, None, *context.tiles.backward(leaves, context.weights, gradients)
@@ -135,6 +135,7 @@ class _Tiles:
         self._tiles = [slice(start, start + step) for start in range(0, self._rows, step)]
         slots = {each: _Slot(number) for number, each in enumerate(inputs)}
         self._arguments = map_tensors(slots.__getitem__, arguments)
+        self._count = len(tensors_in(arguments))
         self.has_rows = list(map(self._has_rows, inputs))
         self._replay, self._samples = Replay(execution, self.module), list[Sample]()
         self.outline: Any = None  # of the output
@@ -153,7 +154,7 @@ class _Tiles:
                 given = enumerate([*args, *kwargs.values()])
                 self.returned = next((k for k, x in given if x is output and type(x) is dict), None)
                 outputs = [each.new_empty(self._rows, *each.shape[1:]) for each in results]
-            is_filled = self.returned is None and len(tensors_in((args, kwargs))) > self._count()
+            is_filled = self.returned is None and len(tensors_in((args, kwargs))) > self._count
             shapes = [each.shape for each in results]
             if is_filled or outline != self.outline or shapes != [x[tile].shape for x in outputs]:
                 raise self._error("returns or changes something that does not have its rows")
@@ -161,7 +162,8 @@ class _Tiles:
                 whole[tile] = each
             self._samples += map(Sample.of, results)
             del output, results
-        if not are_same_changes(changes, self._replay.state.changes()):
+        state = self._replay.state
+        if state.has_new_tensors() or not are_same_changes(changes, state.changes()):
             raise self._error("counts its calls, or keeps a result of each")
         return outputs
 
@@ -187,8 +189,11 @@ class _Tiles:
                 targets = dict(zip(own, zip(inputs, places, strict=True), strict=True))
                 _add_gradients(given, targets | {x: (x, ...) for x in weights}, sums)
         if not match(self._samples, samples, self._execution.workload.trace.eps):
-            self._execution.fail(TilingError(MismatchError(self._name)))
+            self.fail("computed something else when run again")
         return [sums.get(each) for each in (*inputs, *weights)]
+
+    def fail(self, words: str) -> None:
+        self._execution.fail(self._error(words))
 
     def _with_a_graph(
         self, inputs: list[Tensor], weights: tuple[Tensor, ...], *, is_first: bool
@@ -200,10 +205,11 @@ class _Tiles:
         ):
             try:
                 results = tensors_in(self._forward(*args, **kwargs))
-            except UnevenError as error:
-                raise TilingError(error) from None
+            except UnevenError:
+                self.fail("puts a hook on a gradient")
+                raise
         if is_first and (custom_nodes(*results) or leaves_of(*results) - {*inputs, *weights}):
-            raise self._error("has a backward pass of its own, or uses a weight of another's")
+            self.fail("has a backward pass of its own, or uses a weight of another's")
         return results
 
     def _has_rows(self, tensor: Tensor) -> bool:
@@ -218,10 +224,6 @@ class _Tiles:
 
     def _filled(self, inputs: list[Tensor]) -> Any:
         return map_tensors(lambda slot: inputs[slot.number], self._arguments, _Slot)
-
-    def _count(self) -> int:
-        """Of the tensors in the arguments."""
-        return len(tensors_in(self._filled([torch.empty(0)] * len(self.has_rows))))
 
     def _check_calls(self, calls: Counter[str]) -> None:
         layout, known = self._layout, self._execution.known_calls

@@ -26,6 +26,7 @@ from snugfit.nn.search.constraints import Findings
 from snugfit.nn.search.explanation import explain
 from snugfit.nn.stepping import Stepper
 from snugfit.nn.techniques.chunked_loss import ChunkedLoss
+from snugfit.nn.techniques.registry import TECHNIQUES
 from snugfit.nn.training.batches import count_rows, moved
 from snugfit.nn.training.module_calls import ModuleCall, NoGradientError, surrogate_loss
 from snugfit.nn.training.training import Hosting, Training
@@ -79,10 +80,6 @@ class HostedPlan:
         self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
         guard.train, guard.on_removal = self._call, self.close
 
-    @property
-    def predicted_peak(self) -> int:
-        return self._stepper.decision.peak
-
     def close(self) -> None:
         """The optimizer's state stays in the slower tier, which leaves room to use the model."""
         if not self._guard.train:
@@ -98,7 +95,10 @@ class HostedPlan:
         is_from_afar = place != origin and {x.device for x in tensors_in(arguments)} == {origin}
         args, kwargs = arguments = moved(arguments, place) if is_from_afar else arguments
         call = ModuleCall.of(name, arguments, origin.type)
-        if call.form in self._gradientless or not (tensors_in(arguments) and count_rows(call)):
+        trained = [each.requires_grad for each in self._training.weights()]
+        if (call.form, trained) in self._gradientless or not (
+            tensors_in(arguments) and count_rows(call)
+        ):
             with self._guard.spilling():
                 return run(*args, **kwargs)
         self._learn_from_the_loop()
@@ -108,7 +108,7 @@ class HostedPlan:
             with torch.autocast(origin.type, enabled=False):
                 output = self._planned(call, partial(self._forward, call, run, arguments))
         except NoGradientError:
-            self._gradientless.append(call.form)
+            self._gradientless.append((call.form, trained))
             return run(*args, **kwargs)
         finally:
             self._guard.enter(LOSS)
@@ -150,6 +150,10 @@ class HostedPlan:
     def _learn_from_the_loop(self) -> None:
         if self._calls or any(each.grad is not None for each in self._training.weights()):
             self._hosting.accumulates = True
+        if self._told and (failure := self._runner.execution.failure):
+            self._runner.execution.failure = None
+            for kind in (each for each in TECHNIQUES if isinstance(failure, each.errors)):
+                self._stepper.drop(kind, str(failure))
         if self._runner.logits.were_needed:
             self._runner.logits.were_needed = False
             self._stepper.drop(ChunkedLoss, "the loop uses the logits themselves")
@@ -174,7 +178,6 @@ class HostedPlan:
             return
         self._gradients = {each: each.grad for each in self._training.param_groups()}
         with self._stepper.explaining_errors(), self._device.enforced():
-            self._runner.logits.keep_weights(self._guard.stashes.copy)
             self._runner.reserve()
             self._runner.update_slices()
         self._planner.stepped()

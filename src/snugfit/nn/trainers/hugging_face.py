@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -37,7 +37,7 @@ class TrainerGuest:
         self._optimizer: Any = None
         contexts: dict[str, Callable[[], AbstractContextManager[object]]] = {
             "train": self._training,
-            "training_step": self._stepping,
+            "training_step": lambda: nullcontext(self._planned()),
             "evaluation_loop": self._evaluating,
             "_load_from_checkpoint": self._loading,
             "_load_best_model": self._loading,
@@ -71,8 +71,7 @@ class TrainerGuest:
         finally:
             self._close()
 
-    @contextmanager
-    def _stepping(self) -> Iterator[None]:
+    def _planned(self) -> HostedPlan:
         trainer, guard = self._trainer, self._guard()
         if not self._plan or self._optimizer is not trainer.optimizer:  # it may start anew
             self._close()
@@ -81,17 +80,16 @@ class TrainerGuest:
             self._plan = HostedPlan(
                 guard, trainer.optimizer, self._limits, hosting, same_masks=self._same_masks
             )
-        yield
+        return self._plan
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
         with self._guard().phase("loading a checkpoint"), loading(self._trainer.model):
             yield
 
-    @contextmanager
-    def _resuming(self) -> Iterator[None]:
-        with self._stepping(), self._loading():
-            yield
+    def _resuming(self) -> AbstractContextManager[None]:
+        self._planned()  # which takes the optimizer's state to the slower tier as it is loaded
+        return self._loading()
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

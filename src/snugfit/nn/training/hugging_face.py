@@ -16,15 +16,21 @@ _CHECKPOINTING = "gradient_checkpointing", "activation_checkpointing", "grad_che
 
 @contextmanager
 def as_planned(training: Training) -> Iterator[None]:
-    """Without the decoding cache, which holds every layer's keys and values for nothing.
+    """A step of a plan's own has no decoding cache, which would hold keys and values for nothing.
 
-    In another's loop, the plan also takes over the model's own checkpointing.
+    In another's loop the plan takes over the model's checkpointing, which has no cache either.
     """
-    tables = list(map(vars, training.model.modules()))
-    flags = [(each.get("config"), "use_cache") for each in tables]
-    flags = [each for each in flags if getattr(*each, None) is True]
-    for module in training.model.modules() if training.hosting else ():
-        flags += [(module, name) for name in _CHECKPOINTING if vars(module).get(name) is True]
+    modules = list(training.model.modules())
+    flags: list[tuple[Any, str]] = [
+        (module, name)
+        for module in (modules if training.hosting else ())
+        for name in _CHECKPOINTING
+        if vars(module).get(name) is True and module.training
+    ]
+    configs = (vars(each).get("config") for each in modules if flags or not training.hosting)
+    flags += [
+        (each, "use_cache") for each in list(configs) if getattr(each, "use_cache", 0) is True
+    ]
     try:
         for owner, name in flags:
             setattr(owner, name, False)

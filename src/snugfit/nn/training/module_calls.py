@@ -34,7 +34,8 @@ class ModuleCall(NamedTuple):
     @property
     def form(self) -> object:
         """What calls that run the same graph have in common."""
-        flags = {k: x if isinstance(x, bool | None) else ... for k, x in self.arguments[1].items()}
+        given = [*enumerate(self.arguments[0]), *self.arguments[1].items()]
+        flags = {k: bool(x) if isinstance(x, int | float | None) else ... for k, x in given}
         return self.name, flags, self.differentiable, self.autocast
 
 

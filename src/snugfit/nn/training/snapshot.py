@@ -88,7 +88,17 @@ class Snapshot:
 
     def changes(self) -> list[float]:
         """The numbers in all that has changed since: values, lengths, and the sums of tensors."""
-        found: list[float] = []
+        changed = (x for x, version in self._versions.items() if internals.version(x) != version)
+        return [
+            x for each in (*self._new_values(), *changed) for x in _numbers(each, _SUMMED_DEPTH)
+        ]
+
+    def has_new_tensors(self) -> bool:
+        """Of real numbers, which may have needed a gradient."""
+        leaves = internals.tree_leaves(list(self._new_values()))
+        return any(isinstance(each, Tensor) and each.is_floating_point() for each in leaves)
+
+    def _new_values(self) -> Iterator[object]:
         for node, contents in self._contents[1:]:
             if isinstance(node, (*_GENERATORS, Tensor)) or not _differ(
                 now := _read(node), contents
@@ -96,12 +106,9 @@ class Snapshot:
                 continue
             if isinstance(node, dict):
                 before = dict(zip(contents, contents[len(contents) // 2 :], strict=False))
-                new = [each for key, each in node.items() if before.get(key) is not each]
+                yield from (each for key, each in node.items() if before.get(key) is not each)
             else:
-                new = [each for each, old in zip_longest(now, contents) if each is not old]
-            found += [x for each in new for x in _numbers(each, _SUMMED_DEPTH)]
-        changed = (x for x, version in self._versions.items() if internals.version(x) != version)
-        return found + _numbers(list(changed), 1)
+                yield from (each for each, old in zip_longest(now, contents) if each is not old)
 
     def _enter(self, node: Any) -> Iterable[object]:
         """Note its contents, and return what it refers to."""

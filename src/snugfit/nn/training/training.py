@@ -90,6 +90,10 @@ class Training:
         return self.device != self.origin
 
     @property
+    def accumulates(self) -> bool:
+        return bool(self.hosting and self.hosting.accumulates)
+
+    @property
     def roots(self) -> tuple[object, ...]:
         """From which the user's state can be reached."""
         return *self.model.modules(), self.loss_fn, *self.owners
