@@ -1,11 +1,12 @@
 """Loading a checkpoint without holding it whole."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.utils.serialization import config
 
 from snugfit.memory.spill import cache_folder
 from snugfit.nn import internals
@@ -17,6 +18,10 @@ from snugfit.nn.devices.tier import LEAST_BYTES
 def loading(model: nn.Module) -> Iterator[None]:
     """`torch.load` maps its file, and a saved weight's pages are dropped once it is copied."""
     disk, copied = Disk(cache_folder()), list[Tensor]()
+    own = torch.load
+
+    def mapping(f: Any, *args: Any, **kwargs: Any) -> Any:
+        return own(f, *args, **{"mmap": isinstance(f, str | os.PathLike)} | kwargs)
 
     def release() -> None:
         while copied:
@@ -30,8 +35,8 @@ def loading(model: nn.Module) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.callback(release)
-        stack.callback(setattr, config.load, "mmap", config.load.mmap)
-        config.load.mmap = True
+        stack.callback(setattr, torch, "load", own)
+        vars(torch)["load"] = mapping  # PyTorch 2.6 has no setting for it
         for module in model.modules():
             stack.enter_context(module.register_load_state_dict_pre_hook(before))
         yield
