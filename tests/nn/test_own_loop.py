@@ -92,6 +92,18 @@ def test_a_loss_that_is_taken_outside_the_model_runs_once_for_each_batch(loss_of
     assert_same_loop(Tagger, loop, HOSTED)
 
 
+def test_an_accuracy_leaves_the_loss_in_chunks():
+    def loop(model, optimizer):
+        for batch in map(text, range(2)):
+            logits = model(batch["input_ids"])
+            yield logits[:, 1:].argmax(-1)
+            _cross_entropy(logits, batch["labels"]).backward()
+            optimizer.step()
+        assert ("Lazy" in type(logits).__name__) == ("_compiled_call_impl" in vars(model))
+
+    assert_same_loop(Tagger, loop, c.CHUNKED)
+
+
 def test_two_backward_passes_and_a_gradient_penalty():
     def loop(model, optimizer):
         inputs = pairs()[0].requires_grad_()

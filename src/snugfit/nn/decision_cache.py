@@ -63,7 +63,7 @@ class DecisionCache:
         self._numbers, self._workers = itertools.count(), 0
         self._modes: object = None
         self._accumulates = False
-        self._proven_form: object = None
+        self._proven_for: tuple[object, object] = None, None
         self._factors: set[object] = set()  # the modules' numbers that have been other than 0
         self.findings = self._first_findings = findings
 
@@ -92,14 +92,18 @@ class DecisionCache:
         if not nearest and (extended := self._extended(batch, outline)):
             self._entries[next(self._numbers)] = _Entry(outline, extended, extended.is_plain, None)
             return extended
-        if isinstance(batch, ModuleCall) and batch.form != self._proven_form:  # another graph
-            self.findings, self._proven_form = replace(self.findings, proven={}), batch.form
+        if isinstance(batch, ModuleCall):
+            self._forget_proofs_unless_for(batch)
         traces: Tracer | None
         decision, findings, traces = self._planner.decide(batch, self.findings)
         if decision.needed and not nearest:
+            # Under a higher limit, the steps before this one will leave more behind.
+            more = 2 * self._device.hardware.margin * bool(self._entries)
+            decision = decision._replace(needed=decision.needed + more)
             error = refusal(decision, self._device.limit, self._device.limit_name)
             if self._entries:
-                error.add_note("This batch is larger than those before. Plan with the largest.")
+                advice = " Plan with the largest." * (not self._training.hosting)
+                error.add_note(f"This batch is larger than those before.{advice}")
             raise error
         if nearest and decision.needed:
             decision, traces = nearest.decision, None
@@ -115,6 +119,19 @@ class DecisionCache:
         entry = _Entry(outline, decision, all(gather(decision.is_plain)), traces)
         self._entries[next(self._numbers)] = entry
         return decision
+
+    def _forget_proofs_unless_for(self, call: ModuleCall) -> None:
+        """Other arguments may couple the rows, and another module is another graph."""
+        name, form = self._proven_for
+        proven = {
+            rewrites: {k: x for k, x in each.items() if form == call.form or not k.splits_batch}
+            for rewrites, each in self.findings.proven.items()
+            if name == call.name
+        }
+        self.findings, self._proven_for = (
+            replace(self.findings, proven=proven),
+            (call.name, call.form),
+        )
 
     def _extended(self, batch: Any, outline: _Outline) -> Decision | None:
         """From the traces of a batch that was nearly as large. Other processes would not follow."""

@@ -20,6 +20,7 @@ from snugfit.nn.training.snapshot import autocast_as_now
 _FACTS = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "__len__", "is_cuda"}
 _FACTS |= {"layout", "is_floating_point", "requires_grad", "is_sparse", "grad_fn", "__hash__"}
 _CASTS = {"float", "double", "to", "type", "contiguous"}
+_READS = {"argmax", "argmin", "argsort", "detach"}  # whose results take no gradient
 _RESHAPES = {"view", "reshape", "flatten"}
 _LATE = (
     "Under the limit the logits are computed only on demand, and they were asked {}. "
@@ -34,7 +35,7 @@ class Logits:
     def __init__(self) -> None:
         self.chunked = 0  # losses
         self.computing: Callable[[], AbstractContextManager[object]] = nullcontext
-        self.were_needed = False  # whole
+        self.were_needed = False  # whole, for a loss
         self._sources = weakref.WeakSet[_Source]()
 
     def lazily(self, module: Any, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
@@ -69,16 +70,20 @@ class _Source:
 
     def make(self) -> Tensor:
         if self.made is None:
-            if not self.earlier and self._versions != self._read_versions():
-                raise InputError(
-                    _LATE.format("for after their layer or its input was changed in place")
-                )
-            layer = [each and each() for each in self.earlier] or self.layer
-            with torch.enable_grad(), self.autocast():
-                self.made = F.linear(self._hidden, *layer)
+            with torch.enable_grad():
+                self.made = self.applied_to(self._hidden)
             for each in list(self.derived):  # a copy must not see what is then done in place
                 each.make()
         return self.made
+
+    def applied_to(self, hidden: Tensor) -> Tensor:
+        if not self.earlier and self._versions != self._read_versions():
+            raise InputError(
+                _LATE.format("for after their layer or its input was changed in place")
+            )
+        layer = [each and each() for each in self.earlier] or self.layer
+        with self.autocast():
+            return F.linear(hidden, *layer)
 
     def _read_versions(self) -> list[int]:
         return [internals.version(x) for x in (self._hidden, *self.layer) if x is not None]
@@ -134,6 +139,10 @@ class LazyLogits(Tensor):
         recipe = args[0].recipe if args and isinstance(args[0], cls) else None
         if recipe and recipe.source.is_chunked and name in ("register_hook", "retain_grad"):
             raise InputError(_LATE.format("for their gradient after the loss was taken"))
+        if recipe and recipe.source.made is None and name in _READS:  # so the loss can stay chunked
+            with torch.no_grad(), recipe.source.logits.computing():
+                values = recipe.source.applied_to(recipe.hidden).to(recipe.dtype)
+                return func(values, *args[1:], **kwargs)
         is_lazy = recipe and recipe.source.made is None and not recipe.source.earlier
         if recipe and is_lazy and torch.is_grad_enabled():
             if func is F.cross_entropy:
@@ -154,13 +163,14 @@ class LazyLogits(Tensor):
 
 def _computed(func: Any, args: Any, kwargs: Any) -> Any:
     leaves = internals.tree_leaves((args, kwargs))
-    logits = next(each for each in leaves if isinstance(each, LazyLogits)).recipe.source.logits
+    source = next(each for each in leaves if isinstance(each, LazyLogits)).recipe.source
+    logits = source.logits
     with logits.computing():
         args, kwargs = internals.tree_map_only(
             LazyLogits, lambda x: x.recipe.make(), (args, kwargs)
         )
         result = func(*args, **kwargs)
-    logits.were_needed = True
+    logits.were_needed |= not source.is_chunked
     return result
 
 

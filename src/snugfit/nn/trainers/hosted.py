@@ -34,6 +34,7 @@ from snugfit.nn.training.trees import tensors_in
 from snugfit.runtime.messages import say
 
 _UPDATE = "the optimizer's step"
+_NOTABLE_RISE = 1.03
 
 
 def guarded(model: nn.Module, limits: Limits, others: Iterable[nn.Module] = ()) -> Guard:
@@ -71,7 +72,7 @@ class HostedPlan:
         self._runner.logits.computing = guard.spilling
         self._planner, self._held = Planner(self._runner), guard.device.held()
         self._stepper = Stepper(self._runner, self._planner, Findings())
-        self._told: list[object] = []  # the forms of the calls whose plans have been printed
+        self._told: dict[str, int] = {}  # the peak of each module's plan that was printed last
         self._gradientless: list[object] = []
         self._calls = 0  # since the last update
         self._gradients: dict[Tensor, Tensor | None] = {}
@@ -128,8 +129,8 @@ class HostedPlan:
 
     def _forward(self, call: ModuleCall, run: Callable[..., Any], arguments: Any) -> Any:
         decision, execution = self._stepper.decision, self._runner.execution
-        if call.form not in self._told:
-            self._told.append(call.form)
+        if decision.peak > _NOTABLE_RISE * self._told.get(call.name, 0):
+            self._told[call.name] = decision.peak
             say(explain(decision, self._device.limit))
         # What earlier calls have saved goes to the slower tier, as far as this one needs its room.
         spare = decision.budget.ceiling - decision.budget.limit_for(decision.prediction)

@@ -51,7 +51,8 @@ class _Guest:
             return
         if len(trainer.optimizers) != 1:
             raise InputError(
-                f"A limit needs one optimizer, and the module has {len(trainer.optimizers)}."
+                f"A limit needs one optimizer, and the module has {len(trainer.optimizers)}. "
+                "In a loop of your own, give each network its own limit and optimizer."
             )
         may_change = any(hasattr(each, "get_accumulate_grad_batches") for each in trainer.callbacks)
         accumulates = may_change or trainer.accumulate_grad_batches > 1
