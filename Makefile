@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
-SAME_UPDATE := tests/nn/test_same_update.py tests/nn/test_hostile_models.py tests/nn/test_plan.py
+SAME_UPDATE := tests/nn/test_same_update.py tests/nn/test_hostile_models.py tests/nn/test_plan.py \
+	tests/nn/test_tiling.py
 OLDEST := build/torch-2.6
 
 .PHONY: demo test test-all test-torch-versions lint bench clean

@@ -8,7 +8,7 @@ import numpy as np
 from snugfit.memory.heap import USUAL_THRESHOLD
 from snugfit.nn.costs.timeline import Allocations, Category, Timeline, operator_seconds
 from snugfit.nn.costs.workload import Workload
-from snugfit.nn.tracing.trace import Trace
+from snugfit.nn.tracing.trace import NEVER, Trace
 
 # A heap's size over the most that was alive in it.
 _USUAL_GROWTH, _WORST_GROWTH = 1.35, 2.0
@@ -86,6 +86,8 @@ def _price_weights(timeline: Timeline) -> None:
     kept, updated = timeline.kept_gradients, timeline.is_updated
     since = 0 if timeline.passes > 1 or timeline.accumulates else trace.weights["ready"][kept] + 1
     timeline.hold(Category.GRADIENTS, since, trace.end, sizes[kept])
+    others = sizes[kept & (trace.weights["ready"] == NEVER) & (sizes >= timeline.mmap_threshold)]
+    timeline.seconds += timeline.fault_share * others.sum() / hardware.fresh_bytes  # of other calls
     sparse = trace.sparse_bytes_per_row * timeline.workload.rows
     timeline.hold_always(Category.GRADIENTS, 2 * sparse)  # adding to one copies it
     timeline.hold(Category.WORKSPACE, trace.end, trace.end, _SPARSE_TEMPORARIES * sparse)
