@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import snugfit.nn
 from tests.helpers import thorough
@@ -90,6 +91,18 @@ def test_a_loss_that_is_taken_outside_the_model_runs_once_for_each_batch(loss_of
             yield from (loss, logits.detach().amax(-1))
 
     assert_same_loop(Tagger, loop, HOSTED)
+
+
+def test_a_call_inside_the_loops_own_checkpoint():
+    def loop(model, optimizer):
+        inputs, targets = pairs()
+        for part in model:
+            inputs = checkpoint(lambda x, f=part: f(x).sin(), inputs, use_reentrant=False)
+        F.mse_loss(model(inputs), targets).backward()
+        optimizer.step()
+        yield inputs
+
+    assert_same_loop(perceptron, loop, HOSTED)
 
 
 def test_an_accuracy_leaves_the_loss_in_chunks():

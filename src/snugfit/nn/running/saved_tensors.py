@@ -32,6 +32,15 @@ def saving_by(pack: Pack) -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
 
+def are_hooks_set() -> bool:
+    """As inside `torch.utils.checkpoint`, which would fail if other hooks took its tensors."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
 def keep(tensor: Tensor) -> Unpack:
     """Under hooks, autograd no longer checks for changes in place."""
     kept, version = tensor.detach(), internals.version(tensor)

@@ -21,6 +21,7 @@ from snugfit.nn.guard import BETWEEN, LOSS, STEP, Guard
 from snugfit.nn.limits import Limits
 from snugfit.nn.planner import Planner
 from snugfit.nn.running.runner import Runner
+from snugfit.nn.running.saved_tensors import are_hooks_set
 from snugfit.nn.running.stashes import Stashes
 from snugfit.nn.search.constraints import Findings
 from snugfit.nn.search.explanation import explain
@@ -29,6 +30,7 @@ from snugfit.nn.techniques.chunked_loss import ChunkedLoss
 from snugfit.nn.techniques.registry import TECHNIQUES
 from snugfit.nn.training.batches import count_rows, moved
 from snugfit.nn.training.module_calls import ModuleCall, NoGradientError, surrogate_loss
+from snugfit.nn.training.snapshot import Snapshot
 from snugfit.nn.training.training import Hosting, Training
 from snugfit.nn.training.trees import tensors_in
 from snugfit.runtime.messages import say
@@ -97,11 +99,11 @@ class HostedPlan:
         args, kwargs = arguments = moved(arguments, place) if is_from_afar else arguments
         call = ModuleCall.of(name, arguments, origin.type)
         trained = [each.requires_grad for each in self._training.weights()]
-        if (call.form, trained) in self._gradientless or not (
-            tensors_in(arguments) and count_rows(call)
-        ):
+        if (call.form, trained) in self._gradientless:
             with self._guard.spilling():
                 return run(*args, **kwargs)
+        if not (tensors_in(arguments) and count_rows(call)) or are_hooks_set():
+            return run(*args, **kwargs)
         self._learn_from_the_loop()
         self._guard.enter(STEP)
         self._enforced.close()
@@ -138,12 +140,17 @@ class HostedPlan:
         if (excess := self._guard.stashes.kept_bytes() - spare) > 0:
             self._guard.stashes.evict(excess)
         kind, is_cast = self._device.place.type, call.autocast is not None
-        with (
-            torch.autocast(kind, call.autocast, is_cast, cache_enabled=False),
-            execution.step(),
-            execution.forward(call),
-        ):
-            output = run(*arguments[0], **arguments[1])
+        before = Snapshot(self._device.place, [arguments])
+        try:
+            with (
+                torch.autocast(kind, call.autocast, is_cast, cache_enabled=False),
+                execution.step(),
+                execution.forward(call),
+            ):
+                output = run(*arguments[0], **arguments[1])
+        except Exception:
+            before.restore()  # the call may start again, and must not fill a cache twice
+            raise
         for each in execution.before_backward:
             each(tensors_in(output))
         return output
