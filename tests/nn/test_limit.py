@@ -50,6 +50,16 @@ def test_the_advised_limit_and_those_near_it_hold_and_are_predicted(more):
         assert result["predicted"] == pytest.approx(peak, rel=0.1)
 
 
+def test_a_trimmed_heap_holds_the_copy_that_a_tied_gradient_then_takes():
+    setup = """
+from tests.nn import comparing as c
+(forcing := c.forcing(c.TRIMMED | c.CHUNKED | c.STATE_AWAY)).__enter__()
+model, batch = Tagger(width=256, layers=1, words=150_000), text(0, 2, 16)
+"""
+    peak, result = _train(setup, 2000 * MB)
+    assert result["predicted"] == pytest.approx(peak, rel=0.05)
+
+
 @pytest.mark.thorough
 def test_sparse_gradients_grow_with_the_batch():
     setup = """

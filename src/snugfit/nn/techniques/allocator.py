@@ -42,6 +42,10 @@ class AllocatorControl(Technique):
         if self.trims:
             timeline.fault_share = _FAULTS_LEFT
             timeline.hold_always(Category.WORKSPACE, _SLACK)
+            copied = timeline.trace.operators["copied"]
+            timeline.hold(
+                Category.WORKSPACE, moments := copied.nonzero()[0], moments, copied[moments]
+            )
             timeline.spend_each_pass(_SECONDS_TO_LOOK * timeline.operator_count)
 
     def apply(self, execution: Execution) -> None:

@@ -40,7 +40,7 @@ class Log:
         self.places = {lifetimes.storage_of(each): k for k, each in enumerate(weights)}
         self.calls: list[tuple[int, Span, list[Storage]]] = []  # of blocks, with their inputs
         self.saves: list[Save] = []
-        self.operators: list[tuple[float, float, float, float, bool]] = []
+        self.operators: list[tuple[float, float, float, float, bool, float]] = []
         self.products: list[tuple[int, Storage]] = []  # with their call
         self.squares: set[Storage] = set()
         self.regions = RegionLog(training, lifetimes)
@@ -62,6 +62,7 @@ class Log:
         for first, total in self.sums:  # autograd adds in place, except while it is watched
             if total.born is not None and first.died == total.born:
                 first.died = total.born - 1
+                self.operators[total.born] = (*self.operators[total.born][:-1], first.size)
         modules = {name: k for k, (name, _) in enumerate(self._training.model.named_modules())}
         storages = [
             (

@@ -116,7 +116,7 @@ class Recorder:
             self._lifetimes.made.append(mask)
             log.origins[mask] = name or "", False
             log.products.append((self._call, mask))
-        log.operators.append((flops, traffic[0], traffic[1], scratch, is_product))
+        log.operators.append((flops, traffic[0], traffic[1], scratch, is_product, 0))
         if flops and not call.is_random and outputs and outputs[0].is_floating_point():
             log.eps = max(log.eps, call.eps(outputs[0]))
         log.is_random |= call.is_random

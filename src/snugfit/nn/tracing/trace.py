@@ -50,6 +50,7 @@ OPERATOR = np.dtype(
         ("fixed_traffic", "f8"),
         ("scratch", "f8"),
         ("is_product", "?"),
+        ("copied", "f8"),  # of a shared weight's gradient, if a dispatch mode watches the sum
     ]
 )
 # `ready`: when its gradient is, or NEVER. `movable`: it is a plain one, which no pass changes.
