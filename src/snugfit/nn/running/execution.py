@@ -60,7 +60,7 @@ class Execution:
 
     def fail(self, error: SharedError) -> None:
         """Other processes wait for the rest of the pass, so among several it is raised after."""
-        self.failure = self.failure or error
+        self.failure = self.failure or type(error)(*error.args)  # without frames, which hold graphs
         if self.training.hosting:
             error.add_note(
                 "snugfit's plan has failed in the backward pass, and no weight has changed. If you "
