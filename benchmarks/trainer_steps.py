@@ -11,7 +11,7 @@ from benchmarks.fine_tunes import FineTune
 from benchmarks.network_steps import answer
 from snugfit import MemoryLimitError
 
-_STEPS = 64  # more than are asked for
+_STEPS = 32  # more than are asked for
 
 
 def main(kind: str, settings: str, limit: str) -> None:
@@ -35,9 +35,9 @@ def main(kind: str, settings: str, limit: str) -> None:
         import snugfit.nn
         from snugfit.nn.trainers import hosted
 
-        def note(decision, limit, explain=hosted.explain):
+        def note(decision, *more, explain=hosted.explain):
             told["predicted"] = max(told.get("predicted", 0), decision.peak)
-            told["words"] = explain(decision, limit)
+            told["words"] = explain(decision, *more)
             return told["words"]
 
         hosted.explain = note
@@ -46,6 +46,7 @@ def main(kind: str, settings: str, limit: str) -> None:
     try:
         tune.train()
     except MemoryLimitError as error:
+        print(error, file=sys.stderr)
         answer(needed=error.needed, seconds=0)
 
 

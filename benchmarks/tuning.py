@@ -47,7 +47,7 @@ WORKLOADS = {
 }
 
 
-def _started(kind: str, settings: dict, limit: int = 0, steps: int = 0) -> Trainer:
+def started(kind: str, settings: dict, limit: int = 0, steps: int = 0) -> Trainer:
     trainer = Trainer(kind, json.dumps(settings), limit, module="benchmarks.trainer_steps")
     for _ in range(steps):
         trainer.step()
@@ -58,11 +58,11 @@ def _started(kind: str, settings: dict, limit: int = 0, steps: int = 0) -> Train
 def _race(name: str, rounds: int) -> list[list]:
     """Each setting meets a limit at its own peak. The least limit meets the last setting."""
     kind, sizes, settings = WORKLOADS[name]
-    plain, *tuned = (_started(kind, sizes | each, steps=2) for each in settings.values())
+    plain, *tuned = (started(kind, sizes | each, steps=2) for each in settings.values())
     first = sizes | settings["Plain"]
-    least = _started(kind, first, MB, 1).end().facts["needed"]
-    control = _started(kind, first, steps=1)
-    limited = [_started(kind, first, x, 1) for x in (*(each.peak for each in tuned), least)]
+    least = started(kind, first, MB, 1).end().facts["needed"]
+    control = started(kind, first, steps=1)
+    limited = [started(kind, first, x, 1) for x in (*(each.peak for each in tuned), least)]
     in_turn(
         [
             plain,

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 import snugfit.nn
-from benchmarks import process, trainers
+from benchmarks import process, trainers, tuning
 from benchmarks.fine_tunes import KINDS, FineTune
 from tests.helpers import thorough
 from tests.nn import comparing as c
@@ -41,6 +41,18 @@ def test_a_run_trains_evaluates_saves_and_resumes_under_its_limit(tmp_path, kind
     for ours, theirs in zip(limited, plain, strict=True):
         assert ours["peak"] <= limit < theirs["peak"]
         assert trainers.difference(ours, theirs) < 1e-4
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("kind", "rows", "tokens"), [("lightning", 16, 224), ("sentences", 128, 64)]
+)
+def test_two_calls_in_a_step_fit_the_limit_that_is_advised(kind, rows, tokens):
+    """A trial and the first call leave more of PyTorch loaded than a refusal has seen."""
+    sizes = {"rows": rows, "tokens": tokens}
+    limit = tuning.started(kind, sizes, 10**6, steps=1).end().facts["needed"]
+    facts = tuning.started(kind, sizes, limit, steps=2).end().facts
+    assert 0.95 * facts["predicted"] <= facts["peak"] <= limit
 
 
 _RESUMING = """

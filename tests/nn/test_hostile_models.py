@@ -36,7 +36,7 @@ def only_tensors_count(monkeypatch):
         monkeypatch.setattr(Cpu, name, lambda *_: 0)
 
 
-@pytest.mark.parametrize("seeds", [range(24), thorough(range(24, 120))], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(24), thorough(range(120))], ids=["few", "many"])
 def test_random_models_get_the_plain_gradients_under_a_limit_below_their_peak(
     only_tensors_count, seeds
 ):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import snugfit.nn
+from snugfit.memory.limits import parse_size
 from tests.helpers import thorough
 from tests.nn import comparing as c
 from tests.nn import hostile
@@ -140,6 +142,14 @@ def test_two_calls_before_one_backward_pass(techniques):
             yield loss
 
     assert_same_loop(Tower, loop, techniques)
+
+
+def test_the_predicted_peak_counts_what_earlier_calls_have_saved(capsys):
+    model, inputs = nn.Sequential(nn.Linear(8, 1000), nn.Tanh()), torch.ones(25_000, 8)
+    snugfit.nn.limit(model, "+2GB", optimizer=c.SGD(model.parameters()))
+    sum(model(inputs).sum() for _ in range(6)).backward()  # each saves 100MB
+    first, *_, last = re.findall(r"Predicted peak: (\S+)", capsys.readouterr().err)
+    assert parse_size(last) - parse_size(first) == pytest.approx(500e6, abs=110e6)
 
 
 def test_parts_of_the_model_called_one_by_one_under_autocast_with_loss_scaling():

@@ -38,6 +38,7 @@ class Guard:
         self.model, self.device, self.stashes = model, device, stashes
         self.train: _Train | None = None
         self.on_removal: Callable[[], None] | None = None
+        self.around_spilling: Callable[[], AbstractContextManager[object]] = nullcontext
         self._spilling, self._installed = Spilling(device, stashes.evict), ExitStack()
         self._phase, self._peak, self._told = BETWEEN, device.peak(), set[str]()
         self._inside = threading.local()  # a call, or work that calls the model as it is
@@ -71,8 +72,9 @@ class Guard:
             )
 
     @contextmanager
-    def phase(self, name: str, *, guards_calls: bool = True) -> Iterator[None]:
-        outer = self._phase
+    def phase(self, name: str, *, then: str = "", guards_calls: bool = True) -> Iterator[None]:
+        """The one that it interrupts goes on after it, unless `then` names another."""
+        outer = then or self._phase
         self.enter(name)
         try:
             with nullcontext() if guards_calls else self._inside_as("call"):
@@ -101,7 +103,7 @@ class Guard:
     @contextmanager
     def _spilled(self) -> Iterator[None]:
         try:
-            with self._inside_as("spilling"), self._spilling:
+            with self._inside_as("spilling"), self.around_spilling(), self._spilling:
                 yield
         except TierFullError as error:
             raise MemoryLimitError(

@@ -40,7 +40,7 @@ class Planner:
         ) and 4 * kept > device.ceiling() - device.held():
             self._runner.stashes.evict(kept)  # of earlier calls in this step
         tracer = Tracer(self._training, batch, device.place.type, self._check_tracing)
-        workload, held, left = Workload.of(tracer), device.held(), self._left
+        workload, held = Workload.of(tracer), device.held()
 
         def measure() -> Budget:
             """A trial may offload what has passed the limit, but that does not undo it."""
@@ -78,8 +78,9 @@ class Planner:
                 obstacles |= {each: str(error) for each in unproven if not each.only_moves_data}
                 verdict = Verdict({each: None for each in unproven if each.only_moves_data}, {})
             findings = findings.adding(verdict, strategy)
-        if needed:  # a next run starts without what the trials have loaded
-            needed = max(needed + int((left - self._left) * self._runtime), for_trials)
+        if needed:  # a next run makes a trial, which may load all that libraries take, and more
+            loaded = (self._left > _LEFT_AFTER_A_STEP) * _LEFT_AFTER_A_TRIAL * self._runtime
+            needed = max(needed + int(loaded), for_trials)
             decision = decision._replace(needed=max(group.gather(self._advice(needed, held, peak))))
         return decision, findings, tracer.stretched()
 
@@ -125,7 +126,8 @@ class Planner:
         spare += 2 * batch_bytes(batch)  # `prefetch` may hold the next, and the rows it is made of
         spare += sum(each.nbytes for each in workload.changed_tensors())  # to start again
         tier = device.tier.share_of([*priced, *self._runner.stored_gradients()])
-        return Budget(device.ceiling(), held, base, spare, device.tier.free_bytes() + tier)
+        offloadable, saved = device.tier.free_bytes() + tier, self._runner.stashes.kept_bytes()
+        return Budget(device.ceiling(), held, base, spare, offloadable, saved)
 
     def stepped(self) -> None:
         self._left, self._compiler = _LEFT_AFTER_A_STEP, self._compiler // 8

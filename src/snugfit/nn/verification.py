@@ -22,7 +22,7 @@ from snugfit.nn.training.batches import count_rows, moved, shortened, unlike_row
 
 _ROWS = (5, 3, 2)  # odd where that is cheap, so that the parts are uneven
 _LENGTH = 32  # of a shortened row
-_CHEAP_SECONDS = 0.3  # for one pass
+_CHEAP_SECONDS = 0.18  # for one pass
 _OUT_OF_MEMORY, _RAN_OUT = (MemoryError, torch.OutOfMemoryError), "its trial ran out of memory"
 
 

@@ -95,6 +95,8 @@ def _price_weights(timeline: Timeline) -> None:
     if timeline.updated_whole:
         temporaries = use.temporaries(sizes[timeline.updated_here])
         timeline.hold(Category.WORKSPACE, trace.end, trace.end, temporaries)
+        mapped = sizes[timeline.updated_here & (sizes >= timeline.mmap_threshold)].sum()
+        timeline.seconds += (use.of_one + use.of_all) * mapped / hardware.fresh_bytes
 
 
 def _resident_peaks(allocations: Allocations, threshold: int) -> tuple[float, float, bool]:

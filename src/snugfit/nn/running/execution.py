@@ -46,7 +46,7 @@ class Execution:
         self.offloaded_state: set[Tensor] = set()  # the weights whose optimizer state is
         self.around_step: list[Context] = []
         self.around_forward: list[Context] = []
-        self.around_update: list[Context] = []
+        self.between_passes: list[Context] = []  # an update, or a call without gradients
         self.around_replay: list[Context] = []  # of a module, in the backward pass
         self.before_backward: list[Callable[[list[Tensor]], None]] = []  # that a loop will make
         self.peak = device.limit  # as predicted

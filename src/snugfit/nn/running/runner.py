@@ -1,7 +1,7 @@
 """Running a step under one strategy after another. The passes and the update are separate calls."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -98,12 +98,16 @@ class Runner:
         self.logits.keep_weights(self.stashes.copy)
         if execution.offloaded_weights:
             self.device.synchronize()  # the host is about to change what the device reads
-        with entered(execution.around_update if execution.update_weight else ()):
+        with self.between_passes() if execution.update_weight else nullcontext():
             for weight, group in self.training.param_groups().items():
                 if execution.update_weight and (gradient := execution.gradients.take(weight)):
                     execution.update_weight(weight, group, gradient)
         if execution.offloaded_state:
             self.device.synchronize()
+
+    def between_passes(self) -> AbstractContextManager[None]:
+        """For the update, and for a call without gradients."""
+        return entered(self.execution.between_passes if self._settled else ())
 
     def clear_gradients(self) -> None:
         """Those of another's loop are its own."""

@@ -25,18 +25,28 @@ class Trimming(internals.TorchDispatchMode):
         super().__init__()
         self._heap, self._most, self._unseen = heap, most, 0
         self._backward: ExitStack | None = None
+        self._is_applied = False
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        self._end_backward()  # if one has failed
-        with self._heap.reusing(_HEAP_OVER_PEAK * self._most()), self:
+        """Within a pass, where lazy logits may ask for it again, it changes nothing."""
+        if self._is_applied or internals.running_node():
             yield
+            return
+        self._end_backward()  # if one has failed
+        self._is_applied = True
+        try:
+            with self._heap.reusing(_HEAP_OVER_PEAK * self._most()), self:
+                yield
+        finally:
+            self._is_applied = False
 
     def apply_in_backward(self, outputs: list[Tensor]) -> None:
         """For a backward pass that another's loop will make. A mode lasts for one of its nodes."""
         for node in nodes_of(*outputs):
-            if not hasattr(node, "variable") and self not in node.metadata:  # leaves' nodes last
-                node.metadata[self] = node.register_prehook(self._before_node)
+            # A leaf's node outlasts the step, and an earlier call's has that call's peak.
+            if not hasattr(node, "variable") and Trimming not in node.metadata:
+                node.metadata[Trimming] = node.register_prehook(self._before_node)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _READING and not isinstance(args[0], Tensor):

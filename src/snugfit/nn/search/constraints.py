@@ -21,6 +21,7 @@ class Budget(NamedTuple):
     base: int  # that a step will hold beside the tensors of a prediction
     spare: int  # that must stay free, though the process is not expected to take it
     offloadable: float  # what the slower tier has room for
+    saved: int = 0  # of the base: what earlier calls keep for the backward pass
 
     def limit_for(self, prediction: Prediction) -> int:
         headroom = _HEADROOM_IF_REAL if prediction.trace.is_real else _HEADROOM

@@ -14,10 +14,12 @@ from snugfit.nn.techniques.strategy import Strategy
 _PROCESSES, _OFFER_MARGIN = (2, 4, 8, 16, 32, 64), 1.05
 
 
-def explain(decision: Decision, limit: int) -> str:
+def explain(decision: Decision, limit: int, module: str = "") -> str:
+    """With a `module`, the decision is for the calls of that part of the model."""
     _, chosen, plain, (training, trace, *_), budget, *_ = decision
     rows = f"{trace.rows} row{'s' * (trace.rows != 1)}"
-    lines = [f"A step on {rows}, under a limit of {format_size(limit)}."]
+    subject = f"A call of {module}" if module else "A step"
+    lines = [f"{subject} on {rows}, under a limit of {format_size(limit)}."]
     lines += filter(None, [training.group.words])
     if decision.is_plain:
         lines += ["The plain step fits, so nothing is changed."]

@@ -188,4 +188,5 @@ class _Ladder(Sequence[Strategy]):
         blocks = defaultdict(set)
         for kind, block in self._steps[: count % len(self)]:
             blocks[kind].add(block)
-        return self._frame.joined(*(kind(frozenset(each)) for kind, each in blocks.items()))
+        found = (kind.beside(blocks) for kind in blocks)
+        return self._frame.joined(*(each for each in found if each.blocks))

@@ -54,7 +54,7 @@ class AllocatorControl(Technique):
         if self.trims:
             trimming = Trimming(heap, lambda: execution.peak - _SLACK)
             execution.around_step.append(trimming.applied)
-            execution.around_update.append(trimming.applied)
+            execution.between_passes.append(trimming.applied)
             execution.before_backward.append(trimming.apply_in_backward)
 
     def describe(self, workload: Workload, evidence: Any) -> Iterator[str]:

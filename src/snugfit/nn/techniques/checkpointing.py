@@ -8,7 +8,7 @@ Selective checkpointing also keeps the results of matrix products, and dropout m
 the cheap operators run again.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -106,6 +106,10 @@ class Checkpointing(BlockTechnique):
 
 class SelectiveCheckpointing(Checkpointing):
     name, keeps_products = "Selective checkpointing", True
+
+    @classmethod
+    def beside(cls, chosen: Mapping[Any, set[int]]) -> Self:
+        return cls(frozenset(chosen[cls].difference(chosen.get(Checkpointing, ()))))
 
     def describe(self, workload: Workload, evidence: Any) -> Iterator[str]:
         yield f"recomputing all but the matrix products in {self.names(workload)}"

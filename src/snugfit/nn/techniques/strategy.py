@@ -1,7 +1,7 @@
 """What a technique states of itself, and a strategy: a set of techniques for one step."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -79,6 +79,11 @@ class BlockTechnique(Technique):
     def prices(cls, workload: Workload, prediction: Prediction) -> dict[int, float]:
         """Seconds for each byte that a block would save. Of equal ones, the first is the best."""
         raise NotImplementedError
+
+    @classmethod
+    def beside(cls, chosen: Mapping[Any, set[int]]) -> Self:
+        """On its own blocks among those `chosen` for each technique."""
+        return cls(frozenset(chosen[cls]))
 
     def joined(self, other: Self) -> Self:
         return replace(self, blocks=self.blocks | other.blocks)

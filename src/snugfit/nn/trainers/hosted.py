@@ -24,6 +24,7 @@ from snugfit.nn.running.runner import Runner
 from snugfit.nn.running.saved_tensors import are_hooks_set
 from snugfit.nn.running.stashes import Stashes
 from snugfit.nn.search.constraints import Findings
+from snugfit.nn.search.decision import Decision
 from snugfit.nn.search.explanation import explain
 from snugfit.nn.stepping import Stepper
 from snugfit.nn.techniques.chunked_loss import ChunkedLoss
@@ -76,12 +77,13 @@ class HostedPlan:
         self._stepper = Stepper(self._runner, self._planner, Findings())
         self._told: dict[str, int] = {}  # the peak of each module's plan that was printed last
         self._gradientless: list[object] = []
-        self._calls = 0  # since the last update
+        self._calls = self._peak = 0  # since the last update
         self._gradients: dict[Tensor, Tensor | None] = {}
         self._hooks, self._enforced = ExitStack(), ExitStack()
         self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
         self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
         guard.train, guard.on_removal = self._call, self.close
+        guard.around_spilling = self._runner.between_passes
 
     def close(self) -> None:
         """The optimizer's state stays in the slower tier, which leaves room to use the model."""
@@ -105,16 +107,13 @@ class HostedPlan:
         if not (tensors_in(arguments) and count_rows(call)) or are_hooks_set():
             return run(*args, **kwargs)
         self._learn_from_the_loop()
-        self._guard.enter(STEP)
         self._enforced.close()
         try:
-            with torch.autocast(origin.type, enabled=False):
+            with self._guard.phase(STEP, then=LOSS), torch.autocast(origin.type, enabled=False):
                 output = self._planned(call, partial(self._forward, call, run, arguments))
         except NoGradientError:
             self._gradientless.append((call.form, trained))
             return run(*args, **kwargs)
-        finally:
-            self._guard.enter(LOSS)
         if not self._device.can_spill():  # or the allocator's cache would grow past the limit
             self._enforced.enter_context(self._device.enforced())
         self._calls += 1
@@ -130,15 +129,11 @@ class HostedPlan:
         return self._stepper.run(call, forward)
 
     def _forward(self, call: ModuleCall, run: Callable[..., Any], arguments: Any) -> Any:
-        decision, execution = self._stepper.decision, self._runner.execution
+        decision, execution = self._beside_earlier_calls(), self._runner.execution
         if decision.peak > _NOTABLE_RISE * self._told.get(call.name, 0):
             self._told[call.name] = decision.peak
-            say(explain(decision, self._device.limit))
-        # What earlier calls have saved goes to the slower tier, as far as this one needs its room.
-        spare = decision.budget.ceiling - decision.budget.limit_for(decision.prediction)
-        spare //= 1 if decision.prediction.is_certain else 2
-        if (excess := self._guard.stashes.kept_bytes() - spare) > 0:
-            self._guard.stashes.evict(excess)
+            say(explain(decision, self._device.limit, call.name))
+        self._peak = execution.peak = max(decision.peak, self._peak * bool(self._calls))
         kind, is_cast = self._device.place.type, call.autocast is not None
         before = Snapshot(self._device.place, [arguments])
         try:
@@ -154,6 +149,16 @@ class HostedPlan:
         for each in execution.before_backward:
             each(tensors_in(output))
         return output
+
+    def _beside_earlier_calls(self) -> Decision:
+        """What those have saved goes to the slower tier, as far as this one needs its room."""
+        decision, stashes = self._stepper.decision, self._guard.stashes
+        budget, prediction = decision.budget, decision.prediction
+        room = (budget.ceiling - budget.limit_for(prediction)) // (2 - prediction.is_certain)
+        if (excess := stashes.kept_bytes() - budget.saved - room) > 0:
+            stashes.evict(excess)
+        base = budget.base - budget.saved + (saved := stashes.kept_bytes())
+        return decision._replace(budget=budget._replace(base=base, saved=saved))
 
     def _learn_from_the_loop(self) -> None:
         if self._calls or any(each.grad is not None for each in self._training.weights()):
