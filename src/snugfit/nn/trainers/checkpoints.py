@@ -21,7 +21,8 @@ def loading(model: nn.Module) -> Iterator[None]:
     own = torch.load
 
     def mapping(f: Any, *args: Any, **kwargs: Any) -> Any:
-        return own(f, *args, **{"mmap": isinstance(f, str | os.PathLike)} | kwargs)
+        kwargs.setdefault("mmap", isinstance(f, str | os.PathLike))
+        return own(f, *args, **kwargs)
 
     def release() -> None:
         while copied:
