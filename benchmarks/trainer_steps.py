@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import tempfile
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 from benchmarks.fine_tunes import FineTune
 from benchmarks.network_steps import answer
 from snugfit import MemoryLimitError
+from snugfit.memory.limits import parse_size
 
 _STEPS = 32  # more than are asked for
 
@@ -35,12 +37,12 @@ def main(kind: str, settings: str, limit: str) -> None:
         import snugfit.nn
         from snugfit.nn.trainers import hosted
 
-        def note(decision, *more, explain=hosted.explain):
-            told["predicted"] = max(told.get("predicted", 0), decision.peak)
-            told["words"] = explain(decision, *more)
-            return told["words"]
+        def note(words, say=hosted.say):
+            size = parse_size(re.search(r"Predicted peak: (\S+)", words)[1], "peak")
+            told["predicted"] = max(told.get("predicted", 0), size)
+            say(words)
 
-        hosted.explain = note
+        hosted.say = note
         snugfit.nn.limit(tune.target, int(limit))
     wait()
     try:

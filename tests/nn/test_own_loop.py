@@ -1,8 +1,10 @@
 """A loop of one's own, after `limit(model, optimizer=...)`, against the same loop without it."""
 
 import copy
+import gc
 import io
 import re
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -12,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import snugfit.nn
+from benchmarks.fine_tunes import FineTune
 from snugfit.memory.limits import parse_size
 from tests.helpers import thorough
 from tests.nn import comparing as c
@@ -144,12 +147,38 @@ def test_two_calls_before_one_backward_pass(techniques):
     assert_same_loop(Tower, loop, techniques)
 
 
+def test_a_call_without_gradients_inside_the_loss_may_branch():
+    class Teacher(nn.Sequential):
+        def forward(self, x):
+            x = super().forward(x)
+            return x if self.training else torch.cond(x.sum() > 0, torch.sin, torch.cos, [x])
+
+    def loop(model, optimizer):
+        found = model.train()(inputs := pairs()[0])
+        with torch.no_grad():
+            yield (wanted := model.eval()(inputs))
+        F.mse_loss(found, wanted).backward()
+        optimizer.step()
+
+    assert_same_loop(lambda: Teacher(*perceptron()), loop, c.TRIMMED)
+
+
+def test_an_optimizer_is_freed_with_its_trainer(tmp_path):
+    tune = FineTune("sft", tmp_path, rows=2, tokens=16, small=True)
+    snugfit.nn.limit(tune.target).train()
+    model, optimizer = tune.target.model, weakref.ref(tune.target.optimizer.optimizer)
+    tune.target.accelerator.free_memory()
+    del tune
+    gc.collect()
+    assert model and optimizer() is None
+
+
 def test_the_predicted_peak_counts_what_earlier_calls_have_saved(capsys):
     model, inputs = nn.Sequential(nn.Linear(8, 1000), nn.Tanh()), torch.ones(25_000, 8)
     snugfit.nn.limit(model, "+2GB", optimizer=c.SGD(model.parameters()))
     sum(model(inputs).sum() for _ in range(6)).backward()  # each saves 100MB
     first, *_, last = re.findall(r"Predicted peak: (\S+)", capsys.readouterr().err)
-    assert parse_size(last) - parse_size(first) == pytest.approx(500e6, abs=110e6)
+    assert parse_size(last, "") - parse_size(first, "") == pytest.approx(500e6, abs=110e6)
 
 
 def test_parts_of_the_model_called_one_by_one_under_autocast_with_loss_scaling():

@@ -38,7 +38,8 @@ class Guard:
         self.model, self.device, self.stashes = model, device, stashes
         self.train: _Train | None = None
         self.on_removal: Callable[[], None] | None = None
-        self.around_spilling: Callable[[], AbstractContextManager[object]] = nullcontext
+        # Around a call without gradients that the loss makes, as of a reference model.
+        self.within_a_step: Callable[[], AbstractContextManager[object]] = nullcontext
         self._spilling, self._installed = Spilling(device, stashes.evict), ExitStack()
         self._phase, self._peak, self._told = BETWEEN, device.peak(), set[str]()
         self._inside = threading.local()  # a call, or work that calls the model as it is
@@ -97,13 +98,18 @@ class Guard:
             with self._inside_as("call"):
                 return self.train(name, run, arguments) if self.train else run(*args, **kwargs)
         phase = "a call of the model without gradients" if self._phase == BETWEEN else self._phase
-        with self.phase(phase, guards_calls=False), self.spilling():
+        is_in_a_step = phase == LOSS and threading.current_thread() is threading.main_thread()
+        with (
+            self.phase(phase, guards_calls=False),
+            self.within_a_step() if is_in_a_step else nullcontext(),
+            self.spilling(),
+        ):
             return run(*args, **kwargs)
 
     @contextmanager
     def _spilled(self) -> Iterator[None]:
         try:
-            with self._inside_as("spilling"), self.around_spilling(), self._spilling:
+            with self._inside_as("spilling"), self._spilling:
                 yield
         except TierFullError as error:
             raise MemoryLimitError(

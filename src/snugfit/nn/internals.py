@@ -34,6 +34,8 @@ __all__ = [
 
 # Tensors
 
+ITEM = torch.ops.aten._local_scalar_dense.default  # the operator behind `Tensor.item`
+
 
 def fake_mode() -> FakeTensorMode:
     """In which a size or a number that depends on the data is a symbol."""

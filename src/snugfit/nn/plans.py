@@ -80,7 +80,6 @@ class Plan:
             self._close(math.inf if device.held() > device.limit else self._room())
             raise
         if not (training.compile or training.group.is_sharded or training.group.is_pipeline):
-            self._guard.around_spilling = self._runner.between_passes
             self._guard.install()
 
     @property

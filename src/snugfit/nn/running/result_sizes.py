@@ -13,6 +13,16 @@ _MOST_KNOWN = 2**13
 _known: dict[object, int] = {}
 
 
+class SizingMode(internals.TorchDispatchMode):
+    """A mode that looks at sizes. It lets `torch.cond` pass, and what is compiled stays so."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
 def new_bytes(call: Call) -> int:
     """With what it takes while it runs. 0 if that cannot be told."""
     key = (
@@ -35,6 +45,8 @@ def new_bytes(call: Call) -> int:
 
 @functools.cache
 def allocates(func: Any) -> bool:
+    if not hasattr(func, "overloadpacket"):  # one of a higher order
+        return False
     is_in_place = func.is_view or internals.schema(func).is_mutable or "view" in func.__name__
     return func.namespace == "aten" and not is_in_place and func.__name__ != "lift_fresh.default"
 

@@ -106,7 +106,7 @@ class Runner:
             self.device.synchronize()
 
     def between_passes(self) -> AbstractContextManager[None]:
-        """For the update, and for a call without gradients."""
+        """For the update, and for a call without gradients that the loss makes."""
         return entered(self.execution.between_passes if self._settled else ())
 
     def clear_gradients(self) -> None:

@@ -16,7 +16,7 @@ from snugfit.memory.limits import MB
 from snugfit.nn import internals
 from snugfit.nn.devices.device import Device
 from snugfit.nn.devices.tier import SLICE_BYTES, span_of
-from snugfit.nn.running.result_sizes import allocates, new_bytes, on_meta
+from snugfit.nn.running.result_sizes import SizingMode, allocates, new_bytes, on_meta
 from snugfit.nn.running.slicing import can_slice, fill
 from snugfit.nn.tracing.operators import Call, strided
 
@@ -25,19 +25,12 @@ _RESERVE = 48 * MB  # for the pages of files that are in use, and for small resu
 _FILLS = {"empty": None, "empty_strided": None, "zeros": 0, "ones": 1, "full": None}
 
 
-class Spilling(internals.TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class Spilling(SizingMode):
     def __init__(self, device: Device, evict: Callable[[float], None]) -> None:
         """`evict` tries to free so many bytes."""
         super().__init__()
         self._device, self._evict, self._most = device, evict, 0
         self._spilled = weakref.WeakSet[torch.UntypedStorage]()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """What the user has compiled stays so."""
-        return True
 
     def __enter__(self) -> Any:
         self._most = self._device.limit - self._device.held_by_others() - _RESERVE

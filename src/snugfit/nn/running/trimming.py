@@ -4,42 +4,31 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from snugfit.memory import meter
 from snugfit.memory.heap import Heap
 from snugfit.nn import internals
-from snugfit.nn.running.result_sizes import allocates, new_bytes
+from snugfit.nn.running.result_sizes import SizingMode, allocates, new_bytes
 from snugfit.nn.tracing.operators import Call
 from snugfit.nn.training.graph import nodes_of
 
 _LEAST_BYTES = 2**20  # that may be allocated between two looks
 _HEAP_OVER_PEAK = 2
-_READING = torch.ops.aten._local_scalar_dense.default
 
 
-class Trimming(internals.TorchDispatchMode):
+class Trimming(SizingMode):
     def __init__(self, heap: Heap, most: Callable[[], int]) -> None:
         """`most` gives the resident bytes that are not to be passed."""
         super().__init__()
         self._heap, self._most, self._unseen = heap, most, 0
         self._backward: ExitStack | None = None
-        self._is_applied = False
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Within a pass, where lazy logits may ask for it again, it changes nothing."""
-        if self._is_applied or internals.running_node():
-            yield
-            return
         self._end_backward()  # if one has failed
-        self._is_applied = True
-        try:
-            with self._heap.reusing(_HEAP_OVER_PEAK * self._most()), self:
-                yield
-        finally:
-            self._is_applied = False
+        with self._heap.reusing(_HEAP_OVER_PEAK * self._most()), self:
+            yield
 
     def apply_in_backward(self, outputs: list[Tensor]) -> None:
         """For a backward pass that another's loop will make. A mode lasts for one of its nodes."""
@@ -49,7 +38,7 @@ class Trimming(internals.TorchDispatchMode):
                 node.metadata[Trimming] = node.register_prehook(self._before_node)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _READING and not isinstance(args[0], Tensor):
+        if func is internals.ITEM and not isinstance(args[0], Tensor):
             return args[0]  # a number that autograd has saved, which PyTorch unwraps for a mode
         if allocates(func) and not types:
             self._unseen += (size := new_bytes(Call(func, args, kwargs or {})))

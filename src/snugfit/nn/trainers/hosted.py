@@ -6,7 +6,7 @@ call of the model is planned as it comes, and returns its usual outputs with the
 
 import math
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from snugfit.errors import InputError, MemoryLimitError
+from snugfit.memory.limits import format_size
 from snugfit.nn.devices.device import Device
 from snugfit.nn.guard import BETWEEN, LOSS, STEP, Guard
 from snugfit.nn.limits import Limits
@@ -76,6 +77,7 @@ class HostedPlan:
         self._planner, self._held = Planner(self._runner), guard.device.held()
         self._stepper = Stepper(self._runner, self._planner, Findings())
         self._told: dict[str, int] = {}  # the peak of each module's plan that was printed last
+        self._highest = 0  # of the peaks that were printed
         self._gradientless: list[object] = []
         self._calls = self._peak = 0  # since the last update
         self._gradients: dict[Tensor, Tensor | None] = {}
@@ -83,13 +85,14 @@ class HostedPlan:
         self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
         self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
         guard.train, guard.on_removal = self._call, self.close
-        guard.around_spilling = self._runner.between_passes
+        guard.within_a_step = self._runner.between_passes
 
     def close(self) -> None:
         """The optimizer's state stays in the slower tier, which leaves room to use the model."""
         if not self._guard.train:
             return
         self._guard.train, self._guard.on_removal, device = None, None, self._device
+        self._guard.within_a_step = nullcontext
         self._hooks.close()
         self._enforced.close()
         room = max(device.ceiling(), self._held) - device.hardware.margin - device.held()
@@ -130,9 +133,7 @@ class HostedPlan:
 
     def _forward(self, call: ModuleCall, run: Callable[..., Any], arguments: Any) -> Any:
         decision, execution = self._beside_earlier_calls(), self._runner.execution
-        if decision.peak > _NOTABLE_RISE * self._told.get(call.name, 0):
-            self._told[call.name] = decision.peak
-            say(explain(decision, self._device.limit, call.name))
+        self._tell(call.name, decision)
         self._peak = execution.peak = max(decision.peak, self._peak * bool(self._calls))
         kind, is_cast = self._device.place.type, call.autocast is not None
         before = Snapshot(self._device.place, [arguments])
@@ -159,6 +160,17 @@ class HostedPlan:
             stashes.evict(excess)
         base = budget.base - budget.saved + (saved := stashes.kept_bytes())
         return decision._replace(budget=budget._replace(base=base, saved=saved))
+
+    def _tell(self, name: str, decision: Decision) -> None:
+        """A plan is printed again only if it takes notably more."""
+        if (own := self._stepper.decision.peak) > _NOTABLE_RISE * self._told.get(name, 0):
+            self._told[name] = own
+            say(explain(decision, self._device.limit, name))
+        elif decision.peak > _NOTABLE_RISE * self._highest:
+            say(f"Predicted peak: {format_size(decision.peak)} with the step's earlier calls")
+        else:
+            return
+        self._highest = max(self._highest, decision.peak)
 
     def _learn_from_the_loop(self) -> None:
         if self._calls or any(each.grad is not None for each in self._training.weights()):
