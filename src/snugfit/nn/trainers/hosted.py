@@ -30,6 +30,7 @@ from snugfit.nn.search.explanation import explain
 from snugfit.nn.stepping import Stepper
 from snugfit.nn.techniques.chunked_loss import ChunkedLoss
 from snugfit.nn.techniques.registry import TECHNIQUES
+from snugfit.nn.techniques.strategy import Strategy
 from snugfit.nn.training.batches import count_rows, moved
 from snugfit.nn.training.module_calls import ModuleCall, NoGradientError, surrogate_loss
 from snugfit.nn.training.snapshot import Snapshot
@@ -76,7 +77,7 @@ class HostedPlan:
         self._runner.logits.computing = guard.spilling
         self._planner, self._held = Planner(self._runner), guard.device.held()
         self._stepper = Stepper(self._runner, self._planner, Findings())
-        self._told: dict[str, int] = {}  # the peak of each module's plan that was printed last
+        self._told: dict[str, tuple[Strategy, int]] = {}  # of each module, with its peak
         self._highest = 0  # of the peaks that were printed
         self._gradientless: list[object] = []
         self._calls = self._peak = 0  # since the last update
@@ -162,12 +163,13 @@ class HostedPlan:
         return decision._replace(budget=budget._replace(base=base, saved=saved))
 
     def _tell(self, name: str, decision: Decision) -> None:
-        """A plan is printed again only if it takes notably more."""
-        if (own := self._stepper.decision.peak) > _NOTABLE_RISE * self._told.get(name, 0):
-            self._told[name] = own
+        """A plan is printed again only if it has changed, and takes notably more."""
+        told, own = self._told.get(name), self._stepper.decision
+        if not told or (own.strategy != told[0] and own.peak > _NOTABLE_RISE * told[1]):
+            self._told[name] = own.strategy, own.peak
             say(explain(decision, self._device.limit, name))
         elif decision.peak > _NOTABLE_RISE * self._highest:
-            say(f"Predicted peak: {format_size(decision.peak)} with the step's earlier calls")
+            say(f"Predicted peak: {format_size(decision.peak)} with what is held now")
         else:
             return
         self._highest = max(self._highest, decision.peak)
