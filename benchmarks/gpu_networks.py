@@ -12,7 +12,7 @@ import torch
 
 import snugfit.nn
 from benchmarks.architectures import build
-from benchmarks.network_steps import by_hand, loss_fn
+from benchmarks.network_steps import loss_fn, own_step
 from benchmarks.networks import MB, NAMES
 from benchmarks.table import print_table
 from snugfit.memory import meter
@@ -64,7 +64,7 @@ def compare(name: str, model, batch, place: str) -> list[str]:
         kept = f"{reserved // MB} of {limit // MB}" + " OVER" * (reserved > limit)
         return f"{kept}, {error:+.1%}, {ratio:.2f}×"
 
-    seconds = median_seconds(partial(by_hand, model, fresh_optimizer(), 0), batch, device)
+    seconds = median_seconds(partial(own_step, model, fresh_optimizer()), batch, device)
     peak = device.max_memory_reserved()
     try:
         plan_within(1)
