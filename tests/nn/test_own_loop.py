@@ -98,6 +98,20 @@ def test_a_loss_that_is_taken_outside_the_model_runs_once_for_each_batch(loss_of
     assert_same_loop(Tagger, loop, HOSTED)
 
 
+def test_a_loss_that_is_a_module_is_taken_in_chunks(capsys):
+    class WithLoss(nn.ModuleList):
+        def forward(self, input_ids, labels, **_):
+            return self[1](self[0](input_ids).flatten(0, 1), labels.flatten())
+
+    def loop(model, optimizer):
+        (loss := model(**text())).backward()
+        optimizer.step()
+        yield loss
+
+    assert_same_loop(lambda: WithLoss([Tagger(), nn.CrossEntropyLoss()]), loop, c.CHUNKED)
+    assert "the cross entropy in chunks" in capsys.readouterr().err
+
+
 def test_a_call_inside_the_loops_own_checkpoint():
     def loop(model, optimizer):
         inputs, targets = pairs()

@@ -133,9 +133,8 @@ class Recorder:
         if is_summing and _outline(out) in self._shapes and not internals.is_view(inputs[0]):
             log.sums.append((storages[0], storages[-1]))
         layer = name if name in self._wide and call.name in ("mm", "addmm", "add") else None
-        if layer is not None or (
-            call.name in ("_to_copy", "clone") and storages[0] in self._logits
-        ):
+        is_copy = call.name in ("_to_copy", "clone") and bool(storages)  # a sparse one has none
+        if layer is not None or (is_copy and storages[0] in self._logits):
             self._logits[storages[-1]] = self._logits[storages[0]] if layer is None else layer
         if call.name == "_log_softmax":
             log.head = self._logits.get(storages[0], log.head)

@@ -78,7 +78,8 @@ class RegionLog:
         if internals.running_node():
             return forward(*args, **kwargs)
         inputs, start = tensors_in((args, kwargs)), self._lifetimes.now
-        storages = list(map(self._lifetimes.storage_of, strided(inputs)))
+        with internals.as_plain_tensors():  # or a loss's module would compute lazy logits
+            storages = list(map(self._lifetimes.storage_of, strided(inputs)))
         first_node, output = internals.node_number(), forward(*args, **kwargs)
         spans = slice(start, self._lifetimes.now), range(first_node, internals.node_number())
         self._calls.append(_ModuleCall(name, *spans, storages, *_sizes(args, inputs, output)))
