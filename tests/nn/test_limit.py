@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from benchmarks import process
+from benchmarks import networks, process
 from tests.helpers import thorough
 from tests.nn.models import Tagger
 
@@ -58,6 +58,12 @@ model, batch = Tagger(width=256, layers=1, words=150_000), text(0, 2, 16)
 """
     peak, result = _train(setup, 2000 * MB)
     assert result["predicted"] == pytest.approx(peak, rel=0.05)
+
+
+@pytest.mark.thorough
+def test_the_advised_limit_has_room_for_the_search_beside_the_loaded_weights():
+    limit = networks.Trainer("ViT-base", "plan", "1MB").end().facts["needed"]
+    assert networks.Trainer("ViT-base", "plan", limit).end().peak <= limit
 
 
 @pytest.mark.thorough

@@ -51,9 +51,12 @@ class Planner:
         # Without a rule for parts of a batch, a sum over processes would turn into their mean.
         agreed = Strategy().joined(*[MicroBatches()] * (group.size > 1))
         is_past_the_limit, for_trials = any(group.gather(held > device.ceiling())), 0
+        searched = 0
         while True:
             now = findings.dropping(obstacles).requiring(agreed)
             strategy = (decision := decide(tracer, workload, now, measure)).strategy
+            # The first search comes before any offload, and takes memory of its own.
+            searched = searched or max(held, (risen := device.peak()) * (risen > peak))
             agreed = agreed.joined(*self._others_techniques(strategy))
             if any(group.gather(now.requiring(agreed) != now)):
                 continue
@@ -80,7 +83,7 @@ class Planner:
             findings = findings.adding(verdict, strategy)
         if needed:  # a next run makes a trial, which may load all that libraries take, and more
             loaded = (self._left > _LEFT_AFTER_A_STEP) * _LEFT_AFTER_A_TRIAL * self._runtime
-            needed = max(needed + int(loaded), for_trials)
+            needed = max(needed + int(loaded), for_trials, searched)
             decision = decision._replace(needed=max(group.gather(self._advice(needed, held, peak))))
         return decision, findings, tracer.stretched()
 
