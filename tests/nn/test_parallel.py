@@ -18,7 +18,7 @@ def test_ddp_fsdp_and_pipelines_give_one_processs_gradients():
 def test_a_model_that_fits_no_one_process_trains_in_two():
     (refused,) = divided.steps(divided.LIMIT, "alone")
     assert 'Start 2 with torchrun, and pass parallel="fsdp"' in refused["words"]
-    for found in divided.steps(divided.LIMIT, "fsdp"):
+    for found in (x for way in ("fsdp", "pipeline") for x in divided.steps(divided.LIMIT, way)):
         assert found["peak"] <= divided.LIMIT < refused["needed"]
         assert found["losses"][-1] < found["losses"][0]
 

@@ -1,5 +1,6 @@
 """Which kind of process group a model is trained by."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -50,4 +51,6 @@ def in_a_group(
             ), None
         from snugfit.nn.parallel.cutting import as_stage
 
-        return as_stage(training, batch, device_for)
+        stage = as_stage(training, batch, device_for)
+    gc.collect()  # the trial's objects form cycles, which hold the other stages' weights
+    return stage
