@@ -13,6 +13,9 @@ TINY_GPT2 = hf.GPT2Config(
     vocab_size=100, n_embd=32, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1
 )
 
+# With distilgpt2's modules and operators, and next to no arithmetic.
+NARROW_GPT2 = hf.GPT2Config(vocab_size=100, n_embd=12, n_layer=6, bos_token_id=1, eos_token_id=1)
+
 
 def _text(words: int, rows: int, tokens: int) -> dict:
     ids = torch.randint(words, (rows, tokens))
@@ -44,6 +47,7 @@ def build(name: str):
     torch.manual_seed(0)
     makers = {
         "distilgpt2": lambda: (hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=6)), _text(50257, 8, 256)),
+        "narrow-distilgpt2": lambda: (hf.GPT2LMHeadModel(NARROW_GPT2), _text(100, 8, 4)),
         "DistilBERT": lambda: (
             hf.DistilBertForMaskedLM(hf.DistilBertConfig()),
             _text(30522, 4, 128),

@@ -1,6 +1,7 @@
 """A training step for each line of input: `NAME plain`, or `NAME plan|loop|lightning LIMIT`."""
 
 import json
+import re
 import sys
 import time
 from functools import partial
@@ -10,6 +11,9 @@ import torch
 from benchmarks.architectures import build
 from snugfit import MemoryLimitError
 from snugfit.memory import meter
+from snugfit.memory.limits import parse_size
+
+_told = {}  # with each answer
 
 
 def loss_fn(model, batch):
@@ -44,13 +48,26 @@ def in_lightning(model, optimizer, batch, limit: str) -> None:
     class Steps:
         __iter__, __len__ = lambda _: batches(), lambda _: 10**6  # so it does not read ahead
 
+    answer_with_predictions()
     (module := Module()).net = model
     trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True)
     trainer.fit(nn.limit(module, limit), Steps())
 
 
 def answer(**facts) -> None:
-    print(json.dumps(facts | {"peak": meter.peak()}), flush=True)
+    print(json.dumps(facts | _told | {"peak": meter.peak()}), flush=True)
+
+
+def answer_with_predictions() -> None:
+    """With the highest of the peaks that a limit prints."""
+    from snugfit.nn.trainers import hosted
+
+    def note(words, say=hosted.say):
+        size = parse_size(re.search(r"Predicted peak: (\S+)", words)[1], "peak")
+        _told["predicted"] = max(_told.get("predicted", 0), size)
+        say(words)
+
+    hosted.say = note
 
 
 def main(name: str, mode: str, *settings: str) -> None:
@@ -74,6 +91,7 @@ def main(name: str, mode: str, *settings: str) -> None:
         if mode == "loop":
             from snugfit import nn
 
+            answer_with_predictions()
             nn.limit(model, settings[0], optimizer=optimizer)
         step = partial(own_step, model, optimizer)
         answer()

@@ -166,3 +166,18 @@ def overheads(_folder: Path, _rows: int, repeats: int) -> None:
     ]
     title = f"The plain step takes {peak // MB}MB and {statistics.median(plain.times):.1f} s"
     print_table(title, ["Step", "Peak RSS, MB", "Time", "Prediction"], rows)
+    ratio = started["Lightning, at a half"].over(started["plan, at a half"])
+    print(f"\nLightning takes {ratio:.2f}× the time of plan.step.")
+    _own_time(statistics.median(plain.times))
+
+
+def _own_time(step_seconds: float) -> None:
+    """It is lost in the noise of a real step, so it is taken on a model with no arithmetic."""
+    modes = {"Plain": "plain", "Plain, again": "plain", "plan": "plan", "Own loop": "loop"}
+    started = {label: Trainer("narrow-distilgpt2", mode, "8GB") for label, mode in modes.items()}
+    in_turn(list(started.values()), 100)
+    plain, rows = started.pop("Plain"), []
+    for label, each in started.items():
+        more = statistics.median(a - b for a, b in zip(each.times, plain.times, strict=True))
+        rows.append([label, f"{1000 * more:.1f}", f"{more / step_seconds:.2%}"])
+    print_table("Own time with no pressure", ["Step", "ms", "Of distilgpt2's step"], rows)

@@ -2,16 +2,14 @@
 
 import json
 import os
-import re
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks.fine_tunes import FineTune
-from benchmarks.network_steps import answer
+from benchmarks.network_steps import answer, answer_with_predictions
 from snugfit import MemoryLimitError
-from snugfit.memory.limits import parse_size
 
 _STEPS = 32  # more than are asked for
 
@@ -31,18 +29,11 @@ def main(kind: str, settings: str, limit: str) -> None:
         given["options"] = given.get("options", {}) | {"eval_strategy": "no", "save_strategy": "no"}
     with tempfile.TemporaryDirectory() as folder:  # nothing is saved
         tune = FineTune(kind, Path(folder), steps=_STEPS, **given)
-    tune.on_step = tune.target.on_step = lambda: wait(seconds=time.perf_counter() - started, **told)
-    told = {}
+    tune.on_step = tune.target.on_step = lambda: wait(seconds=time.perf_counter() - started)
     if int(limit):
         import snugfit.nn
-        from snugfit.nn.trainers import hosted
 
-        def note(words, say=hosted.say):
-            size = parse_size(re.search(r"Predicted peak: (\S+)", words)[1], "peak")
-            told["predicted"] = max(told.get("predicted", 0), size)
-            say(words)
-
-        hosted.say = note
+        answer_with_predictions()
         snugfit.nn.limit(tune.target, int(limit))
     wait()
     try:

@@ -72,8 +72,9 @@ def _race(name: str, rounds: int) -> list[list]:
         ],
         rounds,
     )
-    labels = ["Plain, again", *list(settings)[1:]]
-    rows = [[name, labels[0], control.peak // MB, control.over(plain, 0), "", "", ""]]
+    labels = ["Plain, twice", *list(settings)[1:]]
+    both = f"{plain.peak // MB} and {control.peak // MB}"
+    rows = [[name, labels[0], both, control.over(plain, 0), "", "", ""]]
     for label, hand, ours in zip(
         [*labels[1:], "The least limit"], [*tuned, None], limited, strict=True
     ):

@@ -32,6 +32,7 @@ class Prediction(NamedTuple):
     is_certain: bool  # as far as any strategy's peak can be
     seconds: float
     offloaded_bytes: float
+    is_trimmed: bool  # so the heap grows as far as it is let
 
     @property
     def moment(self) -> int:
@@ -57,9 +58,8 @@ def predict(workload: Workload, trace: Trace, techniques: Iterable[Priced] = ())
         peaks = likely, likely * _WORST_CACHE_GROWTH, True
     else:
         peaks = _resident_peaks(allocations, timeline.mmap_threshold)
-    return Prediction(
-        timeline.trace, allocations, *peaks, timeline.seconds, timeline.offloaded_bytes
-    )
+    costs = timeline.seconds, timeline.offloaded_bytes
+    return Prediction(timeline.trace, allocations, *peaks, *costs, timeline.is_trimmed)
 
 
 def _price_passes(timeline: Timeline) -> None:

@@ -50,6 +50,7 @@ class Timeline:
         self.updated_whole = True
         self.recomputed = np.zeros(trace.calls.size, bool)
         self.mmap_threshold, self.fault_share = USUAL_THRESHOLD, 1.0  # of what is mapped
+        self.is_trimmed = False
         self.operator_count = trace.end  # that a pass runs
         self._entries: list[Array] = []
 

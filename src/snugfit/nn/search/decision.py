@@ -7,6 +7,8 @@ from snugfit.nn.costs.workload import Workload
 from snugfit.nn.search.constraints import Budget, Findings
 from snugfit.nn.techniques.strategy import Strategy
 
+_LEEWAY = 0.04  # of the peak. Without any, a heap near its peak is trimmed before each operator
+
 
 class Decision(NamedTuple):
     strategy: Strategy
@@ -22,5 +24,17 @@ class Decision(NamedTuple):
         return self.prediction is self.plain
 
     @property
+    def room(self) -> int:
+        """That the limit has beyond what the step needs."""
+        return self.budget.ceiling - self.budget.limit_for(self.prediction)
+
+    @property
+    def step_bytes(self) -> int:
+        """At the peak, beside the budget's base. A trimmed heap may use some of the room."""
+        likely = int(self.prediction.likely)
+        leeway = min(max(0, self.room), int(_LEEWAY * (self.budget.base + likely)))
+        return likely + leeway * self.prediction.is_trimmed
+
+    @property
     def peak(self) -> int:
-        return max(self.budget.held, self.budget.base + int(self.prediction.likely))
+        return max(self.budget.held, self.budget.base + self.step_bytes)

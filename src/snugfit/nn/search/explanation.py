@@ -111,7 +111,7 @@ def _offers(decision: Decision) -> Iterator[str]:
 
 def _breakdown(decision: Decision) -> list[str]:
     sizes = {name_of(kind): size for kind, size in decision.prediction.at_the_peak().items()}
-    sizes["fragmentation"] = max(0, int(decision.prediction.likely) - sum(sizes.values()))
+    sizes["fragmentation"] = max(0, decision.step_bytes - sum(sizes.values()))
     return table(sizes | {"all else": decision.budget.base})
 
 

@@ -40,7 +40,7 @@ class AllocatorControl(Technique):
     def price(self, timeline: Timeline) -> None:
         timeline.mmap_threshold = _THRESHOLD
         if self.trims:
-            timeline.fault_share = _FAULTS_LEFT
+            timeline.is_trimmed, timeline.fault_share = True, _FAULTS_LEFT
             timeline.hold_always(Category.WORKSPACE, _SLACK)
             copied = timeline.trace.operators["copied"]
             timeline.hold(

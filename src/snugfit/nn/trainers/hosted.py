@@ -155,8 +155,7 @@ class HostedPlan:
     def _beside_earlier_calls(self) -> Decision:
         """What those have saved goes to the slower tier, as far as this one needs its room."""
         decision, stashes = self._stepper.decision, self._guard.stashes
-        budget, prediction = decision.budget, decision.prediction
-        room = (budget.ceiling - budget.limit_for(prediction)) // (2 - prediction.is_certain)
+        budget, room = decision.budget, decision.room // (2 - decision.prediction.is_certain)
         if (excess := stashes.kept_bytes() - budget.saved - room) > 0:
             stashes.evict(excess)
         base = budget.base - budget.saved + (saved := stashes.kept_bytes())
