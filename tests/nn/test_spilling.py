@@ -118,6 +118,25 @@ def test_a_loop_trains_and_evaluates_under_its_limit_and_hears_of_its_own_excess
     assert warning.startswith("In your code between steps, memory rose to")
 
 
+_KILLED = """
+import os, time, torch, snugfit.nn
+from snugfit.memory import meter
+from tests.nn.models import perceptron
+optimizer = torch.optim.SGD((model := perceptron()).parameters())
+snugfit.nn.limit(model, meter.resident() + 100_000_000, optimizer=optimizer)
+held = torch.ones({count})
+time.sleep(1)
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize(("count", "times"), [(10_000_000, 0), (50_000_000, 1)])
+def test_an_excess_is_named_though_its_phase_never_ends(count, times):
+    ran = process.run(sys.executable, "-c", _KILLED.format(count=count))
+    assert ran.status == -9
+    assert ran.stderr.count("In your code between steps, memory has just passed the limit") == times
+
+
 def test_a_full_disk_is_named_with_the_phase(nothing_fits, tmp_path):
     (tmp_path / "file").touch()
     model = perceptron()

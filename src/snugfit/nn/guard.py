@@ -13,6 +13,7 @@ from torch import nn
 from snugfit.errors import MemoryLimitError
 from snugfit.memory.limits import MB, format_size
 from snugfit.nn import internals
+from snugfit.nn.alarm import set_alarm
 from snugfit.nn.devices.device import Device
 from snugfit.nn.devices.tier import TierFullError
 from snugfit.nn.running.spilling import Spilling
@@ -42,6 +43,7 @@ class Guard:
         self.within_a_step: Callable[[], AbstractContextManager[object]] = nullcontext
         self._spilling, self._installed = Spilling(device, stashes.evict), ExitStack()
         self._phase, self._peak, self._told = BETWEEN, device.peak(), set[str]()
+        self._is_installed = False
         self._inside = threading.local()  # a call, or work that calls the model as it is
 
     def install(self) -> None:
@@ -53,9 +55,13 @@ class Guard:
                 own.guard.remove()
             internals.set_call(module, _Intercepted(self, name, module, own))
             self._installed.callback(internals.set_call, module, own)
+        self._is_installed = True
+        if not self.device.hardware.is_accelerator:
+            set_alarm(self.device.limit, self._under_way)
 
     def remove(self) -> None:
         self._installed.close()
+        self._is_installed = False
         if self.on_removal:
             self.on_removal()
 
@@ -105,6 +111,9 @@ class Guard:
             self.spilling(),
         ):
             return run(*args, **kwargs)
+
+    def _under_way(self) -> str | None:
+        return self._phase if self._is_installed else None
 
     @contextmanager
     def _spilled(self) -> Iterator[None]:
