@@ -3,7 +3,9 @@
 import copy
 import gc
 import io
+import json
 import re
+import sys
 import weakref
 from contextlib import nullcontext
 
@@ -14,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import snugfit.nn
+from benchmarks import process
 from benchmarks.fine_tunes import FineTune
 from snugfit.memory.limits import parse_size
 from tests.helpers import thorough
@@ -193,6 +196,36 @@ def test_the_predicted_peak_counts_what_earlier_calls_have_saved(capsys):
     sum(model(inputs).sum() for _ in range(6)).backward()  # each saves 100MB
     first, *_, last = re.findall(r"Predicted peak: (\S+)", capsys.readouterr().err)
     assert parse_size(last, "") - parse_size(first, "") == pytest.approx(500e6, abs=110e6)
+
+
+_TWO_CALLS = """
+import json, sys, torch, snugfit.nn
+from torch import nn
+from snugfit.nn.devices.disk import Disk
+torch.set_num_threads(1)
+torch.manual_seed(0)
+blocks = (nn.Sequential(nn.Linear(16, 1024), nn.GELU(), nn.Linear(1024, 16)) for _ in range(8))
+optimizer = torch.optim.SGD((model := nn.Sequential(*blocks)).parameters(), 0.1)
+limit = snugfit.memory.meter.resident() + int(sys.argv[1])
+snugfit.nn.limit(model, limit, optimizer=optimizer)
+stash, written, losses = Disk.stash, [], []
+Disk.stash = lambda disk, data: written.append(step) or stash(disk, data)
+for step in range(3):
+    optimizer.zero_grad()
+    (loss := (model(torch.randn(6000, 16)) * model(torch.randn(6000, 16))).mean()).backward()
+    optimizer.step()
+    losses.append(loss.item())
+print(json.dumps([limit, sorted(set(written)), losses]))
+"""
+
+
+def test_calls_that_did_not_fit_side_by_side_are_planned_together_from_the_next_step():
+    """Each saves 400MB, and it is cheaper to recompute that than to write it."""
+    runs = [process.run(sys.executable, "-c", _TWO_CALLS, x * 10**6).checked() for x in (800, 4000)]
+    (limit, steps_that_wrote, losses), (*_, expected) = (json.loads(x.stdout) for x in runs)
+    assert runs[0].peak <= limit < runs[1].peak
+    assert steps_that_wrote == [0]
+    assert losses == pytest.approx(expected, rel=1e-5)
 
 
 def test_parts_of_the_model_called_one_by_one_under_autocast_with_loss_scaling():

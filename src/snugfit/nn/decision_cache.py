@@ -54,6 +54,7 @@ class _Entry(NamedTuple):
     decision: Decision
     is_plain: bool  # in every process
     tracer: Tracer | None  # unless the decision was extended from another
+    calls: int  # before a backward pass, as was known then
 
 
 class DecisionCache:
@@ -84,13 +85,14 @@ class DecisionCache:
             self.learn(self.findings)
         shared = (k for k in self._entries if all(k in each for each in coverings))
         totals = {k: sum(each[k] for each in coverings) for k in shared}
-        nearest = self._entries[min(totals, key=totals.__getitem__)] if totals else None
-        if nearest and (
-            nearest.is_plain or sum(sizes) >= _LEAST_SHARE_TO_REUSE * min(totals.values())
-        ):
-            return nearest.decision
-        if not nearest and (extended := self._extended(batch, outline)):
-            self._entries[next(self._numbers)] = _Entry(outline, extended, extended.is_plain, None)
+        calls = self._training.calls_like(batch)
+        best = min(totals, key=lambda k: (-self._entries[k].calls, totals[k]), default=-1)
+        if (nearest := self._entries.get(best)) and nearest.calls == calls:
+            if nearest.is_plain or sum(sizes) >= _LEAST_SHARE_TO_REUSE * totals[best]:
+                return nearest.decision
+        elif not nearest and (extended := self._extended(batch, outline, calls)):
+            entry = _Entry(outline, extended, extended.is_plain, None, calls)
+            self._entries[next(self._numbers)] = entry
             return extended
         if isinstance(batch, ModuleCall):
             self._forget_proofs_unless_for(batch)
@@ -116,7 +118,7 @@ class DecisionCache:
             for number, entry in self._entries.items()
             if all(gather(self.findings.allow(entry.decision.strategy)))
         }
-        entry = _Entry(outline, decision, all(gather(decision.is_plain)), traces)
+        entry = _Entry(outline, decision, all(gather(decision.is_plain)), traces, calls)
         self._entries[next(self._numbers)] = entry
         return decision
 
@@ -133,10 +135,10 @@ class DecisionCache:
             (call.name, call.form),
         )
 
-    def _extended(self, batch: Any, outline: _Outline) -> Decision | None:
+    def _extended(self, batch: Any, outline: _Outline, calls: int) -> Decision | None:
         """From the traces of a batch that was nearly as large. Other processes would not follow."""
         found, rows = [], count_rows(batch)
-        for each in self._entries.values():
+        for each in (x for x in self._entries.values() if x.calls == calls):
             if each.tracer and each.batch.is_like(outline) and self._training.group.size == 1:
                 growth = each.batch.growth(outline, each.tracer.whole.rows)
                 if growth * max(1, rows / each.tracer.whole.rows) <= _MOST_GROWTH:

@@ -131,7 +131,8 @@ class Planner:
         spare += sum(each.nbytes for each in workload.changed_tensors())  # to start again
         tier = device.tier.share_of([*priced, *self._runner.stored_gradients()])
         offloadable, saved = device.tier.free_bytes() + tier, self._runner.stashes.kept_bytes()
-        return Budget(device.ceiling(), held, base, spare, offloadable, saved)
+        calls = training.calls_like(batch)
+        return Budget(device.ceiling(), held, base, spare, offloadable, saved, calls)
 
     def stepped(self) -> None:
         self._left, self._compiler = _LEFT_AFTER_A_STEP, self._compiler // 8

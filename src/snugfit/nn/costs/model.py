@@ -39,8 +39,21 @@ class Prediction(NamedTuple):
         """Of the peak."""
         return int(self.allocations.totals().argmax())
 
+    @property
+    def growth(self) -> float:
+        """The most that the allocator takes for one more byte of tensors."""
+        return 1 if self.is_certain else _WORST_GROWTH
+
+    @property
+    def saved(self) -> int:
+        """For the backward pass, on the device."""
+        return self.held_at(self.trace.backward_start)[Category.ACTIVATIONS]
+
     def at_the_peak(self) -> dict[Category, int]:
-        (kinds, starts, ends, sizes), moment = self.allocations, self.moment
+        return self.held_at(self.moment)
+
+    def held_at(self, moment: int) -> dict[Category, int]:
+        kinds, starts, ends, sizes = self.allocations
         found = np.bincount(kinds, sizes * ((starts <= moment) & (moment <= ends)), len(Category))
         return {kind: int(found[kind]) for kind in Category}
 

@@ -22,13 +22,17 @@ class Budget(NamedTuple):
     spare: int  # that must stay free, though the process is not expected to take it
     offloadable: float  # what the slower tier has room for
     saved: int = 0  # of the base: what earlier calls keep for the backward pass
+    calls: int = 1  # like this one, whose saves should all stay on the device
 
     def limit_for(self, prediction: Prediction) -> int:
         headroom = _HEADROOM_IF_REAL if prediction.trace.is_real else _HEADROOM
         return self.base + self.spare + int(headroom * prediction.worst)
 
     def fits(self, prediction: Prediction) -> bool:
-        return max(self.held, self.limit_for(prediction)) <= self.ceiling
+        others = max(0, (self.calls - 1) * prediction.saved - self.saved) if self.calls > 1 else 0
+        return (
+            max(self.held, self.limit_for(prediction) + others * prediction.growth) <= self.ceiling
+        )
 
     def can_offload(self, prediction: Prediction) -> bool:
         return prediction.offloaded_bytes <= max(0, self.offloadable)

@@ -33,11 +33,14 @@ def decide(
     may_be_plain &= required.kinds <= {MicroBatches}
     may_be_plain &= not workload.training.group.is_pipeline  # which is faster in more parts
     while True:
-        budget = measure()  # anew, since tracing takes memory
-        if may_be_plain and budget.fits(plain):
-            return Decision(required, plain, plain, workload, budget, findings)
-        search = Search(tracer, workload, findings, budget)
-        found = search.fastest(may_guess=guesses < _MOST_GUESSES)
+        wanted = measure()  # anew, since tracing takes memory
+        budget = wanted._replace(calls=1)  # the other calls' saves can go to the slower tier
+        for each in dict.fromkeys([wanted, budget]):
+            if may_be_plain and each.fits(plain):
+                return Decision(required, plain, plain, workload, budget, findings)
+            search = Search(tracer, workload, findings, each)
+            if found := search.fastest(may_guess=guesses < _MOST_GUESSES):
+                break
         strategy, prediction = found or search.smallest()
         if not tracer.confirm(strategy.rows(workload.rows), strategy.rewrites):
             needed = None if found else budget.limit_for(prediction)

@@ -31,6 +31,7 @@ from snugfit.nn.stepping import Stepper
 from snugfit.nn.techniques.chunked_loss import ChunkedLoss
 from snugfit.nn.techniques.registry import TECHNIQUES
 from snugfit.nn.techniques.strategy import Strategy
+from snugfit.nn.trainers.earlier_calls import EarlierCalls
 from snugfit.nn.training.batches import count_rows, moved
 from snugfit.nn.training.module_calls import ModuleCall, NoGradientError, surrogate_loss
 from snugfit.nn.training.snapshot import Snapshot
@@ -81,6 +82,7 @@ class HostedPlan:
         self._highest = 0  # of the peaks that were printed
         self._gradientless: list[object] = []
         self._calls = self._peak = 0  # since the last update
+        self._earlier = EarlierCalls(guard.stashes)
         self._gradients: dict[Tensor, Tensor | None] = {}
         self._hooks, self._enforced = ExitStack(), ExitStack()
         self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
@@ -111,6 +113,7 @@ class HostedPlan:
         if not (tensors_in(arguments) and count_rows(call)) or are_hooks_set():
             return run(*args, **kwargs)
         self._learn_from_the_loop()
+        self._earlier.begin_call(name)
         self._enforced.close()
         try:
             with self._guard.phase(STEP, then=LOSS), torch.autocast(origin.type, enabled=False):
@@ -133,7 +136,8 @@ class HostedPlan:
         return self._stepper.run(call, forward)
 
     def _forward(self, call: ModuleCall, run: Callable[..., Any], arguments: Any) -> Any:
-        decision, execution = self._beside_earlier_calls(), self._runner.execution
+        decision = self._earlier.make_room(call.name, self._stepper.decision)
+        execution = self._runner.execution
         self._tell(call.name, decision)
         self._peak = execution.peak = max(decision.peak, self._peak * bool(self._calls))
         kind, is_cast = self._device.place.type, call.autocast is not None
@@ -151,15 +155,6 @@ class HostedPlan:
         for each in execution.before_backward:
             each(tensors_in(output))
         return output
-
-    def _beside_earlier_calls(self) -> Decision:
-        """What those have saved goes to the slower tier, as far as this one needs its room."""
-        decision, stashes = self._stepper.decision, self._guard.stashes
-        budget, room = decision.budget, decision.room // (2 - decision.prediction.is_certain)
-        if (excess := stashes.kept_bytes() - budget.saved - room) > 0:
-            stashes.evict(excess)
-        base = budget.base - budget.saved + (saved := stashes.kept_bytes())
-        return decision._replace(budget=budget._replace(base=base, saved=saved))
 
     def _tell(self, name: str, decision: Decision) -> None:
         """A plan is printed again only if it has changed, and takes notably more."""
@@ -214,6 +209,7 @@ class HostedPlan:
             weight, gradient = self._gradients.popitem()
             weight.grad = gradient
         self._calls = 0
+        self._hosting.calls = self._earlier.end_step()  # only now, or each call would be planned
         self._enforced.close()
         self._guard.enter(BETWEEN)
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,8 @@ class Hosting:
 
     accumulates: bool  # whether a backward pass may begin with the gradients of another
     keeps_outputs: bool  # of the model, through the backward pass
+    # Of each module, before one backward pass. Noted only once they have not fitted side by side.
+    calls: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,10 @@ class Training:
     @property
     def accumulates(self) -> bool:
         return bool(self.hosting and self.hosting.accumulates)
+
+    def calls_like(self, batch: Any) -> int:
+        """That one backward pass follows."""
+        return max(1, self.hosting.calls[batch.name]) if self.hosting else 1
 
     @property
     def roots(self) -> tuple[object, ...]:
