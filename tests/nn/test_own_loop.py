@@ -225,6 +225,7 @@ def test_calls_that_did_not_fit_side_by_side_are_planned_together_from_the_next_
     (limit, steps_that_wrote, losses), (*_, expected) = (json.loads(x.stdout) for x in runs)
     assert runs[0].peak <= limit < runs[1].peak
     assert steps_that_wrote == [0]
+    assert re.search("checkpointing|recomputing|tiles", runs[0].stderr.split("A step")[-1])
     assert losses == pytest.approx(expected, rel=1e-5)
 
 

@@ -30,9 +30,8 @@ class Budget(NamedTuple):
 
     def fits(self, prediction: Prediction) -> bool:
         others = max(0, (self.calls - 1) * prediction.saved - self.saved) if self.calls > 1 else 0
-        return (
-            max(self.held, self.limit_for(prediction) + others * prediction.growth) <= self.ceiling
-        )
+        needed = self.limit_for(prediction) + others * prediction.growth
+        return max(self.held, needed) <= self.ceiling
 
     def can_offload(self, prediction: Prediction) -> bool:
         return prediction.offloaded_bytes <= max(0, self.offloadable)

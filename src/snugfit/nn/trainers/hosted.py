@@ -78,7 +78,7 @@ class HostedPlan:
         self._runner.logits.computing = guard.spilling
         self._planner, self._held = Planner(self._runner), guard.device.held()
         self._stepper = Stepper(self._runner, self._planner, Findings())
-        self._told: dict[str, tuple[Strategy, int]] = {}  # of each module, with its peak
+        self._told: dict[str, tuple[Strategy, int, int]] = {}  # by module, with peak and calls
         self._highest = 0  # of the peaks that were printed
         self._gradientless: list[object] = []
         self._calls = self._peak = 0  # since the last update
@@ -157,10 +157,11 @@ class HostedPlan:
         return output
 
     def _tell(self, name: str, decision: Decision) -> None:
-        """A plan is printed again only if it has changed, and takes notably more."""
-        told, own = self._told.get(name), self._stepper.decision
-        if not told or (own.strategy != told[0] and own.peak > _NOTABLE_RISE * told[1]):
-            self._told[name] = own.strategy, own.peak
+        """A plan is printed again only if it has changed, for more memory or for more calls."""
+        own, calls = self._stepper.decision, self._hosting.calls[name]
+        strategy, peak, calls_before = self._told.get(name, (None, 0, 0))
+        if own.strategy != strategy and (own.peak > _NOTABLE_RISE * peak or calls > calls_before):
+            self._told[name] = own.strategy, own.peak, calls
             say(explain(decision, self._device.limit, name))
         elif decision.peak > _NOTABLE_RISE * self._highest:
             say(f"Predicted peak: {format_size(decision.peak)} with what is held now")
