@@ -67,8 +67,12 @@ class Trainer:
 
 
 def in_turn(trainers: list[Trainer], steps: int) -> None:
+    """With BENCHMARK_WARM, each timed step directly follows another, as it does in training."""
     for _ in range(steps):
         for trainer in trainers:
+            if os.environ.get("BENCHMARK_WARM"):
+                trainer.step()
+                trainer.times.pop()
             trainer.step()
     for trainer in trainers:
         trainer.end()
