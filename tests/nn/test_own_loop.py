@@ -8,6 +8,7 @@ import re
 import sys
 import weakref
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ import snugfit.nn
 from benchmarks import process
 from benchmarks.fine_tunes import FineTune
 from snugfit.memory.limits import parse_size
+from snugfit.nn.search.constraints import Budget
+from snugfit.nn.trainers.earlier_calls import EarlierCalls
 from tests.helpers import thorough
 from tests.nn import comparing as c
 from tests.nn import hostile
@@ -225,8 +228,22 @@ def test_calls_that_did_not_fit_side_by_side_are_planned_together_from_the_next_
     (limit, steps_that_wrote, losses), (*_, expected) = (json.loads(x.stdout) for x in runs)
     assert runs[0].peak <= limit < runs[1].peak
     assert steps_that_wrote == [0]
-    assert re.search("checkpointing|recomputing|tiles", runs[0].stderr.split("A step")[-1])
+    assert "It leaves room for 2 such calls" in runs[0].stderr
     assert losses == pytest.approx(expected, rel=1e-5)
+
+
+def test_accumulated_batches_are_not_calls_before_one_backward_pass():
+    stashes = mock.Mock(evict=lambda _: setattr(stashes.kept_bytes, "return_value", 0))
+    decision = mock.Mock(room=0, budget=Budget(0, 0, 0, 0, 0), prediction=mock.Mock(growth=1))
+    for left, repeats in ((10, 1), (100, 4)):  # of the 100 that a call saves
+        calls = EarlierCalls(stashes)
+        for number in range(4):
+            stashes.kept_bytes.return_value = left * bool(number)
+            calls.begin_call("encoder")
+            calls.make_room("encoder", decision)
+            stashes.kept_bytes.return_value = 100
+            calls.end_call()
+        assert calls.end_step() == {"encoder": repeats}
 
 
 def test_parts_of_the_model_called_one_by_one_under_autocast_with_loss_scaling():

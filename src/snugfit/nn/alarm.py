@@ -6,43 +6,38 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
 from snugfit.memory.limits import format_size
 from snugfit.memory.meter import resident
 from snugfit.runtime.messages import say
 
 _SECONDS = 0.05
+_latest: list[tuple[Callable[[], object], int, str]] = []  # one at most
 
 
-class _Alarm:
-    def __init__(self, limit: int, phase: Callable[[], str | None]) -> None:
-        self._limit, self._phase = limit, weakref.WeakMethod(phase)
-        self._was_over, self._told = resident() > limit, set[str]()
-
-    def look(self) -> None:
-        if not ((method := self._phase()) and (phase := method())):
-            return
-        is_over = resident() > self._limit
-        if is_over and not self._was_over and phase not in self._told:
-            self._told.add(phase)
-            say(f"In {phase}, memory has just passed the limit of {format_size(self._limit)}.")
-        self._was_over = is_over
-
-
-_latest: list[_Alarm] = []
-
-
-def set_alarm(limit: int, phase: Callable[[], str | None]) -> None:
-    """In place of any other. `phase` is a method that names what is under way, or returns None."""
-    _latest[:] = [_Alarm(limit, phase)]
+def set_alarm(owner: object, limit: int, phase: str) -> None:
+    """It lasts until the next, or as long as its `owner`."""
+    _latest[:] = [(weakref.ref(owner), limit, phase)]
     _start_thread(os.getpid())
+
+
+def clear_alarm(owner: object) -> None:
+    _latest[:] = [each for each in _latest if each[0]() is not owner]
 
 
 @functools.cache
 def _start_thread(_process: int) -> None:
-    def watch() -> None:
-        while True:
-            time.sleep(_SECONDS)
-            _latest[0].look()
+    threading.Thread(target=_watch, args=[resident()], name="snugfit-alarm", daemon=True).start()
 
-    threading.Thread(target=watch, name="snugfit-alarm", daemon=True).start()
+
+def _watch(now: int) -> None:
+    told = set[tuple[int, str]]()
+    while True:
+        time.sleep(_SECONDS)
+        with suppress(OSError):  # such as too many open files
+            before, now = now, resident()
+            for owner, limit, phase in _latest.copy():
+                if before <= limit < now and (limit, phase) not in told and owner() is not None:
+                    told.add((limit, phase))
+                    say(f"In {phase}, memory has just passed the limit of {format_size(limit)}.")

@@ -6,7 +6,7 @@ import multiprocessing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from snugfit.errors import InputError
+from snugfit.errors import InputError, MemoryLimitError
 from snugfit.nn.planner import Planner
 from snugfit.nn.running.runner import Runner
 from snugfit.nn.search.constraints import Findings
@@ -54,7 +54,7 @@ class _Entry(NamedTuple):
     decision: Decision
     is_plain: bool  # in every process
     tracer: Tracer | None  # unless the decision was extended from another
-    calls: int  # before a backward pass, as was known then
+    repeats: int  # of the call before a backward pass, as far as was known then
 
 
 class DecisionCache:
@@ -85,19 +85,24 @@ class DecisionCache:
             self.learn(self.findings)
         shared = (k for k in self._entries if all(k in each for each in coverings))
         totals = {k: sum(each[k] for each in coverings) for k in shared}
-        calls = self._training.calls_like(batch)
-        best = min(totals, key=lambda k: (-self._entries[k].calls, totals[k]), default=-1)
-        if (nearest := self._entries.get(best)) and nearest.calls == calls:
+        repeats = self._training.repeats_of(batch)
+        best = min(totals, key=lambda k: (-self._entries[k].repeats, totals[k]), default=-1)
+        if (nearest := self._entries.get(best)) and nearest.repeats == repeats:
             if nearest.is_plain or sum(sizes) >= _LEAST_SHARE_TO_REUSE * totals[best]:
                 return nearest.decision
-        elif not nearest and (extended := self._extended(batch, outline, calls)):
-            entry = _Entry(outline, extended, extended.is_plain, None, calls)
+        elif extended := self._extended(batch, outline, repeats):
+            entry = _Entry(outline, extended, extended.is_plain, None, repeats)
             self._entries[next(self._numbers)] = entry
             return extended
         if isinstance(batch, ModuleCall):
             self._forget_proofs_unless_for(batch)
         traces: Tracer | None
-        decision, findings, traces = self._planner.decide(batch, self.findings)
+        try:
+            decision, findings, traces = self._planner.decide(batch, self.findings)
+        except MemoryLimitError:  # there is no room to trace it
+            if not nearest or self._training.group.size > 1:
+                raise
+            decision, findings, traces = nearest.decision, self.findings, None
         if decision.needed and not nearest:
             # Under a higher limit, the steps before this one will leave more behind.
             more = 2 * self._device.hardware.margin * bool(self._entries)
@@ -118,7 +123,7 @@ class DecisionCache:
             for number, entry in self._entries.items()
             if all(gather(self.findings.allow(entry.decision.strategy)))
         }
-        entry = _Entry(outline, decision, all(gather(decision.is_plain)), traces, calls)
+        entry = _Entry(outline, decision, all(gather(decision.is_plain)), traces, repeats)
         self._entries[next(self._numbers)] = entry
         return decision
 
@@ -135,10 +140,10 @@ class DecisionCache:
             (call.name, call.form),
         )
 
-    def _extended(self, batch: Any, outline: _Outline, calls: int) -> Decision | None:
+    def _extended(self, batch: Any, outline: _Outline, repeats: int) -> Decision | None:
         """From the traces of a batch that was nearly as large. Other processes would not follow."""
         found, rows = [], count_rows(batch)
-        for each in (x for x in self._entries.values() if x.calls == calls):
+        for each in (x for x in self._entries.values() if x.repeats == repeats):
             if each.tracer and each.batch.is_like(outline) and self._training.group.size == 1:
                 growth = each.batch.growth(outline, each.tracer.whole.rows)
                 if growth * max(1, rows / each.tracer.whole.rows) <= _MOST_GROWTH:

@@ -13,7 +13,7 @@ from torch import nn
 from snugfit.errors import MemoryLimitError
 from snugfit.memory.limits import MB, format_size
 from snugfit.nn import internals
-from snugfit.nn.alarm import set_alarm
+from snugfit.nn.alarm import clear_alarm, set_alarm
 from snugfit.nn.devices.device import Device
 from snugfit.nn.devices.tier import TierFullError
 from snugfit.nn.running.spilling import Spilling
@@ -43,7 +43,6 @@ class Guard:
         self.within_a_step: Callable[[], AbstractContextManager[object]] = nullcontext
         self._spilling, self._installed = Spilling(device, stashes.evict), ExitStack()
         self._phase, self._peak, self._told = BETWEEN, device.peak(), set[str]()
-        self._is_installed = False
         self._inside = threading.local()  # a call, or work that calls the model as it is
 
     def install(self) -> None:
@@ -55,20 +54,18 @@ class Guard:
                 own.guard.remove()
             internals.set_call(module, _Intercepted(self, name, module, own))
             self._installed.callback(internals.set_call, module, own)
-        self._is_installed = True
-        if not self.device.hardware.is_accelerator:
-            set_alarm(self.device.limit, self._under_way)
+        self._move_to(self._phase)
 
     def remove(self) -> None:
         self._installed.close()
-        self._is_installed = False
+        clear_alarm(self)
         if self.on_removal:
             self.on_removal()
 
     def enter(self, phase: str) -> None:
         """Warn if the phase that ends here has passed the limit. Each is named once."""
-        ended, self._phase, before = self._phase, phase, self._peak
-        self._peak, limit = self.device.peak(), self.device.limit
+        ended, before, limit = self._phase, self._peak, self.device.limit
+        self._move_to(phase)
         if self._peak > max(before + MB, limit) and ended not in self._told:
             self._told.add(ended)
             warnings.warn(
@@ -87,7 +84,7 @@ class Guard:
             with nullcontext() if guards_calls else self._inside_as("call"):
                 yield
         except BaseException:
-            self._phase, self._peak = outer, self.device.peak()
+            self._move_to(outer)
             raise
         self.enter(outer)
 
@@ -112,8 +109,10 @@ class Guard:
         ):
             return run(*args, **kwargs)
 
-    def _under_way(self) -> str | None:
-        return self._phase if self._is_installed else None
+    def _move_to(self, phase: str) -> None:
+        self._phase, self._peak = phase, self.device.peak()
+        if not self.device.hardware.is_accelerator:
+            set_alarm(self, self.device.limit, phase)
 
     @contextmanager
     def _spilled(self) -> Iterator[None]:

@@ -51,10 +51,10 @@ class Planner:
         # Without a rule for parts of a batch, a sum over processes would turn into their mean.
         agreed = Strategy().joined(*[MicroBatches()] * (group.size > 1))
         is_past_the_limit, for_trials = any(group.gather(held > device.ceiling())), 0
-        searched = 0
+        searched, repeats = 0, self._training.repeats_of(batch)
         while True:
             now = findings.dropping(obstacles).requiring(agreed)
-            strategy = (decision := decide(tracer, workload, now, measure)).strategy
+            strategy = (decision := decide(tracer, workload, now, measure, repeats)).strategy
             # The first search comes before any offload, and takes memory of its own.
             searched = searched or max(held, (risen := device.peak()) * (risen > peak))
             agreed = agreed.joined(*self._others_techniques(strategy))
@@ -95,7 +95,8 @@ class Planner:
         usable = {each for each in findings.evidence(strategy) if issubclass(each, BlockTechnique)}
         unused = dict.fromkeys({*TECHNIQUES} - strategy.kinds - usable, "")
         measure = functools.partial(self.budget, workload, batch, findings)
-        decision = decide(tracer, workload, findings.dropping(unused).requiring(strategy), measure)
+        now = findings.dropping(unused).requiring(strategy)
+        decision = decide(tracer, workload, now, measure, self._training.repeats_of(batch))
         return None if decision.needed else decision._replace(findings=findings)
 
     def try_all(self, tracer: Tracer, workload: Workload, batch: Any) -> Findings:
@@ -131,8 +132,7 @@ class Planner:
         spare += sum(each.nbytes for each in workload.changed_tensors())  # to start again
         tier = device.tier.share_of([*priced, *self._runner.stored_gradients()])
         offloadable, saved = device.tier.free_bytes() + tier, self._runner.stashes.kept_bytes()
-        calls = training.calls_like(batch)
-        return Budget(device.ceiling(), held, base, spare, offloadable, saved, calls)
+        return Budget(device.ceiling(), held, base, spare, offloadable, saved)
 
     def stepped(self) -> None:
         self._left, self._compiler = _LEFT_AFTER_A_STEP, self._compiler // 8

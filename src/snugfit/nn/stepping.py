@@ -131,7 +131,7 @@ class Stepper:
 
     def _after_running_out(self, batch: Any, times_before: int) -> Findings:
         findings, prediction = self._cache.findings, self.decision.prediction
-        budget = self._planner.budget(self.decision.workload, batch, findings)._replace(calls=1)
+        budget = self._planner.budget(self.decision.workload, batch, findings)
         if not (budget.fits(prediction) or times_before):  # more is held, and the budget shows it
             return findings
         lacking = max(0, budget.ceiling - budget.limit_for(prediction)) + 1

@@ -32,7 +32,7 @@ class Prediction(NamedTuple):
     is_certain: bool  # as far as any strategy's peak can be
     seconds: float
     offloaded_bytes: float
-    is_trimmed: bool  # so the heap grows as far as it is let
+    is_trimmed: bool  # so the heap grows until it is trimmed
 
     @property
     def moment(self) -> int:
@@ -45,8 +45,8 @@ class Prediction(NamedTuple):
         return 1 if self.is_certain else _WORST_GROWTH
 
     @property
-    def saved(self) -> int:
-        """For the backward pass, on the device."""
+    def saved_bytes(self) -> int:
+        """What the forward pass leaves on the device for the backward pass."""
         return self.held_at(self.trace.backward_start)[Category.ACTIVATIONS]
 
     def at_the_peak(self) -> dict[Category, int]:

@@ -22,16 +22,20 @@ class Budget(NamedTuple):
     spare: int  # that must stay free, though the process is not expected to take it
     offloadable: float  # what the slower tier has room for
     saved: int = 0  # of the base: what earlier calls keep for the backward pass
-    calls: int = 1  # like this one, whose saves should all stay on the device
+    repeats: int = 1  # calls like this one, whose activations are to stay on the device together
 
     def limit_for(self, prediction: Prediction) -> int:
         headroom = _HEADROOM_IF_REAL if prediction.trace.is_real else _HEADROOM
         return self.base + self.spare + int(headroom * prediction.worst)
 
+    def lacks(self, prediction: Prediction) -> float:
+        """By how much the step would pass the ceiling."""
+        others = self.repeats > 1 and (self.repeats - 1) * prediction.saved_bytes - self.saved
+        needed = self.limit_for(prediction) + max(0, others) * prediction.growth
+        return max(self.held, needed) - self.ceiling
+
     def fits(self, prediction: Prediction) -> bool:
-        others = max(0, (self.calls - 1) * prediction.saved - self.saved) if self.calls > 1 else 0
-        needed = self.limit_for(prediction) + others * prediction.growth
-        return max(self.held, needed) <= self.ceiling
+        return self.lacks(prediction) <= 0
 
     def can_offload(self, prediction: Prediction) -> bool:
         return prediction.offloaded_bytes <= max(0, self.offloadable)

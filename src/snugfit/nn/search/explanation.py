@@ -27,6 +27,8 @@ def explain(decision: Decision, limit: int, module: str = "") -> str:
         likely, worst = (format_size(budget.base + int(x)) for x in (plain.likely, plain.worst))
         lines += [f"The plain step would take about {likely}, and up to {worst}. The plan:"]
         lines += _techniques(decision)
+        if budget.repeats > 1:
+            lines += [f"It leaves room for {budget.repeats} such calls before a backward pass."]
         lines += [f"Predicted time: about {chosen.seconds / plain.seconds:.2f}× the plain step's."]
     if training.precision:
         scaled = ", with loss scaling" * (training.precision == "float16")

@@ -25,22 +25,40 @@ Candidate = tuple[Strategy, Prediction]
 
 
 def decide(
+    tracer: Tracer,
+    workload: Workload,
+    findings: Findings,
+    measure: Callable[[], Budget],
+    repeats: int = 1,
+) -> Decision:
+    """If no strategy fits, the decision has the smallest, and the limit that this needs.
+
+    The activations of `repeats` calls stay on the device together, if that is faster than moving
+    the earlier ones to the slower tier and back.
+    """
+    alone = _decide(tracer, workload, findings, measure)
+    lacking = alone.budget._replace(repeats=repeats).lacks(alone.prediction)
+    if repeats == 1 or alone.needed or lacking <= 0:
+        return alone
+    together = _decide(tracer, workload, findings, lambda: measure()._replace(repeats=repeats))
+    moved = min(lacking, (repeats - 1) * alone.prediction.saved_bytes)
+    more = repeats * (together.prediction.seconds - alone.prediction.seconds)
+    return alone if together.needed or more > 2 * moved / workload.hardware.transfer else together
+
+
+def _decide(
     tracer: Tracer, workload: Workload, findings: Findings, measure: Callable[[], Budget]
 ) -> Decision:
-    """If no strategy fits, the decision has the smallest, and the limit that this needs."""
     plain, required, guesses = predict(workload, tracer.whole), findings.required, 0
     may_be_plain = required.rows(workload.rows) == workload.rows
     may_be_plain &= required.kinds <= {MicroBatches}
     may_be_plain &= not workload.training.group.is_pipeline  # which is faster in more parts
     while True:
-        wanted = measure()  # anew, since tracing takes memory
-        budget = wanted._replace(calls=1)  # the other calls' saves can go to the slower tier
-        for each in dict.fromkeys([wanted, budget]):
-            if may_be_plain and each.fits(plain):
-                return Decision(required, plain, plain, workload, budget, findings)
-            search = Search(tracer, workload, findings, each)
-            if found := search.fastest(may_guess=guesses < _MOST_GUESSES):
-                break
+        budget = measure()  # anew, since tracing takes memory
+        if may_be_plain and budget.fits(plain):
+            return Decision(required, plain, plain, workload, budget, findings)
+        search = Search(tracer, workload, findings, budget)
+        found = search.fastest(may_guess=guesses < _MOST_GUESSES)
         strategy, prediction = found or search.smallest()
         if not tracer.confirm(strategy.rows(workload.rows), strategy.rewrites):
             needed = None if found else budget.limit_for(prediction)

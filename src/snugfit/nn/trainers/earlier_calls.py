@@ -12,8 +12,8 @@ class EarlierCalls:
         self._waiting, self._crowded = Counter[str](), Counter[str]()  # by module
 
     def begin_call(self, name: str) -> None:
-        self._kept = self._stashes.kept_bytes()
-        if not self._kept:
+        before, self._kept = self._kept, self._stashes.kept_bytes()
+        if self._kept <= before / 2:  # a backward pass leaves only what unused outputs have saved
             self._waiting.clear()
         self._waiting[name] += 1
 
@@ -27,6 +27,9 @@ class EarlierCalls:
             self._crowded[name] = max(self._crowded[name], self._waiting[name])
         base = budget.base - budget.saved + saved
         return decision._replace(budget=budget._replace(base=base, saved=saved))
+
+    def end_call(self) -> None:
+        self._kept = self._stashes.kept_bytes()
 
     def end_step(self) -> Counter[str]:
         """For each module whose calls have not fitted side by side, the most that there were."""

@@ -78,7 +78,7 @@ class HostedPlan:
         self._runner.logits.computing = guard.spilling
         self._planner, self._held = Planner(self._runner), guard.device.held()
         self._stepper = Stepper(self._runner, self._planner, Findings())
-        self._told: dict[str, tuple[Strategy, int, int]] = {}  # by module, with peak and calls
+        self._told: dict[str, tuple[Strategy, int, int]] = {}  # by module, with peak and repeats
         self._highest = 0  # of the peaks that were printed
         self._gradientless: list[object] = []
         self._calls = self._peak = 0  # since the last update
@@ -124,6 +124,7 @@ class HostedPlan:
         if not self._device.can_spill():  # or the allocator's cache would grow past the limit
             self._enforced.enter_context(self._device.enforced())
         self._calls += 1
+        self._earlier.end_call()
         return moved(output, origin) if is_from_afar else output
 
     def _planned(self, call: ModuleCall, forward: Callable[[], Any]) -> Any:
@@ -158,10 +159,12 @@ class HostedPlan:
 
     def _tell(self, name: str, decision: Decision) -> None:
         """A plan is printed again only if it has changed, for more memory or for more calls."""
-        own, calls = self._stepper.decision, self._hosting.calls[name]
-        strategy, peak, calls_before = self._told.get(name, (None, 0, 0))
-        if own.strategy != strategy and (own.peak > _NOTABLE_RISE * peak or calls > calls_before):
-            self._told[name] = own.strategy, own.peak, calls
+        own = self._stepper.decision
+        strategy, peak, repeats = self._told.get(name, (None, 0, 1))
+        is_for_more = own.budget.repeats > repeats
+        if own.strategy != strategy and (own.peak > _NOTABLE_RISE * peak or is_for_more):
+            self._told[name] = own.strategy, own.peak, own.budget.repeats
+            self._highest *= not is_for_more
             say(explain(decision, self._device.limit, name))
         elif decision.peak > _NOTABLE_RISE * self._highest:
             say(f"Predicted peak: {format_size(decision.peak)} with what is held now")
@@ -210,7 +213,7 @@ class HostedPlan:
             weight, gradient = self._gradients.popitem()
             weight.grad = gradient
         self._calls = 0
-        self._hosting.calls = self._earlier.end_step()  # only now, or each call would be planned
+        self._hosting.repeats = self._earlier.end_step()  # sooner, each call would be planned
         self._enforced.close()
         self._guard.enter(BETWEEN)
 

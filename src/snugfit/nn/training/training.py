@@ -28,8 +28,8 @@ class Hosting:
 
     accumulates: bool  # whether a backward pass may begin with the gradients of another
     keeps_outputs: bool  # of the model, through the backward pass
-    # Of each module, before one backward pass. Noted only once they have not fitted side by side.
-    calls: Counter[str] = field(default_factory=Counter)
+    # Each module's calls before one backward pass, once they have not fitted side by side.
+    repeats: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,9 @@ class Training:
     def accumulates(self) -> bool:
         return bool(self.hosting and self.hosting.accumulates)
 
-    def calls_like(self, batch: Any) -> int:
-        """That one backward pass follows."""
-        return max(1, self.hosting.calls[batch.name]) if self.hosting else 1
+    def repeats_of(self, batch: Any) -> int:
+        """How many calls of this batch's module come before one backward pass."""
+        return max(1, self.hosting.repeats[batch.name]) if self.hosting else 1
 
     @property
     def roots(self) -> tuple[object, ...]:
