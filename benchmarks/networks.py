@@ -11,11 +11,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.process import RELEASE, source_of
 from benchmarks.table import print_table
 
 NAMES = "distilgpt2,DistilBERT,T5-small,ResNet-50,ViT-base,Llama-58M"
 STEPS = 5
-RELEASE = "903b45e"
 SHARES_OF_THE_WAY = (0, 0.15, 0.35, 0.6)  # from the least limit to the plain peak
 MB = 10**6
 
@@ -115,9 +115,7 @@ def limits(_folder: Path, _rows: int, _repeats: int) -> None:
 
 def against_a_release(folder: Path, _rows: int, _repeats: int) -> None:
     """Each at its own least limit, and both at a third of the way from there to the plain peak."""
-    archive = subprocess.run(["git", "archive", RELEASE, "src"], check=True, capture_output=True)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    sources, rows = {RELEASE: str(folder / "src"), "Today": ""}, []
+    sources, rows = {RELEASE: str(source_of(RELEASE, folder)), "Today": ""}, []
     for name in os.environ.get("BENCHMARK_MODELS", NAMES).split(","):
         least, plain = {k: _least_limit(name, v) for k, v in sources.items()}, Trainer.plain(name)
         second = least[RELEASE] + (plain.peak - least[RELEASE]) // 3

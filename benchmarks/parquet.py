@@ -17,16 +17,19 @@ for batch in pyarrow.dataset.dataset(sys.argv[1]).to_batches(batch_size=10_000):
 """
 
 
-def one_row_group(csv: Path, out: Path) -> Path:
+def from_csv(csv: Path, out: Path, *, one_row_group: bool = False) -> Path:
+    """The click log, at PyArrow's default settings."""
     strings = {f"c{k}": pyarrow.string() for k in range(clicks.CARDINALITIES.size)}
     options = pyarrow.csv.ConvertOptions(column_types=strings)
     table = pyarrow.csv.read_csv(csv, convert_options=options)
-    pyarrow.parquet.write_table(table, out, row_group_size=table.num_rows)
+    pyarrow.parquet.write_table(
+        table, out, row_group_size=table.num_rows if one_row_group else None
+    )
     return out
 
 
 def huge_row_group(folder: Path, rows: int, _repeats: int) -> None:
-    path = one_row_group(clicks.csv_file(folder, rows), folder / "clicks.parquet")
+    path = from_csv(clicks.csv_file(folder, rows), folder / "clicks.parquet", one_row_group=True)
     options = ["--target", "click", "--memory-limit", LIMIT, "--out", folder / "clicks.store"]
     runs = {
         "PyArrow's dataset scanner, only reading": process.run(

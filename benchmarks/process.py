@@ -8,6 +8,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+RELEASE = "903b45e"
+
 # A child's peak RSS starts at its parent's size, so a small process stands in between.
 _LAUNCHER = """
 import json, os, sys, time
@@ -15,8 +17,9 @@ start = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
 seconds = time.perf_counter() - start
 peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+figures = [os.waitstatus_to_exitcode(status), seconds, peak, usage.ru_inblock * 512]
 with open(sys.argv[1], "w") as file:
-    json.dump([os.waitstatus_to_exitcode(status), seconds, peak, usage.ru_inblock * 512], file)
+    json.dump([*figures, usage.ru_utime + usage.ru_stime], file)
 """
 
 
@@ -28,6 +31,7 @@ class Run:
     bytes_from_disk: int
     stdout: str
     stderr: str
+    cpu_seconds: float = 0.0
 
     def checked(self) -> "Run":
         if self.status:
@@ -45,7 +49,14 @@ def run(*command: object, env: dict[str, object] | None = None) -> Run:
             text=True,
             check=True,
         )
-        return Run(*json.load(figures), ended.stdout, ended.stderr)
+        *measured, cpu_seconds = json.load(figures)
+        return Run(*measured, ended.stdout, ended.stderr, cpu_seconds)
+
+
+def source_of(commit: str, folder: Path) -> Path:
+    archive = subprocess.run(["git", "archive", commit, "src"], check=True, capture_output=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "src"
 
 
 def snugfit(*arguments: object, env: dict[str, object] | None = None) -> Run:

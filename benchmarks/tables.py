@@ -90,7 +90,7 @@ def _pandas(data: Path, held_out: Path) -> tuple[float, int, float]:
     return seconds, ran.peak, log_loss
 
 
-def _as_vw(data: Path) -> Path:
+def as_vw(data: Path) -> Path:
     """Its own format, made outside the timing. The log's values are distinct across columns."""
     converted = data.with_suffix(".csv.vw")
     if not converted.exists():
@@ -107,8 +107,8 @@ def _vowpal_wabbit(data: Path, held_out: Path, options: str) -> tuple[float, int
     vw = [sys.executable, "-m", "vowpalwabbit", "--quiet", "--loss_function", "logistic"]
     if "--passes" in options:
         options += f" --holdout_off --kill_cache --cache_file {data.parent / 'vw.cache'}"
-    ran = process.run(*vw, "-d", _as_vw(data), "-b", 24, "-f", model, *options.split()).checked()
-    process.run(*vw, "-d", _as_vw(held_out), "-i", model, "-t", "-p", scores).checked()
+    ran = process.run(*vw, "-d", as_vw(data), "-b", 24, "-f", model, *options.split()).checked()
+    process.run(*vw, "-d", as_vw(held_out), "-i", model, "-t", "-p", scores).checked()
     signs = 2 * np.loadtxt(held_out, delimiter=",", skiprows=1, usecols=0) - 1
     return ran.seconds, ran.peak, np.logaddexp(0, -signs * np.loadtxt(scores)).mean()
 

@@ -19,16 +19,18 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 import snugfit
+from snugfit.data.encoding.texts import trimmed
 from snugfit.data.libsvm import faults
 from snugfit.data.libsvm.parser import Fault, Parsed, parse
 from snugfit.data.source import MAX_INDEX
 from snugfit.data.store.format import HEADER, RECORD, TRAILER
-from snugfit.data.tables.dates import day_comes_first, parse_date
-from snugfit.data.tables.numbers import parse_number
-from snugfit.data.tables.row_scanner import Syntax, last_row_end
+from snugfit.data.tables.dates import day_comes_first, parse_dates
+from snugfit.data.tables.numbers import parse_numbers
+from snugfit.data.tables.row_scanner import Syntax, last_row_end, split_rows
 from snugfit.data.tables.spelling import CellError, Spelling
 from tests.helpers import labelled, read_all
 
@@ -98,6 +100,14 @@ def _libsvm_by_rule(text):
     return rows, None
 
 
+def parse_date(text, spelling):
+    return parse_dates(trimmed(pa.array([text])), spelling).item()
+
+
+def parse_number(text, spelling):
+    return parse_numbers(trimmed(pa.array([text])), spelling)[0].item()
+
+
 def cells(rng, _folder):
     """A clean cell gives the value that it was written from, and any other a value or a message."""
     moment = datetime(1970, 1, 1) + timedelta(hours=rng.randrange(800_000))
@@ -118,7 +128,7 @@ def cells(rng, _folder):
 
 
 def tables(rng, folder):
-    """Rows are cut where the `csv` module ends them. A mutated file is read, or refused."""
+    """Rows and cells are those of the `csv` module. A mutated file is read, or refused."""
     separator, text = rng.choice(",;\t|"), io.StringIO()
     writer = csv.writer(
         text, delimiter=separator, quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
@@ -132,6 +142,10 @@ def tables(rng, folder):
     clean = text.getvalue().encode()
     cut = rng.choice(ends) + rng.randint(0, 3)
     assert last_row_end(clean[:cut], Syntax(ord(separator), True, False))[0] in ends, clean[:cut]
+    assert _split(clean, separator) == list(
+        csv.reader(io.StringIO(text.getvalue()), delimiter=separator)
+    )
+    _split(mutated(rng, clean) + b"\n", separator, rng.random() < 0.5, rng.random() < 0.2)
     (path := folder / "t.csv").write_bytes(changed := mutated(rng, clean))
     try:
         X, _ = read_all(snugfit.Dataset(path, target="y"), encode=np.zeros_like, n_jobs=1)
@@ -140,6 +154,21 @@ def tables(rng, folder):
     else:
         assert np.isfinite(X.data).all(), changed
         assert changed != clean or X.shape[0] == count, clean
+
+
+def _split(text, separator, padded=False, aligned=False):
+    data, lines = np.frombuffer(text, np.uint8), len(text.splitlines())
+    starts, ends, _, copy = out = (
+        *np.empty((2, 4, lines), np.uint32),
+        np.empty(lines, int),
+        data.copy(),
+    )
+    syntax = Syntax(ord(" " if aligned else separator), True, padded, aligned)
+    rows = split_rows(data, syntax, data[:0], np.arange(4, dtype=np.uint32), out).rows
+    return [
+        [copy[a:b].tobytes().decode("latin-1") for a, b in zip(*x, strict=True)]
+        for x in zip(starts.T[:rows], ends.T, strict=False)
+    ]
 
 
 def stores(rng, folder):

@@ -207,7 +207,7 @@ print(model.report_.memory_limit, model.coef_.argmax())
 def test_a_table_in_one_huge_group_keeps_to_the_limit(tmp_path, form):
     path = clicks.csv_file(tmp_path, 400_000)
     if form != "csv":
-        path = parquet.one_row_group(path, tmp_path / "t.parquet")
+        path = parquet.from_csv(path, tmp_path / "t.parquet", one_row_group=True)
     if form in ("arrow", "feather"):
         table, path = pyarrow.parquet.read_table(path), tmp_path / f"t.{form}"
         plain = {"compression": "uncompressed", "chunksize": table.num_rows}

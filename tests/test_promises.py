@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import typer
 
@@ -37,6 +38,32 @@ def test_an_old_checkpoint_goes_on_to_the_old_optimum(folder, name, tmp_path):
     )
     assert model.report_.gap_by_pass[:3] == old.gap_by_pass[:3]
     assert model.report_.objective == pytest.approx(old.objective, rel=2 * model.tol)
+
+
+def test_an_old_checkpoint_of_a_table_goes_on_from_its_weights(tmp_path):
+    """Its digest is of blocks that the table no longer gives. 903b45e found this optimum."""
+    shutil.copy(VERSIONS[0] / "table.checkpoint", tmp_path / "fit.checkpoint")
+    options = {"target": "returned", "bin": "views", "weight": "weight", "ignore": "note"}
+    model = snugfit.LogisticRegression(tol=1e-9, checkpoint=tmp_path)
+    with pytest.raises(snugfit.InputError, match="other data"):
+        model.fit(snugfit.Dataset(VERSIONS[0] / "orders.csv", **options | {"bin": None}))
+    report = model.fit(snugfit.Dataset(VERSIONS[0] / "orders.csv", **options)).report_
+    assert report.gap_by_pass[3] == pytest.approx(1.1726e-4, rel=1e-4)
+    assert report.objective == pytest.approx(26.32125398688513, rel=2e-9)
+    shutil.copy(VERSIONS[0] / "table.checkpoint", tmp_path / "fit.checkpoint")
+    model.set_params(max_iter=5, tol=1e-2).fit(
+        snugfit.Dataset(VERSIONS[0] / "orders.csv", **options)
+    )
+    assert model.report_.objective == pytest.approx(report.objective, rel=2e-4)
+
+
+def test_an_old_model_keeps_its_rules_for_what_it_has_not_seen():
+    model = snugfit.load(VERSIONS[0] / "orders.model")
+    row = pd.read_csv(VERSIONS[0] / "orders.csv")[:1].assign(price=1.0, placed="2024-02-08")
+    weights = dict(zip(model.get_feature_names_out(), model.coef_[0], strict=True))
+    scores = model.decision_function(pd.concat([row, row.assign(placed="2052-02-08")]))
+    assert scores[0] - scores[1] == pytest.approx(weights["placed in 2024"])
+    assert abs(weights["placed in 2024"]) > 1e-6
 
 
 def test_the_public_names_for_networks():

@@ -98,9 +98,7 @@ def test_one_file_is_cut_into_parts_that_agree_on_its_columns(client, cramp, tmp
 
 @pytest.mark.parametrize("form", ["files", "frame"])
 def test_a_table_gets_the_encoding_of_one_machine(client, monkeypatch, tmp_path, form):
-    monkeypatch.setattr(
-        profiles.LevelProfile.__init__, "__kwdefaults__", {"words": False, "most_levels": 150}
-    )
+    monkeypatch.setattr(profiles, "ONE_HOT_LEVELS", 150)
     monkeypatch.setattr(profiles, "NAMED_LEVELS", 120)
     rng, rows = np.random.default_rng(0), np.arange(600)
     frame = pd.DataFrame(

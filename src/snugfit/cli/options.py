@@ -54,6 +54,12 @@ def _file(kind: Any, default: Any, *flags: str, **details: Any) -> tuple[Any, An
 
 READING: Group = {
     "missing": _file(list[str] | None, None, metavar="TEXT", help="One more spelling of a hole."),
+    "not_missing": _file(
+        list[str] | None,
+        None,
+        metavar="TEXT",
+        help="A usual spelling of one, such as NA, is a value.",
+    ),
     "separator": _file(
         str | None, None, metavar="CHAR", help='Between cells: one character, or "tab".'
     ),
@@ -72,12 +78,12 @@ READING: Group = {
 }
 LABELS: Group = {
     "target": _column(str | None, None, metavar="COLUMN", help="The labels."),
+    "weight": _column(str | None, None, metavar="COLUMN", help="Each row's weight."),
     "skip_unlabelled": _column(
         bool, False, "--skip-unlabelled", help="Leave out rows without one."
     ),
 }
 ENCODING: Group = {
-    "weight": _column(str | None, None, metavar="COLUMN", help="Each row's weight in the fit."),
     "categorical": _columns("Read as categories."),
     "numeric": _columns("Read as numbers."),
     "text": _columns("Read as free text."),

@@ -107,13 +107,8 @@ def train(
                 write_page(
                     fitted, Quality("held-out" if held_out else "training", metrics, curves), report
                 )
-    for warning in fitted.shortfalls("--max-passes"):
+    for warning in (*fitted.shortfalls("--max-passes"), *fitted.penalty_warnings("--strengths")):
         print(f"warning: {warning}", file=sys.stderr)
-    if account := fitted.report.cross_validation:
-        (tried,), best = account["strengths"], fitted.settings.strength
-        if tried[1:] and best == (max if settings.family.strength == "C" else min)(tried):
-            advice = "the weakest penalty did best. Try weaker ones with --strengths."
-            print(f"warning: {advice}", file=sys.stderr)
     if fitted.report.cross_validation and not as_json:
         print(search_text(fitted.report.cross_validation, fitted.settings), end="\n\n")
     print(json.dumps(result) if as_json else aligned(list(lines.items())))

@@ -37,7 +37,7 @@ class NotNumbersError(InputError, TypeError):
 
 def open_arrays(X: Any, y: Any, weights: Any, job: Job) -> Source:
     """Check `X` and `y` in one scan, and return them as a source. `y` and `weights` may be None."""
-    source: _ArraySource
+    source: ArraySource
     if scipy.sparse.issparse(X):
         source = _SparseSource(_as_csr(X, job))
     else:
@@ -56,7 +56,7 @@ def open_arrays(X: Any, y: Any, weights: Any, job: Job) -> Source:
     return source
 
 
-class _ArraySource(Source):
+class ArraySource(Source):
     name = "X"
 
     def __init__(self, parts: list[Array], starts: Array, entries: Array) -> None:
@@ -182,7 +182,7 @@ class _ArraySource(Source):
         return all_ones
 
 
-class _DenseSource(_ArraySource):
+class _DenseSource(ArraySource):
     def __init__(self, X: Array, shape: tuple[int, int] | None = None) -> None:
         self._X, (rows, self.features) = X, shape or X.shape
         step = min(
@@ -234,7 +234,7 @@ class _TensorSource(_DenseSource):
         return not self._is_finite and super()._check_blocks(first)
 
 
-class _SparseSource(_ArraySource):
+class _SparseSource(ArraySource):
     def __init__(self, X: Any) -> None:
         self._X = X
         rows, self.features = X.shape

@@ -4,10 +4,11 @@ import hashlib
 import os
 import secrets
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from snugfit.data.inputs import InputFile
 from snugfit.data.store.format import VERSION
@@ -20,11 +21,22 @@ from snugfit.runtime.files import remove_abandoned, write_atomically
 from snugfit.runtime.job import Job
 
 DEFAULT_SIZE = "20GB"
-READER_REVISION = 2  # raise it when the same text would now give another store
+READER_REVISION = 3  # raise it when the same text would now give another store
 
 
 class _UnwritableCacheError(InputError):
     pass
+
+
+class HeldStore:
+    """Keeps a store that has no name, until this is garbage."""
+
+    def __init__(self, store: Store) -> None:
+        self._descriptor, self._path = os.dup(store.fileno()), store.path
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def open(self, job: Job) -> Store:
+        return Store(self._path, job.budget, os.fdopen(os.dup(self._descriptor), "rb", 0))
 
 
 def cache_limit() -> int:
@@ -103,7 +115,7 @@ def _in_memory(write: Callable[[BinaryIO], None], job: Job) -> Store:
     return store
 
 
-def settled_stamp(files: list[InputFile]) -> list[tuple[int, ...]]:
+def settled_stamp(files: list[InputFile]) -> list[tuple[Any, ...]]:
     """What any later write to one of `files` is sure to change.
 
     No program can set a file's change time, but it moves in ticks, so this waits one out.
@@ -114,24 +126,23 @@ def settled_stamp(files: list[InputFile]) -> list[tuple[int, ...]]:
     return _stamp(files)
 
 
-def require_unchanged(files: list[InputFile], stamp: list[tuple[int, ...]]) -> None:
-    for file, before, now in zip(files, stamp, _stamp(files), strict=True):
-        if before != now:
+def require_unchanged(files: list[InputFile], stamp: list[tuple[Any, ...]]) -> None:
+    for file, before in zip(files, stamp, strict=True):
+        if before != file.stamp(afresh=True):
             raise InputError(f"{file} changed while it was read. Try again when it is complete.")
 
 
-def _stamp(files: list[InputFile]) -> list[tuple[int, ...]]:
-    statuses = (file.path.stat() for file in files)
-    return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses]
+def _stamp(files: list[InputFile]) -> list[tuple[Any, ...]]:
+    return [file.stamp() for file in files]
 
 
 def _can_be_kept(files: list[InputFile]) -> bool:
     """Nothing tells whether a frame or a pipe is the one that was read before."""
-    return bool(files) and not any(file.spool for file in files)
+    return bool(files) and all(file.identity for file in files)
 
 
 def _entry(files: list[InputFile], variant: object) -> Path:
-    paths = [str(file.path.resolve()) for file in files]
+    paths = [file.identity for file in files]
     stamp = [VERSION, READER_REVISION, settled_stamp(files)]
     return _folder() / f"{_digest(paths)}-{_digest(stamp)}-{_digest(variant)}.store"
 

@@ -64,7 +64,7 @@ def read_pieces(
     """The file's text as UTF-8, in pieces of about `size`, each with the position reached."""
     codec = codec_of(file)
     with ExitStack() as stack:
-        stream = raw = stack.enter_context(file.path.open("rb"))
+        stream = raw = stack.enter_context(file.open())
         if codec:
             import pyarrow
 
@@ -94,7 +94,7 @@ def decompression_bytes(file: InputFile) -> int:
     header = file.head(6).ljust(6, b"\0")
     # RFC 8878, 3.1.1.1. A frame of one segment states no window; decoders allow it 128MiB.
     one_segment, exponent, eighths = header[4] & 0x20, header[5] >> 3, header[5] & 7
-    window = 64 * file.path.stat().st_size if one_segment else (8 + eighths) << (7 + exponent)
+    window = 64 * file.size if one_segment else (8 + eighths) << (7 + exponent)
     return _PYARROW_BYTES + min(window, 2**27)
 
 

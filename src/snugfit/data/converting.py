@@ -5,15 +5,24 @@ from typing import Any
 import numpy as np
 
 from snugfit.data import cache
-from snugfit.data.dataset import Dataset, as_list, files_of, share_of, stated_options
+from snugfit.data.dataset import Dataset, as_list, files_of, forget_urls, share_of, stated_options
 from snugfit.data.encoding.schema import Encoding
-from snugfit.data.formats import arrow_import_bytes, is_store, is_table, reader_bytes
+from snugfit.data.formats import (
+    Format,
+    arrow_import_bytes,
+    format_of,
+    is_store,
+    is_table,
+    reader_bytes,
+)
 from snugfit.data.inputs import describe
 from snugfit.data.labels import MAX_DISTINCT
 from snugfit.data.libsvm.convert import convert_libsvm
+from snugfit.data.skipped import described
 from snugfit.data.source import Source
 from snugfit.data.store.writer import EncodedBlock, StoreWriter
 from snugfit.errors import InputError
+from snugfit.memory.arrays import Array
 from snugfit.memory.limits import LimitSetting
 from snugfit.runtime.files import PathLike, check_writable, write_atomically
 from snugfit.runtime.forks import loading_lock
@@ -30,7 +39,10 @@ def convert(
 ) -> Dataset:
     """Write a `Dataset`, or the arrays `X` and `y`, to the store `out`, and return that."""
     with start_job(memory_limit, n_jobs, reader_bytes=reader_bytes(X)) as job:
-        write_store(X, y, out, job)
+        try:
+            write_store(X, y, out, job)
+        finally:
+            forget_urls(X)
     return Dataset(out, zero_based=getattr(X, "zero_based", None))
 
 
@@ -50,7 +62,11 @@ def write_store(X: Any, y: Any, out: PathLike, job: Job) -> None:
     if is_store(files):
         raise InputError(f"{files[0]} is a store already. Use it as it is.")
     with write_atomically(out) as file:
-        parse_into(StoreWriter(file), X, job)
+        parse_into(writer := StoreWriter(file), X, job)
+    for warning in writer.description["warnings"]:
+        job.progress.warn(warning)
+    if skipped := writer.description["skipped"]:
+        job.progress.note(f"Left out {described(skipped)}.")
 
 
 def parse_into(
@@ -59,19 +75,24 @@ def parse_into(
     job: Job,
     encoding: Encoding | None = None,
     labelled: bool = True,
+    labels: Array | None = None,
 ) -> None:
-    """Read text, a table or a frame. A table's `encoding` is learned unless it is given."""
+    """Read text, a table or a frame. A table's `encoding` is learned unless it is given.
+
+    `labels` are for a frame that does not hold its own.
+    """
     files = files_of(data)
     stamp = cache.settled_stamp(files)
     if encoding or is_table(data):
-        load_table_reader(job)
-        from snugfit.data.encoding.convert import conversion_for_fit, conversion_for_model
+        load_table_reader(data, job, learning=not encoding)
+        from snugfit.data.encoding.applying import conversion_for_model
+        from snugfit.data.encoding.convert import learn_and_write, write_converted
 
         if encoding:
             table, conversion = conversion_for_model(data, encoding, labelled)
+            write_converted(conversion, data.float16, table, out, job)
         else:
-            table, conversion = conversion_for_fit(data, job)
-        conversion.write(table, out, job)
+            learn_and_write(data, out, job, labels)
     else:
         check_libsvm_options(data)
         job.progress.stage(f"Reading {describe(files)}")
@@ -90,7 +111,7 @@ def check_libsvm_options(data: Dataset) -> None:
 def check_validation(training: Dataset, validation: Dataset, job: Job) -> None:
     """Find a column that is missing from a table of validation rows before the fit, not after."""
     if training.target is not None and is_table(training) and is_table(validation):
-        load_table_reader(job)
+        load_table_reader(training, job)
         from snugfit.data.encoding.learning import open_table
 
         ours, theirs = open_table(training), open_table(validation)
@@ -98,16 +119,20 @@ def check_validation(training: Dataset, validation: Dataset, job: Job) -> None:
         ignored = [name for each in given for name in ours.resolve(each, "--ignore")]
         if training.weight is not None:
             ignored += ours.resolve(str(training.weight), "--weight")
+            if not theirs.has(ignored[-1]):
+                job.progress.note(f"{theirs.name} has no weights, so its rows count equally.")
+                validation.weight = None
         theirs.require([name for name in ours.columns if name not in ignored], "which training has")
 
 
-def load_table_reader(job: Job) -> None:
+def load_table_reader(data: Dataset | None, job: Job, *, learning: bool = True) -> None:
     """PyArrow is large, so it is imported only for a table, and only if there is room."""
     job.budget.require(arrow_import_bytes(), "PyArrow", later=job.later_bytes)
     with loading_lock:
-        from snugfit.data.encoding.convert import load_kernels
+        from snugfit.data.encoding.loading import load_kernels
         from snugfit.data.tables.part import BATCH_WORK_BYTES
-    load_kernels(job)
+    has_text = data is None or any(format_of(file) is Format.TEXT for file in files_of(data))
+    load_kernels(job, learning=learning, text=has_text)
     job.budget.require(BATCH_WORK_BYTES, "a table's first rows", later=job.later_bytes)
 
 

@@ -3,20 +3,32 @@
 import codecs
 import copy
 import dataclasses
+import itertools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
-from snugfit.data.inputs import InputFile, find_files
+from snugfit.data.inputs import InputFile, find_files, is_url, public_name
 from snugfit.errors import InputError
 
 Column = str | int
 Columns = Column | Iterable[Column] | None
 
-_LISTS = ("categorical", "numeric", "text", "date", "bin", "ignore", "cross", "missing")
+_LISTS = (
+    "categorical",
+    "numeric",
+    "text",
+    "date",
+    "bin",
+    "ignore",
+    "cross",
+    "missing",
+    "not_missing",
+)
 
 
 class Share(NamedTuple):
@@ -32,13 +44,14 @@ class Dataset:
 
     Parameters
     ----------
-    source : path, list of paths, or frame
+    source : path, URL, open file, list of those, frame or stream
         Files, folders or globs of CSV, TSV, Parquet, Arrow or LIBSVM; a store; "-" for standard
-        input; or a pandas, Polars, Arrow or Dask table.
+        input; a pandas, Polars, Arrow or Dask table; or a stream of rows, such as a DuckDB
+        relation, a Polars LazyFrame, a Hugging Face dataset or a function that yields frames.
     target : column
         The labels of a table. A column is a name or a position from 0.
     weight : column
-        Each row's weight in the fit.
+        Each row's weight, in a fit and in an evaluation.
     categorical, numeric, text, date : columns
         Read these so, whatever they look like.
     bin : columns
@@ -48,6 +61,8 @@ class Dataset:
         Add a category for each combination of two or more columns.
     missing : text or list of texts
         Further spellings of a missing value.
+    not_missing : text or list of texts
+        Usual spellings of a missing value, such as "NA", that are ordinary values here.
     keep_case : bool, default=False
         Tell categories apart by their letter case.
     skip_unlabelled : bool, default=False
@@ -79,6 +94,7 @@ class Dataset:
     ignore: Columns = None
     cross: str | Iterable[str] | None = None
     missing: str | Iterable[str] | None = None
+    not_missing: str | Iterable[str] | None = None
     keep_case: bool = False
     skip_unlabelled: bool = False
     separator: str | None = None
@@ -91,12 +107,12 @@ class Dataset:
     float16: bool = False
     client: Any = None
     _share: Share | None = field(default=None, init=False)
-    _spooled: dict[str, InputFile] = field(default_factory=dict, init=False)
+    # What has been read of a source that cannot simply be read again. A split's sides share it.
+    _found: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        if not is_frame(self.source):
-            self.source = _paths(self.source)
-        elif self.client is not None and not is_dask(self.source):
+        self.source = _checked(self.source)
+        if self.client is not None and not (isinstance(self.source, list) or is_dask(self.source)):
             raise InputError(
                 "The frame is in this process, and workers read only files or a Dask frame. "
                 "Drop the client, or pass dask.dataframe.from_pandas(frame)."
@@ -133,17 +149,53 @@ class Dataset:
         return rest, held
 
     def __repr__(self) -> str:
-        source = f"<{type(self.source).__name__}>" if is_frame(self.source) else repr(self.source)
+        source = f"<{type(self.source).__name__}>"
+        if isinstance(self.source, list):
+            source = repr(list(map(public_name, self.source)))
         options = "".join(f", {name}={value!r}" for name, value in stated_options(self).items())
         return f"Dataset({source}{options})"
 
 
 def is_frame(data: object) -> bool:
-    return _library(data) in ("pandas", "polars", "pyarrow", "dask") and hasattr(data, "columns")
+    is_eager = library_of(data) in ("pandas", "polars", "pyarrow") and hasattr(data, "shape")
+    return (is_eager or is_dask(data)) and hasattr(data, "columns")
+
+
+def is_stream(data: object) -> bool:
+    """Whether it hands over a table's rows some at a time. Mere iterables are not counted."""
+    marks = (
+        "__arrow_c_stream__",
+        "fetch_record_batch",
+        "to_arrow_reader",
+        "collect_batches",
+        "to_batches",
+        "with_format",
+    )
+    is_series = hasattr(type(data), "dtype") and hasattr(type(data), "shape")
+    has_mark = any(hasattr(type(data), mark) for mark in marks)
+    return not (is_frame(data) or is_series) and (has_mark or callable(data))
+
+
+def is_read_once(data: Dataset) -> bool:
+    source = data.source
+    return (
+        isinstance(source, Iterator)
+        or hasattr(source, "read_next_batch")
+        or hasattr(source, "executemany")
+    )
+
+
+def start_reading(data: Dataset) -> None:
+    """What is left of a stream must not pass for the whole."""
+    if is_read_once(data) and data._found.setdefault("reader", token := object()) is not token:
+        raise InputError(
+            "The stream has been read, and cannot be read again. Make it anew, or pass a function "
+            "that does."
+        )
 
 
 def is_dask(data: object) -> bool:
-    return _library(data) == "dask"
+    return library_of(data) == "dask"
 
 
 def client_of(data: object) -> Any:
@@ -156,7 +208,7 @@ def client_of(data: object) -> Any:
     return None
 
 
-def _library(data: object) -> str:
+def library_of(data: object) -> str:
     return type(data).__module__.split(".")[0]
 
 
@@ -177,24 +229,44 @@ def stated_options(data: Dataset) -> dict[str, Any]:
 
 
 def files_of(data: Dataset) -> list[InputFile]:
-    return [] if is_frame(data.source) else find_files(data.source, data._spooled)
+    return find_files(data.source, data._found) if isinstance(data.source, list) else []
+
+
+def forget_urls(data: object) -> None:
+    """A job asks a server once what it holds. The next job must ask again."""
+    for source in list(filter(is_url, data._found)) if isinstance(data, Dataset) else ():
+        data._found.pop(source, None)  # type: ignore[attr-defined]
+
+
+def kept_stores(data: Dataset) -> dict[str, Any] | None:
+    """Where a stream's stores stay, if a second reading could not give the same rows."""
+    is_fickle = data._share and not (isinstance(data.source, list) or is_frame(data.source))
+    return data._found.setdefault("stores", {}) if is_fickle or is_read_once(data) else None
 
 
 def share_of(data: Dataset) -> Share | None:
     return data._share
 
 
-def _paths(source: Any) -> list[str]:
-    try:
-        if is_dask(source):
-            raise TypeError
-        given = [source] if isinstance(source, str | os.PathLike) else list(source)
-        paths = [os.fsdecode(path) for path in given]
-    except TypeError:
-        raise InputError(
-            f"A Dataset reads paths or a frame, not {type(source).__name__}. "
-            "Pass arrays straight to fit(X, y)."
-        ) from None
-    if not paths:
+def _checked(source: Any) -> Any:
+    """A frame, a stream, or else a list of paths, URLs and open files."""
+    if is_frame(source) or is_stream(source):
+        return source
+    is_many = isinstance(source, Iterable) and not (_is_file(source) or is_dask(source))
+    first = list(itertools.islice(rest := iter(source if is_many else [source]), 1))
+    if not first:
         raise InputError("The list of data files is empty. Name at least one.")
-    return paths
+    if is_frame(first[0]):
+        return (
+            itertools.chain(first, rest) if isinstance(source, Iterator) else partial(iter, source)
+        )
+    if not (_is_file(first[0]) and all(map(_is_file, given := [*first, *rest]))):
+        raise InputError(
+            f"A Dataset reads paths, a frame or a stream, not {type(source).__name__}. "
+            "Pass arrays straight to fit(X, y)."
+        )
+    return [each if hasattr(each, "readline") else os.fsdecode(each) for each in given]
+
+
+def _is_file(source: object) -> bool:
+    return isinstance(source, str | bytes | os.PathLike) or hasattr(source, "readline")

@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from enum import Enum, auto
 
-from snugfit.data.dataset import Dataset, files_of, is_frame
+from snugfit.data.dataset import Dataset, files_of
 from snugfit.data.inputs import InputFile
 from snugfit.errors import InputError
 from snugfit.memory.limits import MB
@@ -52,7 +52,7 @@ def is_table(data: Dataset) -> bool:
     """Text is LIBSVM, unless its name or the need for a target says otherwise."""
     files = files_of(data)
     return not is_store(files) and (
-        is_frame(data.source)
+        not files
         or data.target is not None
         or data.separator is not None
         or any(format_of(f) is not Format.TEXT or TABLE_SUFFIXES & {*f.suffixes} for f in files)

@@ -1,17 +1,23 @@
-"""From the paths, globs and pipes that a user names to files that can be read twice."""
+"""From the paths, globs, URLs and pipes that a user names to files that can be read twice."""
 
 import glob
-import shutil
+import re
 import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, BinaryIO
 
 from snugfit.errors import InputError
 from snugfit.memory.spill import cache_folder
 from snugfit.runtime.files import scratch_file
 
 STANDARD_INPUT = "-"
+_URL = re.compile(
+    r"([a-z][a-z0-9+]+://)(?:[^/?#]*@|(?<=s3://)[^?#@/]*:[^?#@]*@)?([^?#]*)", re.IGNORECASE
+)
+_COPIED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class InputFile:
     name: str  # as the user knows it
     spool: IO[bytes] | None = field(default=None, compare=False)  # deletes `path` when it goes
     span: tuple[int, int] | None = None  # the bytes to read, if not all
+    is_local = True
 
     def __str__(self) -> str:
         return self.name
@@ -28,33 +35,98 @@ class InputFile:
     def suffixes(self) -> list[str]:
         return [suffix.lower() for suffix in Path(self.name).suffixes]
 
+    @property
+    def folder(self) -> Path:
+        return Path(self.name).parent if self.spool else self.path.parent
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    @property
+    def identity(self) -> str | None:
+        """What the cache knows it by. None if nothing tells whether it has been read before."""
+        return None if self.spool else str(self.path.resolve())
+
+    def stamp(self, *, afresh: bool = False) -> tuple[Any, ...]:
+        """What a write to it changes. The last is the time of that, in nanoseconds, or 0."""
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def open(self) -> BinaryIO:
+        return self.path.open("rb")
+
     def head(self, size: int) -> bytes:
-        with self.path.open("rb") as file:
+        with self.open() as file:
             return file.read(size)
 
+    def local_copy(self, extents: Iterable[range]) -> AbstractContextManager[Path]:
+        """A local file that has at least these of its bytes, in their places."""
+        return nullcontext(self.path)
 
-def find_files(sources: list[str], spooled: dict[str, InputFile]) -> list[InputFile]:
-    """The files that `sources` name. A pipe is copied to disk once, and kept in `spooled`."""
-    files = []
+
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and bool(_URL.match(source))
+
+
+def public_name(source: Any) -> Any:
+    """A URL without its user, password and query. Anything else stays as it is."""
+    return (
+        "".join(match.groups())
+        if isinstance(source, str) and (match := _URL.match(source))
+        else source
+    )
+
+
+def find_files(sources: list[Any], found: dict[Any, Any]) -> list[InputFile]:
+    """The files that `sources` name. What can be read only once is copied to disk.
+
+    Such copies, and what a URL was found to hold, are kept in `found`.
+    """
+    files: list[InputFile] = []
     for source in sources:
-        path = Path(source).expanduser()
-        if source not in spooled and source == STANDARD_INPUT:
-            spooled[source] = _spool(sys.stdin.buffer, "standard input")
-        elif source not in spooled and path.is_fifo():
-            with path.open("rb") as pipe:
-                spooled[source] = _spool(pipe, source)
-        files += [spooled[source]] if source in spooled else _matches(path, source)
+        if source not in found and (own := _find_once(source, found)):
+            found[source] = own
+        if found.get(source) == []:
+            raise InputError("The open file broke off when it was read. Open it anew.")
+        files += found.get(source) or _matches(Path(source).expanduser(), source)
     return files
+
+
+def _find_once(source: Any, found: dict[Any, Any]) -> list[InputFile] | None:
+    if is_url(source):
+        from snugfit.data.remote import files_at
+
+        return files_at(source)
+    if source == STANDARD_INPUT:
+        return [spool(sys.stdin.buffer, "standard input")]
+    if not isinstance(source, str):
+        found[source] = []  # if it breaks off, its rest must not pass for the whole
+        # An unpacking reader has the name of the packed file.
+        name = (
+            getattr(source, "name", None)
+            if hasattr(getattr(source, "buffer", source), "raw")
+            else None
+        )
+        return [spool(source, name if isinstance(name, str) else "The open file")]
+    if (path := Path(source).expanduser()).is_fifo():
+        with path.open("rb") as pipe:
+            return [spool(pipe, source)]
+    return None
 
 
 def describe(files: list[InputFile]) -> str:
     return f"{files[0]} (and {len(files) - 1} more)" if files[1:] else str(files[0])
 
 
-def _spool(stream: Any, name: str) -> InputFile:
-    copy = scratch_file(cache_folder())
-    shutil.copyfileobj(stream, copy)
-    copy.flush()
+def spool(stream: Any, name: str) -> InputFile:
+    """A copy of the rest of a binary or a text stream."""
+    with ExitStack() as stack:
+        copy = stack.enter_context(scratch_file(cache_folder()))
+        while piece := stream.read(_COPIED_BYTES):
+            copy.write(piece.encode() if isinstance(piece, str) else piece)
+        copy.flush()
+        stack.pop_all()
     return InputFile(Path(copy.name), name, copy)
 
 

@@ -1,6 +1,7 @@
 """Matching column names and labels as people retype them, and showing them safely."""
 
 import difflib
+import functools
 import re
 import unicodedata
 
@@ -20,10 +21,15 @@ class Header:
     def __init__(self, names: list[str], place: str) -> None:
         self.names, self._place = names, place
         self._exact: dict[str, list[int]] = {}
-        self._folded: dict[str, list[int]] = {}
         for position, name in enumerate(names):
             self._exact.setdefault(name, []).append(position)
-            self._folded.setdefault(folded(name), []).append(position)
+
+    @functools.cached_property
+    def _folded(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            positions.setdefault(folded(name), []).append(position)
+        return positions
 
     def has_exactly(self, name: str) -> bool:
         return name in self._exact

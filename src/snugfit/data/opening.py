@@ -2,14 +2,25 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 from typing import Any, BinaryIO, NamedTuple
 
-from snugfit.data import cache
+from snugfit.data import cache, skipped
 from snugfit.data.converting import parse_into
-from snugfit.data.dataset import Dataset, client_of, files_of, is_frame, share_of, stated_options
+from snugfit.data.dataset import (
+    Dataset,
+    client_of,
+    files_of,
+    forget_urls,
+    is_dask,
+    is_frame,
+    is_stream,
+    kept_stores,
+    share_of,
+    stated_options,
+)
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.formats import is_store, is_table
 from snugfit.data.inputs import describe
@@ -17,6 +28,7 @@ from snugfit.data.source import Source
 from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
 from snugfit.errors import InputError
+from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.runtime.forks import loading_lock
 from snugfit.runtime.job import Job
@@ -43,13 +55,16 @@ def open_source(
     weights: Any = None,
     trained: Trained | None = None,
 ) -> Iterator[Source]:
-    if trained and trained.encoding and is_frame(X) and y is None:
+    if trained and trained.encoding and (is_frame(X) or is_stream(X)) and y is None:
         X = Dataset(X)
-    with job.timeline.phase("reading"):
+    with job.timeline.phase("reading"), ExitStack() as stack:
+        stack.callback(forget_urls, X)
         if isinstance(X, Dataset):
             if y is not None or weights is not None:
                 raise InputError("A Dataset holds its own labels and weights. Pass it alone.")
             source: Source = _open_dataset(X, labelled, trained, job)
+        elif y is not None and _needs_encoding(X, trained):
+            source = _open_frame(X, y, weights, trained, job)
         else:
             source = _open_arrays(X, y, weights, labelled, trained, job)
     with closing(source):
@@ -58,7 +73,34 @@ def open_source(
                 f"{source.name} has {source.features} features, but {trained.name} is expecting "
                 f"{trained.features} features as input."
             )
+        if not labelled:
+            note_unpredicted(source.skipped, job)
         yield source
+
+
+def note_unpredicted(counts: Mapping[str, int], job: Job) -> None:
+    """Predictions have no summary to count the rows that were left out."""
+    if counts:
+        (job.progress.warn if skipped.BLANK in counts else job.progress.note)(
+            f"There is no prediction for {skipped.described(counts)}."
+        )
+
+
+def _needs_encoding(X: Any, trained: Trained | None) -> bool:
+    if not is_frame(X) or is_dask(X):
+        return False
+    with loading_lock:
+        from snugfit.data.labelled import is_all_numeric
+    return bool(trained.encoding) if trained else not is_all_numeric(X)
+
+
+def _open_frame(X: Any, y: Any, weights: Any, trained: Trained | None, job: Job) -> Source:
+    from snugfit.data.labelled import LabelledStore
+
+    source, encoding = LabelledStore(len(X), y, weights), trained.encoding if trained else None
+    source.labels.require_all()
+    source.attach(_open_parsed(Dataset(X), False, encoding, job, source.y))
+    return source
 
 
 def _open_arrays(
@@ -106,7 +148,9 @@ def _open_dataset(data: Dataset, labelled: bool, trained: Trained | None, job: J
         store = _spreading(job).spread_parsed(data, labelled, encoding, job)
     else:
         store = _open_parsed(data, labelled, encoding, job)
-    store.name = describe(files) if files else "The frame"
+    store.name = (
+        describe(files) if files else "The frame" if is_frame(data.source) else "The stream"
+    )
     store.share = share_of(data)
     try:
         if trained and store.encoding != encoding:
@@ -130,13 +174,22 @@ def _open_stored(data: Dataset, job: Job) -> Store:
     return Store(file.path, job.budget)
 
 
-def _open_parsed(data: Dataset, labelled: bool, encoding: Encoding | None, job: Job) -> Store:
+def _open_parsed(
+    data: Dataset, labelled: bool, encoding: Encoding | None, job: Job, labels: Array | None = None
+) -> Store:
     files, options = files_of(data), stated_options(data)
     options.pop("zero_based", None)
     # Partition folders are columns, and messages name the files, so their spelling counts too.
     variant: list[object] = [options, [file.name for file in files]]
+    kept = kept_stores(data)
+
+    def find() -> Store | None:
+        if kept and (held := kept.get(repr(variant))):
+            return held.open(job)
+        return cache.find(files, variant, job)
+
     if encoding:
-        if store := cache.find(files, variant, job):  # as a fit would have parsed it
+        if store := find():  # as a fit would have parsed it
             if store.encoding == encoding:
                 return store
             store.close()
@@ -144,10 +197,18 @@ def _open_parsed(data: Dataset, labelled: bool, encoding: Encoding | None, job: 
         variant += [labelled, json.dumps(encoding.to_json())]
 
     def parse(file: BinaryIO) -> None:
-        # A checkpoint knows its data by these blocks, so they must come out the same for good.
-        parse_into(StoreWriter(file, joins=False), data, job, encoding, labelled)
+        # A checkpoint knows its data by these blocks. If they change, so must its version.
+        parse_into(StoreWriter(file, joins=False), data, job, encoding, labelled, labels)
 
-    return cache.find(files, variant, job) or cache.add(files, variant, parse, job)
+    store = find() or cache.add(files, variant, parse, job)
+    if kept is not None:
+        kept[repr(variant)] = cache.HeldStore(store)
+    with ExitStack() as stack:
+        stack.callback(store.close)  # a warning may be set to raise
+        for warning in store.warnings:
+            job.progress.warn(warning)
+        stack.pop_all()
+    return store
 
 
 def _number_from(store: Store, zero_based: bool | None, trained: Trained | None, job: Job) -> None:

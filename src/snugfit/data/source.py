@@ -2,7 +2,8 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +63,10 @@ class Source(ABC):
     first_index: int | None = None  # LIBSVM only: the index that stands for column 0
     encoding: Encoding | None = None  # if the rows came from a table
     float16 = False  # whether the values were rounded so
+    skipped: Mapping[str, int] = MappingProxyType(
+        {}
+    )  # a table's rows that were left out, by reason
+    warnings: Sequence[str] = ()  # from when the table was read
     share: Share | None = None  # if only one side of a split is to be used
     held_bytes = 0  # of the caller's arrays
     description_bytes = 0  # what reading or writing its encoding as JSON may take
@@ -78,6 +83,11 @@ class Source(ABC):
     @property
     def rows(self) -> int:
         return int(self.block_rows.sum())
+
+    @property
+    def has_labels_as_cells(self) -> bool:
+        """Whether its labels were read from a table, and are not the caller's own values."""
+        return bool(self.encoding and self.encoding.target.field.name)
 
     @property
     def entries(self) -> int:
@@ -184,6 +194,32 @@ def block_starts(offsets: Array) -> list[int]:
     blocks = int(np.ceil(filled[-1]))
     cuts = np.searchsorted(filled, np.arange(1, blocks) * filled[-1] / blocks, "right")
     return sorted({0, *cuts.tolist(), rows})
+
+
+def even_blocks(batches: Iterable[Block]) -> Iterator[Block]:
+    """Cut sparse rows into full blocks, at places that do not depend on how they are batched."""
+    rest: list[Block] = []
+    for batch in batches:
+        rows, start = joined_blocks([*rest, batch]), 0
+        offsets = rows.rows.offsets
+        while True:
+            fitting = int(offsets.searchsorted(offsets[start] + BLOCK_ENTRIES, "right")) - 1
+            if (end := max(start + 1, min(start + BLOCK_ROWS, fitting))) >= rows.size:
+                break
+            yield slice_block(rows, start, end)
+            start = end
+        rest = [slice_block(rows, start, rows.size)]
+    yield from rest
+
+
+def joined_blocks(blocks: list[Block]) -> Block:
+    """They must have the same arrays."""
+    if not blocks[1:]:
+        return blocks[0]
+    lengths = np.concatenate([np.diff(each.rows.offsets.astype(np.int64)) for each in blocks])
+    sections = zip(*((*each.rows[1:], each.labels, each.weights) for each in blocks), strict=True)
+    indices, values, *rest = (None if x[0] is None else np.concatenate(x) for x in sections)
+    return Block(Rows(np.append(0, lengths.cumsum()), indices, values), *rest)
 
 
 def slice_block(block: Block, start: int, end: int) -> Block:

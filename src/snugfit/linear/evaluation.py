@@ -1,4 +1,4 @@
-"""A model's metrics on labelled data of any size. Rows count equally."""
+"""A model's metrics on labelled data of any size. Rows count by their weights, if they have any."""
 
 import math
 from collections.abc import Iterator
@@ -25,11 +25,11 @@ from snugfit.metrics.ranking import auc, rank_keys
 from snugfit.runtime.job import Job
 
 _KEYS_AT_ONCE = 2**15
-_COUNTING_BYTES = 100 * _KEYS_AT_ONCE
+_COUNTING_BYTES = 150 * _KEYS_AT_ONCE
 _LEAST_SORTING_BYTES = 4 * MB
 _ERRORS = measures.squared_errors, measures.absolute_errors
 
-Metrics = dict[str, int | float | None]
+Metrics = dict[str, Any]
 
 
 def evaluate(model: LinearModel, X: Any, y: Any, job: Job, curves: Curves | None = None) -> Metrics:
@@ -40,38 +40,54 @@ def evaluate(model: LinearModel, X: Any, y: Any, job: Job, curves: Curves | None
         source.labels.require_all()
         if model.classes:
             _check_classes(model, source)
-            return _of_classifier(model, source, job, curves)
-        require_numbers(source)
-        return _of_regression(model, source, job)
+            metrics = _of_classifier(model, source, job, curves)
+        else:
+            require_numbers(source)
+            metrics = _of_regression(model, source, job)
+        return metrics | ({"skipped_rows": dict(source.skipped)} if source.skipped else {})
+
+
+def _total(weight: float, source: Source) -> float:
+    if not weight:
+        raise InputError(
+            f"{source.name} has only weights of zero. Give some row a weight above that."
+        )
+    return weight
 
 
 def _of_classifier(model: LinearModel, source: Source, job: Job, curves: Curves | None) -> Metrics:
-    rows, sums, area = source.used_rows, np.zeros(2), math.nan
+    rows, sums, area = source.used_rows, np.zeros(3), math.nan
+    key = np.dtype(complex if source.weighted else np.uint64)
     ranks = len(model.classes) == 2
-    spare = (_COUNTING_BYTES + _LEAST_SORTING_BYTES, _COUNTING_BYTES + 8 * rows * ranks)
+    spare = (_COUNTING_BYTES + _LEAST_SORTING_BYTES, _COUNTING_BYTES + key.itemsize * rows * ranks)
     encode = partial(encoded_labels, classes=model.classes)
 
     def counted(window: Scored) -> Array:
-        scores, places = window[:2]
-        sums[0] += measures.hits(model.predictor, scores, places).sum()
+        scores, places, weights, _ = window
+        sums[0] += (weights * measures.hits(model.predictor, scores, places)).sum()
+        sums[2] += weights.sum(dtype=float)
         if model.has_probabilities:
-            sums[1] += measures.log_losses(model.predictor, scores, places).sum()
+            sums[1] += (weights * measures.log_losses(model.predictor, scores, places)).sum()
             if curves and ranks:
-                curves.add_probabilities(model.predictor.probabilities(scores)[:, 1], places > 0)
-        return rank_keys(scores[:, 0], places > 0)
+                curves.add_probabilities(
+                    model.predictor.probabilities(scores)[:, 1], places > 0, weights
+                )
+        return rank_keys(scores[:, 0], places > 0, weights if source.weighted else None)
 
     with score_windows([model], source, job, encode=encode, spare=spare) as (windows, room):
         keys = map(counted, windows)
         if ranks:
             ranked: Iterator[Array] = (
                 piece[start : start + _KEYS_AT_ONCE]
-                for piece in sorted_pieces(keys, rows, (room - _COUNTING_BYTES) // 8, job.spill_dir)
+                for piece in sorted_pieces(
+                    keys, rows, (room - _COUNTING_BYTES) // key.itemsize, job.spill_dir, key
+                )
                 for start in range(0, piece.size, _KEYS_AT_ONCE)
             )
             area = auc(curves.watch(ranked, rows) if curves else ranked)
         for _ in keys:
             pass
-    accuracy, log_loss = (sums / rows).tolist()
+    accuracy, log_loss = (sums[:2] / _total(sums[2], source)).tolist()
     return {
         "rows": rows,
         "log_loss": log_loss if model.has_probabilities else None,
@@ -82,22 +98,25 @@ def _of_classifier(model: LinearModel, source: Source, job: Job, curves: Curves 
 
 def _of_regression(model: LinearModel, source: Source, job: Job) -> Metrics:
     predictor, loss, rows = model.predictor, model.predictor.loss, source.used_rows
-    errors, deviances, moments, origin = np.zeros(2), np.zeros(2), np.zeros(2), None
+    errors, deviances, moments, origin = np.zeros(2), np.zeros(2), np.zeros(3), None
     with score_windows([model], source, job, encode=lambda labels: labels) as (windows, _):
-        for scores, targets, _, numbers in windows:
+        for scores, targets, weights, numbers in windows:
             require_range(source, numbers, targets[:, np.newaxis], counts=loss.least_target == 0)
             # Moments about a target keep the digits of targets that are large and close together.
             origin = targets[0] if origin is None else origin
-            moments += [((targets - origin) ** power).sum() for power in (1, 2)]
-            errors += [each(predictor, scores, targets).sum() for each in _ERRORS]
+            moments += [(weights * (targets - origin) ** power).sum() for power in range(3)]
+            errors += [(weights * each(predictor, scores, targets)).sum() for each in _ERRORS]
             if loss.has_deviance:
-                deviances += [2 * loss.value(targets, s[:, 0]).sum() for s in (scores, 0 * scores)]
-    (mse, mae), (shift, square) = (errors / rows).tolist(), (moments / rows).tolist()
+                deviances += [
+                    2 * (weights * loss.value(targets, s[:, 0])).sum() for s in (scores, 0 * scores)
+                ]
+    total = _total(moments[0], source)
+    (mse, mae), (_, shift, square) = (errors / total).tolist(), (moments / total).tolist()
     variance = max(square - shift * shift, 0)
     r2 = 1 - mse / variance if variance else None
     metrics: Metrics = {"rows": rows, "rmse": math.sqrt(mse), "mae": mae, "r2": r2}
     if loss.has_deviance:
-        deviance, at_zero = (deviances / rows).tolist()
+        deviance, at_zero = (deviances / total).tolist()
         # As with a variance: the deviance from a constant is that from the mean, plus the mean's.
         of_mean = at_zero - 2 * loss.value(np.array([shift]) + origin, np.zeros(1)).item()
         metrics |= {"deviance": deviance, "d2": 1 - deviance / of_mean if variance else None}

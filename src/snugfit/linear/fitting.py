@@ -93,7 +93,9 @@ class Fitter(NamedTuple):
         checkpoint = None
         if self.training.checkpoint is not None:
             path = checkpoint_file(self.training.checkpoint)
-            checkpoint = Checkpoint(path, self._identity(settings))
+            encoding = self.workspace.source.encoding
+            old_features = encoding.among_all_bins() if encoding else None
+            checkpoint = Checkpoint(path, self._identity(settings), old_features)
         return self.fit([Order(settings, self.targets.outputs([None])[0], start)], checkpoint)[0]
 
     def fit(self, orders: list[Order], checkpoint: Checkpoint | None = None) -> list[LinearModel]:
@@ -173,6 +175,7 @@ class Fitter(NamedTuple):
             device=placement.device,
             device_reason=placement.reason,
             peak_device_memory=use.peak_memory if use else 0,
+            skipped_rows=dict(source.skipped),
             route="; ".join(name for name, _ in routes),
             route_reason="; ".join(reason for _, reason in routes),
         )

@@ -39,6 +39,7 @@ class FitReport:
     peak_device_memory: int = 0
     route: str = ""  # the method that ended the fit. Several are joined by semicolons
     route_reason: str = ""
+    skipped_rows: dict[str, int] = field(default_factory=dict)  # of a table, by reason
 
 
 class Predictor(NamedTuple):
@@ -119,6 +120,29 @@ class LinearModel:
                 f"Leave out the weakest penalties, or raise {more_passes}."
             )
         return found
+
+    def penalty_warnings(self, grid: str) -> list[str]:
+        """For a penalty that is likely to be a mistake. `grid` names the option for those tried."""
+        settings, account = self.settings, self.report.cross_validation
+        is_inverse = settings.family.strength == "C"
+        if settings.l1_ratio and settings.strength and not self.coef.any():
+            weaker = "Raise C" if is_inverse else "Lower alpha"
+            advice = "Check the features and the target" if account else weaker
+            return [f"The L1 penalty kept no feature, so every row gets the same score. {advice}."]
+        if not account:
+            return []
+        place = account["l1_ratios"].index(settings.l1_ratio)
+        scores = np.mean(account["scores"][place], axis=1).tolist()
+        tried = sorted(
+            dict(zip(account["strengths"][place], scores, strict=True)).items(), reverse=is_inverse
+        )
+        if tried[1:] and tried[0][0] == settings.strength != 0:
+            return [f"Of those tried, the weakest penalty did best. Try weaker ones with {grid}."]
+        if tried[1:] and tried[-1][0] == settings.strength and tried[-1][1] > tried[-2][1]:
+            return [
+                f"Of those tried, the strongest penalty did best. Try stronger ones with {grid}."
+            ]
+        return []
 
 
 def model_of(estimator: Any) -> LinearModel:

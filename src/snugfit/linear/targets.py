@@ -2,7 +2,7 @@
 
 import operator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -18,7 +18,7 @@ from snugfit.linear.solvers.task import OVERFLOW, View
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
-_FEW_CLASSES = 100
+_FEW_CLASSES, _FEW_NUMBERS = 100, 20
 _STRAY_ROWS, _STRAY_SHARE = 5, 0.03  # of an average class
 
 
@@ -37,7 +37,8 @@ class Targets:
         self._loss = settings.loss_function()
         if settings.family.classifies:
             self.classes = _classes(source)
-            _warn_of_a_stray_class(source.labels, job)
+            if warning := _about_amounts(self.classes) or _about_a_stray_class(source.labels):
+                job.progress.warn(warning)
             self.scores = 1 if len(self.classes) == 2 else len(self.classes)
         else:
             require_numbers(source)
@@ -149,22 +150,39 @@ def require_numbers(source: Source) -> None:
         places = source.labels.first_places
         label = next((word for word in words if not _is_number(word)), words[0])
         in_a_table = "If all are amounts, name the target in --numeric"
+        advice = in_a_table if source.has_labels_as_cells else "Convert y"
         raise InputError(
             f"{places[label]}: the label {label!r} is text, and a regression needs numbers. "
-            f"Fix it, or choose a classifier. {in_a_table if source.encoding else 'Convert y'}."
+            f"Fix it, or choose a classifier. {advice}."
         )
 
 
-def _warn_of_a_stray_class(census: LabelCensus, job: Job) -> None:
+def _about_amounts(classes: list[Any]) -> str | None:
+    """Many classes that are numbers are usually numbered from 0 or 1."""
+    if (
+        len(classes) <= _FEW_NUMBERS
+        or isinstance(classes[0], str)
+        or 0 <= classes[0] <= classes[-1] <= 1.1 * len(classes)
+    ):
+        return None
+    return (
+        f"The labels are {len(classes)} numbers from {show_label(classes[0])} to "
+        f"{show_label(classes[-1])}, and each is taken for a class. If they are amounts, choose a "
+        "regression, such as --model ridge."
+    )
+
+
+def _about_a_stray_class(census: LabelCensus) -> str | None:
     counts = census.counts
     rarest = min(counts, key=counts.__getitem__)
     few = min(_STRAY_ROWS, _STRAY_SHARE * sum(counts.values()) / len(counts))
-    if len(counts) > 2 and counts[rarest] <= few:
-        job.progress.note(
-            f"warning: {census.first_places[rarest]}: the label {quoted(show_label(rarest))} is in "
-            f"only {counts[rarest]} of the rows, and makes one of {len(counts)} classes. "
-            "Fix it if it is a slip."
-        )
+    if len(counts) <= 2 or counts[rarest] > few:
+        return None
+    return (
+        f"{census.first_places[rarest]}: the label {quoted(show_label(rarest))} is in only "
+        f"{counts[rarest]} of the rows, and makes one of {len(counts)} classes. "
+        "Fix it if it is a slip."
+    )
 
 
 def _is_number(label: Label) -> bool:
@@ -205,7 +223,8 @@ def _classes(source: Source) -> list[Label]:
             "they look like amounts and not classes. Choose a regression, such as --model ridge."
         )
     classes = sorted(
-        census.counts, key=lambda x: x.lower() if source.encoding and isinstance(x, str) else x
+        census.counts,
+        key=lambda x: x.lower() if source.has_labels_as_cells and isinstance(x, str) else x,
     )
     whole = all(isinstance(label, float) and label.is_integer() for label in classes)
-    return list(map(int, classes)) if source.encoding and whole else classes
+    return list(map(int, classes)) if source.has_labels_as_cells and whole else classes

@@ -1,6 +1,10 @@
 """Reading a memory map without letting its pages pile up as resident memory."""
 
+import ctypes
 import mmap
+import os
+from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -48,6 +52,21 @@ def read(view: Array) -> Array:
         copy[part] = view[part]
         mapping.madvise(mmap.MADV_DONTNEED)
     return copy
+
+
+def releaser(files: list[str]) -> Callable[[], None]:
+    """A function that drops the pages of another library's read-only maps of these files."""
+    wanted, madvise = set(map(os.path.realpath, files)), ctypes.CDLL(None).madvise
+    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+    def release() -> None:
+        for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+            addresses, modes, *_, path = line.split(maxsplit=5)
+            if path in wanted and "w" not in modes:
+                start, end = (int(each, 16) for each in addresses.split("-"))
+                madvise(start, end - start, mmap.MADV_DONTNEED)
+
+    return release
 
 
 def _compact_parts(view: Array) -> list[tuple[slice, ...]]:

@@ -1,8 +1,9 @@
-"""Sorting more 64-bit keys than fit in memory."""
+"""Sorting more keys than fit in memory."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,22 +14,22 @@ LEAST_READ = 64  # keys read from a run at a time, however many runs there are
 
 
 def sorted_pieces(
-    pieces: Iterable[Array], count: int, capacity: int, spill_dir: Path
+    pieces: Iterable[Array], count: int, capacity: int, spill_dir: Path, dtype: Any = np.uint64
 ) -> Iterator[Array]:
     """Yield the `count` keys of `pieces` in ascending order, holding about `capacity` at once."""
-    runs = _sorted_runs(pieces, min(count, capacity))
+    runs, words = _sorted_runs(pieces, min(count, capacity), dtype), np.dtype(dtype).itemsize // 8
     if count <= capacity:
         yield from runs
         return
-    with closing(SpilledVector(count, spill_dir)) as spilled:
+    with closing(SpilledVector(words * count, spill_dir)) as spilled:
         for number, run in enumerate(runs):
-            spilled.write(number * capacity, run)
+            spilled.write(words * number * capacity, run)
         del run
-        yield from _merged(spilled, count, capacity)
+        yield from _merged(spilled, count, capacity, dtype)
 
 
-def _sorted_runs(pieces: Iterable[Array], length: int) -> Iterator[Array]:
-    run, filled = np.empty(length, np.uint64), 0
+def _sorted_runs(pieces: Iterable[Array], length: int, dtype: Any) -> Iterator[Array]:
+    run, filled = np.empty(length, dtype), 0
     for piece in pieces:
         while piece.size:
             taken = min(piece.size, length - filled)
@@ -43,15 +44,15 @@ def _sorted_runs(pieces: Iterable[Array], length: int) -> Iterator[Array]:
         yield run[:filled]
 
 
-def _merged(spilled: SpilledVector, count: int, run_length: int) -> Iterator[Array]:
+def _merged(spilled: SpilledVector, count: int, run_length: int, dtype: Any) -> Iterator[Array]:
     next_key = np.arange(0, count, run_length)
     ends = np.minimum(next_key + run_length, count)
     head_length = max(LEAST_READ, run_length // (4 * ends.size))
-    heads = [np.empty(0, np.uint64) for _ in ends]
+    heads = [np.empty(0, dtype) for _ in ends]
     while True:
         for run, head in enumerate(heads):
-            more = np.empty(min(head_length - head.size, ends[run] - next_key[run]), np.uint64)
-            spilled.read(int(next_key[run]), more)
+            more = np.empty(min(head_length - head.size, ends[run] - next_key[run]), dtype)
+            spilled.read(more.itemsize // 8 * int(next_key[run]), more)
             next_key[run] += more.size
             heads[run] = np.concatenate([head, more])
         last_keys = [head[-1] for head in heads if head.size]

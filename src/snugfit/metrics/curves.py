@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from snugfit.memory.arrays import Array
+from snugfit.metrics.ranking import unpacked
 
 ROC_POINTS = 200
 CALIBRATION_BINS = 20
@@ -12,29 +13,34 @@ CALIBRATION_BINS = 20
 
 class Curves:
     def __init__(self) -> None:
-        self._bins = np.zeros((3, CALIBRATION_BINS))  # rows, predicted positives, true positives
-        self._below: list[tuple[int, int]] = [(0, 0)]  # negatives and positives under a threshold
+        # Each bin's rows, weight, predicted positives and true positives.
+        self._bins = np.zeros((4, CALIBRATION_BINS))
+        self._below = [(0.0, 0.0)]  # the weights of the negatives and positives under a threshold
 
-    def add_probabilities(self, predicted: Array, positive: Array) -> None:
+    def add_probabilities(
+        self, predicted: Array, positive: Array, weights: Array | float = 1.0
+    ) -> None:
         bins = np.minimum(predicted * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-        for total, weights in zip(self._bins, (None, predicted, positive), strict=True):
-            total += np.bincount(bins, weights, CALIBRATION_BINS)
+        weighted = (weights * each for each in (np.ones(bins.size), predicted, positive))
+        for total, terms in zip(self._bins, (None, *weighted), strict=True):
+            total += np.bincount(bins, terms, CALIBRATION_BINS)
 
     def watch(self, ascending_keys: Iterable[Array], rows: int) -> Iterator[Array]:
         """Pass on pieces of `rank_keys`, noting thresholds spread evenly over the rows."""
-        step, seen, positives, last_score = max(1, rows // ROC_POINTS), 0, 0, None
+        step, seen, noted, last_score = max(1, rows // ROC_POINTS), 0, 0, None
+        totals = np.zeros((2, 1))
         for keys in ascending_keys:
-            scores, positive = keys >> 1, (keys & 1).astype(bool)
+            scores, *weights = unpacked(keys)
             changes = np.flatnonzero(np.append(scores[0] != last_score, scores[1:] != scores[:-1]))
-            before = positives + np.cumsum(positive) - positive
+            before = np.hstack([totals, weights]).cumsum(axis=1)
             stretches = (seen + changes) // step
-            is_new = np.diff(stretches, prepend=sum(self._below[-1]) // step) > 0
-            for at in changes[is_new].tolist():
-                self._below.append((seen + at - int(before[at]), int(before[at])))
-            seen, last_score = seen + keys.size, scores[-1]
-            positives += int(positive.sum())
+            self._below += zip(
+                *before[:, changes[np.diff(stretches, prepend=noted) > 0]].tolist(), strict=True
+            )
+            seen, noted, last_score = seen + keys.size, stretches.max(initial=noted), scores[-1]
+            totals = before[:, -1:]
             yield keys
-        self._below.append((seen - positives, positives))
+        self._below.append((totals[0].item(), totals[1].item()))
 
     @property
     def roc(self) -> list[tuple[float, float]]:
@@ -48,7 +54,7 @@ class Curves:
     def calibration(self) -> list[tuple[float, float, int]]:
         """For each bin in use: the mean probability, the share of positives, and the rows."""
         return [
-            (mean / rows, true / rows, int(rows))
-            for rows, mean, true in self._bins.T.tolist()
-            if rows
+            (mean / weight, true / weight, int(rows))
+            for rows, weight, mean, true in self._bins.T.tolist()
+            if weight
         ]

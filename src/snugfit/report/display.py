@@ -9,7 +9,7 @@ from rich.console import Console
 
 from snugfit.memory import meter
 from snugfit.memory.limits import format_size
-from snugfit.runtime.progress import PlainLines, Progress
+from snugfit.runtime.progress import WARNING, PlainLines, Progress
 
 
 class _Memory(bars.ProgressColumn):
@@ -27,6 +27,9 @@ class _LiveBar(Progress):
 
     def note(self, text: str) -> None:
         self._bar.console.print(text, markup=False, highlight=False, emoji=False)
+
+    def warn(self, text: str) -> None:
+        self.note(WARNING + text)
 
     def stage(self, name: str) -> None:
         self._bar.update(self._task, description=name, completed=0)

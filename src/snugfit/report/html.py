@@ -43,7 +43,8 @@ def write_report(model: Any, X: Any, y: Any = None, *, out: PathLike) -> None:
 
 
 def write_page(model: LinearModel, quality: Quality, out: PathLike) -> None:
-    target = f"{model.encoding.target.field.name}: " if model.encoding else ""
+    name = model.encoding and model.encoding.target.field.name
+    target = f"{name}: " if name else ""
     title = printable(target + subject(model.classes), 200)
     lines = {"model": model.settings.describe()} | fit_lines(model.report)
     two_classes = len(model.classes) == 2

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.converting import load_table_reader
-from snugfit.data.dataset import Dataset
+from snugfit.data.dataset import Dataset, forget_urls
 from snugfit.data.formats import is_table, reader_bytes
 from snugfit.data.opening import open_source
 from snugfit.data.products import load_products
@@ -29,7 +29,10 @@ def inspect(
     if not isinstance(subject, Dataset):
         return model_facts(model_of(subject))
     with start_job(memory_limit, n_jobs, reader_bytes=reader_bytes(subject)) as job:
-        return data_facts(subject, job)
+        try:
+            return data_facts(subject, job)
+        finally:
+            forget_urls(subject)
 
 
 def model_facts(model: LinearModel) -> Facts:
@@ -69,6 +72,7 @@ def _stored_facts(data: Dataset, job: Job) -> Facts:
         ]
         return {
             "rows": source.rows,
+            "skipped_rows": dict(source.skipped),
             "features": source.features,
             "labels": _by_count(source.labels.counts),
             "columns": columns,
@@ -78,16 +82,14 @@ def _stored_facts(data: Dataset, job: Job) -> Facts:
 
 
 def _table_facts(data: Dataset, job: Job) -> Facts:
-    load_table_reader(job)
+    load_table_reader(data, job)
     from snugfit.data.encoding.learning import open_table, survey
 
     found = survey(open_table(data), data, job)
-    fields, encoders = found.fields, found.encoders()
+    fields, encoders, rows = found.fields, found.encoders(), found.profile.rows
     columns = [
-        _column(
-            field.name, field.kind, profile.holes / found.rows, encoder.width, profile.summary()
-        )
-        for field, profile, encoder in zip(fields.features, found.profiles, encoders, strict=True)
+        _column(field.name, field.kind, column.holes / rows, encoder.width, column.summary)
+        for field, column, encoder in zip(fields.features, found.columns, encoders, strict=True)
     ]
     roles = {"target": fields.target, "weight": fields.weight}
     columns += [_column(field.name, role) for role, field in roles.items() if field]
@@ -96,14 +98,15 @@ def _table_facts(data: Dataset, job: Job) -> Facts:
     has_values = any(field.kind == "numeric" for field in fields.features)
     entry_bytes = (2 if features <= 2**16 else 4) + has_values * (2 if data.float16 else 8)
     return {
-        "rows": found.rows,
+        "rows": rows,
+        "skipped_rows": dict(found.skipped),
         "features": features,
         "labels": _by_count(found.labels.named_census(fields.target).counts)
         if fields.target
         else [],
         "columns": columns,
         "warnings": found.warnings(),
-        "disk": 3 * found.rows + entry_bytes * sum(profile.entries for profile in found.profiles),
+        "disk": 3 * rows + entry_bytes * sum(column.entries for column in found.columns),
     }
 
 

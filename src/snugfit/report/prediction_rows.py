@@ -1,21 +1,26 @@
 """Predictions as CSV or Parquet, one row for each row of the data, in its order."""
 
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Generator
+from contextlib import closing
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from snugfit.data.dataset import Dataset, files_of, share_of
-from snugfit.data.encoding.convert import table_for_model
-from snugfit.data.encoding.texts import as_strings
+from snugfit.data import cache
+from snugfit.data.converting import load_table_reader
+from snugfit.data.dataset import Dataset, client_of, files_of, share_of
 from snugfit.data.formats import is_store
 from snugfit.data.labels import show_label
 from snugfit.data.names import quoted
-from snugfit.data.opening import open_source
+from snugfit.data.opening import note_unpredicted, open_source
+from snugfit.data.products import load_products, times
+from snugfit.data.rows import Layout
+from snugfit.data.source import Block, slice_block
 from snugfit.data.tables.arrow_runtime import plain_allocator
-from snugfit.data.tables.table import Table
+from snugfit.data.tables.batch import Batch
+from snugfit.data.tables.cells import Cells, Texts, as_strings
 from snugfit.data.tables.writing import write_csv, write_parquet
 from snugfit.errors import InputError
 from snugfit.linear.model import LinearModel
@@ -25,68 +30,85 @@ from snugfit.memory.limits import MB
 from snugfit.runtime.job import Job
 
 _WRITING_BYTES = 16 * MB
+_SCORES_AT_ONCE = 2**16
 
 
 def write_rows(
     model: LinearModel, data: Dataset, keep: list[str], out: BinaryIO, parquet: bool, job: Job
 ) -> None:
     """`keep` names columns of `data` to copy in front of the predictions."""
-    names = _result_names(model)
-    table, kept = _kept_columns(model, data, keep, names)
-    spare = _WRITING_BYTES + (table.least_bytes if table else 0) * (1 + len(names) // 8)
-    with ExitStack() as stack:
-        source = stack.enter_context(
-            open_source(data, None, job, labelled=False, trained=model.trained)
-        )
-        stack.enter_context(plain_allocator())
-        windows, _ = stack.enter_context(score_windows([model], source, job, spare=(spare, spare)))
-        rows = (
-            _beside(table, kept, (w.scores for w in windows), job)
-            if table
-            else (([], w.scores) for w in windows)
-        )
-        batches = (
-            _batch(model, columns, scores, [*kept, *names])
-            for columns, scores in stack.enter_context(closing(rows))
-        )
+    is_table = model.encoding and not is_store(files_of(data))
+    if keep and not is_table:
+        raise InputError("--keep copies columns from a table, and this data is not one. Drop it.")
+    if keep and share_of(data):
+        raise InputError("keep needs every row, so the Dataset cannot be one side of a split.")
+    is_direct = keep or (is_table and not (share_of(data) or client_of(data) or data.float16))
+    batches = _of_table(model, data, keep, job) if is_direct else _of_source(model, data, job)
+    with plain_allocator(), closing(batches):
         (write_parquet if parquet else write_csv)(batches, out)
 
 
-def _kept_columns(
-    model: LinearModel, data: Dataset, keep: list[str], taken: list[str]
-) -> tuple[Table | None, list[str]]:
-    if not keep:
-        return None, []
-    if not model.encoding or is_store(files_of(data)):
-        raise InputError("--keep copies columns from a table, and this data is not one. Drop it.")
-    if share_of(data) or data.skip_unlabelled:
-        raise InputError("keep needs every row, so the Dataset can be neither split nor thinned.")
-    table = table_for_model(data, model.encoding, labelled=False)
+def _of_source(model: LinearModel, data: Dataset, job: Job) -> Generator[Any]:
+    names, spare = _result_names(model), (_WRITING_BYTES, _WRITING_BYTES)
+    with (
+        open_source(data, None, job, labelled=False, trained=model.trained) as source,
+        score_windows([model], source, job, spare=spare) as (windows, _),
+    ):
+        for window in windows:
+            yield _batch(model, [], window.scores, names)
+
+
+def _of_table(model: LinearModel, data: Dataset, keep: list[str], job: Job) -> Generator[Any]:
+    """Each batch is scored as it is read, so the table is read once and needs no store."""
+    assert model.encoding is not None
+    stamp = cache.settled_stamp(files := files_of(data))
+    load_table_reader(data, job, learning=False)
+    from snugfit.data.encoding.applying import conversion_for_model
+
+    table, conversion = conversion_for_model(data, model.encoding, labelled=False)
     kept = list(dict.fromkeys(name for given in keep for name in table.resolve(given, "--keep")))
     table.require(kept, "which --keep names")
-    if clash := set(kept) & set(taken):
+    if clash := set(kept) & set(names := _result_names(model)):
         raise InputError(
             f"--keep names {quoted(clash.pop())}, which the output has too. Rename it."
         )
-    return table, kept
+    columns = list(dict.fromkeys([*conversion.reading.columns, *kept]))
+    conversion.reading, places = (
+        conversion.reading._replace(columns=columns),
+        list(map(columns.index, kept)),
+    )
+    layout = Layout(False, np.dtype(float) if model.encoding.scales() else None)
+    with job.loading_kernels():
+        load_products(layout, {min(2, len(model.coef))})
+    with job.budget.reserve(model.coef.nbytes, "the weights", later=job.later_bytes):
+        weights = np.ascontiguousarray(model.coef.T)
+    step = -(-_SCORES_AT_ONCE // len(model.coef))
+
+    def finish(batch: Batch, block: Block) -> tuple[list[Cells], Block]:
+        return [_plain(batch.column(place)) for place in places], block
+
+    with (
+        job.budget.reserve(_WRITING_BYTES, "writing predictions", later=job.later_bytes),
+        closing(conversion.map(finish, table, job)) as found,
+    ):
+        for cells, block in found:
+            for start in range(0, block.size, step):
+                some = slice_block(block, start, min(block.size, start + step))
+                rows = some.rows._replace(offsets=some.rows.offsets.view(np.uint64))
+                scores = times(rows, some.size, weights) + model.intercept
+                yield _batch(model, [x.slice(start, step) for x in cells], scores, [*kept, *names])
+    cache.require_unchanged(files, stamp)
+    note_unpredicted(conversion.skipped, job)
+    for warning in conversion.warnings:
+        job.progress.warn(warning)
 
 
-def _beside(
-    table: Table, kept: list[str], windows: Iterator[Array], job: Job
-) -> Generator[tuple[list[Any], Array]]:
-    """Read the table again, and give each of its batches the scores of its rows."""
-    waiting: list[Array] = []
-    for batch in table.read(kept, job.budget):
-        while sum(map(len, waiting)) < batch.size and (more := next(windows, None)) is not None:
-            waiting.append(more)
-        if not waiting or sum(map(len, waiting)) < batch.size:
-            break
-        scores, *waiting = np.split(np.concatenate(waiting), [batch.size])
-        yield [batch.cells[name] for name in kept], scores
-    else:
-        if not any(map(len, waiting)) and next(windows, None) is None:
-            return
-    raise InputError(f"{table.name} changed while it was read. Try again when it is complete.")
+def _plain(cells: Cells) -> Any:
+    """As an Arrow array without a dictionary. An empty cell of a text file is a null."""
+    if isinstance(cells, Texts):
+        strings = as_strings(cells)
+        return pc.if_else(pc.is_in(strings, pa.array(["", " "])), None, strings)
+    return as_strings(cells) if pa.types.is_dictionary(cells.type) else cells
 
 
 def _result_names(model: LinearModel) -> list[str]:
@@ -99,7 +121,6 @@ def _result_names(model: LinearModel) -> list[str]:
 
 
 def _batch(model: LinearModel, kept: list[Any], scores: Array, names: list[str]) -> Any:
-    kept = [as_strings(each) if pa.types.is_dictionary(each.type) else each for each in kept]
     if not model.classes:
         return pa.table([*kept, *model.predictor.predictions(scores).T], names)
     whole = all(

@@ -5,7 +5,15 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from snugfit.data.dataset import Columns, Dataset, as_list, files_of, is_frame
+from snugfit.data.dataset import (
+    Columns,
+    Dataset,
+    as_list,
+    files_of,
+    forget_urls,
+    is_frame,
+    is_stream,
+)
 from snugfit.data.formats import arrow_import_bytes, reader_bytes
 from snugfit.errors import InputError
 from snugfit.linear.model import LinearModel, model_of
@@ -28,11 +36,14 @@ _NOT_WRITTEN = (
 
 def write_predictions(model: Any, data: Any, *, out: PathLike, keep: Columns = None) -> None:
     """Write what `snugfit predict` does, for a fitted estimator and a `Dataset` or a frame."""
-    fitted, data = model_of(model), Dataset(data) if is_frame(data) else data
+    fitted, data = model_of(model), Dataset(data) if is_frame(data) or is_stream(data) else data
     if not isinstance(data, Dataset):
         raise InputError("This takes a Dataset or a frame. For arrays, call the model's predict.")
     with start_job(model.memory_limit, model.n_jobs, reader_bytes=reader_bytes(data)) as job:
-        predict_into(Path(out), fitted, data, as_list(keep), job)
+        try:
+            predict_into(Path(out), fitted, data, as_list(keep), job)
+        finally:
+            forget_urls(data)
 
 
 def predict_into(

@@ -5,6 +5,7 @@ from typing import Any
 
 from snugfit.data.labels import Label, show_label
 from snugfit.data.names import printable
+from snugfit.data.skipped import described
 from snugfit.linear.evaluation import Metrics
 from snugfit.linear.model import FitReport
 from snugfit.linear.settings import Settings
@@ -32,6 +33,7 @@ def fit_lines(report: FitReport) -> Lines:
     rounded = ", for the data rounded to float16" if report.float16 else ""
     lines = {
         "data": f"{report.rows:,} rows, {report.features:,} features",
+        **_skipped_line(report.skipped_rows),
         "objective": f"{report.objective:.8g}",
         "gap": f"{report.gap:.2e} ({verdict}{rounded})",
         "passes": f"{report.passes}, in {report.seconds:.1f} s",
@@ -47,13 +49,19 @@ def fit_lines(report: FitReport) -> Lines:
     return lines
 
 
+def _skipped_line(counts: Any) -> Lines:
+    return {"left out": printable(described(counts), 200)} if counts else {}
+
+
 def metrics_lines(metrics: Metrics, prefix: str = "") -> Lines:
     known = {
         name: metrics[key] for key, name in _METRIC_NAMES.items() if metrics.get(key) is not None
     }
-    lines = {"rows": f"{metrics['rows']:,}"} | {
-        name: f"{value:#.6g}".rstrip(".") for name, value in known.items()
-    }
+    lines = (
+        {"rows": f"{metrics['rows']:,}"}
+        | _skipped_line(metrics.get("skipped_rows"))
+        | {name: f"{value:#.6g}".rstrip(".") for name, value in known.items()}
+    )
     return {prefix + name: value for name, value in lines.items()}
 
 
@@ -104,6 +112,7 @@ def model_text(facts: dict[str, Any]) -> str:
 
 def data_text(facts: dict[str, Any]) -> str:
     lines = {"data": f"{facts['rows']:,} rows, {facts['features']:,} features"}
+    lines |= _skipped_line(facts["skipped_rows"])
     if labels := facts["labels"]:
         counts = [f"{show_label(label)} ({count:,})" for label, count in labels[:_LABELS_SHOWN]]
         lines["labels"] = ", ".join(counts + ["..."] * bool(labels[_LABELS_SHOWN:]))

@@ -13,7 +13,7 @@ from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.runtime.files import PathLike, check_writable, write_atomically
 
-VERSION = 3
+VERSION = 4
 _MAGIC = b"\x89SNUGCKP"
 _HEADER = struct.Struct("<8sQQ")  # magic, version, length of the description
 _CHECKSUM_BYTES = 8
@@ -31,9 +31,14 @@ def checkpoint_file(folder: PathLike) -> Path:
 
 
 class Checkpoint:
-    def __init__(self, path: Path, identity: State) -> None:
-        """`identity` is all that must be the same for a fit to go on from here."""
-        self.path = path
+    def __init__(self, path: Path, identity: State, old_features: Array | None = None) -> None:
+        """`identity` is all that must be the same for a fit to go on from here.
+
+        Its "data" is a digest, the rows, the features and the classes. Before version 4 a table
+        was stored otherwise, so its digest was another. For a table, `old_features` marks those
+        of its features at that time which it still has.
+        """
+        self.path, self.old_features = path, old_features
         self._identity = json.loads(json.dumps(identity))  # as it will be read back
 
     def save(self, state: State, vectors: Iterable[Array]) -> None:
@@ -50,16 +55,23 @@ class Checkpoint:
 
     @contextmanager
     def load(self) -> Iterator[tuple[State, Fill]]:
+        """The state has "has_old_features" if only its weights can be trusted, as a start."""
         with self.path.open("rb") as file:
-            saved = json.loads(file.read(self._verify(file)))
-            for name, ours in self._identity.items():
+            version, length = self._verify(file)
+            saved, identity = json.loads(file.read(length)), dict(self._identity)
+            theirs = saved["identity"].get("data")
+            if version < 4 and self.old_features is not None and theirs != identity["data"]:
+                _, rows, _, classes = identity["data"]
+                identity["data"] = [theirs[0], rows, self.old_features.size, classes]
+                saved["state"]["has_old_features"] = True
+            for name, ours in identity.items():
                 if (theirs := saved["identity"].get(name)) != ours:
                     cause = "other data" if name == "data" else f"{name}={theirs}, not {ours}"
                     raise self._refusal(f"is of a fit with {cause}")
             yield saved["state"], lambda vector: file.readinto(vector.data)
 
-    def _verify(self, file: BinaryIO) -> int:
-        """Leaves `file` at its description, and returns the length of that."""
+    def _verify(self, file: BinaryIO) -> tuple[int, int]:
+        """Leaves `file` at its description, and returns the version and the length of that."""
         magic, version, length = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
         if magic == _MAGIC and version > VERSION:
             raise InputError(
@@ -74,7 +86,7 @@ class Checkpoint:
         if magic != _MAGIC or file.read() != digest.digest():
             raise self._refusal("is damaged")
         file.seek(_HEADER.size)
-        return length
+        return version, length
 
     def _refusal(self, fault: str) -> InputError:
         return InputError(

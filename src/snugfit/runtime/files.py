@@ -80,7 +80,7 @@ def _claim(file: IO[bytes]) -> None:
 def check_writable(path: PathLike, inputs: Iterable[Path] = ()) -> None:
     """Fail now, not after the work, if `path` cannot be written or is one of the `inputs`."""
     target = Path(path)
-    if target.is_file() and any(map(target.samefile, inputs)):
+    if target.is_file() and any(map(target.samefile, filter(Path.exists, inputs))):
         raise InputError(f"{target} is both an input and the output. Choose another output.")
     if target.is_dir():
         problem = errno.EISDIR

@@ -132,6 +132,24 @@ def eight_bytes(_context: Any, array: Any, _index: Any) -> Any:
     return types.uint64(array, types.uint64), generate
 
 
+@intrinsic
+def matching_bytes(_context: Any, array: Any, _index: Any, _a: Any, _b: Any, _c: Any) -> Any:
+    """A bit for each of 64 bytes from `array[index]` on: is it a, b or c? No bound is checked."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        vector, lane = ir.VectorType(ir.IntType(8), 64), ir.IntType(32)
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), vector.as_pointer())
+        block, matches = builder.load(address, align=1), []
+        for byte in arguments[2:]:
+            first = builder.insert_element(vector(None), byte, lane(0))
+            repeated = builder.shuffle_vector(first, first, ir.VectorType(lane, 64)(None))
+            matches.append(builder.icmp_unsigned("==", block, repeated))
+        return builder.bitcast(functools.reduce(builder.or_, matches), ir.IntType(64))
+
+    return types.uint64(array, types.uint64, *[types.uint8] * 3), generate
+
+
 class _EachCompile(event.Listener):
     def __init__(self, callback: Callable[[bool], None]) -> None:
         self._callback = callback

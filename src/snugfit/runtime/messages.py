@@ -1,8 +1,22 @@
 """Messages on stderr. The work matters more than they do, so they never fail."""
 
+import itertools
 import os
 import sys
+import traceback
+import warnings
 from contextlib import suppress
+
+
+def warn(text: str) -> None:
+    """As a UserWarning, from the innermost caller that is not snugfit's."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    own = itertools.takewhile(
+        lambda name: name.partition(".")[0] in ("snugfit", "contextlib"), modules
+    )
+    warnings.warn(text, UserWarning, stacklevel=len(list(own)) + 1)
 
 
 def say(message: object) -> None:

@@ -2,17 +2,23 @@
 
 from snugfit.memory import meter
 from snugfit.memory.limits import format_size
-from snugfit.runtime.messages import say
+from snugfit.runtime.messages import say, warn
+
+WARNING = "warning: "
 
 
 class Progress:
-    """Hears of a job's progress and shows none of it."""
+    """Hears of a job's progress and shows only its warnings, as Python's."""
 
     def begin(self, limit: int) -> None:
         """The job starts under this memory limit."""
 
     def note(self, text: str) -> None:
         """Something that the user should know, such as why the job pauses."""
+
+    def warn(self, text: str) -> None:
+        """A likely mistake of the user's."""
+        warn(text)
 
     def stage(self, name: str) -> None:
         """A stage begins: reading a file, or one pass."""
@@ -32,6 +38,9 @@ class PlainLines(Progress):
 
     def note(self, text: str) -> None:
         say(text)
+
+    def warn(self, text: str) -> None:
+        self.note(WARNING + text)
 
     def passed(self, number: int, gap: float) -> None:
         memory = f"{format_size(meter.resident())} of {format_size(self._limit)}"

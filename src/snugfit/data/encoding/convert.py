@@ -1,159 +1,169 @@
-"""A table to a store, by an encoding that is learned first or comes from a model."""
+"""A table to a store, by an encoding that is learned on the way or is known."""
 
 import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from snugfit.data.dataset import Dataset
 from snugfit.data.encoding import texts
-from snugfit.data.encoding.assembly import assemble
-from snugfit.data.encoding.encoders import Entries
-from snugfit.data.encoding.keys import KeyIndex, Tokens
-from snugfit.data.encoding.learning import ByParts, missing_markers, open_table, survey
-from snugfit.data.encoding.mismatches import Mismatches
-from snugfit.data.encoding.rows import ReadRows, RowReader
-from snugfit.data.encoding.schema import CellRules, Encoding
-from snugfit.data.encoding.values import cell_error
-from snugfit.data.labels import LabelCensus, show_label
+from snugfit.data.encoding.applying import Conversion
+from snugfit.data.encoding.assembly import RowEncoder, places_in, realigned
+from snugfit.data.encoding.keys import places_among
+from snugfit.data.encoding.learning import Survey, open_table, survey
+from snugfit.data.encoding.rows import ReadRows, label_rules
+from snugfit.data.encoding.schema import Encoding, Field, Target
+from snugfit.data.encoding.values import Values
+from snugfit.data.labels import Label, LabelCensus
 from snugfit.data.names import listed
-from snugfit.data.source import Block
-from snugfit.data.store.writer import EncodedBlock, Float16RangeError, StoreWriter, encode_blocks
-from snugfit.data.tables.dialect import Expected
-from snugfit.data.tables.row_scanner import Syntax, last_row_end
-from snugfit.data.tables.spelling import Spelling
+from snugfit.data.source import Block, even_blocks
+from snugfit.data.spool import Spool
+from snugfit.data.store.writer import EncodedBlock, Float16RangeError, StoreWriter, rounded
+from snugfit.data.tables.batch import Batch, Places
+from snugfit.data.tables.batches import Batches, replayed
 from snugfit.data.tables.table import Table
-from snugfit.errors import InputError, NoRowsError
+from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 
-def load_kernels(job: Job) -> None:
-    with job.loading_kernels():
-        last_row_end(b"\n", Syntax(0, True, True))
-        tokens = texts.words(pa.array(["a"]), CellRules([""], keep_case=False))
-        assemble(1, [(0, Entries(KeyIndex(tokens.keys).places(tokens.keys)))])
+class _Kept(NamedTuple):
+    """A batch that waits for the encoding. Codes stand for its keys."""
+
+    values: Values
+    is_hashed: Array
+    labels: Array | None
+    weights: Array | None
+    place: Places
+    skipped: Counter[str]
+
+    @property
+    def size(self) -> int:
+        return self.place.numbers.size
 
 
-class Conversion(NamedTuple):
-    encoding: Encoding
-    reader: RowReader
-    float16: bool
-    labelled: bool
-
-    def write(self, table: Table, out: StoreWriter, job: Job) -> None:
-        _write(table, self.encoding, self.reader, self.float16, out, job)
-        if table.blank_rows and not self.labelled:
-            warning = f"warning: {table.blank_rows:,} rows of empty cells get no prediction."
-            job.progress.note(warning)
-
-
-def conversion_for_fit(
-    data: Dataset, job: Job, by_parts: ByParts | None = None
-) -> tuple[Table, Conversion]:
+def table_to_fit(data: Dataset, given: Array | None = None) -> Table:
     table = open_table(data)
-    if data.target is None:
+    if data.target is None and given is None:
         raise InputError(
             f"{table.name} is a table, so name its column of labels with --target (in Python, "
             f"Dataset's target). Its columns are {listed(table.columns)}."
         )
-    found = survey(table, data, job, by_parts)
-    for warning in found.warnings():
-        job.progress.note(f"warning: {warning}")
-    encoding, fields = found.encoding(), found.fields
-    reader = RowReader(
-        encoding.rules, fields.target, fields.weight, data.skip_unlabelled, learning=True
-    )
-    return table, Conversion(encoding, reader, data.float16, labelled=True)
-
-
-def conversion_for_model(
-    data: Dataset, encoding: Encoding, labelled: bool
-) -> tuple[Table, Conversion]:
-    table, target = table_for_model(data, encoding, labelled), encoding.target.field
-    if data.target is not None and (labelled or table.has(str(data.target))):
-        target = dataclasses.replace(target, name=table.resolve(str(data.target), "--target")[0])
-    table.require(encoding.columns, "which the model needs")
-    if labelled:
-        table.require([target.name], "which holds the labels")
-    reads_target = labelled or (data.skip_unlabelled and table.has(target.name))
-    rules = CellRules(missing_markers(encoding.rules.missing, data), encoding.rules.keep_case)
-    reader = RowReader(
-        rules, target if reads_target else None, None, data.skip_unlabelled, learning=False
-    )
-    return table, Conversion(encoding, reader, data.float16, labelled)
-
-
-def table_for_model(data: Dataset, encoding: Encoding, labelled: bool) -> Table:
-    target, spelling = encoding.target.field.name, Spelling(encoding.decimal, encoding.day_first)
-    if encoding.headerless_width is None:
-        return Table(data, Expected([*encoding.columns, target], labelled=labelled), spelling)
-    table = Table(data, Expected([], headerless=True, labelled=labelled), spelling)
-    table.number_columns(encoding.headerless_width, target)
     return table
 
 
-def _write(
-    table: Table, encoding: Encoding, reader: RowReader, float16: bool, out: StoreWriter, job: Job
-) -> None:
-    target = encoding.target
-    job.budget.require(encoding.working_bytes, "the table's levels", later=table.least_bytes)
-    watch = None if reader.learning else Mismatches(encoding)
-    label_index = KeyIndex(np.array(target.keys, np.uint64))
+def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | None = None) -> None:
+    """The table is read once, into a spool that is encoded when the totals are known.
 
-    def label_numbers(rows: ReadRows) -> Array | None:
-        if not isinstance(rows.labels, Tokens):
-            return rows.labels
-        places = label_index.places(rows.labels.keys)
-        if reader.target and (places < 0).any():
-            classes = listed(list(map(show_label, target.labels)))
-            complaint = (
-                f"which is not one of the model's classes, {classes}. Label the rows as in training"
-            )
-            raise cell_error(rows.batch, reader.target.name, int(places.argmin()), complaint)
-        return places
+    `given` are labels that are not in the table. The store does not get them.
+    """
+    table = table_to_fit(data, given)
 
-    def encode(rows: ReadRows) -> tuple[list[EncodedBlock], Array | None, ReadRows]:
-        fields = zip(encoding.fields, encoding.encoders, encoding.starts, strict=False)
-        entries = [
-            (start, each)
-            for field, encoder, start in fields
-            for each in encoder.encode(rows.read(field))
-        ]
-        if watch:
-            watch.check(rows.batch, entries)
-        labels = label_numbers(rows)
-        whole = Block(assemble(rows.batch.size, entries), labels, rows.weights)
-        try:
-            return encode_blocks(whole, float16=float16), labels, rows
-        except Float16RangeError as error:
-            raise InputError(f"{rows.batch.place(error.row)}: {error}") from None
+    def keep(found: Survey, rows: ReadRows, codes: Array) -> None:
+        values, place = rows.values._replace(keys=codes), rows.batch.place
+        is_hashed = found.profile.categories.levels.overflowed[values.kinds.keys]
+        kept = _Kept(values, is_hashed, rows.labels, rows.weights, place, Counter())
+        spool.add((kept, found.profile.rows, 2 * sum(each.keys.size for each in values.words)))
 
-    job.progress.stage(f"Encoding {table.name}")
-    census, count = LabelCensus(), 0
-    with closing(reader.map(encode, table, encoding.fields, job)) as batches:
-        for blocks, labels, rows in batches:
-            count += rows.batch.size
-            if labels is None:
-                census.first_missing = table.name
-            else:
-                census.add(labels, rows.batch.place)
-            for block in blocks:
-                out.append(block)
-    if not count:
-        raise NoRowsError(
-            f"{table.name} has no rows to read. Check that it was written to its end."
+    with closing(Spool(job)) as spool:
+        found = survey(table, data, job, keep, given)
+        target = None if given is None else _target_apart(found)
+        encoding, warnings, rows = (
+            found.encoding(table, target),
+            found.warnings(),
+            found.profile.rows,
         )
-    for warning in watch.warnings(count) if watch else ():
-        job.progress.note(f"warning: {warning}")
+        job.budget.require(encoding.working_bytes, "the table's levels", later=job.later_bytes)
+        encoder, (tokens, codes, _) = (
+            RowEncoder(encoding),
+            found.profile.categories.levels.by_field(),
+        )
+        of_code = np.empty(codes.size, np.int32)
+        of_code[codes] = encoder.features_of(tokens)
+        census, skipped = LabelCensus(first_missing=table.name), found.skipped
+        if given is None:
+            census = found.labels.named_census(encoding.target.field)
+        del found, tokens, codes
+
+        def encode(kept: _Kept) -> Block:
+            values, labels = realigned(kept.values, encoder.kinds), kept.labels
+            is_hashed = kept.is_hashed[places_in(kept.values.kinds.keys, encoder.kinds.keys)]
+            keyed = encoder.features_of_codes(values.keys, is_hashed, of_code)
+            if labels is not None and encoding.target.keys:
+                labels = places_among(encoding.target.keys, labels)
+            block = Block(encoder.rows(values, keyed), labels, kept.weights)
+            return _stored(block, kept.place, data.float16)
+
+        job.progress.stage(f"Encoding {table.name}")
+        pieces = (each._replace(share_done=each.share_done / rows) for each in replayed(spool))
+        with closing(Batches(pieces, table.name, job).map(encode)) as blocks:
+            _append(blocks, out)
+    _finish(out, job, encoding, census, data.float16, skipped, warnings)
+
+
+def _target_apart(found: Survey) -> Target:
+    """For labels that were given apart, in case a column of another table has them."""
+    classes: list[Label] = [
+        each for each in found.labels.census.counts if isinstance(each, str | bool)
+    ]
+    target = Target(Field("", "categorical" if classes else "numeric"), [], sorted(classes))
+    keep_case = label_rules(found.rules, target).keep_case
+    names = [str(each) for each in target.labels]
+    return dataclasses.replace(target, keys=texts.keys_of(names, keep_case=keep_case).tolist())
+
+
+def write_converted(
+    conversion: Conversion, float16: bool, table: Table, out: StoreWriter, job: Job
+) -> None:
+    census = LabelCensus(first_missing=None if conversion.target else table.name)
+
+    def finish(batch: Batch, block: Block) -> tuple[Block, Places]:
+        return _stored(block, batch.place, float16), batch.place
+
+    def counted(found: Iterable[tuple[Block, Places]]) -> Iterator[Block]:
+        for block, place in found:
+            if block.labels is not None:
+                census.add(block.labels, place)
+            yield block
+
+    with closing(conversion.map(finish, table, job)) as found:
+        _append(counted(found), out)
+    named = census.renamed(dict(enumerate(conversion.encoding.target.labels)))
+    _finish(out, job, conversion.encoding, named, float16, conversion.skipped, conversion.warnings)
+
+
+def _stored(block: Block, place: Places, float16: bool) -> Block:
+    try:
+        return rounded(block) if float16 else block
+    except Float16RangeError as error:
+        raise InputError(f"{place(error.row)}: {error}") from None
+
+
+def _append(batches: Iterable[Block], out: StoreWriter) -> None:
+    for block in even_blocks(batches):
+        out.append(EncodedBlock.of(block))
+
+
+def _finish(
+    out: StoreWriter,
+    job: Job,
+    encoding: Encoding,
+    census: LabelCensus,
+    float16: bool,
+    skipped: Counter[str],
+    warnings: list[str],
+) -> None:
     job.budget.require(encoding.working_bytes, "the table's levels")
     out.finish(
         dense=False,
         columns=encoding.starts[-1],
-        labels=census.renamed(dict(enumerate(target.labels))),
-        label_names=target.labels if target.labels and reader.target else None,
+        labels=census,
+        label_names=None if census.first_missing else encoding.target.labels or None,
         encoding=encoding,
         float16=float16,
+        skipped=skipped,
+        warnings=warnings,
     )

@@ -1,32 +1,35 @@
-"""How each kind of column becomes features. Features are numbered from 0 within the column."""
+"""The features that each kind of column has, numbered from 0 within the column."""
 
 import calendar
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from snugfit.data.encoding.keys import MISSING, KeyIndex, Tokens
+from snugfit.data.encoding.keys import scrambled
 from snugfit.memory.arrays import Array
 
-NOTHING = -1
-
-
-class Entries(NamedTuple):
-    features: Array  # NOTHING for an entry that is left out
-    values: Array | None = None  # None: all are 1
-    rows: Array | None = None  # None: one entry a row
+NOTHING = -1  # in place of a feature, for a value that has none
 
 
 class Encoder(Protocol):
     @property
     def width(self) -> int: ...
 
-    def encode(self, read: Any) -> list[Entries]: ...
-
     def feature_name(self, column: str, feature: int) -> str: ...
+
+
+def _nearest(seen: list[int], values: Array) -> Array:
+    """The place in `seen`, which ascends, of the one that is nearest to each value."""
+    return np.searchsorted(np.add(seen[1:], seen[:-1]) / 2, values)
+
+
+def number_keys(count: int) -> list[int]:
+    """The keys under which bins and hours are read as categories."""
+    return scrambled(np.arange(count, dtype=np.uint64)).tolist()
 
 
 @dataclass
@@ -37,43 +40,47 @@ class Standardised:
     scale: float
     width = 2
 
-    def encode(self, numbers: Array) -> list[Entries]:
-        holes = np.isnan(numbers)
-        return [
-            Entries(holes.astype(np.int32), np.where(holes, 1, (numbers - self.mean) / self.scale))
-        ]
-
     def feature_name(self, column: str, feature: int) -> str:
         return f"{column} is missing" if feature else column
 
 
 @dataclass
 class Binned:
-    """One feature for 0, and two for each doubling of 1 + |x|, on either side. The last: a hole."""
+    """There is a bin for 0, and two for each doubling of 1 + |x| on either side.
+
+    Each that was `seen` in training is a feature, and stands for the others nearest to it. The
+    last feature marks a hole. Before version 3, a model had a feature for every bin.
+    """
 
     MOST = 128
-    width = 2 * MOST + 2
+    HOLE = 2 * MOST + 1
+    seen: list[int] = dataclasses.field(default_factory=lambda: list(range(Binned.HOLE)))
+
+    @property
+    def width(self) -> int:
+        return len(self.seen) + 1
 
     @classmethod
     def bins(cls, numbers: Array) -> Array:
         # By comparison, since a logarithm may round either way at the edge of a bin.
         steps = np.minimum(np.searchsorted(_bin_edges(), np.abs(numbers)), cls.MOST)
         signed = cls.MOST + np.where(numbers < 0, -steps, steps)
-        return np.where(np.isnan(numbers), cls.width - 1, signed).astype(np.int32)
+        return np.where(np.isnan(numbers), cls.HOLE, signed)
 
     @classmethod
-    def label(cls, feature: int) -> str:
-        steps = abs(feature - cls.MOST)
-        if feature == cls.width - 1 or steps == 0:
+    def label(cls, number: int) -> str:
+        steps = abs(number - cls.MOST)
+        if number == cls.HOLE or steps == 0:
             return "missing" if steps else "0"
         low, high = _bin_edges()[steps - 1 : steps + 1]
-        return f"{low:.4g} to {high:.4g}" if feature > cls.MOST else f"-{high:.4g} to -{low:.4g}"
+        return f"{low:.4g} to {high:.4g}" if number > cls.MOST else f"-{high:.4g} to -{low:.4g}"
 
-    def encode(self, numbers: Array) -> list[Entries]:
-        return [Entries(self.bins(numbers))]
+    def lookup(self) -> tuple[list[int], Any]:
+        count = self.HOLE * bool(self.seen)
+        return number_keys(count), _nearest(self.seen, np.arange(count)).tolist()
 
     def feature_name(self, column: str, feature: int) -> str:
-        return f"{column} is {self.label(feature)}"
+        return f"{column} is {self.label([*self.seen, self.HOLE][feature])}"
 
 
 @functools.cache
@@ -82,41 +89,52 @@ def _bin_edges() -> Array:
 
 
 @dataclass
+class Clock:
+    """One feature for each hour of the day, then one for a hole."""
+
+    width = 25
+
+    def lookup(self) -> tuple[list[int], Any]:
+        return number_keys(24), range(24)
+
+    def feature_name(self, column: str, feature: int) -> str:
+        return f"{column} at hour {feature}" if feature < 24 else f"{column} is missing"
+
+
+@dataclass
 class Calendar:
-    """A hole, or one feature each for the month, day, weekday, hour and year."""
+    """A hole, or one feature each for the month, day, weekday, hour and year.
+
+    A year counts as the nearest of the `seen_years`. Before version 3, a model had none, and a
+    year outside its range had no feature.
+    """
 
     first_year: int
     years: int
     has_hours: bool
-    _MONTH, _DAY, _WEEKDAY, _HOUR, _YEAR = 1, 13, 44, 51, 75
+    seen_years: list[int] = dataclasses.field(default_factory=list)
+    MONTH, DAY, WEEKDAY, HOUR, YEAR = 1, 13, 44, 51, 75
 
     @property
     def width(self) -> int:
-        return self._YEAR + self.years
+        return self.YEAR + self.years
 
-    def encode(self, times: Array) -> list[Entries]:
-        holes = np.isnat(times)
-        hours, days, months = (times.astype(f"M8[{unit}]") for unit in "hDM")
-        year = months.astype(np.int64) // 12 + 1970 - self.first_year
-        fields = [
-            self._DAY + (days - months).astype(np.int64),
-            self._WEEKDAY + (days.astype(np.int64) + 3) % 7,  # 1970 began on a Thursday
-            np.where((year >= 0) & (year < self.years), self._YEAR + year, NOTHING),
-            *([self._HOUR + hours.astype(np.int64) % 24] if self.has_hours else []),
-        ]
-        month = np.where(holes, 0, self._MONTH + months.astype(np.int64) % 12)
-        features = [month, *(np.where(holes, NOTHING, field) for field in fields)]
-        return [Entries(each.astype(np.int32)) for each in features]
+    def year_features(self) -> Array:
+        """For the year before the first, and each up to the one after the last."""
+        years = np.arange(self.first_year - 1, self.first_year + self.years + 1)
+        if self.seen_years:
+            return np.take(self.seen_years, _nearest(self.seen_years, years)) - years[1] + self.YEAR
+        return np.array([NOTHING, *range(self.YEAR, self.width), NOTHING])
 
     def feature_name(self, column: str, feature: int) -> str:
-        if feature >= self._YEAR:
-            return f"{column} in {self.first_year + feature - self._YEAR}"
-        if feature >= self._HOUR:
-            return f"{column} at hour {feature - self._HOUR}"
-        if feature >= self._WEEKDAY:
-            return f"{column} on {calendar.day_name[feature - self._WEEKDAY]}"
-        if feature >= self._DAY:
-            return f"{column} on day {1 + feature - self._DAY}"
+        if feature >= self.YEAR:
+            return f"{column} in {self.first_year + feature - self.YEAR}"
+        if feature >= self.HOUR:
+            return f"{column} at hour {feature - self.HOUR}"
+        if feature >= self.WEEKDAY:
+            return f"{column} on {calendar.day_name[feature - self.WEEKDAY]}"
+        if feature >= self.DAY:
+            return f"{column} on day {1 + feature - self.DAY}"
         return f"{column} in {calendar.month_name[feature]}" if feature else f"{column} is missing"
 
 
@@ -126,26 +144,23 @@ class OneHot:
 
     keys: list[int]
     levels: list[str]
+    synonyms: list[list[int]] = dataclasses.field(default_factory=list)  # a key and its feature
 
     @property
     def width(self) -> int:
         return len(self.keys) + 1
 
-    @functools.cached_property
-    def index(self) -> KeyIndex:
-        return KeyIndex(np.array(self.keys, np.uint64))
-
-    def encode(self, tokens: Tokens) -> list[Entries]:
-        features = self.index.places(tokens.keys)
-        features[tokens.keys == MISSING] = len(self.keys)
-        return [Entries(features)]
+    def lookup(self) -> tuple[list[int], Any]:
+        """Keys, and the feature of each."""
+        keys, features = zip(*self.synonyms, strict=True) if self.synonyms else ((), ())
+        if not all(0 <= feature < len(self.keys) for feature in features):
+            raise ValueError("A synonym stands for no level.")
+        return [*self.keys, *keys], [*range(len(self.keys)), *features]
 
     def feature_name(self, column: str, feature: int) -> str:
-        return (
-            f"{column}={self.levels[feature]}"
-            if feature < len(self.keys)
-            else f"{column} is missing"
-        )
+        if feature == len(self.keys):
+            return f"{column} is missing"
+        return f"{column}={self.levels[feature]}"
 
 
 @dataclass
@@ -161,22 +176,10 @@ class Hashed:
     def width(self) -> int:
         return self.buckets + 1
 
-    def _buckets(self, keys: Array) -> Array:
-        buckets = ((keys >> 32) * self.buckets >> 32).astype(np.int32)
-        buckets[keys == MISSING] = self.buckets
-        return buckets
-
     @functools.cached_property
     def _names(self) -> dict[int, str]:
-        buckets = self._buckets(np.array(self.keys, np.uint64)).tolist()
+        buckets = [(key >> 32) * self.buckets >> 32 for key in self.keys]
         return dict(zip(reversed(buckets), reversed(self.levels), strict=True))
-
-    def encode(self, tokens: Tokens) -> list[Entries]:
-        if tokens.rows is None:
-            return [Entries(self._buckets(tokens.keys))]
-        pairs = np.sort(tokens.rows.astype(np.int64) << 32 | self._buckets(tokens.keys))
-        pairs = pairs[np.diff(pairs, prepend=-1) != 0]  # a word counts once in its row
-        return [Entries(pairs.astype(np.int32), rows=(pairs >> 32).astype(np.int32))]
 
     def feature_name(self, column: str, feature: int) -> str:
         if feature == self.buckets:
@@ -189,6 +192,7 @@ class Hashed:
 ENCODERS: dict[str, type[Any]] = {
     "standardised": Standardised,
     "binned": Binned,
+    "clock": Clock,
     "calendar": Calendar,
     "one_hot": OneHot,
     "hashed": Hashed,

@@ -8,24 +8,40 @@ import numpy as np
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined, kernel
 
-MISSING = 0  # no text has this key
+# A text's key is odd. An even one is a missing value: 0, or the key of a word for that, less 1.
+MISSING = 0
+NOT_ASCII = 2  # in place of a key, until the text has been normalised
 
 _ONE, _HALF = np.uint64(1), np.uint64(32)
 _FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_ZERO, _NINE, _A, _Z = b"09az"
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ZERO, _NINE, _A, _Z, _SPACE, _POINT, _MINUS = b"09az .-"
 
 
 class Tokens(NamedTuple):
+    """The keys of some fields, one field's after another's."""
+
     keys: Array
-    name: Callable[[int], str]  # the text behind keys[k]
-    rows: Array | None = None  # of each key. None: one key a row
+    fields: Array  # their numbers
+    bounds: Array  # where each field's keys start, and then where the last end
+    rows: Array | None = None  # of each key. None: each field has one key a row
+
+    @staticmethod
+    def of_matrix(keys: Array, fields: Array) -> "Tokens":
+        return Tokens(keys.ravel(), fields, np.arange(fields.size + 1) * keys.shape[1])
+
+
+Names = Callable[[Array], Any]  # the texts behind some keys, by their places, as Arrow strings
+
+
+def is_missing(keys: Array) -> Array:
+    return keys & _ONE == 0
 
 
 def scrambled(numbers: Any) -> Any:
     """Unsigned 64-bit numbers as keys: every bit well mixed, and never MISSING."""
-    mixed = (numbers ^ (numbers >> _HALF)) * _GOLDEN
-    mixed = (mixed ^ (mixed >> _HALF)) * _GOLDEN
+    mixed = (numbers ^ (numbers >> _HALF)) * GOLDEN
+    mixed = (mixed ^ (mixed >> _HALF)) * GOLDEN
     return (mixed ^ (mixed >> _HALF)) | _ONE
 
 
@@ -41,92 +57,126 @@ def combined(keys: list[Array]) -> Array:
 
 
 @inlined
-def _key(data: Array, start: Any, end: Any) -> Any:
-    state = _FNV_START
-    for at in range(start, end):
-        state = (state ^ np.uint64(data[np.uint64(at)])) * _FNV_PRIME
-    return _scrambled(state)
+def _is_space(byte: Any) -> Any:
+    return byte == _SPACE or 9 <= byte <= 13
+
+
+@inlined
+def _without_point_zero(data: Array, start: Any, end: Any) -> Any:
+    """A column of whole numbers with holes is often saved as 3.0, and elsewhere as 3."""
+    point = end - _ONE
+    while point > start and data[point] == _ZERO:
+        point -= _ONE
+    first = start + np.uint64(data[start] == _MINUS)
+    if data[point] != _POINT or point <= first:
+        return end
+    for at in range(first, point):
+        if not _ZERO <= data[np.uint64(at)] <= _NINE:
+            return end
+    return point
+
+
+@inlined
+def _key_of(data: Array, start: Any, end: Any, folding: Array) -> tuple[Any, Any]:
+    """The key of a text and its length, once it is trimmed."""
+    while start < end and _is_space(data[start]):
+        start += _ONE
+    while start < end and _is_space(data[end - _ONE]):
+        end -= _ONE
+    if start + _ONE < end and (data[end - _ONE] == _ZERO) & (data[end - _ONE - _ONE] <= _ZERO):
+        end = _without_point_zero(data, start, end)
+    state, seen, at = _FNV_START, np.uint64(0), start
+    while at < end:
+        byte = folding[data[at]]
+        state, seen, at = (state ^ byte) * _FNV_PRIME, seen | byte, at + _ONE
+    return np.uint64(NOT_ASCII) if seen > 255 else _scrambled(state), end - start
 
 
 @kernel
 def hash_texts(
-    offsets: Array, data: Array, missing: Array, longest_missing: int, out: Array
+    texts: tuple[Array, Array, Array], folding: Array, markers: Array, longest: int, out: Array
 ) -> None:
-    """out[i] = the key of text i, or MISSING if that is one of the `missing` keys."""
-    for row in range(out.size):
-        key = _key(data, offsets[row], offsets[row + 1])
-        if offsets[row + 1] - offsets[row] <= longest_missing:
-            for marker in missing:
-                key = np.uint64(MISSING) if key == marker else key
-        out[row] = key
+    """out[i] = the key of text i, trimmed, and with `folding[byte]` for each byte.
+
+    A text with a byte that folds past 255 gives NOT_ASCII. `markers` has keys of up to `longest`
+    bytes, and below each what takes its place.
+    """
+    data, starts, ends = texts
+    for cell in range(out.size):
+        key, length = _key_of(data, np.uint64(starts[cell]), np.uint64(ends[cell]), folding)
+        out[cell] = key
+        for marker in range(markers.shape[1] if length <= longest else 0):
+            if key == markers[0, marker]:
+                out[cell] = markers[1, marker]
+
+
+@inlined
+def _is_in_a_word(byte: Any) -> Any:
+    return _A <= byte <= _Z or _ZERO <= byte <= _NINE or byte >= 128
 
 
 @kernel
-def hash_words(offsets: Array, data: Array, keys: Array, rows: Array, spans: Array) -> int:
-    """Note the key, row and span of each run of letters and digits. Returns how many."""
-    count = 0
-    for row in range(offsets.size - 1):
-        start, end = offsets[row], offsets[row + 1]
-        for at in range(start, end + 1):
-            byte = data[at] if at < end else 0
-            if not (_A <= byte <= _Z or _ZERO <= byte <= _NINE or byte >= 128):
-                if at > start:
-                    keys[count], rows[count] = _key(data, start, at), row
-                    spans[count, 0], spans[count, 1] = start, at
-                    count += 1
-                start = at + 1
+def hash_words(texts: tuple[Array, Array, Array], keys: Array, spans: Array) -> int:
+    """Note the key of each run of letters and digits, and its cell, start and end.
+
+    An empty text gets the one key MISSING. Returns how many there are, whatever the room for them.
+    """
+    data, starts, ends = texts
+    count: Any = 0
+    for cell in range(starts.size):
+        at = start = np.uint64(starts[cell])
+        state, end = _FNV_START, np.uint64(ends[cell])
+        is_empty = at == end
+        while at <= end:
+            if at < end and _is_in_a_word(data[at]):
+                state = (state ^ np.uint64(data[at])) * _FNV_PRIME
+            else:
+                if (at > start or is_empty) and count < keys.size:
+                    keys[count] = np.uint64(MISSING) if is_empty else _scrambled(state)
+                    spans[0, count], spans[1, count], spans[2, count] = cell, start, at
+                count += at > start or is_empty
+                state, start = _FNV_START, at + _ONE
+            at += _ONE
     return count
 
 
-@kernel
-def _probe(table: Array, places: Array, keys: Array, out: Array, insert: bool) -> None:
-    """Open addressing. `insert` stores out[k] for keys[k]; otherwise out[k] is looked up."""
+@inlined
+def salted(key: Any, field: Any) -> Any:
+    """One table holds the keys of all fields, so each field shifts its own."""
+    return key + np.uint64(field) * GOLDEN
+
+
+@inlined
+def slot_of(table: Array, keys: Array, key: Any) -> Any:
+    """Open addressing. `table` has places in `keys`, and -1 in its free slots."""
     mask = np.uint64(table.size - 1)
-    for k in range(keys.size):
-        slot = (keys[k] >> _HALF) & mask
-        while table[slot] != keys[k] and table[slot] != MISSING:
-            slot = (slot + _ONE) & mask
-        if insert:
-            table[slot], places[slot] = keys[k], out[k]
-        else:
-            out[k] = places[slot]
+    slot = (key >> _HALF) & mask
+    while table[slot] >= 0 and keys[np.uint64(table[slot])] != key:
+        slot = (slot + _ONE) & mask
+    return slot
 
 
-class KeyIndex:
-    """Finds keys in a fixed list."""
-
-    def __init__(self, keys: Array) -> None:
-        size = 1 << (3 * keys.size).bit_length()
-        self._table, self._places = np.zeros(size, np.uint64), np.full(size, -1, np.int32)
-        _probe(self._table, self._places, keys, np.arange(keys.size, dtype=np.int32), True)
-
-    def places(self, keys: Array) -> Array:
-        """Each key's place in the list, or -1."""
-        out = np.empty(keys.size, np.int32)
-        _probe(self._table, self._places, keys, out, False)
-        return out
+@kernel
+def _fill(table: Array, keys: Array) -> None:
+    for place in range(keys.size):
+        table[slot_of(table, keys, keys[place])] = place
 
 
-class DistinctCount:
-    """Exact up to KEPT keys, and within a few percent beyond, from the smallest keys seen."""
+def table_for(keys: Array, room: int) -> Array:
+    """A hash table of `keys`, which stays fast until it has `room` of them."""
+    _fill(table := np.full(1 << (2 * room).bit_length(), -1, np.int32), keys)
+    return table
 
-    KEPT = 2048
 
-    def __init__(self) -> None:
-        self._smallest = np.empty(0, np.uint64)
+@inlined
+def high_bits(key: Any) -> Any:
+    """All of a key that its bucket depends on, or 0 for a missing value."""
+    return max(np.uint32(key >> _HALF), np.uint32(1)) if key & _ONE else np.uint32(0)
 
-    def add(self, keys: Array) -> None:
-        if self._smallest.size == self.KEPT:
-            keys = keys[keys < self._smallest[-1]]
-        if (keys := keys[keys != MISSING]).size:
-            merged = np.sort(np.concatenate([self._smallest, keys]))
-            self._smallest = merged[np.append(True, merged[1:] != merged[:-1])][: self.KEPT].copy()
 
-    def merge(self, other: "DistinctCount") -> None:
-        self.add(other._smallest)
-
-    @property
-    def estimate(self) -> int:
-        if self._smallest.size < self.KEPT:
-            return self._smallest.size
-        return round((self.KEPT - 1) * 2**64 / int(self._smallest[-1]))
+def places_among(known: list[int], keys: Array) -> Array:
+    """Each key's place in a short list, or -1."""
+    listed = np.array([*known, MISSING], np.uint64)
+    order = listed.argsort()
+    places = order.take(listed.searchsorted(keys, sorter=order), mode="clip")
+    return np.where((listed[places] == keys) & (places < len(known)), places, -1)

@@ -1,184 +1,268 @@
 """Learning an encoding in one pass over a table."""
 
+import copy
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from snugfit.data import skipped
 from snugfit.data.dataset import Dataset, as_list
-from snugfit.data.encoding.guessing import Fields, choose_fields
+from snugfit.data.encoding.guessing import Fields, Guesser
 from snugfit.data.encoding.keys import Tokens
-from snugfit.data.encoding.profiles import LEAST_ROWS_TO_FLAG, LevelProfile, Profile, profile_for
+from snugfit.data.encoding.levels import Levels
+from snugfit.data.encoding.profiles import Column, Profile, one_hot
 from snugfit.data.encoding.rows import ReadRows, RowReader
 from snugfit.data.encoding.schema import CellRules, Encoding, Field, Target
 from snugfit.data.encoding.texts import DEFAULT_MISSING
-from snugfit.data.encoding.values import option, refuse_codes
+from snugfit.data.encoding.values import Columns, Reading, option
 from snugfit.data.labels import MAX_DISTINCT, Label, LabelCensus
 from snugfit.data.names import quoted
-from snugfit.data.tables.dialect import Expected
-from snugfit.data.tables.spelling import Spelling
+from snugfit.data.tables.batch import Batch
+from snugfit.data.tables.batches import Batches
+from snugfit.data.tables.header import Expected
 from snugfit.data.tables.table import Table
 from snugfit.errors import InputError
+from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 BUCKETS_PER_LEVEL = 8
 MOST_BUCKETS = 2**22  # over all hashed columns. Fixed: the limit never changes the encoding
-
-
-@dataclass
-class Survey:
-    """All that was learned about a table."""
-
-    fields: Fields
-    rules: CellRules
-    profiles: list[Profile]
-    labels: "LabelProfile"
-    rows: int = 0
-    spelling: Spelling = Spelling()  # noqa: RUF009  # immutable
-    headerless_width: int | None = None
-
-    def merge(self, later: "Survey") -> None:
-        ours, theirs = (list(each.labels.census.counts)[:1] for each in (self, later))
-        for profile, other in zip(self.profiles, later.profiles, strict=True):
-            profile.merge(other, swapped=bool(ours) and ours != theirs)
-        self.labels.merge(later.labels, self.fields.target)
-        self.rows += later.rows
-
-    def encoders(self) -> list[Any]:
-        """Short of buckets, columns get them by the root of their levels, for the fewest clashes.
-
-        Those with the fewest levels come first, and what they cannot use goes to the others.
-        """
-        levels = [profile.hashed_levels for profile in self.profiles]
-        per_level, left = [float(BUCKETS_PER_LEVEL)] * len(levels), float(MOST_BUCKETS)
-        roots = sum(map(math.sqrt, levels))
-        for place in sorted(np.flatnonzero(levels).tolist(), key=levels.__getitem__):
-            root = math.sqrt(levels[place])
-            per_level[place] = min(BUCKETS_PER_LEVEL, left / roots / root)
-            left, roots = left - per_level[place] * levels[place], roots - root
-        return [each.encoder(share) for each, share in zip(self.profiles, per_level, strict=True)]
-
-    def encoding(self) -> Encoding:
-        assert self.fields.target is not None
-        return Encoding(
-            self.fields.features,
-            self.encoders(),
-            self.labels.target(self.fields.target),
-            self.rules,
-            self.spelling.decimal,
-            self.spelling.day_first,
-            self.headerless_width,
-        )
-
-    def warnings(self) -> list[str]:
-        found = []
-        for field, profile in zip(self.fields.features, self.profiles, strict=True):
-            if self.rows < LEAST_ROWS_TO_FLAG or field.parts:
-                continue
-            name, remedy = quoted(field.name), option("--ignore", field.name)
-            if profile.looks_like_id:
-                found.append(f"Column {name} looks like a row id. If it is one, pass {remedy}.")
-            elif profile.gives_away_target and len(self.labels.census.counts) == 2:
-                found.append(
-                    f"Column {name} alone tells every row's class, like a copy of the target. "
-                    f"Unless it is known before the outcome, pass {remedy}."
-                )
-        return found
+LEAST_ROWS_TO_FLAG = 50
+_MOST_FLAGGED = 10
 
 
 class LabelProfile:
     def __init__(self) -> None:
         self.census = LabelCensus()  # of numbers, or of the keys of words
-        self._words = LevelProfile(most_levels=MAX_DISTINCT)
+        self._words = Levels(1, MAX_DISTINCT)
         self._booleans = False
 
-    def add(self, rows: ReadRows, column: str) -> Any:
+    def add(self, labels: Array, batch: Batch, column: Columns | None) -> Array:
         """Returns 0 for the rows that have the first label seen, and 1 for the rest."""
-        labels = rows.labels
-        if isinstance(labels, Tokens):
-            self._booleans = pa.types.is_boolean(rows.batch.cells[column].type)
-            self._words.add(labels, None)
-            if self._words.overflow:
-                raise InputError(f"{rows.batch.place(0)} on: the {_too_many_labels(column)}")
-            labels = labels.keys
-        assert labels is not None
-        self.census.add(labels, rows.batch.place)
-        return (labels != next(iter(self.census.counts))).view(np.uint8)
+        if column and labels.dtype == np.uint64:
+            self._booleans = pa.types.is_boolean(batch.column(column.places[0]).type)
+            tokens = Tokens.of_matrix(labels[np.newaxis], np.zeros(1, int))
+            self._words.add(tokens, partial(column.names, batch))
+            if self._words.overflowed[0]:
+                raise InputError(f"{batch.place(0)} on: the {_too_many_labels(column.fields[0])}")
+        self.census.add(labels, batch.place)
+        return (labels != next(iter(self.census.counts), None)).view(np.uint8)
 
     def merge(self, later: "LabelProfile", field: Field | None) -> None:
         self.census.merge(later.census)
         self._words.merge(later._words, swapped=False)
         self._booleans |= later._booleans
-        if field and self._words.overflow:
-            raise InputError(f"The {_too_many_labels(field.name)}")
+        if field and self._words.overflowed[0]:
+            raise InputError(f"The {_too_many_labels(field)}")
 
     def target(self, field: Field) -> Target:
-        keys, words = self._words.sorted_levels()
-        labels: list[Label] = [word == "true" for word in words] if self._booleans else [*words]
-        return Target(field, keys, labels)
+        tokens, _, names = self._words.by_field()
+        found = one_hot(tokens.keys.tolist(), names.to_pylist())
+        labels: list[Label] = (
+            [x == "true" for x in found.levels] if self._booleans else [*found.levels]
+        )
+        return Target(field, found.keys, labels)
 
     def named_census(self, field: Field) -> LabelCensus:
         target = self.target(field)
         return self.census.renamed(dict(zip(target.keys, target.labels, strict=True)))
 
 
-def _too_many_labels(column: str) -> str:
-    return f"target {quoted(column)} has over {MAX_DISTINCT} distinct labels. Check --target."
+def _too_many_labels(field: Field) -> str:
+    return f"target {quoted(field.name)} has over {MAX_DISTINCT} distinct labels. Check --target."
+
+
+class Survey:
+    """All that was learned about a table's rows."""
+
+    def __init__(self, fields: Fields, data: Dataset) -> None:
+        self.fields, self.rules = fields, rules_for(DEFAULT_MISSING, data, bool(data.keep_case))
+        self._literal, self._skips = literal_words(self.rules, data), data.skip_unlabelled
+        self.profile, self.labels = Profile(len(fields.features)), LabelProfile()
+        self.skipped = Counter[str]()
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.fields.columns, self.rules, True, self._literal, self.fields.guessed)
+
+    def reader(self) -> RowReader:
+        fields = self.fields
+        target = Target(fields.target, [], []) if fields.target else None
+        return RowReader(fields.features, target, fields.weight, self.reading, self._skips)
+
+    def add(self, rows: ReadRows, reader: RowReader, given: Array | None = None) -> Array:
+        """Returns the keys' codes. `given` has all the rows' labels, if the table has none."""
+        size, labels = rows.batch.size, rows.labels
+        if given is not None and len(own := given[self.profile.rows :][:size]) == size:
+            labels = own
+        classes = np.zeros(size, np.uint8)
+        if labels is not None:
+            classes = self.labels.add(labels, rows.batch, reader.target)
+        return self.profile.add(rows, classes)
+
+    def merge(self, later: "Survey") -> None:
+        ours, theirs = (list(each.labels.census.counts)[:1] for each in (self, later))
+        self.profile.merge(later.profile, swapped=bool(ours) and ours != theirs)
+        self.labels.merge(later.labels, self.fields.target)
+        self.skipped += later.skipped
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        return list(self.profile.columns(self.fields.features))
+
+    def encoders(self) -> list[Any]:
+        """Short of buckets, columns get them by the root of their levels, for the fewest clashes.
+
+        Those with the fewest levels come first, and what they cannot use goes to the others.
+        """
+        levels = [column.hashed_levels for column in self.columns]
+        per_level, left = [float(BUCKETS_PER_LEVEL)] * len(levels), float(MOST_BUCKETS)
+        roots = sum(map(math.sqrt, levels))
+        for place in sorted(np.flatnonzero(levels).tolist(), key=levels.__getitem__):
+            root = math.sqrt(levels[place])
+            per_level[place] = min(BUCKETS_PER_LEVEL, left / roots / root)
+            left, roots = left - per_level[place] * levels[place], roots - root
+        return [each.encoder(share) for each, share in zip(self.columns, per_level, strict=True)]
+
+    def encoding(self, table: Table, target: Target | None = None) -> Encoding:
+        """`target` is for labels that are not in the table."""
+        return Encoding(
+            self.fields.features,
+            self.encoders(),
+            target or self.labels.target(self.fields.target),  # type: ignore[arg-type]
+            self.rules,
+            table.decimal,
+            table.day_first,
+            None if table.has_header else table.width,
+            table.dialect,
+            self.fields.weight,
+        )
+
+    def warnings(self) -> list[str]:
+        found = []
+        for field, column in zip(self.fields.features, self.columns, strict=True):
+            is_leak = column.gives_away_target and len(self.labels.census.counts) == 2
+            if (
+                self.profile.rows < LEAST_ROWS_TO_FLAG
+                or field.parts
+                or not (is_leak or column.looks_like_id)
+            ):
+                continue
+            name, remedy = quoted(field.name), option("--ignore", field.name)
+            found.append(
+                f"Column {name} looks like a row id. If it is one, pass {remedy}."
+                if column.looks_like_id
+                else f"Column {name} alone tells every row's class, like a copy of the target. "
+                f"Unless it is known before the outcome, pass {remedy}."
+            )
+        if more := len(found[_MOST_FLAGGED:]):
+            found[_MOST_FLAGGED:] = [
+                f"{more:,} more columns look like ids or copies of the target."
+            ]
+        return found
 
 
 def open_table(data: Dataset) -> Table:
     target = "" if data.target is None else str(data.target).strip()
     position = int(target) if target.isascii() and target.isdigit() else None
-    return Table(data, Expected([target] if target and position is None else [], position))
+    table = Table(data, Expected([target] if target and position is None else [], position))
+    if not table.has_header:
+        table.number_columns(table.width, None)
+    return table
+
+
+def survey(
+    table: Table,
+    data: Dataset,
+    job: Job,
+    keep: Callable[[Survey, ReadRows, Array], None] | None = None,
+    given: Array | None = None,
+) -> Survey:
+    """Read the table once. `keep` is told of each batch and of the codes of its keys."""
+    guesser = Guesser(table, data, rules_for(DEFAULT_MISSING, data, bool(data.keep_case)))
+    found = Survey(guesser.fields(), data)
+    job.progress.stage(f"Reading {table.name}")
+
+    def read(reader: RowReader, batch: Batch) -> ReadRows | Batch | None:
+        return batch if guesser.sampler.has_news(batch) else reader.read(batch)
+
+    with closing(Batches.of(table, guesser.columns, job)) as batches:
+        has_news = True
+        while has_news:
+            with closing(batches.look_ahead()) as ahead:
+                guesser.look_at(ahead)
+            found.fields, has_news = guesser.fields(), False
+            with closing(batches.map(partial(read, reader := found.reader()))) as results:
+                for rows in filter(None, results):
+                    if isinstance(rows, Batch):
+                        has_news = True
+                        break
+                    codes = found.add(rows, reader, given)
+                    if keep:
+                        keep(found, rows, codes)
+        found.skipped = batches.skipped
+    return _checked(found, table)
 
 
 # Yields a function's result for each part of a table, in order.
 ByParts = Callable[[Table, Callable[[Table, Job], Survey]], Iterator[Survey]]
 
 
-def survey(table: Table, data: Dataset, job: Job, by_parts: ByParts | None = None) -> Survey:
-    rules = CellRules(missing_markers(DEFAULT_MISSING, data), bool(data.keep_case))
+def survey_by_parts(table: Table, data: Dataset, job: Job, by_parts: ByParts) -> Survey:
+    """The parts must agree on the columns' kinds, so those are guessed first."""
+    guesser = Guesser(table, data, rules_for(DEFAULT_MISSING, data, bool(data.keep_case)))
     job.progress.stage(f"Surveying {table.name}")
-    if not table.has_header:
-        table.number_columns(table.width, None)
-    work = partial(_profiled, choose_fields(table, data, rules, job), rules, data.skip_unlabelled)
-    parts = by_parts(table, work) if by_parts else iter([work(table, job)])
-    result = next(parts)
-    for later in parts:
-        result.merge(later)
-    if not result.rows:
+    with closing(Batches.of(table, guesser.columns, job)) as batches:
+        has_news = True
+        while has_news:
+            with closing(batches.look_ahead()) as ahead:
+                guesser.look_at(ahead)
+            with closing(batches.map(guesser.sampler.has_news)) as news:
+                has_news = not guesser.sampler.is_done and any(news)
+    found = Survey(guesser.fields(), data)
+    for later in by_parts(table, partial(_of_part, Survey(guesser.fields(), data))):
+        found.merge(later)
+    return _checked(found, table)
+
+
+def _of_part(empty: Survey, table: Table, job: Job) -> Survey:
+    reader = (found := copy.deepcopy(empty)).reader()
+    with (
+        closing(Batches.of(table, found.fields.columns, job)) as batches,
+        closing(batches.map(reader.read)) as results,
+    ):
+        for rows in filter(None, results):
+            found.add(rows, reader)
+        found.skipped = batches.skipped
+    return found
+
+
+def _checked(found: Survey, table: Table) -> Survey:
+    if found.profile.rows:
+        return found
+    if found.skipped[skipped.UNLABELLED]:
         raise InputError(f"{table.name} has no row with a label. Check --target.")
-    result.spelling = Spelling(table.decimal, table.day_first)
-    result.headerless_width = None if table.has_header else table.width
-    return result
+    raise InputError(
+        f"{table.name} has a header and no rows. Check that it is whole, and not filtered away."
+    )
 
 
-def _profiled(
-    fields: Fields, rules: CellRules, skip_unlabelled: bool, table: Table, job: Job
-) -> Survey:
-    result = Survey(fields, rules, list(map(profile_for, fields.features)), LabelProfile())
-
-    def read(rows: ReadRows) -> tuple[ReadRows, list[Any]]:
-        values = list(map(rows.read, fields.features))
-        for field, numbers in zip(fields.features, values, strict=True):
-            if field.kind == "numeric" and field.name in fields.guessed:
-                refuse_codes(field, rows.batch, numbers)
-        return rows, values
-
-    reader = RowReader(rules, fields.target, fields.weight, skip_unlabelled, learning=True)
-    with closing(reader.map(read, table, fields.features, job)) as batches:
-        for rows, values in batches:
-            classes = result.labels.add(rows, fields.target.name) if fields.target else None
-            for profile, read_values in zip(result.profiles, values, strict=True):
-                profile.add(read_values, classes)
-            result.rows += rows.batch.size
-    return result
+def rules_for(missing: list[str], data: Dataset, keep_case: bool) -> CellRules:
+    """`missing`, as the user's options change it."""
+    every = dict.fromkeys([*missing, *_words(data.missing)])
+    return CellRules([x for x in every if not x or x not in _words(data.not_missing)], keep_case)
 
 
-def missing_markers(known: list[str], data: Dataset) -> list[str]:
-    return list(dict.fromkeys([*known, *(each.strip().lower() for each in as_list(data.missing))]))
+def literal_words(rules: CellRules, data: Dataset) -> frozenset[str]:
+    """The words for a missing value that may also be a level, as the user did not name them."""
+    return frozenset(rules.missing) & (frozenset(DEFAULT_MISSING) - {"", *_words(data.missing)})
+
+
+def _words(given: Any) -> list[str]:
+    return [each.strip().lower() for each in as_list(given)]

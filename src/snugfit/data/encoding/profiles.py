@@ -1,266 +1,256 @@
-"""What one pass over a column learns: its encoder, and signs that it should not be used."""
+"""What one pass learns of a table's fields: their encoders, and signs of an id or a leak."""
 
+import functools
+import itertools
 import math
-from abc import ABC, abstractmethod
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.encoding.encoders import Binned, Calendar, Encoder, Hashed, OneHot, Standardised
-from snugfit.data.encoding.keys import MISSING, DistinctCount, KeyIndex, Tokens, scrambled
+from snugfit.data.encoding import texts
+from snugfit.data.encoding.encoders import (
+    Binned,
+    Calendar,
+    Clock,
+    Encoder,
+    Hashed,
+    OneHot,
+    number_keys,
+)
+from snugfit.data.encoding.keys import MISSING, Names, Tokens, is_missing
+from snugfit.data.encoding.levels import Levels
+from snugfit.data.encoding.moments import Moments
+from snugfit.data.encoding.rows import ReadRows
 from snugfit.data.encoding.schema import Field
+from snugfit.data.encoding.sketches import SmallestKeys
 from snugfit.memory.arrays import Array
 
 ONE_HOT_LEVELS = 10_000  # a column with more is hashed
 NAMED_LEVELS = 2000  # of a hashed column, the first seen, which are mostly the frequent ones
 ID_SHARE = 0.9  # of distinct values, allowing for the error of the count
-LEAST_ROWS_TO_FLAG = 50
+_TRUTHS = [("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")]
+_LATEST = np.iinfo(np.int64).max
 
 
-class Profile(ABC):
-    def __init__(self) -> None:
-        self.rows = self.holes = 0
+class Column(NamedTuple):
+    """All that was learned of one field."""
 
-    @abstractmethod
-    def add(self, read: Any, classes: Array | None) -> None:
-        """`classes` is 0 for the rows that have the first label seen, and 1 for the rest."""
+    encoder: Callable[[float], Encoder]  # given the buckets for each level, if it is hashed
+    summary: str
+    holes: int
+    entries: int
+    hashed_levels: int = 0
+    looks_like_id: bool = False
+    gives_away_target: bool = False
 
-    def merge(self, later: Self, *, swapped: bool) -> None:
+
+class Vocabulary:
+    """The levels of some fields, and for those with too many to list, about how many."""
+
+    def __init__(self, fields: int) -> None:
+        self.levels, self.smallest = Levels(fields, ONE_HOT_LEVELS), SmallestKeys(fields)
+
+    def add(self, tokens: Tokens, names: Names, classes: Array | None = None) -> Array:
+        codes = self.levels.add(tokens, names, classes)
+        self._follow_the_overflowed()
+        self.smallest.add(tokens)
+        return codes
+
+    def merge(self, later: "Vocabulary", *, swapped: bool) -> None:
+        self.levels.merge(later.levels, swapped=swapped)
+        self._follow_the_overflowed()
+        self.smallest.add(later.levels.by_field()[0])
+        self.smallest.merge(later.smallest)
+
+    def _follow_the_overflowed(self) -> None:
+        fields = np.flatnonzero(self.levels.overflowed)
+        if (fields := fields[~self.smallest.follows(fields)]).size:
+            self.smallest.follow(fields)
+            keys, owners = self.levels.keys, self.levels.fields
+            for field in fields[:, np.newaxis]:
+                self.smallest.add(Tokens.of_matrix(keys[owners == field][np.newaxis], field))
+
+
+class Profile:
+    def __init__(self, fields: int) -> None:
+        self.rows = 0
+        self.categories, self._words = Vocabulary(fields), Vocabulary(fields)
+        self._numbers = Moments(fields)
+        self._present = np.zeros(fields, int)  # words, or dates
+        self._word_holes = np.zeros(fields, int)
+        self._earliest, self._latest = np.full(fields, _LATEST), np.full(fields, -_LATEST)
+        self._has_hours = np.zeros(fields, bool)
+        self._years: set[tuple[int, int]] = set()  # each with its field
+
+    def add(self, rows: ReadRows, classes: Array) -> Array:
+        """`classes` is 0 for rows with the first label seen, else 1. Returns the keys' codes."""
+        kinds, keys, numbers, dates, words = rows.values
+        self.rows += rows.batch.size
+        self._numbers.add(numbers, kinds.numbers, classes)
+        if dates.size:
+            self._add_dates(dates, kinds.dates)
+        for tokens, names in zip(words, rows.word_names, strict=True):
+            self._words.add(tokens, names)
+            holes = np.diff(np.flatnonzero(tokens.keys == MISSING).searchsorted(tokens.bounds))
+            self._word_holes[tokens.fields] += holes - rows.batch.size  # `rows` is added at the end
+            self._present[tokens.fields] += np.diff(tokens.bounds) - holes
+        codes = self.categories.add(Tokens.of_matrix(keys, kinds.keys), rows.names, classes)
+        return codes.reshape(keys.shape)
+
+    def _add_dates(self, dates: Array, fields: Array) -> None:
+        present, hours = ~np.isnat(dates), dates.view(np.int64)
+        self._present[fields] += present.sum(axis=1)
+        np.minimum.at(self._earliest, fields, hours.min(1, where=present, initial=_LATEST))
+        np.maximum.at(self._latest, fields, hours.max(1, where=present, initial=-_LATEST))
+        self._has_hours[fields] |= (hours % 24).any(axis=1, where=present)
+        pairs = (dates.astype("M8[Y]").view(np.int64) * fields.size)[present] + present.nonzero()[0]
+        years, places = np.divmod(np.unique(pairs), fields.size)
+        self._years.update(zip(fields[places].tolist(), (years + 1970).tolist(), strict=True))
+
+    def merge(self, later: "Profile", *, swapped: bool) -> None:
         """As if its rows had been added here. `swapped`: it saw another label first."""
         self.rows += later.rows
-        self.holes += later.holes
-
-    @abstractmethod
-    def encoder(self, buckets_per_level: float) -> Encoder: ...
-
-    @abstractmethod
-    def summary(self) -> str: ...
-
-    @property
-    def entries(self) -> int:
-        return self.rows
-
-    @property
-    def hashed_levels(self) -> int:
-        return 0
-
-    @property
-    def looks_like_id(self) -> bool:
-        return False
-
-    @property
-    def gives_away_target(self) -> bool:
-        return False
-
-
-def profile_for(field: Field) -> Profile:
-    if field.kind in ("numeric", "bin"):
-        return NumberProfile(binned=field.kind == "bin")
-    return TimeProfile() if field.kind == "date" else LevelProfile(words=field.kind == "text")
-
-
-class NumberProfile(Profile):
-    def __init__(self, *, binned: bool) -> None:
-        super().__init__()
-        self._binned = binned
-        self._mean = self._squares = 0.0  # squared deviations, merged as Chan et al. do
-        self._lows, self._highs = [math.inf] * 2, [-math.inf] * 2  # by class
-        self._whole_numbers: DistinctCount | None = DistinctCount()
-
-    def add(self, numbers: Array, classes: Array | None) -> None:
-        before, present = self.rows - self.holes, ~np.isnan(numbers)
-        self.rows += numbers.size
-        self.holes += numbers.size - int(present.sum())
-        for kind in (0, 1):
-            among = numbers[present if classes is None else present & (classes == kind)]
-            self._lows[kind] = min(self._lows[kind], float(among.min(initial=math.inf)))
-            self._highs[kind] = max(self._highs[kind], float(among.max(initial=-math.inf)))
-        if not (numbers := numbers[present]).size:
-            return
-        mean = float(numbers.mean())
-        self._pool(before, numbers.size, mean, float(((numbers - mean) ** 2).sum()))
-        if self._whole_numbers:
-            self._whole_numbers.add(scrambled(numbers.view(np.uint64)))
-            if (numbers % 1).any() or self._whole_numbers.estimate < self.rows / 2:
-                self._whole_numbers = None
-
-    def merge(self, later: Self, *, swapped: bool) -> None:
-        if count := later.rows - later.holes:
-            self._pool(self.rows - self.holes, count, later._mean, later._squares)
-        super().merge(later, swapped=swapped)
-        order = -1 if swapped else 1
-        self._lows = list(map(min, self._lows, later._lows[::order]))
-        self._highs = list(map(max, self._highs, later._highs[::order]))
-        if self._whole_numbers and later._whole_numbers:
-            self._whole_numbers.merge(later._whole_numbers)
-        else:
-            self._whole_numbers = None
-
-    def _pool(self, before: int, count: int, mean: float, squares: float) -> None:
-        share = count / (before + count)
-        self._squares += squares + (mean - self._mean) ** 2 * before * share
-        self._mean += (mean - self._mean) * share
-
-    def encoder(self, buckets_per_level: float) -> Encoder:
-        if self._binned:
-            return Binned()
-        low, high = min(self._lows), max(self._highs)
-        if not low < high:
-            return Standardised(low if low == high else 0.0, 1.0)
-        return Standardised(self._mean, math.sqrt(self._squares / (self.rows - self.holes)) or 1.0)
-
-    def summary(self) -> str:
-        if self.rows == self.holes:
-            return "empty"
-        return f"{min(self._lows):.6g} to {max(self._highs):.6g}, mean {self._mean:.6g}"
-
-    @property
-    def looks_like_id(self) -> bool:
-        distinct = self._whole_numbers.estimate if self._whole_numbers else 0
-        # Among few rows, prices and times are all distinct too, but they are not packed closely.
-        packed = max(self._highs) - min(self._lows) < 10 * self.rows or self.rows > 100_000
-        return distinct >= ID_SHARE * self.rows and packed
-
-    @property
-    def gives_away_target(self) -> bool:
-        both_classes = all(map(math.isfinite, self._lows)) and self.holes < self.rows / 2
-        return both_classes and max(self._lows) > min(self._highs)
-
-
-class TimeProfile(Profile):
-    def __init__(self) -> None:
-        super().__init__()
-        self._range: list[np.datetime64] = []
-        self._has_hours = False
-
-    def add(self, times: Array, classes: Array | None) -> None:
-        present = times[~np.isnat(times)]
-        self.rows += times.size
-        self.holes += times.size - present.size
-        if present.size:
-            ends = [*self._range, present.min(), present.max()]
-            self._range = [min(ends), max(ends)]
-            self._has_hours |= bool((present.astype(np.int64) % 24).any())
-
-    def merge(self, later: Self, *, swapped: bool) -> None:
-        super().merge(later, swapped=swapped)
-        if ends := self._range + later._range:
-            self._range = [min(ends), max(ends)]
+        self.categories.merge(later.categories, swapped=swapped)
+        self._words.merge(later._words, swapped=swapped)
+        self._numbers.merge(later._numbers, swapped=swapped)
+        self._present += later._present
+        self._word_holes += later._word_holes
+        self._earliest = np.minimum(self._earliest, later._earliest)
+        self._latest = np.maximum(self._latest, later._latest)
         self._has_hours |= later._has_hours
+        self._years |= later._years
 
-    def encoder(self, buckets_per_level: float) -> Encoder:
-        first, last = [int(end.astype("M8[Y]").astype(int)) + 1970 for end in self._range] or (
-            0,
-            -1,
+    def columns(self, fields: list[Field]) -> Iterator[Column]:
+        categories, words = _lists(self.categories), _lists(self._words)
+        years: dict[int, list[int]] = {}
+        for number, year in sorted(self._years):
+            years.setdefault(number, []).append(year)
+        for number, field in enumerate(fields):
+            if field.kind == "numeric":
+                yield self._of_numbers(number)
+            elif field.kind == "date":
+                yield self._of_dates(number, years.get(number, []))
+            elif field.kind == "text":
+                yield self._of_words(number, words(number))
+            else:
+                yield self._of_categories(number, categories(number), field.kind)
+
+    def _of_numbers(self, field: int) -> Column:
+        own, rows = self._numbers.of(field), self.rows
+        summary = f"{own.low:.6g} to {own.high:.6g}, mean {own.mean:.6g}" if own.count else "empty"
+        span, least = own.high - own.low + 1, ID_SHARE * rows
+        # Among few rows, prices and times are all distinct too, but they are not packed closely.
+        is_packed = least <= span and (span < 10 * rows or rows > 100_000)
+        is_id = (
+            own.is_whole
+            and own.count >= least
+            and (own.rises or (is_packed and self._numbers.whole_numbers.estimate(field) >= least))
         )
-        return Calendar(first, last - first + 1, self._has_hours)
-
-    def summary(self) -> str:
-        return " to ".join(str(end.astype("M8[D]")) for end in self._range) or "empty"
-
-    @property
-    def entries(self) -> int:
-        return self.holes + (self.rows - self.holes) * (4 + self._has_hours)
-
-
-class LevelProfile(Profile):
-    def __init__(self, *, words: bool = False, most_levels: int = ONE_HOT_LEVELS) -> None:
-        super().__init__()
-        self._words, self._most_levels = words, most_levels
-        self._entries = 0
-        self.keys = np.empty(0, np.uint64)
-        self.levels: list[str] = []
-        self._index = KeyIndex(self.keys)
-        self._classes_seen = np.zeros((most_levels + 1, 2), bool)  # the last is for holes
-        self.overflow: DistinctCount | None = None  # once there are too many levels to list
-
-    def add(self, tokens: Tokens, classes: Array | None) -> None:
-        keys = tokens.keys
-        self.rows += keys.size if tokens.rows is None else int(tokens.rows.max(initial=-1)) + 1
-        self.holes += keys.size - int(np.count_nonzero(keys))
-        self._entries += keys.size
-        places = self._placed(tokens)
-        if places is not None and classes is not None and not self._words:
-            self._classes_seen[places, classes] = True
-
-    def merge(self, later: Self, *, swapped: bool) -> None:
-        super().merge(later, swapped=swapped)
-        self._entries += later._entries
-        places = self._placed(Tokens(later.keys, later.levels.__getitem__))
-        if later.overflow:
-            if not self.overflow:
-                self._overflow(Tokens(later.keys, str), np.empty(0, np.int64))
-            assert self.overflow is not None
-            self.overflow.merge(later.overflow)
-        elif places is not None:
-            seen = later._classes_seen[[*range(places.size), -1], :: -1 if swapped else 1]
-            self._classes_seen[[*places.tolist(), -1]] |= seen
-
-    def _placed(self, tokens: Tokens) -> Array | None:
-        """Their places among the levels, which grow to hold them. None once there are too many."""
-        keys = tokens.keys
-        if self.overflow:
-            self.overflow.add(keys)
-            return None
-        places = self._index.places(keys)
-        if (unknown := np.flatnonzero((places < 0) & (keys != MISSING))).size:
-            firsts = np.sort(unknown[np.unique(keys[unknown], return_index=True)[1]])
-            if self.keys.size + firsts.size > self._most_levels:
-                self._overflow(tokens, firsts)
-                return None
-            self._list(tokens, firsts)
-            self._index = KeyIndex(self.keys)
-            places = self._index.places(keys)
-        return places
-
-    def _list(self, tokens: Tokens, firsts: Array) -> None:
-        self.keys = np.append(self.keys, tokens.keys[firsts])
-        self.levels += [tokens.name(first)[:200] for first in firsts.tolist()]
-
-    def _overflow(self, tokens: Tokens, firsts: Array) -> None:
-        self.overflow = DistinctCount()
-        self.overflow.add(np.append(self.keys, tokens.keys))
-        self._list(tokens, firsts[: max(0, NAMED_LEVELS - self.keys.size)])
-        self.keys, self.levels = self.keys[:NAMED_LEVELS].copy(), self.levels[:NAMED_LEVELS]
-        self._index = KeyIndex(self.keys[:0])
-
-    def sorted_levels(self) -> tuple[list[int], list[str]]:
-        """In an order that does not depend on the order of the rows."""
-        order = sorted(
-            range(len(self.levels)), key=lambda k: (self.levels[k].lower(), self.levels[k])
+        gives_away = own.parts_classes and own.count > rows / 2
+        return Column(
+            lambda _: own.encoder(), summary, rows - own.count, rows, 0, is_id, gives_away
         )
-        return self.keys[order].tolist(), [self.levels[k] for k in order]
 
-    def encoder(self, buckets_per_level: float) -> Encoder:
-        if not self.hashed_levels:
-            return OneHot(*self.sorted_levels())
-        buckets = math.ceil(buckets_per_level * self.hashed_levels)
-        return Hashed(buckets, self.keys.tolist(), self.levels, self._words)
+    def _of_dates(self, field: int, years: list[int]) -> Column:
+        present, has_hours = int(self._present[field]), bool(self._has_hours[field])
+        ends = np.array([self._earliest[field], self._latest[field]]).view("M8[h]")[
+            : 2 * bool(years)
+        ]
+        first, last = (years[0], years[-1]) if years else (0, -1)
+        return Column(
+            lambda _: Calendar(first, last - first + 1, has_hours, years),
+            " to ".join(map(str, ends.astype("M8[D]"))) or "empty",
+            self.rows - present,
+            self.rows + present * (3 + has_hours),
+        )
 
-    def summary(self) -> str:
-        count = f"{'about ' * bool(self.overflow)}{self._distinct:,}"
-        what = "words" if self._words else "levels"
-        return f"{count} {what}, {'hashed' if self.hashed_levels else 'one-hot'}"
-
-    @property
-    def _distinct(self) -> int:
-        return self.overflow.estimate if self.overflow else self.keys.size
-
-    @property
-    def entries(self) -> int:
-        return self._entries
-
-    @property
-    def hashed_levels(self) -> int:
+    def _of_words(self, field: int, own: "_List") -> Column:
+        holes = self.rows + int(self._word_holes[field])
         # A small vocabulary gets as many buckets as a larger one, so that its words rarely meet.
-        return max(self._distinct, ONE_HOT_LEVELS) if self.overflow or self._words else 0
+        levels, entries = max(own.distinct, ONE_HOT_LEVELS), holes + int(self._present[field])
+        summary = f"{own.count} words, hashed"
+        return Column(partial(own.hashed, levels, True), summary, holes, entries, levels)
+
+    def _of_categories(self, field: int, own: "_List", kind: str) -> Column:
+        rows, is_id = self.rows, kind == "categorical" and own.distinct >= ID_SHARE * self.rows
+        # Beside true nulls, a word such as "None" is a level. Without them, it stands for one.
+        has_nulls = not (own.overflowed or own.keys.all())
+        is_hole = own.keys == MISSING if has_nulls else is_missing(own.keys)
+        holes = int(own.rows[is_hole].sum() + self.categories.levels.late_holes[field])
+        if own.overflowed:
+            levels, summary = max(own.distinct, ONE_HOT_LEVELS), f"{own.count} levels, hashed"
+            return Column(partial(own.hashed, levels, False), summary, holes, rows, levels, is_id)
+        first, other = own.rows.T
+        gives_away = own.distinct <= rows / 10 and not np.minimum(first, other).any()
+        gives_away = gives_away and first.any() and other.any()
+        keys = own.keys[~is_hole]
+        encoder: Encoder = Clock()
+        summary = f"{keys.size} hours"
+        if kind == "bin":
+            encoder = Binned(
+                np.flatnonzero(
+                    np.isin(np.array(number_keys(Binned.HOLE), np.uint64), keys)
+                ).tolist()
+            )
+            summary = f"{keys.size} bins"
+        elif kind != "time":
+            encoder = one_hot(
+                keys.tolist(), list(itertools.compress(own.names.to_pylist(), ~is_hole))
+            )
+            encoder.synonyms = _synonyms(encoder.levels) if kind == "categorical" else []
+            summary = f"{keys.size:,} levels, one-hot"
+        return Column(lambda _: encoder, summary, holes, rows, 0, is_id, bool(gives_away))
+
+
+class _List(NamedTuple):
+    """One field's levels, in the order that they were seen."""
+
+    keys: Array
+    names: Any
+    rows: Array  # of each class
+    distinct: int
+    overflowed: bool
 
     @property
-    def looks_like_id(self) -> bool:
-        return not self._words and self._distinct >= ID_SHARE * self.rows
+    def count(self) -> str:  # type: ignore[override]
+        return f"{'about ' * self.overflowed}{self.distinct:,}"
 
-    @property
-    def gives_away_target(self) -> bool:
-        seen = self._classes_seen
-        pure = seen.any(axis=0).all() and not seen.all(axis=1).any()
-        return bool(pure and not self.overflow and self.keys.size <= self.rows / 10)
+    def hashed(self, levels: int, words: bool, buckets_per_level: float) -> Hashed:
+        named = np.flatnonzero(~is_missing(self.keys))[: NAMED_LEVELS if self.overflowed else None]
+        buckets = math.ceil(buckets_per_level * levels)
+        return Hashed(buckets, self.keys[named].tolist(), self.names.take(named).to_pylist(), words)
+
+
+def _lists(vocabulary: Vocabulary) -> Callable[[int], _List]:
+    levels = vocabulary.levels
+    (keys, _, bounds, _), codes, names = levels.by_field()
+    rows, overflowed = levels.rows[codes], levels.overflowed.tolist()
+
+    def of(field: int) -> _List:
+        own, is_over = slice(*bounds[field : field + 2].tolist()), overflowed[field]
+        distinct = vocabulary.smallest.estimate(field) if is_over else int(levels.counts[field])
+        return _List(keys[own], names[own], rows[own], distinct, is_over)
+
+    return of
+
+
+def one_hot(keys: list[int], levels: list[str]) -> OneHot:
+    """In an order that does not depend on the order of the rows."""
+    order = sorted(range(len(levels)), key=lambda k: (levels[k].lower(), levels[k]))
+    return OneHot([keys[k] for k in order], [levels[k] for k in order])
+
+
+def _synonyms(levels: list[str]) -> list[list[int]]:
+    """A column of true and false may be served as 1 and 0, or as yes and no."""
+    sides = [next((x for x in _TRUTHS if level.lower() in x), None) for level in levels[:3]]
+    if not all(sides) or len(set(sides)) < len(levels):
+        return []
+    return [[key, place] for place, side in enumerate(sides) for key in _spellings(side)]
+
+
+@functools.cache
+def _spellings(words: tuple[str, ...]) -> list[int]:
+    cased = {spelled for word in words for spelled in (word, word.title(), word.upper())}
+    return texts.keys_of(sorted(cased), keep_case=True).tolist()

@@ -1,73 +1,83 @@
-"""A table's batches as what a fit needs of each row: its fields, its label and its weight."""
+"""A batch as what a fit needs of each row: its fields, its label and its weight."""
 
-from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.encoding.keys import MISSING, Tokens
-from snugfit.data.encoding.schema import CellRules, Field
-from snugfit.data.encoding.values import FieldReader, cell_error
-from snugfit.data.tables.table import Batch, Table
+from snugfit.data import skipped
+from snugfit.data.encoding.keys import Names, is_missing
+from snugfit.data.encoding.schema import CellRules, Field, Target
+from snugfit.data.encoding.values import Columns, FieldReader, Reading, Values, option
+from snugfit.data.tables.batch import Batch
 from snugfit.memory.arrays import Array
-from snugfit.runtime.job import Job
-from snugfit.runtime.threads import Result
 
 
 class ReadRows(NamedTuple):
     batch: Batch
-    labels: Array | Tokens | None
+    values: Values
+    labels: Array | None  # numbers, or the keys of words
     weights: Array | None
-    read: Callable[[Field], Any]
+    names: Names
+    word_names: list[Names]
 
 
-class RowReader(NamedTuple):
-    rules: CellRules
-    target: Field | None
-    weight: Field | None
-    skip_unlabelled: bool
-    learning: bool
+class RowReader:
+    def __init__(
+        self,
+        fields: list[Field],
+        target: Target | None,
+        weight: Field | None,
+        reading: Reading,
+        skip_unlabelled: bool,
+    ) -> None:
+        self._fields, self._skips = FieldReader(fields, reading), skip_unlabelled
+        plain = reading._replace(literal=frozenset(), guessed=frozenset())
+        self._weight = Columns([weight], plain) if weight else None
+        self.target = None
+        if target:
+            rules = label_rules(reading.rules, target)
+            self.target = Columns([target.field], plain._replace(rules=rules, labels=True))
 
-    def map(
-        self, work: Callable[[ReadRows], Result], table: Table, fields: list[Field], job: Job
-    ) -> Generator[Result]:
-        """Yield `work` of each batch that has rows, in order."""
-        reader = FieldReader(self.rules, learning=self.learning)
-        # "None" is a common name for a class, and "Yes" and "yes" are always one.
-        label_rules = CellRules([m for m in self.rules.missing if m != "none"], keep_case=False)
-        label_reader = FieldReader(label_rules, learning=self.learning, labels=True)
-
-        def run(batch: Batch) -> Result | None:
-            batch, labels = self._labelled(batch, label_reader)
-            if not batch.size:
+    def read(self, batch: Batch) -> ReadRows | None:
+        """None if no row is left. Those that are left out are counted in `batch`."""
+        labels, holes = self._labels(batch)
+        if holes.any():
+            batch.skipped += Counter({skipped.UNLABELLED: int(holes.sum())})
+            if not (batch := batch.only(~holes)).size:
                 return None
-            weights = self._weights(batch, reader)
-            return work(ReadRows(batch, labels, weights, lambda field: reader.read(field, batch)))
+            labels = None if labels is None else labels[~holes]
+        weights = self._weights(batch)
+        values, names, word_names = self._fields.read(batch)
+        return ReadRows(batch, values, labels, weights, names, word_names)
 
-        if any(field.kind == "text" for field in fields):
-            table.expect_words()
-        used = [*fields, *filter(None, [self.target, self.weight])]
-        columns = dict.fromkeys(name for field in used for name in field.columns)
-        return table.map(run, list(columns), job)
-
-    def _labelled(self, batch: Batch, reader: FieldReader) -> tuple[Batch, Array | Tokens | None]:
+    def _labels(self, batch: Batch) -> tuple[Array | None, Array]:
         if not self.target:
-            return batch, None
-        labels = reader.read(self.target, batch)
-        holes = labels.keys == MISSING if isinstance(labels, Tokens) else np.isnan(labels)
-        if not holes.any():
-            return batch, labels
-        if not self.skip_unlabelled:
+            return None, np.zeros(0, bool)
+        if self.target.fields[0].kind == "numeric":
+            holes = np.isnan(labels := self.target.numbers(batch)[0])
+        else:
+            holes = is_missing(labels := self.target.keys(batch)[0])
+        if holes.any() and not self._skips:
             complaint = "so the row has no label. Pass --skip-unlabelled to leave such rows out"
-            raise cell_error(batch, self.target.name, int(holes.argmax()), complaint)
-        batch = batch.only(~holes)
-        return batch, reader.read(self.target, batch) if batch.size else None
+            text = batch.text_at(self.target.places[0], row := int(holes.argmax()))
+            if text and labels.dtype == np.uint64:
+                complaint += f", or {option('--not-missing', text)} if that is a class"
+            raise self.target.error(batch, 0, row, complaint)
+        return labels, holes
 
-    def _weights(self, batch: Batch, reader: FieldReader) -> Array | None:
-        if not self.weight:
+    def _weights(self, batch: Batch) -> Array | None:
+        if not self._weight:
             return None
-        weights = reader.read(self.weight, batch)
+        weights = self._weight.numbers(batch)[0]
         if not (weights >= 0).all():
             complaint = "which is no weight. Give every row a number of 0 or more"
-            raise cell_error(batch, self.weight.name, int((weights >= 0).argmin()), complaint)
+            raise self._weight.error(batch, 0, int((weights >= 0).argmin()), complaint)
         return weights
+
+
+def label_rules(rules: CellRules, target: Target) -> CellRules:
+    """ "None" is a common name for a class. "Yes" and "yes" are one, unless a model has both."""
+    classes = {str(label).lower() for label in target.labels}
+    missing = [each for each in rules.missing if not each or each not in {"none", *classes}]
+    return CellRules(missing, keep_case=len(classes) < len(target.labels))

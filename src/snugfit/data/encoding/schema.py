@@ -5,9 +5,11 @@ import dataclasses
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from snugfit.data.encoding.encoders import ENCODERS, Encoder, Standardised
+import numpy as np
+
+from snugfit.data.encoding.encoders import ENCODERS, Binned, Encoder, Standardised
 from snugfit.data.labels import Label
 from snugfit.memory.arrays import Array
 
@@ -20,13 +22,16 @@ class Field:
     """A column, or a cross of several, and how its cells are read."""
 
     name: str
-    kind: str  # numeric, bin, date, categorical, text or cross
-    unit: str = ""  # that follows or precedes every number; for times, the zone of their clock
+    kind: str  # numeric, bin, date, time, categorical, text or cross
+    unit: str = ""  # that follows or precedes every number; for dates, the zone of their clock
     parts: list["Field"] = dataclasses.field(default_factory=list)
 
     @property
     def columns(self) -> list[str]:
         return [part.name for part in self.parts] or [self.name]
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"parts": [part.to_json() for part in self.parts]}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Field":
@@ -50,15 +55,26 @@ class Target:
     labels: list[Label]
 
 
+class SavedDialect(NamedTuple):
+    """How the training data's text was written. New text is tried that way too."""
+
+    separator: str | None = None
+    encoding: str = "utf-8"
+    quotes: bool | None = None
+
+
 @dataclass
 class Encoding:
     fields: list[Field]
     encoders: list[Encoder]
     target: Target
     rules: CellRules
-    decimal: str | None  # these two are for a new file that does not show its own spelling
+    # These two are for a new file that does not show its own spelling.
+    decimal: str | None = dataclasses.field(compare=False)
     day_first: bool | None
     headerless_width: int | None
+    dialect: SavedDialect = dataclasses.field(default=SavedDialect(), compare=False)
+    weight: Field | None = dataclasses.field(default=None, compare=False)
 
     @functools.cached_property
     def starts(self) -> list[int]:
@@ -95,6 +111,18 @@ class Encoding:
             coef[:, feature] *= encoder.scale
         return coef, intercept
 
+    def among_all_bins(self) -> Array:
+        """Marks its features among those that it would have with a feature for every bin."""
+        every_bin = np.arange(Binned.HOLE + 1)
+        return np.concatenate(
+            [
+                np.isin(every_bin, [*x.seen, x.HOLE])
+                if isinstance(x, Binned)
+                else np.ones(x.width, bool)
+                for x in self.encoders
+            ]
+        )
+
     def scales(self) -> dict[int, float]:
         """What each standardised feature was divided by."""
         return {feature: encoder.scale for feature, encoder in self._standardised()}
@@ -105,9 +133,13 @@ class Encoding:
 
     def to_json(self) -> dict[str, Any]:
         names = {encoder: name for name, encoder in ENCODERS.items()}
-        saved = dataclasses.asdict(dataclasses.replace(self, encoders=[]))
-        saved["encoders"] = [[names[type(each)], _parameters(each)] for each in self.encoders]
-        return saved
+        return _parameters(self) | {
+            "fields": [field.to_json() for field in self.fields],
+            "encoders": [[names[type(each)], _parameters(each)] for each in self.encoders],
+            "target": dataclasses.asdict(self.target),
+            "rules": dataclasses.asdict(self.rules),
+            "weight": self.weight and self.weight.to_json(),
+        }
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Encoding":
@@ -120,8 +152,10 @@ class Encoding:
             saved["decimal"],
             saved["day_first"],
             saved["headerless_width"],
+            SavedDialect(*saved.get("dialect", ())),
+            Field.from_json(saved["weight"]) if saved.get("weight") else None,
         )
 
 
-def _parameters(encoder: Any) -> dict[str, Any]:
-    return {field.name: getattr(encoder, field.name) for field in dataclasses.fields(encoder)}
+def _parameters(instance: Any) -> dict[str, Any]:
+    return {name: getattr(instance, name) for name in instance.__dataclass_fields__}

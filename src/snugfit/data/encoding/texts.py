@@ -7,121 +7,104 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from snugfit.data.encoding.keys import MISSING, Tokens, hash_texts, hash_words
+from snugfit.data.encoding.keys import MISSING, NOT_ASCII, hash_texts, hash_words, is_missing
 from snugfit.data.encoding.schema import CellRules
-from snugfit.data.tables.part import Cells
+from snugfit.data.tables.cells import Cells, Texts, as_strings, as_texts, bytes_in
 from snugfit.memory.arrays import Array
 
 DEFAULT_MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n"]
 
-
-def buffers(texts: Any) -> tuple[Array, Array]:
-    """The offsets and the bytes of a string array."""
-    _, offsets, data = texts.buffers()
-    views = (
-        np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset),
-        np.frombuffer(data or b"", np.uint8),
-    )
-    for view in views:
-        view.flags.writeable = False  # always, so that each kernel has one signature
-    return views
+_AS_IT_IS = np.arange(256, dtype=np.uint64)
+_ASCII = np.where(_AS_IT_IS < 128, _AS_IT_IS, np.uint64(256))
+_LOWER_ASCII = np.append(np.frombuffer(bytes(range(128)).lower(), np.uint8), _ASCII[128:])
+_NO_MARKERS = np.empty((2, 0), np.uint64), 0
 
 
-def _bytes_of(texts: Any) -> Array:
-    offsets, data = buffers(texts)
-    return data[offsets[0] : offsets[-1]]
-
-
-def holds(texts: Any, character: str) -> bool:
-    return bool((_bytes_of(texts) == ord(character)).any())
-
-
-def as_strings(cells: Cells) -> Any:
-    if pa.types.is_dictionary(cells.type) and pa.types.is_string_view(cells.type.value_type):
-        return cells.dictionary.cast(pa.string()).take(cells.indices)  # Arrow has no such cast
-    return cells if cells.type == pa.string() else cells.cast(pa.string())
+def _is_ascii(strings: Any) -> bool:
+    return bool(bytes_in(as_texts(strings)).max(initial=0) < 128)
 
 
 def trimmed(cells: Cells) -> Any:
     """Strings without padding or nulls, in one Unicode form."""
     texts = as_strings(cells)
     texts = texts.fill_null("") if texts.null_count else texts
-    if buffers(texts)[0][0]:  # a slice, on which Arrow's ascii_lower can return broken offsets
-        texts = pa.concat_arrays([texts])
-    data = _bytes_of(texts)
-    if data.max(initial=0) >= 128:
+    if not _is_ascii(texts):
         return pc.utf8_trim_whitespace(pc.utf8_normalize(texts, "NFKC"))
-    return pc.ascii_trim_whitespace(texts) if data.min(initial=255) <= ord(" ") else texts
+    is_padded = bytes_in(as_texts(texts)).min(initial=255) <= ord(" ")
+    return pc.ascii_trim_whitespace(texts) if is_padded else texts
 
 
-def _lowered(texts: Any) -> Any:
-    is_ascii = _bytes_of(texts).max(initial=0) < 128
-    return pc.ascii_lower(texts) if is_ascii else pc.utf8_lower(texts)
+def _hashed(texts: Texts, folding: Array, markers: tuple[Array, int]) -> Array:
+    hash_texts(texts.arrays, folding, *markers, keys := np.empty(len(texts), np.uint64))
+    return keys
 
 
-def _keys(texts: Any, missing: Array, longest_missing: int) -> Array:
-    keys = np.empty(len(texts), np.uint64)
-    hash_texts(*buffers(texts), missing, longest_missing, keys)
+def _keys(texts: Texts, markers: tuple[Array, int], *, lower: bool = True) -> Array:
+    keys = _hashed(texts, _LOWER_ASCII if lower else _ASCII, markers)
+    if (others := np.flatnonzero(keys == NOT_ASCII)).size:
+        coded = as_strings(texts.take(others)).dictionary_encode()
+        normal = trimmed(coded.dictionary)
+        normal = as_texts(pc.utf8_lower(normal) if lower else normal)
+        keys[others] = _hashed(normal, _AS_IT_IS, markers)[coded.indices.to_numpy()]
     return keys
 
 
 @functools.lru_cache(maxsize=8)
-def _markers(missing: tuple[str, ...]) -> tuple[Array, int]:
-    texts = _without_point_zero(_lowered(trimmed(pa.array(missing, pa.string()))))
-    return _keys(texts, np.empty(0, np.uint64), -1), max(len(each.encode()) for each in missing)
+def _markers(missing: tuple[str, ...], literal: frozenset[str]) -> tuple[Array, int]:
+    keys = keys_of(list(missing))
+    kept = np.array([each in literal for each in missing], bool)
+    longest = max(len(each.encode()) for each in trimmed(pa.array(missing)).to_pylist())
+    return np.array([keys, kept * (keys - np.uint64(1))]), longest
 
 
-def _without_point_zero(texts: Any) -> Any:
-    """A column of whole numbers with holes is often saved as 3.0, and elsewhere as 3."""
-    if holds(texts, ".") and pc.any(pc.ends_with(texts, "0")).as_py():
-        return pc.replace_substring_regex(texts, r"^(-?[0-9]+)\.0+$", r"\1")
-    return texts
+def keys_of(words: list[str], *, keep_case: bool = False) -> Array:
+    return _keys(as_texts(pa.array(words, pa.string())), _NO_MARKERS, lower=not keep_case)
 
 
-def _folded_keys(texts: Any, rules: CellRules) -> Array:
-    return _keys(_without_point_zero(_lowered(texts)), *_markers(tuple(rules.missing)))
+def categories(cells: Cells, rules: CellRules, literal: frozenset[str] = frozenset()) -> Array:
+    """Their keys. Of the words for a missing value, the `literal` ones keep a key of their own."""
+    if pa.types.is_dictionary(cells.type) and len(cells.dictionary) <= len(cells):
+        entries = _of_texts(as_texts(cells.dictionary), rules, literal)
+        codes = cells.indices.fill_null(entries.size) if cells.null_count else cells.indices
+        return np.append(entries, np.uint64(MISSING)).take(codes.to_numpy())
+    return _of_texts(as_texts(as_levels(cells)), rules, literal)
 
 
-def with_nulls(cells: Cells, rules: CellRules) -> Any:
-    """Trimmed strings, with null for each spelling of a missing value."""
-    texts = trimmed(cells)
-    holes = _keys(_lowered(texts), *_markers(tuple(rules.missing))) == MISSING
-    return pc.if_else(holes, None, texts) if holes.any() else texts
-
-
-def categories(cells: Cells, rules: CellRules) -> Tokens:
-    if pa.types.is_floating(cells.type):
-        cells = _whole_as_integers(cells)
-    texts = trimmed(cells)
-    keys = _folded_keys(texts, rules)
+def _of_texts(texts: Texts, rules: CellRules, literal: frozenset[str]) -> Array:
+    keys = _keys(texts, _markers(tuple(rules.missing), literal))
     if rules.keep_case:
-        exact = _keys(_without_point_zero(texts), np.empty(0, np.uint64), -1)
-        keys = np.where(keys == MISSING, keys, exact)
-    return Tokens(keys, lambda row: texts[row].as_py())
+        return np.where(is_missing(keys), keys, _keys(texts, _NO_MARKERS, lower=False))
+    return keys
 
 
-def _whole_as_integers(floats: Cells) -> Cells:
+def as_levels(cells: Cells) -> Cells:
     """As text, Arrow would write the id 12345678901 as 1.2345678901e+10."""
-    numbers = floats.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    if not pa.types.is_floating(cells.type):
+        return cells
+    numbers = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
     whole = (np.abs(numbers) < 2**63) & (numbers == np.rint(numbers))
     integers = pa.array(np.where(whole, numbers, 0).astype(np.int64))
-    return pc.if_else(whole, integers.cast(pa.string()), floats.cast(pa.string()))
+    others = pc.if_else(np.isnan(numbers), None, cells.cast(pa.string()))
+    return pc.if_else(whole, integers.cast(pa.string()), others)
 
 
-def words(cells: Cells, rules: CellRules) -> Tokens:
-    """Words in lower case. A row without text gets the one key MISSING."""
-    texts = _lowered(with_nulls(cells, rules).fill_null(""))
-    if _bytes_of(texts).max(initial=0) >= 128:  # the kernel takes all such bytes for letters
-        texts = pc.replace_substring_regex(texts, r"[\pP\pZ]", " ")
-    offsets, data = buffers(texts)
-    most = (int(offsets[-1] - offsets[0]) + len(texts)) // 2 + len(texts)
-    keys, rows, spans = (
-        np.empty(most, np.uint64),
-        np.empty(most, np.int32),
-        np.empty((most, 2), np.int32),
-    )
-    count = hash_words(offsets, data, keys, rows, spans)
-    holes = np.flatnonzero(np.diff(offsets) == 0)
-    end = count + holes.size
-    keys[count:end], rows[count:end] = MISSING, holes
-    return Tokens(keys[:end], lambda k: data[slice(*spans[k])].tobytes().decode(), rows[:end])
+def present(cells: Cells, rules: CellRules) -> tuple[Array, Any]:
+    """The places of the cells that are not missing, and those as trimmed strings."""
+    texts = as_texts(cells)
+    places = np.flatnonzero(_keys(texts, _markers(tuple(rules.missing), frozenset())))
+    return places, trimmed(texts if places.size == len(texts) else texts.take(places))
+
+
+def words(cells: Cells, rules: CellRules) -> tuple[Array, Array, Texts]:
+    """The key, the cell and the text of each word, in lower case. A hole has the key MISSING."""
+    places, strings = present(cells, rules)
+    if _is_ascii(strings):
+        strings = pc.ascii_lower(strings)
+    else:  # the kernel takes all such bytes for letters
+        strings = pc.replace_substring_regex(pc.utf8_lower(strings), r"[\pP\pZ]", " ")
+    found, (starts, ends) = as_texts(strings), np.zeros((2, len(cells)), np.uint32)
+    starts[places], ends[places] = found.starts, found.ends
+    texts = Texts(found.data, starts, ends).arrays
+    count = hash_words(texts, np.empty(0, np.uint64), np.empty((3, 0), np.uint32))
+    hash_words(texts, keys := np.empty(count, np.uint64), spans := np.empty((3, count), np.uint32))
+    return keys, spans[0], Texts(found.data, spans[1], spans[2])

@@ -1,49 +1,162 @@
-"""Reading a field of a batch: numbers, times or keys. A cell that does not fit is refused.
+"""Reading the fields of a batch, kind by kind: keys, numbers, dates and words."""
 
-Arrow converts the plain spellings. Anything else is parsed in Python, each distinct text once.
-"""
-
-import re
 import shlex
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from snugfit.data.encoding import texts
+from snugfit.data.encoding import quantities, texts
 from snugfit.data.encoding.encoders import Binned
-from snugfit.data.encoding.keys import MISSING, Tokens, combined, scrambled
+from snugfit.data.encoding.keys import MISSING, Names, Tokens, combined, scrambled
 from snugfit.data.encoding.schema import CellRules, Field
 from snugfit.data.names import printable, quoted
-from snugfit.data.tables.dates import parse_date
-from snugfit.data.tables.numbers import BARE_AMONG_PERCENTAGES, parse_number, quantity
+from snugfit.data.tables.batch import Batch
+from snugfit.data.tables.cells import Cells, as_strings
+from snugfit.data.tables.dates import HOURS
 from snugfit.data.tables.spelling import AmbiguousCellError, CellError
-from snugfit.data.tables.table import Batch
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 
-CODE = re.compile(r"0[0-9]+|[0-9]{16,}|\+[0-9]{10,}")  # digits that stand for no quantity
-LARGEST_NUMBER = 1e150  # its square must stay finite
-_HOURS = np.dtype("M8[h]")
+_KEYED = ("categorical", "bin", "time", "cross")
 
 
-def is_number_type(kind: Any) -> bool:
-    return bool(
-        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-    )
+class Kinds(NamedTuple):
+    """The numbers of the fields that are read in each way."""
+
+    keys: Array
+    numbers: Array
+    dates: Array
+    words: Array
+
+    @staticmethod
+    def of(fields: list[Field]) -> "Kinds":
+        kinds = np.array([field.kind for field in fields], str)
+        keyed = np.concatenate([np.flatnonzero(kinds == kind) for kind in _KEYED])
+        return Kinds(keyed, *(np.flatnonzero(kinds == x) for x in ("numeric", "date", "text")))
 
 
-def is_time_type(kind: Any) -> bool:
-    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+class Values(NamedTuple):
+    """A batch as it is before anything is known of the other rows. A matrix has a row a field."""
+
+    kinds: Kinds
+    keys: Array
+    numbers: Array
+    dates: Array
+    words: list[Tokens]
 
 
-def cell_error(batch: Batch, column: str, row: int, complaint: str) -> InputError:
-    value = quoted(_text_at(batch, column, row))
-    return InputError(f"{batch.place(row)}: column {quoted(column)} holds {value}, {complaint}.")
+class Reading(NamedTuple):
+    """How cells are read."""
+
+    columns: list[str]  # of the batches
+    rules: CellRules
+    learning: bool  # a fitted model's kinds can no longer be changed
+    literal: frozenset[str] = frozenset()  # words for a hole that may also be levels
+    guessed: frozenset[str] = frozenset()  # the columns whose kind the user did not give
+    labels: bool = False
+
+
+class Columns:
+    """Some fields, each of which is one column, and all of which are read alike."""
+
+    def __init__(self, fields: list[Field], reading: Reading) -> None:
+        places = {name: place for place, name in enumerate(reading.columns)} if fields else {}
+        self.fields, self._reading = fields, reading
+        self.places = np.array([places[field.name] for field in fields], int)
+        self._units = np.array([field.unit for field in fields], str)
+        self._guessed = np.array([field.name in reading.guessed for field in fields], bool)
+
+    def keys(self, batch: Batch) -> Array:
+        _, rules, learning, literal, *_ = self._reading
+        # A text file has no other way to write a null than such words.
+        literal = literal if batch.is_typed or not learning else frozenset()
+        return self.read(batch, np.uint64, lambda x, _: texts.categories(x, rules, literal))
+
+    def numbers(self, batch: Batch) -> Array:
+        def read(cells: Cells, which: Array) -> Array:
+            own = self._units[which], self._guessed[which]
+            return quantities.numbers(cells, batch.spelling, self._reading.rules, *own)
+
+        return self.read(batch, float, read)
+
+    def dates(self, batch: Batch) -> Array:
+        def read(cells: Cells, which: Array) -> Array:
+            return quantities.dates(cells, batch.spelling, self._reading.rules, self._units[which])
+
+        return self.read(batch, HOURS, read)
+
+    def hours(self, batch: Batch) -> Array:
+        return self.read(batch, int, lambda cells, _: quantities.hours(cells, self._reading.rules))
+
+    def read(self, batch: Batch, dtype: Any, read: Callable[[Cells, Array], Array]) -> Array:
+        """A row for each field, from `read` of each type's cells and of which fields they are."""
+        found = self.by_type(batch, read)
+        if len(found) == 1:
+            return found[0][1].reshape(-1, batch.size)
+        matrix = np.empty((len(self.fields), batch.size), dtype)
+        for which, values in found:
+            matrix[which] = values.reshape(-1, batch.size)
+        return matrix
+
+    def by_type(self, batch: Batch, read: Callable[[Cells, Array], Any]) -> list[tuple[Array, Any]]:
+        found = []
+        for which, cells in batch.select(self.places) if self.fields else ():
+            try:
+                found.append((which, read(cells, which)))
+            except CellError as error:
+                place, row = divmod(error.cell, batch.size)
+                raise self._refusal(batch, int(which[place]), row, error) from None
+            except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+                raise self._unreadable(batch, which.tolist()) from None
+        return found
+
+    def names(self, batch: Batch, cells: Array) -> Any:
+        """The texts of some cells, by their places in a matrix."""
+        fields, rows = np.divmod(cells, batch.size)
+        groups, places = batch.slots[self.places[fields]].T
+        found = [
+            texts.trimmed(
+                texts.as_levels(each.take((places * batch.size + rows)[groups == number]))
+            )
+            for number, each in enumerate(batch.groups)
+            if number in groups
+        ]
+        in_order = pa.concat_arrays([pa.array([], pa.string()), *found])
+        return in_order.take(groups.argsort(kind="stable").argsort())
+
+    def error(self, batch: Batch, field: int, row: int, complaint: str) -> InputError:
+        name, value = self.fields[field].name, batch.text_at(self.places[field], row)
+        return InputError(
+            f"{batch.place(row)}: column {quoted(name)} holds {quoted(value)}, {complaint}."
+        )
+
+    def _refusal(self, batch: Batch, field: int, row: int, error: CellError) -> InputError:
+        as_categories = option("--categorical", name := self.fields[field].name)
+        if isinstance(error, AmbiguousCellError):
+            return self.error(batch, field, row, str(error))
+        if isinstance(error, quantities.CodeError):
+            advice = f"Pass {as_categories} or {option('--numeric', name)}"
+        elif self._reading.labels and not self._reading.learning:
+            advice = "Label the rows as in training"
+        else:
+            advice = f"Pass {option('--missing', batch.text_at(self.places[field], row))}"
+            advice += f" or {as_categories}" * self._reading.learning
+        return self.error(batch, field, row, f"{error}. {advice}")
+
+    def _unreadable(self, batch: Batch, fields: list[int]) -> InputError:
+        for field in [*fields, fields[0]]:
+            try:
+                as_strings(cells := batch.column(self.places[field]))
+            except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+                break
+        name = self.fields[field].name
+        return InputError(
+            f"{batch.place(0)}: column {quoted(name)} is of the type {cells.type}, "
+            f"which snugfit cannot read. Pass {option('--ignore', name)}."
+        )
 
 
 def option(flag: str, value: str) -> str:
@@ -51,150 +164,79 @@ def option(flag: str, value: str) -> str:
     return f"{flag} {shlex.quote(printable(value))}"
 
 
-def _text_at(batch: Batch, column: str, row: int) -> str:
-    value = batch.cells[column][row].as_py()
-    return "" if value is None else str(value).strip()
-
-
 class FieldReader:
-    def __init__(self, rules: CellRules, *, learning: bool, labels: bool = False) -> None:
-        self.rules = rules
-        self._labels = labels
-        self._learning = learning  # a fitted model's kinds can no longer be changed
-        self._sentinels = [found.by_mark for found in map(quantity, rules.missing) if found]
-        self._sentinels += [
-            {".": float(m)} for m in rules.missing if re.fullmatch("-?inf(inity)?", m)
+    def __init__(self, fields: list[Field], reading: Reading) -> None:
+        def of_kind(kind: str) -> Columns:
+            return Columns([field for field in fields if field.kind == kind], reading)
+
+        self.kinds, self._rules = Kinds.of(fields), reading.rules
+        self._categories, self._bins, self._hours = map(of_kind, _KEYED[:3])
+        self._numbers, self._dates, self._texts = map(of_kind, ("numeric", "date", "text"))
+        in_a_cross = reading._replace(literal=frozenset(), guessed=frozenset())
+        self._crosses = [
+            [Columns([part], in_a_cross) for part in field.parts] for field in fields if field.parts
         ]
 
-    def read(self, field: Field, batch: Batch) -> Any:
-        if field.kind == "cross":
-            return self._crossed(field, batch)
-        cells = batch.cells[field.name]
-        try:
-            if field.kind == "date":
-                return self._times(field, batch)
-            if field.kind in ("numeric", "bin"):
-                return self._numbers(field, batch)
-            return (texts.words if field.kind == "text" else texts.categories)(cells, self.rules)
-        except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-            raise unreadable_type(batch, field.name) from None
+    def read(self, batch: Batch) -> tuple[Values, Names, list[Names]]:
+        """Also the names of the keys, and of each lot of words."""
+        keys = self._categories.keys(batch)
+        crosses = [[_as_category(part, batch) for part in parts] for parts in self._crosses]
+        if len(keys) < self.kinds.keys.size:
+            bins, hours = Binned.bins(self._bins.numbers(batch)), self._hours.hours(batch)
+            crossed = (combined([own for own, _ in parts]) for parts in crosses)
+            numbered = _number_keys(bins, bins == Binned.HOLE), _number_keys(hours, hours < 0)
+            keys = np.vstack([keys, *numbered, *crossed])
 
-    def _numbers(self, field: Field, batch: Batch) -> Array:
-        cells, spelling = batch.cells[field.name], batch.spelling
-        typed = is_number_type(cells.type) or pa.types.is_boolean(cells.type)
-        plain = _floats(cells) if typed else self._plain_numbers(cells, batch)
-        parse = partial(parse_number, spelling=spelling, unit=field.unit)
-        numbers = self._each_distinct(field, batch, parse, float) if plain is None else plain
-        for by_mark in self._sentinels:
-            sentinel = by_mark.get(spelling.decimal or ".", next(iter(by_mark.values())))
-            numbers = np.where(numbers == sentinel, np.nan, numbers)
-        if field.unit == "%" and plain is not None and (bare := np.abs(numbers) > 0).any():
-            raise cell_error(batch, field.name, int(bare.argmax()), BARE_AMONG_PERCENTAGES)
-        if (too_large := np.abs(numbers) > LARGEST_NUMBER).any():
-            complaint = CellError("which is too large")
-            raise self._refusal(field, batch, int(too_large.argmax()), complaint)
-        return numbers
+        def names(cells: Array) -> Any:
+            fields, rows = np.divmod(cells, batch.size)
+            plain, first_cross = len(self._categories.fields), len(keys) - len(crosses)
+            found = [self._categories.names(batch, cells[fields < plain])]
+            found.append(
+                pa.repeat("", np.count_nonzero((plain <= fields) & (fields < first_cross)))
+            )
+            for field, parts in enumerate(crosses, first_cross):
+                named = (name(rows[fields == field]) for _, name in parts)
+                found.append(pc.binary_join_element_wise(*named, ":"))
+            return pa.concat_arrays(found)
 
-    def _plain_numbers(self, cells: Any, batch: Batch) -> Array | None:
-        cells = texts.as_strings(cells)
-        decimal, _, doubt_points = batch.spelling
-        if (decimal == "," or (decimal is None and doubt_points)) and texts.holds(cells, "."):
-            return None
-        if decimal == ",":
-            cells = pc.replace_substring(cells, ",", ".")
-        with suppress(pa.ArrowInvalid):
-            return _floats(cells)
-        with suppress(pa.ArrowInvalid):
-            return _floats(texts.with_nulls(cells, self.rules))
-        return None
-
-    def _times(self, field: Field, batch: Batch) -> Array:
-        cells = batch.cells[field.name]
-        if is_time_type(cells.type):
-            if zone := getattr(cells.type, "tz", None):
-                cells = pc.local_timestamp(
-                    cells.cast(pa.timestamp(cells.type.unit, field.unit or zone))
-                )
-            return cells.to_numpy(zero_copy_only=False).astype(_HOURS)
-        written = texts.with_nulls(cells, self.rules)
-        for offset in (None, r"(:[0-9.]+)(Z|[-+][0-9:]+)$"):
-            local = pc.replace_substring_regex(written, offset, r"\1") if offset else written
-            with suppress(pa.ArrowInvalid):
-                return local.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False).astype(_HOURS)
-        return self._each_distinct(
-            field, batch, partial(parse_date, spelling=batch.spelling), _HOURS
+        words, word_names = [], []
+        for which, found in self._texts.by_type(batch, lambda x, _: texts.words(x, self._rules)):
+            own, cells, spelled = found
+            bounds = cells.searchsorted(np.arange(which.size + 1, dtype=np.uint32) * batch.size)
+            words.append(Tokens(own, self.kinds.words[which], bounds, cells % batch.size))
+            word_names.append(lambda places, spelled=spelled: as_strings(spelled.take(places)))
+        values = Values(
+            self.kinds, keys, self._numbers.numbers(batch), self._dates.dates(batch), words
         )
-
-    def _each_distinct(
-        self, field: Field, batch: Batch, parse: Callable[[str], Any], dtype: Any
-    ) -> Array:
-        coded = texts.with_nulls(batch.cells[field.name], self.rules).dictionary_encode()
-        codes, parsed = coded.indices.fill_null(-1).to_numpy(), []
-        for text in coded.dictionary.to_pylist():
-            try:
-                parsed.append(parse(text))
-            except CellError as error:
-                raise self._refusal(
-                    field, batch, int((codes == len(parsed)).argmax()), error
-                ) from None
-        return np.array([*parsed, None], dtype)[codes]
-
-    def _refusal(self, field: Field, batch: Batch, row: int, error: CellError) -> InputError:
-        if isinstance(error, AmbiguousCellError):
-            return cell_error(batch, field.name, row, str(error))
-        if self._labels and not self._learning:
-            return cell_error(batch, field.name, row, f"{error}. Label the rows as in training")
-        advice = f"Pass {option('--missing', _text_at(batch, field.name, row))}"
-        if self._learning:
-            advice += f" or {option('--categorical', field.name)}"
-        return cell_error(batch, field.name, row, f"{error}. {advice}")
-
-    def _crossed(self, field: Field, batch: Batch) -> Tokens:
-        parts = [self._as_tokens(part, self.read(part, batch)) for part in field.parts]
-
-        def name(row: int) -> str:
-            return ":".join(p.name(row) if p.keys[row] != MISSING else "missing" for p in parts)
-
-        return Tokens(combined([part.keys for part in parts]), name)
-
-    @staticmethod
-    def _as_tokens(field: Field, read: Any) -> Tokens:
-        if isinstance(read, Tokens):
-            return read
-        if field.kind == "bin":
-            bins = Binned.bins(read)
-            return Tokens(
-                scrambled(bins.astype(np.uint64)), lambda row: Binned.label(int(bins[row]))
-            )
-        values = read.astype("M8[D]") if field.kind == "date" else read + 0.0
-        keys = scrambled(values.view(np.uint64))
-        keys[np.isnan(values)] = MISSING
-        return Tokens(keys, lambda row: str(values[row]).removesuffix(".0"))
+        return values, names, word_names  # type: ignore[return-value]
 
 
-def refuse_codes(field: Field, batch: Batch, numbers: Array) -> None:
-    """A column that was guessed to be numeric must not turn out to hold codes such as 00123."""
-    cells, suspects = batch.cells[field.name], np.abs(numbers) >= 1e15
-    if pa.types.is_floating(cells.type):
-        return
-    if not is_number_type(cells.type):
-        offsets, data = texts.buffers(texts.trimmed(cells))
-        if data.size:
-            suspects |= (data.take(offsets[:-1], mode="clip") == ord("0")) & (numbers >= 1)
-    for row in np.flatnonzero(suspects).tolist():
-        if CODE.fullmatch(_text_at(batch, field.name, row)):
-            advice = f"{option('--categorical', field.name)} or {option('--numeric', field.name)}"
-            raise cell_error(
-                batch, field.name, row, f"which looks like a code, among numbers. Pass {advice}"
-            )
+def _number_keys(numbers: Array, holes: Array) -> Array:
+    return np.where(holes, np.uint64(MISSING), scrambled(numbers.astype(np.int64).view(np.uint64)))
 
 
-def unreadable_type(batch: Batch, column: str) -> InputError:
-    return InputError(
-        f"{batch.place(0)}: column {quoted(column)} is of the type {batch.cells[column].type}, "
-        f"which snugfit cannot read. Pass {option('--ignore', column)}."
-    )
+def _as_category(part: Columns, batch: Batch) -> tuple[Array, Names]:
+    """The keys of one column of a cross, and their names by row."""
+    kind = part.fields[0].kind
+    if kind == "categorical":
+        keys = part.keys(batch)[0]
+    elif kind == "bin":
+        values = Binned.bins(part.numbers(batch)[0])
+        keys = scrambled(values.astype(np.uint64))
+    elif kind == "time":
+        keys = _number_keys(values := part.hours(batch)[0], values < 0)
+    else:
+        values = (
+            part.dates(batch)[0].astype("M8[D]") if kind == "date" else part.numbers(batch)[0] + 0.0
+        )
+        keys = _number_keys(values.view(np.int64), np.isnan(values))
 
+    def names(rows: Array) -> Any:
+        if kind == "categorical":
+            found = part.names(batch, rows)
+        else:
+            show = Binned.label if kind == "bin" else lambda value: str(value).removesuffix(".0")
+            found = pa.array(map(show, values[rows]), pa.string())
+        return pc.if_else(pa.array(keys[rows] == MISSING), "missing", found)
 
-def _floats(cells: Any) -> Array:
-    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return keys, names

@@ -64,7 +64,7 @@ class _Conversion:
         self._has_index_0 = False
 
     def run(self, files: list[InputFile]) -> None:
-        sizes = [file.path.stat().st_size for file in files]
+        sizes = [file.size for file in files]
         rows = 0
         for file, done in zip(files, itertools.accumulate(sizes, initial=0), strict=False):
             line = 1

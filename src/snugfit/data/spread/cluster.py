@@ -15,6 +15,7 @@ import distributed
 from snugfit.data.spread import peers, worker
 from snugfit.errors import InputError
 from snugfit.runtime.job import Job
+from snugfit.runtime.progress import WARNING
 
 _RESTART_SECONDS = 5  # that a nanny gets to replace a lost worker
 _POLL_SECONDS = 1  # a call to a worker that is gone would wait for Dask's far longer timeout
@@ -62,7 +63,8 @@ class Cluster:
     def note(self, text: str) -> None:
         if text not in self._noted:
             self._noted.add(text)
-            self._job.progress.note(text)
+            progress, warning = self._job.progress, text.removeprefix(WARNING)
+            (progress.note if warning == text else progress.warn)(warning)
 
     def run(self, work: Callable[..., Any], orders: list[Order]) -> Generator[Done]:
         """`work(*given, *inputs, job)` for each order. Results come over one at a time."""

@@ -26,7 +26,7 @@ def of_store(store: Store, count: int) -> Recipe:
 
 
 def of_libsvm(files: list[InputFile], float16: bool, count: int) -> Recipe:
-    sizes = [file.path.stat().st_size for file in files]
+    sizes = [file.size for file in files]
     cuts = [sum(sizes) * k // count for k in range(1, count)]
     pieces = [
         piece
@@ -41,7 +41,7 @@ def of_libsvm(files: list[InputFile], float16: bool, count: int) -> Recipe:
 
 def grouped(files: list[InputFile], count: int) -> list[list[int]]:
     """Up to `count` runs of places in `files`, of about the same size."""
-    sizes = [len(range(*f.span)) if f.span else f.path.stat().st_size for f in files]
+    sizes = [len(range(*f.span)) if f.span else f.size for f in files]
     total, ends = max(1, sum(sizes)), list(itertools.accumulate(sizes))
     runs = itertools.groupby(range(len(files)), lambda k: (ends[k] - sizes[k] / 2) * count // total)
     return [list(run) for _, run in runs]
@@ -49,7 +49,7 @@ def grouped(files: list[InputFile], count: int) -> list[list[int]]:
 
 def require_visible(files: list[InputFile]) -> None:
     for file in files:
-        if not file.path.exists():
+        if file.is_local and not file.path.exists():
             raise InputError(
                 f"A worker cannot see {file.path}. Put the data on a file system that they all "
                 "have, under the same path."
@@ -63,8 +63,10 @@ def whole(store: Store) -> Part:
 def _cut(file: InputFile, size: int, places: list[int]) -> list[InputFile]:
     """At the end of the line that each place is in."""
     ends = {0, size}
-    with file.path.open("rb") as text:
-        for place in [] if codec_of(file) else places:
+    if codec_of(file) or not file.is_local:
+        return [file]
+    with file.open() as text:
+        for place in places:
             text.seek(place)
             if text.readline(MAX_LINE_BYTES).endswith(b"\n"):
                 ends.add(text.tell())

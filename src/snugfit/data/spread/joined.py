@@ -24,6 +24,7 @@ class Summary(NamedTuple):
     weighted: bool
     libsvm_has_index_0: bool | None
     digest: str
+    skipped: dict[str, int]
 
 
 class Common(NamedTuple):
@@ -55,6 +56,7 @@ class Part(NamedTuple):
             store.weighted,
             store.libsvm_has_index_0,
             store.content_digest(),
+            {} if own.start else dict(store.skipped),
         )
 
     def close(self) -> None:

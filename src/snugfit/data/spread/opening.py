@@ -9,7 +9,7 @@ from snugfit.data.converting import check_libsvm_options, load_table_reader
 from snugfit.data.dataset import Dataset, client_of, files_of
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.formats import is_table
-from snugfit.data.inputs import describe
+from snugfit.data.inputs import describe, find_files, is_url
 from snugfit.data.spread.cluster import Cluster
 from snugfit.data.spread.files import of_libsvm, of_store
 from snugfit.data.spread.source import DistributedSource
@@ -48,7 +48,7 @@ def spread_parsed(
         cluster = Cluster(client_of(data), job, stack)
         count = len(cluster.addresses())
         if encoding or is_table(data):
-            load_table_reader(job)
+            load_table_reader(data, job, learning=not encoding)
             from snugfit.data.spread.tables import of_table
 
             recipe, encoding = of_table(data, encoding, labelled, cluster, job)
@@ -75,5 +75,9 @@ def _absolute(data: Dataset) -> Dataset:
         if file.spool:
             raise InputError(f"Workers cannot read {file}. Save it to a file that they all see.")
     data = copy.copy(data)
-    data.source = [str(file.path.absolute()) for file in files]
+    sources, data.source = data.source, []
+    for each in sources:
+        data.source += (
+            [each] if is_url(each) else [str(x.path.absolute()) for x in find_files([each], {})]
+        )
     return data

@@ -56,6 +56,9 @@ class DistributedSource(Source):
         self.labels = LabelCensus()
         for number, each in self._summaries.items():
             self.labels.merge(each.labels, recipe.within.format(number))
+        self.skipped = sum(
+            (collections.Counter(x.skipped) for x in summaries), collections.Counter()
+        )
         free = cluster.least_limit - ORDINARY_PROCESS - _DASK_BYTES
         self.worker_room = max(free, cluster.least_limit // 16)
         self._stack = stack.pop_all()

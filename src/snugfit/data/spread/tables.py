@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 from snugfit.data import cache
 from snugfit.data.converting import load_table_reader
 from snugfit.data.dataset import Dataset, files_of, is_dask
-from snugfit.data.encoding.convert import Conversion, conversion_for_fit, conversion_for_model
-from snugfit.data.encoding.learning import Survey, open_table
+from snugfit.data.encoding.applying import Conversion, conversion_for_model
+from snugfit.data.encoding.convert import table_to_fit, write_converted
+from snugfit.data.encoding.learning import Survey, open_table, survey_by_parts
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.inputs import InputFile
 from snugfit.data.spread.cluster import Cluster, Order
@@ -48,15 +49,21 @@ def of_table(
     if encoding:
         table, conversion = conversion_for_model(data, encoding, labelled)
     else:
-        table, conversion = conversion_for_fit(data, job, by_parts)
+        found = survey_by_parts(table := table_to_fit(data), data, job, by_parts)
+        for warning in found.warnings():
+            job.progress.warn(warning)
+        learned = found.encoding(table)
+        conversion = Conversion(
+            learned, learned.target, learned.weight, found.reading, data.skip_unlabelled
+        )
     cache.require_unchanged(files, stamp)
-    load = partial(_on_table, partial(_store, conversion))
+    load = partial(_on_table, partial(_store, conversion, data.float16))
     return Recipe(load, orders(table)), conversion.encoding
 
 
 def _on_table(work: Callable[[Table, Job], Any], whence: Any, held: Any, job: Job) -> Any:
     """Given files and their table, or a name with a spelling, and a frame."""
-    load_table_reader(job)
+    load_table_reader(None, job)
     if isinstance(held, Table):
         files: list[InputFile] = whence
         require_visible(files)
@@ -67,5 +74,11 @@ def _on_table(work: Callable[[Table, Job], Any], whence: Any, held: Any, job: Jo
     return work(open_table(Dataset(held)).as_part_of(*whence), job)
 
 
-def _store(conversion: Conversion, table: Table, job: Job) -> Part:
-    return whole(cache.add([], None, lambda f: conversion.write(table, StoreWriter(f), job), job))
+def _store(conversion: Conversion, float16: bool, table: Table, job: Job) -> Part:
+    def write(file: BinaryIO) -> None:
+        write_converted(conversion, float16, table, StoreWriter(file), job)
+
+    store = cache.add([], None, write, job)
+    for warning in store.warnings:
+        job.progress.warn(warning)
+    return whole(store)

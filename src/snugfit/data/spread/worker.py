@@ -18,7 +18,7 @@ from snugfit.errors import MemoryLimitError
 from snugfit.memory import heap, meter
 from snugfit.memory.limits import Limit, LimitSetting, format_size
 from snugfit.runtime.job import Job, start_job
-from snugfit.runtime.progress import Progress
+from snugfit.runtime.progress import WARNING, Progress
 
 VERSION = sys.modules["snugfit"].__version__
 _BELOW_THE_SPILL = 0.95
@@ -52,6 +52,9 @@ class _Notes(Progress):
 
     def note(self, text: str) -> None:
         self.notes.append(text)
+
+    def warn(self, text: str) -> None:
+        self.note(WARNING + text)
 
 
 def describe(terms: Terms, dask_worker: Any) -> tuple[str, int, list[str]]:

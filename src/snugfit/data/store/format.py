@@ -9,7 +9,7 @@ from snugfit.data.rows import Rows
 from snugfit.data.source import Block, Runs
 from snugfit.memory.arrays import Array
 
-VERSION = 1
+VERSION = 2
 HEADER = struct.Struct("<8sQ")  # magic, version
 TRAILER = struct.Struct("<QQQ")  # where the index starts, blocks, checksum from there to here
 

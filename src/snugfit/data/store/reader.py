@@ -104,6 +104,8 @@ class Store(Source):
         self.weighted = bool(index["types"][:, 4].any())
         self.float16 = description["float16"]
         self.encoding = description["encoding"] and Encoding.from_json(description["encoding"])
+        self.skipped = {str(k): int(n) for k, n in dict(description.get("skipped", {})).items()}
+        self.warnings = list(map(str, description.get("warnings", ())))
         names = description["label_names"]
         self.label_names = None if names is None else np.array(names, object)
         self.labels = LabelCensus(
@@ -190,6 +192,9 @@ class Store(Source):
         except (IndexError, ValueError) as error:
             raise self._damaged(f"block {block} makes no sense") from error
         return decoded
+
+    def fileno(self) -> int:
+        return self._file.fileno()
 
     def close(self) -> None:
         self.keep_resident(0)

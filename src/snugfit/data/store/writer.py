@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -10,8 +10,7 @@ import xxhash
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.formats import STORE_MAGIC
 from snugfit.data.labels import Label, LabelCensus
-from snugfit.data.rows import Rows
-from snugfit.data.source import BLOCK_ENTRIES, Block, block_starts, slice_block
+from snugfit.data.source import BLOCK_ENTRIES, Block, block_starts, joined_blocks, slice_block
 from snugfit.data.store.format import HEADER, RECORD, TRAILER, VERSION, decode, encode
 
 LEAST_BLOCKS = 10_000  # of a joined block's size come before it, so windows can still mix
@@ -41,28 +40,29 @@ class Float16RangeError(ValueError):
         self.row = row
 
 
+def rounded(rows: Block) -> Block:
+    """With its values as float16."""
+    offsets, _, values = rows.rows
+    if values is None:
+        return rows
+    with np.errstate(over="ignore"):
+        values = values[: offsets[-1]].astype(np.float16)
+    if (infinite := np.isinf(values)).any():
+        raise Float16RangeError(int(np.searchsorted(offsets, infinite.argmax(), "right")) - 1)
+    return rows._replace(rows=rows.rows._replace(values=values))
+
+
 def encode_blocks(rows: Block, *, float16: bool) -> list[EncodedBlock]:
     """Any number of rows, cut into blocks."""
-    offsets, _, values = rows.rows
-    if float16 and values is not None:
-        with np.errstate(over="ignore"):
-            rounded = values[: offsets[-1]].astype(np.float16)
-        if (infinite := np.isinf(rounded)).any():
-            raise Float16RangeError(int(np.searchsorted(offsets, infinite.argmax(), "right")) - 1)
-        rows = rows._replace(rows=rows.rows._replace(values=rounded))
-    cuts = itertools.pairwise(block_starts(offsets))
+    rows = rounded(rows) if float16 else rows
+    cuts = itertools.pairwise(block_starts(rows.rows.offsets))
     return [EncodedBlock.of(slice_block(rows, start, end)) for start, end in cuts]
 
 
 def _joined(blocks: list[EncodedBlock]) -> EncodedBlock:
     """They have the same types, but for their offsets."""
     parts = [decode(np.frombuffer(b.payload, np.uint8), b.rows, b.entries, b.types) for b in blocks]
-    lengths = np.concatenate([np.diff(part.rows.offsets.astype(np.int64)) for part in parts])
-    sections = zip(*((*part.rows[1:], part.labels, part.weights) for part in parts), strict=True)
-    indices, values, *rest = (
-        None if each[0] is None else np.concatenate(each) for each in sections
-    )
-    return EncodedBlock.of(Block(Rows(np.append(0, lengths.cumsum()), indices, values), *rest))
+    return EncodedBlock.of(joined_blocks(parts))
 
 
 class StoreWriter:
@@ -103,10 +103,12 @@ class StoreWriter:
         libsvm_has_index_0: bool | None = None,
         encoding: Encoding | None = None,
         float16: bool = False,
+        skipped: dict[str, int] | None = None,
+        warnings: list[str] | None = None,
     ) -> None:
         """Write the index and the description. `columns` is one more than the largest index."""
         self._flush()
-        description = {
+        self.description: dict[str, Any] = {
             "dense": dense,
             "columns": columns,
             "libsvm_has_index_0": libsvm_has_index_0,
@@ -118,8 +120,10 @@ class StoreWriter:
             ],
             "more_labels": labels.overflowed,
             "first_missing_label": labels.first_missing,
+            "skipped": dict(sorted((skipped or {}).items())),
+            "warnings": warnings or [],
         }
-        footer = bytes(self._index) + json.dumps(description).encode()
+        footer = bytes(self._index) + json.dumps(self.description).encode()
         blocks = len(self._index) // RECORD.itemsize
         self._file.write(footer)
         self._file.write(TRAILER.pack(self._written, blocks, xxhash.xxh3_64_intdigest(footer)))

@@ -1,32 +1,34 @@
-"""CSV and its kin. Chunks of whole rows go to PyArrow's parser, on any thread.
+"""CSV and its kin. The text is cut into chunks of whole rows, which any thread splits."""
 
-PyArrow's own streaming reader reads far ahead and cannot tell a row's line, so it is not used.
-"""
-
-import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
 
-from snugfit.data import chunks
+from snugfit.data import chunks, skipped
 from snugfit.data.dataset import Dataset
 from snugfit.data.inputs import InputFile
-from snugfit.data.names import quoted
-from snugfit.data.tables.dialect import Expected, find_dialect, spelling_of
-from snugfit.data.tables.part import BATCH_CELLS, Part, Piece, RawBatch
-from snugfit.data.tables.row_scanner import Syntax, last_row_end, row_table
-from snugfit.data.tables.strays import Strays
+from snugfit.data.names import folded, quoted
+from snugfit.data.tables.batch import Batch, Places
+from snugfit.data.tables.cells import Texts
+from snugfit.data.tables.dialect import find_dialect, spelling_of
+from snugfit.data.tables.header import Expected
+from snugfit.data.tables.numbers import quantity
+from snugfit.data.tables.part import BATCH_CELLS, Part, Piece
+from snugfit.data.tables.row_scanner import Fault, Split, Syntax, last_row_end, lines_in, split_rows
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
 
 _HEAD_BYTES = 2**20
 _LINE_BREAK = re.compile(rb"\r\n|\r|\n")
+_TOTAL = re.compile(
+    r"((grand|sub)[ _-]?)?(totals?|totale|totaal|sum|summe|gesamt|average|mean)\s*:?", re.IGNORECASE
+)
 _OPEN_QUOTE = (
     "Close it, or pass --no-quotes if quotes in this file are ordinary characters, "
     "or --quotes if a cell really holds lines that look like rows."
@@ -35,32 +37,53 @@ _OPEN_QUOTE = (
 
 class DelimitedPart(Part):
     def __init__(self, file: InputFile, options: Dataset, expected: Expected) -> None:
-        self.name = file.name
-        self._file, self._encoding = file, options.encoding
-        with closing(chunks.read_pieces(file, _HEAD_BYTES, options.encoding)) as pieces:
-            head, *more = [piece for piece, _ in itertools.islice(pieces, 2)] or [b""]
+        self.name, self._file, self._labelled = file.name, file, expected.labelled
+        self._encoding, self._second_encoding = options.encoding, expected.dialect.encoding
+        head, more = self._head()
+        # New data may be UTF-8 though the model's was not, so the model's encoding comes second.
+        if "\n".encode(self._second_encoding) != b"\n":  # such text cannot be cut as it is
+            if self._encoding == "utf-8" and b"\0" in head:
+                self._encoding = self._second_encoding
+                head, more = self._head()
+            self._second_encoding = "utf-8"
+        head = self._as_utf_8(head[: chunks.after_last_line(head) or None] if more else head)
         dialect = find_dialect(head, not more, file.name, options, expected)
-        self._lines_before_data = dialect.lines_before_data
+        self.separator, self.has_header = dialect.separator, dialect.names is not None
+        self.columns = dialect.names or list(map(str, range(dialect.width)))
+        self._lines_before_data, self._title_rows = dialect.lines_before_data, dialect.title_rows
         self._syntax = Syntax(
             ord(dialect.separator),
-            options.quotes is not False,
+            dialect.quotes is not False,
             dialect.padded_quotes,
-            0 if options.quotes or dialect.width == 1 else dialect.width,
+            dialect.aligned,
+            0 if dialect.quotes or dialect.width == 1 else dialect.width,
         )
-        self._strays, self._labelled = Strays(head, dialect, self._syntax), expected.labelled
-        self.has_header = dialect.names is not None
-        self.columns = dialect.names or list(map(str, range(dialect.width)))
         if any("\N{REPLACEMENT CHARACTER}" in name for name in self.columns):
             raise _not_utf_8(f"{file}, line {dialect.lines_before_data}")
-        cells = [cell for row in dialect.sample for cell in row]
-        self.spelling = spelling_of(cells, dialect.separator)
-        self.reader_bytes = chunks.decompression_bytes(file)
-        cell_bytes = 1 + sum(map(len, cells)) // max(1, len(cells))
+        self._header = b""
+        # A row of data may well equal a header of one word, or of numbers.
+        if dialect.names and dialect.width > 1 and not all(map(quantity, dialect.names)):
+            self._header = head.splitlines()[dialect.lines_before_data - 1]
+        firsts = (next(filter(str.strip, row)) for row in dialect.sample[:-1])
+        self._totals_as_data = {folded(cell) for cell in firsts if _TOTAL.fullmatch(cell.strip())}
+        self.spelling = spelling_of(dialect.sample, dialect.separator)
+        cell_bytes = -(-len(head) // (dialect.width * max(1, lines_in(head))))
         self.batch_bytes = min(self.batch_bytes, BATCH_CELLS * cell_bytes)
 
+    def _head(self) -> tuple[bytes, bool]:
+        """The first bytes, and whether there are more."""
+        with closing(chunks.read_pieces(self._file, _HEAD_BYTES, self._encoding)) as pieces:
+            head, *more = [piece for piece, _ in itertools.islice(pieces, 2)] or [b""]
+        return head, bool(more)
+
+    def reader_bytes(self, columns: list[int]) -> int:
+        return chunks.decompression_bytes(self._file)
+
     def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
-        size = max(1, self._file.path.stat().st_size)
-        line, to_skip = 1, self._lines_before_data
+        slots = np.full(len(self.columns), len(columns), np.uint32)  # the others share a spare row
+        slots[columns] = range(len(columns))
+        size, line, to_skip = max(1, self._file.size), 1, self._lines_before_data
+        title_rows = self._title_rows
         pieces = chunks.read_pieces(self._file, self.batch_bytes, self._encoding)
         for text, position in chunks.whole_rows(self._file, pieces, None, self._find_cut):
             if text is None:
@@ -68,29 +91,24 @@ class DelimitedPart(Part):
                     f"{self.name}, line {line}: the row is longer than the limit of "
                     f"{chunks.MAX_LINE_BYTES // 2**20}MiB. A quote may be left open. {_OPEN_QUOTE}"
                 )
-            if to_skip:
-                breaks = list(itertools.islice(_LINE_BREAK.finditer(text), to_skip))
-                text, line, to_skip = (
-                    text[breaks[-1].end() :],
-                    line + len(breaks),
-                    to_skip - len(breaks),
-                )
-            if text:
-                text = self._strays.without_headers(text)
-                if position >= size and self._labelled:
-                    self._refuse_totals(text, line)
-                chunk = _Chunk(text, self.name, line, self._syntax, len(self.columns))
-                yield Piece(functools.partial(chunk.parse, columns), position / size, len(text))
-                line += _lines_in(text)
+            if to_skip and (breaks := list(itertools.islice(_LINE_BREAK.finditer(text), to_skip))):
+                text = text[breaks[-1].end() :]
+                line, to_skip = line + len(breaks), to_skip - len(breaks)
+            parts = self._of_few_cells(text)
+            for number, (some, lines) in enumerate(parts, 1):
+                is_last = position >= size and number == len(parts)
+                where = range(line, line + lines)
+                read = partial(self._split, some, where, slots, len(columns), title_rows, is_last)
+                yield Piece(read, position / size, len(some))
+                line, title_rows = line + lines, 0
 
-    def _refuse_totals(self, text: bytes, first_line: int) -> None:
-        if found := self._strays.total_in(text):
-            start, word = found
-            raise InputError(
-                f"{self.name}, line {first_line + _lines_in(text[:start])}: the last row starts "
-                f"with {quoted(word)}, so it looks like a summary of the others. Remove it or, if "
-                "it is data, move it to the top."
-            )
+    def _of_few_cells(self, text: bytes) -> list[tuple[bytes, int]]:
+        """The text and its number of lines, in parts if its cells have turned out to be short."""
+        lines = lines_in(text)
+        cells = min(len(text), lines * len(self.columns))
+        if cells > 1.5 * BATCH_CELLS and (cut := self._find_cut(text[: len(text) // 2])):
+            return self._of_few_cells(text[:cut]) + self._of_few_cells(text[cut:])
+        return [(text, lines)]
 
     def _find_cut(self, text: bytes) -> int:
         if self._syntax.quotes and b'"' in text:
@@ -99,109 +117,68 @@ class DelimitedPart(Part):
                 return end
         return chunks.after_last_line(text)
 
+    def _as_utf_8(self, text: bytes) -> bytes:
+        """Text that neither encoding can read stays as it is."""
+        for encoding in () if text.isascii() else ("utf-8", self._second_encoding):
+            try:
+                return text.decode(encoding).encode()
+            except UnicodeError:
+                continue
+        return text
 
-class _Chunk:
-    def __init__(self, text: bytes, name: str, first_line: int, syntax: Syntax, width: int) -> None:
-        self._text, self._name, self._first_line = text, name, first_line
-        self._syntax, self._width = syntax, width
-        self._blank = bytes([syntax.separator]) + b' \t\r\n"'
-
-    def parse(self, columns: list[int]) -> RawBatch:
-        text, separator = self._text, bytes([self._syntax.separator])
-        if self._syntax.quotes and b'"' in text:
-            end, _ = last_row_end(text + b"\n", self._syntax)
-            if end < len(text):
-                raise InputError(f"{self._place_at(end)}: a quote is left open. {_OPEN_QUOTE}")
-        if self._syntax.padded_quotes:
-            text = re.sub(b"(?<=" + re.escape(separator) + b') +(?=")', b"", text)
+    def _split(
+        self, text: bytes, lines: range, slots: Array, wanted: int, title_rows: int, is_last: bool
+    ) -> Batch:
         if not text.isascii():
+            if self._second_encoding != "utf-8":
+                text = self._as_utf_8(text)
+                text += b"\n" * (not text.endswith((b"\n", b"\r")))  # the kernel relies on it
+                lines = range(lines.start, lines.start + lines_in(text))
             try:
                 text.decode()
             except UnicodeDecodeError as error:
-                raise _not_utf_8(self._place_at(error.start)) from None
-        names = list(map(str, range(self._width)))
-        chosen = [names[column] for column in columns] or names[:1]
-        try:
-            table = pa.csv.read_csv(
-                pa.BufferReader(text),
-                pa.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=names),
-                pa.csv.ParseOptions(
-                    delimiter=separator.decode(),
-                    quote_char=self._syntax.quotes and '"',
-                    newlines_in_values=True,
-                    invalid_row_handler=self._skip_if_blank,
-                ),
-                pa.csv.ConvertOptions(
-                    check_utf8=False,
-                    column_types=dict.fromkeys(chosen, pa.string()),
-                    include_columns=chosen,
-                    null_values=["", " "],
-                    strings_can_be_null=True,
-                ),
+                line = lines.start + lines_in(text[: error.start])
+                raise _not_utf_8(f"{self.name}, line {line}") from None
+        data = np.frombuffer(text, np.uint8)
+        has_quotes = self._syntax.quotes and b'"' in text
+        most = min(len(lines), len(text) // slots.size + 1)
+        starts, ends = np.empty((2, wanted + 1, most), np.uint32)
+        out = starts, ends, np.empty(most, np.int64), data[: len(text) * has_quotes].copy()
+        found = split_rows(data, self._syntax, np.frombuffer(self._header, np.uint8), slots, out)
+        if found.fault:
+            raise self._refusal(found, lines.start)
+        place = Places(f"{self.name}, line", lines.start + out[2][: found.rows])
+        if is_last and found.rows and self._labelled:
+            self._refuse_totals(text[found.last_start :], place(-1))
+        spans = (each[:wanted, : found.rows].ravel() for each in (starts, ends))
+        cells = Texts(out[3] if has_quotes else data, *spans)
+        batch = Batch.of([(list(range(wanted)), cells)], place, is_typed=False)
+        counts = title_rows, found.blank_rows, found.headers
+        reasons = skipped.TITLE, skipped.BLANK, skipped.HEADER
+        batch.skipped = +Counter(dict(zip(reasons, counts, strict=True)))
+        return batch
+
+    def _refusal(self, found: Split, first_line: int) -> InputError:
+        place = f"{self.name}, line {first_line + found.fault_line}"
+        if found.fault == Fault.OPEN_QUOTE:
+            return InputError(f"{place}: a quote is left open. {_OPEN_QUOTE}")
+        advice = f"Mend or remove the row, quote cells with {self.separator!r}, or pass --separator"
+        if self._syntax.aligned:
+            advice = "In columns that are aligned with spaces, write NA for an empty cell"
+        return InputError(
+            f"{place}: the row has {found.fault_cells} cell{'s' * (found.fault_cells != 1)}, and "
+            f"the table has {len(self.columns)} columns. {advice}."
+        )
+
+    def _refuse_totals(self, last_row: bytes, place: str) -> None:
+        separator = chr(self._syntax.separator)
+        blank = separator + ' \t\r\n"'
+        word = last_row.decode().lstrip(blank).partition(separator)[0].strip(blank)
+        if _TOTAL.fullmatch(word) and folded(word) not in self._totals_as_data:
+            raise InputError(
+                f"{place}: the last row starts with {quoted(word)}, so it looks like a summary of "
+                "the others. Remove it or, if it is data, move it to the top."
             )
-        except pa.ArrowInvalid as error:
-            raise self._ragged_row() or InputError(f"{self._place_at(0)} on: {error}") from None
-        return self._without_blank_rows(table, len(columns))
-
-    def _skip_if_blank(self, row: pa.csv.InvalidRow) -> str:
-        return "error" if row.text.encode().strip(self._blank) else "skip"
-
-    def _without_blank_rows(self, table: pa.Table, wanted: int) -> RawBatch:
-        """Drop rows of nothing but separators, as spreadsheets leave them."""
-        kept, blank = None, []
-        if all(column.null_count for column in table.columns):
-            nulls = (column.is_null().to_numpy() for column in table.columns)
-            suspects = np.flatnonzero(functools.reduce(np.logical_and, nulls)).tolist()
-            if blank := [row for row in suspects if self._is_all_null(self._parsed_rows[row])]:
-                kept = np.delete(np.arange(table.num_rows), blank)
-                table = table.take(kept)
-
-        def place(row: int) -> str:
-            return self._place_at(
-                self._rows[0][self._parsed_rows[row if kept is None else kept[row]]]
-            )
-
-        cells = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
-        return RawBatch(cells[:wanted], table.num_rows, place, len(blank))
-
-    @functools.cached_property
-    def _rows(self) -> tuple[Array, Array]:
-        return row_table(self._text + b"\n", self._syntax)
-
-    @functools.cached_property
-    def _parsed_rows(self) -> Array:
-        """Which of `_rows` PyArrow returns."""
-        starts, widths = self._rows
-        first_bytes = np.frombuffer(self._text + b"\n", np.uint8)[starts[:-1]]
-        return np.flatnonzero((widths == self._width) & ~np.isin(first_bytes, list(b"\r\n")))
-
-    def _is_blank(self, row: int) -> bool:
-        return not self._text[slice(*self._rows[0][row : row + 2])].strip(self._blank)
-
-    def _is_all_null(self, row: int) -> bool:
-        """Whether PyArrow nulls every cell, so that the columns asked for make no difference."""
-        line = self._text[slice(*self._rows[0][row : row + 2])].rstrip(b"\r\n")
-        return set(line.split(bytes([self._syntax.separator]))) <= {b"", b" ", b'""', b'" "'}
-
-    def _ragged_row(self) -> InputError | None:
-        starts, widths = self._rows
-        for row in np.flatnonzero(widths != self._width).tolist():
-            if not self._is_blank(row):
-                return InputError(
-                    f"{self._place_at(starts[row])}: the row has {widths[row]} "
-                    f"cell{'' if widths[row] == 1 else 's'}, and the "
-                    f"table has {self._width} columns. Mend or remove the row, quote cells with "
-                    f"{chr(self._syntax.separator)!r}, or pass --separator."
-                )
-        return None
-
-    def _place_at(self, position: int) -> str:
-        return f"{self._name}, line {self._first_line + _lines_in(self._text[:position])}"
-
-
-def _lines_in(text: bytes) -> int:
-    lines = int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
-    return lines + (text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0)
 
 
 def _not_utf_8(place: str) -> InputError:

@@ -1,50 +1,71 @@
-"""How a text table is laid out, from its first lines: the separator, the title and the header."""
+"""How a text table is written, from its first lines: separator, header, numbers and dates."""
 
 import csv
 import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
 
 from snugfit.data.chunks import NOT_TEXT
 from snugfit.data.dataset import Dataset
 from snugfit.data.names import folded
+from snugfit.data.tables import header
 from snugfit.data.tables.dates import day_comes_first
+from snugfit.data.tables.header import Expected, Row
 from snugfit.data.tables.numbers import quantity
+from snugfit.data.tables.shapes import shapes_of
 from snugfit.data.tables.spelling import Spelling
 from snugfit.errors import InputError
 
 SEPARATORS = "\t;|,"  # a tie goes to the earlier, since commas also turn up inside cells
 SAMPLE_ROWS = 1000
-MAX_TITLE_ROWS = 100
 MAX_COLUMNS = 20_000
-
-
-class Expected(NamedTuple):
-    """What the caller knows of a table's header."""
-
-    names: list[str]  # some of its columns
-    target_position: int | None = None  # if the target was given so, there may be no header
-    headerless: bool = False  # as the model's training data was
-    labelled: bool = True  # a row that is not data would then spoil the result
+_OTHER_FORMATS = {
+    r'\s*(\[\s*)?\{\s*"[^"]*"\s*:': "JSON, which snugfit does not read. Save it as CSV or Parquet",
+    r"(?i)(\s*%.*\n)*\s*@relation\s": (
+        "ARFF, which snugfit does not read. Save it as CSV, or pass the frame "
+        "pandas.DataFrame(scipy.io.arff.loadarff(path)[0])"
+    ),
+}
 
 
 class Dialect(NamedTuple):
     separator: str
+    quotes: bool | None
     padded_quotes: bool  # as in: 1, "a, b"
+    aligned: bool  # with runs of spaces
     names: list[str] | None  # None: no header
     width: int
     lines_before_data: int
-    sample: list[list[str]]
+    title_rows: int
+    sample: list[Row]
 
 
-class _Row(NamedTuple):
-    cells: list[str]
-    first_line: int  # from 0
-    next_line: int
+class _Reading(NamedTuple):
+    """The first rows that have any value, under one guess at the separator."""
+
+    separator: str
+    aligned: bool
+    quotes: bool | None
+    rows: list[Row]
+    lines: list[range]  # of each row, from 0
+
+    @property
+    def width(self) -> int:
+        counts = Counter(map(len, self.rows))
+        return max(counts, key=lambda width: (counts[width] * min(width, 3), width), default=0)
+
+    def merit(self, wanted: set[str]) -> tuple[int, float]:
+        if (width := self.width) < 2:
+            return 0, 0.0
+        named = max(header.names_found([row for row in self.rows if row[1:]], wanted), default=0)
+        return named, sum(len(row) == width for row in self.rows) / len(self.rows)
 
 
 def find_dialect(
@@ -52,56 +73,81 @@ def find_dialect(
 ) -> Dialect:
     """`head` is the start of the file as UTF-8, or the `whole` of it."""
     text = head.decode(errors="replace")
+    _refuse_other_formats(text, name, options)
+    wanted = set(map(folded, expected.names))
+    stated = re.match(r'"?sep=(.)"?\r?\n', text)  # Excel's own note
+    reading = _best_reading(
+        text, whole, options.separator or (stated and stated[1]), options, expected
+    )
+    separator, aligned, quotes, rows, lines = reading
+    rows, lines = rows[bool(stated) :], lines[bool(stated) :]
+    if not rows:
+        raise InputError(
+            f"{name} holds no rows. Check the path, and that it was written to its end."
+        )
+    place = header.header_place(rows, wanted)
+    first, data = rows[place], rows[place + 1 :]
+    if len(first) > MAX_COLUMNS:
+        raise InputError(
+            f"{name} has {len(first):,} columns, past the limit of {MAX_COLUMNS:,}. "
+            "Write so wide a table as LIBSVM, or pass it as an array."
+        )
+    padded = quotes is not False and not aligned and _pads_quotes(text, separator, len(rows))
+    syntax = separator, quotes, padded, aligned
+    if not (header.is_header(first, data, expected) if options.header is None else options.header):
+        start = header.first_of_data(rows, place)
+        return Dialect(*syntax, None, len(first), lines[start].start, start, rows[start:])
+    is_quoted = all(line.startswith(b'"') for line in head.splitlines()[lines[place].start :][:2])
+    names = header.names_for(
+        first, data, reading._replace(rows=data or rows).width, is_quoted, name
+    )
+    return Dialect(*syntax, names, len(names), lines[place].stop, place, data)
+
+
+def _refuse_other_formats(text: str, name: str, options: Dataset) -> None:
     if "\0" in text[:200]:
         raise InputError(
             f"{name} is not UTF-8 text. If it is UTF-16, pass --encoding utf-16. {NOT_TEXT} "
             "Save a workbook as CSV."
         )
-    if re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', text):
-        raise InputError(f"{name} is JSON, which snugfit does not read. Save it as CSV or Parquet.")
+    for start, complaint in _OTHER_FORMATS.items():
+        if re.match(start, text):
+            raise InputError(f"{name} is {complaint}.")
     if not options.separator and re.match(r"[-+0-9.]+( +[0-9]+:[-+0-9.eE]+){2,} *[\r\n]", text):
         raise InputError(
             f"{name} is LIBSVM text, whose labels come first and which has no named columns. "
             "Drop --target, and any .csv in its name."
         )
-    stated = re.match(r'"?sep=(.)"?\r?\n', text)  # Excel's own note
-    separators = options.separator or (stated[1] if stated else SEPARATORS)
-    quotes = options.quotes is not False
-    readings = {each: _sample(text, whole, each, quotes) for each in separators}
-    wanted = {folded(each) for each in expected.names}
-    separator = max(readings, key=lambda each: _merit(readings[each], wanted))
-    rows = readings[separator][bool(stated) :]
-    if not rows:
-        raise InputError(
-            f"{name} holds no rows. Check the path, and that it was written to its end."
-        )
-    width = _usual_width(rows)
-    place = _header_place(rows, width, wanted)
-    first, data = rows[place], [row.cells for row in rows[place + 1 :]]
-    if len(first.cells) > MAX_COLUMNS:
-        raise InputError(
-            f"{name} has {len(first.cells):,} columns, past the limit of {MAX_COLUMNS:,}. "
-            "Write so wide a table as LIBSVM, or pass it as an array."
-        )
-    padded = quotes and f'{separator} "' in text and _pads_quotes(text, separator, rows)
-    has_header = (
-        _is_header(first.cells, data, expected) if options.header is None else options.header
-    )
-    if not has_header:
-        full = next(
-            row for row in rows if row is first or (len(row.cells) == width and _filled(row) > 1)
-        )
-        return Dialect(
-            separator, padded, None, len(full.cells), full.first_line, [first.cells, *data]
-        )
-    names = [cell.strip() for cell in first.cells]
-    shorter, longer = sorted((len(names), width))
-    if not any(cell.strip() for cells in (names, *data) for cell in cells[shorter:longer]):
-        names = (names + [""] * width)[:width]  # a separator ends the header's line, or the others
-    return Dialect(separator, padded, names, len(names), first.next_line, data)
 
 
-def _rows(text: str, separator: str, quotes: bool, skip_spaces: bool) -> Iterator[_Row]:
+def _best_reading(
+    text: str, whole: bool, stated: str | None, options: Dataset, expected: Expected
+) -> _Reading:
+    wanted, saved = set(map(folded, expected.names)), expected.dialect
+
+    def best(separators: str) -> _Reading:
+        readings = []
+        for each in dict.fromkeys([each for each in separators if each in text] or separators[0]):
+            is_as_saved = options.quotes is None and each == saved.separator
+            quotes = saved.quotes if is_as_saved else options.quotes
+            readings += [
+                _read(text, whole, each, x, quotes) for x in [False, True][: 1 + (each == " ")]
+            ]
+        return max(readings, key=lambda each: each.merit(wanted)) if readings[1:] else readings[0]
+
+    reading = best(stated or (saved.separator or "") + SEPARATORS)
+    # Spaces also turn up inside cells, so they are tried only if one column cannot be right.
+    if not stated and reading.width == 1 and not any(header.names_found(reading.rows, wanted)):
+        spaced = best(" ")
+        named, evenness = spaced.merit(wanted)
+        if named or (evenness > 0.9 and not wanted and expected.headerless_width != 2):
+            return spaced
+    return reading
+
+
+def _rows(
+    text: str, separator: str, quotes: bool, skip_spaces: bool
+) -> Iterator[tuple[Row, range]]:
     reader = csv.reader(
         io.StringIO(text, newline=""),
         delimiter=separator,
@@ -112,68 +158,42 @@ def _rows(text: str, separator: str, quotes: bool, skip_spaces: bool) -> Iterato
     with suppress(csv.Error):  # a cell too long for this reader ends the sample
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield _Row(cells, line, reader.line_num)
+                yield cells, range(line, reader.line_num)
             line = reader.line_num
 
 
-def _sample(text: str, whole: bool, separator: str, quotes: bool) -> list[_Row]:
-    rows = list(itertools.islice(_rows(text, separator, quotes, separator != " "), SAMPLE_ROWS))
-    return rows if whole else rows[:-1] or rows  # the last may be cut off
+def _read(text: str, whole: bool, separator: str, aligned: bool, quotes: bool | None) -> _Reading:
+    text = re.sub(r"(?<! ) +(?=[\r\n]|\Z)", "", text) if aligned else text
+    every = _rows(text, separator, quotes is not False, aligned or separator != " ")
+    found = list(itertools.islice(every, SAMPLE_ROWS))
+    found = found if whole else found[:-1] or found  # the last may be cut off
+    return _Reading(separator, aligned, quotes, [x for x, _ in found], [x for _, x in found])
 
 
-def _pads_quotes(text: str, separator: str, rows: list[_Row]) -> bool:
-    strict = itertools.islice(_rows(text, separator, True, False), len(rows))
-    return any(cell.startswith(' "') for row in strict for cell in row.cells[1:])
+def _pads_quotes(text: str, separator: str, rows: int) -> bool:
+    strict = itertools.islice(
+        _rows(text, separator, True, False), rows * (f'{separator} "' in text)
+    )
+    return any(cell.startswith(' "') for cells, _ in strict for cell in cells[1:])
 
 
-def _usual_width(rows: list[_Row]) -> int:
-    counts = Counter(len(row.cells) for row in rows)
-    return max(counts, key=lambda width: (counts[width] * min(width, 3), width))
-
-
-def _merit(rows: list[_Row], wanted: set[str]) -> tuple[int, float]:
-    if not rows or (width := _usual_width(rows)) == 1:
-        return 0, 0.0
-    heads = [row.cells for row in rows[:MAX_TITLE_ROWS] if row.cells[1:]]
-    named = max((len(wanted.intersection(map(folded, cells))) for cells in heads), default=0)
-    return named, sum(len(row.cells) == width for row in rows) / len(rows)
-
-
-def _filled(row: _Row) -> int:
-    return sum(bool(cell.strip()) for cell in row.cells)
-
-
-def _header_place(rows: list[_Row], width: int, wanted: set[str]) -> int:
-    """The first row that is too full for a title, by preference one with a wanted name."""
-    full = [place for place, row in enumerate(rows[:MAX_TITLE_ROWS]) if 2 * _filled(row) > width]
-    named = (place for place in full if wanted.intersection(map(folded, rows[place].cells)))
-    return next(named, full[0] if full else 0)
-
-
-def _is_header(cells: list[str], data: list[list[str]], expected: Expected) -> bool:
-    if [cell.strip() for cell in cells] == list(map(str, range(len(cells)))) and cells[2:]:
-        return True  # as pandas writes columns that have no names
-    if expected.headerless:
-        return False
-    position = expected.target_position
-    if position is not None and position < len(cells):
-        others = (folded(row[position]) for row in data if position < len(row))
-        return not quantity(cells[position]) and folded(cells[position]) not in others
-    if {folded(name) for name in expected.names}.intersection(map(folded, cells)):
-        return True
-    return 2 * sum(bool(quantity(cell)) for cell in cells) < sum(map(bool, cells))
-
-
-def spelling_of(cells: Iterable[str], separator: str) -> Spelling:
+def spelling_of(rows: list[Row], separator: str) -> Spelling:
     """What the cells that can be read in only one way say about the rest."""
-    marks = {".": 0, ",": 0}
-    orders = set()
-    for cell in set(cells):
-        if ("." in cell or "," in cell) and (found := quantity(cell)) and len(found.by_mark) == 1:
+    cells = pa.array(itertools.chain.from_iterable(rows), pa.string()).unique()
+    shapes, codes, _ = shapes_of(cells)
+    marks, dates = {".": 0, ",": 0}, []
+    for code, (shape, count) in enumerate(zip(shapes, np.bincount(codes).tolist(), strict=True)):
+        if (
+            ("." in shape or "," in shape)
+            and (found := quantity(shape))
+            and len(found.by_mark) == 1
+        ):
             (mark,) = found.by_mark
-            marks[mark] += mark in cell  # 192.168.100.200 is no evidence of decimal commas
-        elif (order := day_comes_first(cell)) is not None:
-            orders.add(order)
+            marks[mark] += count * (mark in shape)  # 192.168.100.200 is no evidence of commas
+        elif re.search(r"(?<!\d)\d\d?[-/.]\d\d?[-/.]\d", shape):
+            dates.append(code)
+    dated = cells.filter(np.isin(codes, dates)).to_pylist()
+    orders = set(map(day_comes_first, dated)) - {None}
     if separator == "," and marks[","]:  # "1,2" may well be a list, so it speaks for itself only
         decimal = "." if marks["."] else None
     else:

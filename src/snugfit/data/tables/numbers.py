@@ -1,11 +1,17 @@
-"""Numbers as people write them, one cell at a time."""
+"""Numbers as people write them."""
 
-import math
 import re
 import unicodedata
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+
+from snugfit.data.tables.cells import Texts, as_strings, as_texts, bytes_in
+from snugfit.data.tables.shapes import shapes_of
 from snugfit.data.tables.spelling import AmbiguousCellError, CellError, Spelling
+from snugfit.memory.arrays import Array
+from snugfit.runtime.kernels import exact, inlined, kernel
 
 _QUANTITY = re.compile(
     r"(?P<open>\()?(?P<sign>[-+])?\s*(?P<prefix>[$€£¥₹])?\s*(?P<sign2>-)?"
@@ -17,13 +23,15 @@ _BY_MARK = {
     mark: re.compile(rf"(?:{_GROUPED.format(group)}|[0-9]*)(?:[{mark}][0-9]*)?")
     for mark, group in ((".", ","), (",", "."))
 }
-
-
-BARE_AMONG_PERCENTAGES = "which has no % sign, in a column of percentages. Write it with one"
+NOT_A_NUMBER = "which is not a finite number"
+_ONE = np.uint64(1)
+_SPACE, _PLUS, _MINUS, _ZERO = b" +-0"
+_EXACT_DIGITS = 15  # these and their power of ten are exact, so one division rounds correctly
+_POWERS = 10.0 ** np.arange(_EXACT_DIGITS + 1)
 
 
 class Quantity(NamedTuple):
-    by_mark: dict[str, float]  # its value for each decimal mark under which it is well formed
+    by_mark: dict[str, str]  # for each decimal mark under which it is well formed, as Python has it
     unit: str
 
 
@@ -33,38 +41,110 @@ def quantity(text: str) -> Quantity | None:
     )
     if not (match := _QUANTITY.fullmatch(plain.strip())):
         return None
-    negative = match["open"] or match["sign"] == "-" or match["sign2"] or match["trailing"]
+    sign = "-" * bool(match["open"] or match["sign"] == "-" or match["sign2"] or match["trailing"])
     unit = (match["prefix"] or "") + (match["suffix"] or "")
-    scale = -1 if negative else 1
     by_mark = {
-        mark: scale
-        * float(
-            re.sub(f"[^0-9{mark}]", "", match["digits"]).replace(",", ".") + (match["power"] or "")
-        )
+        mark: sign
+        + re.sub(f"[^0-9{mark}]", "", match["digits"]).replace(",", ".")
+        + (match["power"] or "")
         for mark, pattern in _BY_MARK.items()
         if pattern.fullmatch(match["digits"]) and match["digits"].count(mark) <= 1
     }
     return Quantity(by_mark, unit) if by_mark else None
 
 
-def parse_number(text: str, spelling: Spelling, unit: str = "") -> float:
-    found = quantity(text)
-    if not found or found.unit not in ("", unit):
-        raise CellError("which is not a finite number")
-    values = found.by_mark
-    if unit == "%" and not found.unit and any(values.values()):
-        raise AmbiguousCellError(BARE_AMONG_PERCENTAGES)
+def _plainly(text: str, spelling: Spelling) -> tuple[str, str]:
+    """The number as Python writes it, and its unit."""
+    if not (found := quantity(text)):
+        raise CellError(NOT_A_NUMBER)
+    readings = found.by_mark
     mark = spelling.decimal or (
-        "." if "." in text and not spelling.doubt_points and "." in values else None
+        "." if "." in text and not spelling.doubt_points and "." in readings else None
     )
-    if mark is None and len(set(values.values())) > 1:
+    if mark is None and len(set(readings.values())) > 1:
         raise AmbiguousCellError(
-            f"which could be {values['.']:g} or {values[',']:g}. "
+            f"which could be {float(readings['.']):g} or {float(readings[',']):g}. "
             'Pass --decimal "." or --decimal ","'
         )
-    if mark is not None and mark not in values:
+    if mark is not None and mark not in readings:
         raise CellError(f'which is not a number if the decimal mark (--decimal) is "{mark}"')
-    value = values[mark] if mark else next(iter(values.values()))
-    if not math.isfinite(value):
-        raise CellError("which is not a finite number")
-    return value
+    return readings[mark] if mark else next(iter(readings.values())), found.unit
+
+
+def parse_numbers(strings: Any, spelling: Spelling) -> tuple[Array, Array]:
+    """The value and the unit of each of some trimmed strings."""
+    patterns, codes, digits = shapes_of(strings)
+    templates, units = [], []
+    for code, pattern in enumerate(patterns):
+        try:
+            number, unit = _plainly(pattern, spelling)
+        except CellError as error:
+            error.cell = int((codes == code).argmax())
+            raise _in_its_own_digits(error, strings[error.cell].as_py(), spelling) from None
+        # Each digit gets a place. Those of a unit come last, and are cut off.
+        templates.append(re.sub("[0-9]", "#", number) + "#" * len(re.findall("[0-9]", unit)))
+        units.append(unit)
+    blanks = as_texts(pa.array(templates, pa.string()).take(codes))
+    data = bytes_in(blanks).copy()
+    data[data == ord("#")] = digits
+    surplus = np.array([len(re.findall("[0-9]", unit)) for unit in units], np.uint32)
+    filled = as_strings(Texts(data, blanks.starts, blanks.ends - surplus[codes]))
+    return filled.cast(pa.float64()).to_numpy(), np.array(units, str)[codes]
+
+
+def _in_its_own_digits(error: CellError, text: str, spelling: Spelling) -> CellError:
+    try:
+        _plainly(text, spelling)
+    except CellError as own:
+        own.cell = error.cell
+        return own
+    return error
+
+
+def plain_mark(spelling: Spelling) -> str:
+    """The decimal mark that is beyond doubt, if any."""
+    return spelling.decimal or ("" if spelling.doubt_points else ".")
+
+
+def short_numbers(texts: Texts, spelling: Spelling) -> Array:
+    """Read the cells such as -12.5. An empty one gives NaN, and any other infinity."""
+    out = np.empty(len(texts))
+    _short_numbers(*texts.arrays, ord(plain_mark(spelling) or "0"), out)
+    return out
+
+
+@exact
+def _quotient(digits: Any, power: float) -> float:
+    return digits / power
+
+
+@inlined
+def _short_number(data: Array, at: Any, end: Any, mark: int) -> float:
+    is_negative, first = data[at] == _MINUS, at
+    at += np.uint64(is_negative or data[at] == _PLUS)
+    value, count, point = np.int64(0), 0, -1
+    while at < end:
+        if _ZERO <= data[at] <= _ZERO + 9:
+            value, count = 10 * value + (np.int64(data[at]) - _ZERO), count + 1
+        elif data[at] == mark and point < 0:
+            point = count
+        else:
+            return np.inf
+        at += _ONE
+    may_be_a_code = point < 0 and count > 1 and (data[first] == _ZERO or data[first] == _PLUS)
+    if may_be_a_code or not 0 < count <= _EXACT_DIGITS:
+        return np.inf
+    number = _quotient(value, _POWERS[0 if point < 0 else count - point])
+    return -number if is_negative else number
+
+
+@kernel
+def _short_numbers(data: Array, starts: Array, ends: Array, mark: int, out: Array) -> None:
+    for cell in range(out.size):
+        at, end = np.uint64(starts[cell]), np.uint64(ends[cell])
+        while at < end and data[at] == _SPACE:
+            at += _ONE
+        if end - at > _EXACT_DIGITS + 2:
+            out[cell] = np.inf
+        else:
+            out[cell] = _short_number(data, at, end, mark) if at < end else np.nan

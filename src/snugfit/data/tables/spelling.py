@@ -1,6 +1,6 @@
 """How a file writes its numbers and dates, and what a cell that defies that raises."""
 
-from typing import NamedTuple
+from typing import NamedTuple, SupportsInt
 
 
 class Spelling(NamedTuple):
@@ -13,6 +13,10 @@ class Spelling(NamedTuple):
 
 class CellError(ValueError):
     """A cell cannot be read. The message finishes "... holds X, "."""
+
+    def __init__(self, complaint: str, cell: SupportsInt = 0) -> None:
+        super().__init__(complaint)
+        self.cell = int(cell)  # its place among those that were being read
 
 
 class AmbiguousCellError(CellError):

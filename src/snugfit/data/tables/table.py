@@ -1,63 +1,36 @@
 """Several files, or a frame, as one table whose columns are known by name."""
 
 import copy
-import itertools
+import dataclasses
 import re
 import urllib.parse
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Generator
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from snugfit.data.chunks import MAX_LINE_BYTES
-from snugfit.data.dataset import Dataset, files_of, is_dask, is_frame
+from snugfit.data.dataset import Dataset, files_of, is_dask, is_frame, start_reading
+from snugfit.data.encoding.schema import SavedDialect
 from snugfit.data.formats import Format, format_of
 from snugfit.data.inputs import InputFile, describe
 from snugfit.data.names import Header, quoted
+from snugfit.data.tables.arrow_files import ArrowPart
 from snugfit.data.tables.arrow_runtime import plain_allocator
-from snugfit.data.tables.columnar import ArrowPart, ParquetPart
+from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.delimited import DelimitedPart
-from snugfit.data.tables.dialect import Expected
 from snugfit.data.tables.frames import DaskFramePart, FramePart
-from snugfit.data.tables.part import (
-    BATCH_BYTES,
-    BATCH_WORK_BYTES,
-    COLUMN_WORK_BYTES,
-    Cells,
-    Part,
-    Piece,
-)
+from snugfit.data.tables.header import Expected
+from snugfit.data.tables.parquet import ParquetPart
+from snugfit.data.tables.part import Part, Piece
 from snugfit.data.tables.spelling import Spelling
+from snugfit.data.tables.streams import StreamPart
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
-from snugfit.memory.limits import format_size
-from snugfit.runtime.job import Job
-from snugfit.runtime.threads import Result, in_flight, ordered_map, threads_within
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-_WORDS_BATCH_BYTES = BATCH_BYTES // 4
-# A refusal advises for the worst that may follow: the longest row allowed, read as words, beside
-# what is left of the last.
-_LONGEST_ROW_WORK = BATCH_WORK_BYTES * (MAX_LINE_BYTES // _WORDS_BATCH_BYTES) * 3 // 2
-
-
-@dataclass
-class Batch:
-    cells: dict[str, Cells]
-    size: int
-    place: Callable[[int], str]
-    spelling: Spelling
-    blank_rows: int = 0
-
-    def only(self, keep: Array) -> "Batch":
-        rows = np.flatnonzero(keep)
-        cells = {name: column.take(rows) for name, column in self.cells.items()}
-        return Batch(cells, rows.size, lambda row: self.place(int(rows[row])), self.spelling)
 
 
 class _Member(NamedTuple):
@@ -65,33 +38,32 @@ class _Member(NamedTuple):
     header: Header  # the part's own columns, then its partitions'
     partitions: list[str | None]
 
-    def own(self, positions: dict[str, int]) -> list[int]:
-        return sorted({at for at in positions.values() if at < len(self.part.columns)})
+    def locate(self, names: list[str]) -> tuple[list[int], Array]:
+        """The part's columns among `names`, and each name's place in those and the partitions."""
+        positions = np.array([self.header.find(name) or 0 for name in names], int)
+        own = np.unique(positions[positions < len(self.part.columns)])
+        every = np.append(own, range(len(self.part.columns), len(self.header.names)))
+        return own.tolist(), every.searchsorted(positions)
 
-    def batch(self, piece: Piece, positions: dict[str, int]) -> Batch:
-        raw = piece.read()
-        by_position = dict(zip(self.own(positions), raw.columns, strict=True))
-        for at, value in enumerate(self.partitions, len(self.part.columns)):
-            by_position[at] = pa.repeat(pa.scalar(value, pa.string()), raw.size)
-        cells = {name: by_position[at] for name, at in positions.items()}
-        return Batch(cells, raw.size, raw.place, self.part.spelling, raw.blank_rows)
+    def batch(self, piece: Piece, places: Array) -> Batch:
+        batch = piece.read()
+        groups, slots = batch.groups, batch.slots
+        if count := len(self.partitions):
+            cells = pa.array(self.partitions, pa.string()).take(np.arange(count).repeat(batch.size))
+            slots = np.vstack([slots, [(len(groups), place) for place in range(count)]])
+            groups = [*groups, cells]
+        spelling = self.part.spelling
+        return dataclasses.replace(batch, groups=groups, slots=slots[places], spelling=spelling)
 
 
 class Table:
     def __init__(self, data: Dataset, expected: Expected, trained: Spelling | None = None) -> None:
         """`trained` is how a model's own data was spelled, for files that do not show theirs."""
         trained = trained or Spelling()
-        self.blank_rows = 0  # met so far by `map`
         files = files_of(data)
         with plain_allocator():
-            parts = (
-                [(DaskFramePart if is_dask(data.source) else FramePart)(data.source)]
-                if is_frame(data.source)
-                else [_open(file, data, expected) for file in files]
-            )
+            parts = [_open(file, data, expected) for file in files] or [_part_for(data)]
         self.name = describe(files) if files else parts[0].name
-        self._batch_bytes = BATCH_WORK_BYTES + COLUMN_WORK_BYTES * len(parts[0].columns)
-        self._usual_bytes = BATCH_BYTES  # of text, for which `BATCH_WORK_BYTES` is enough
         partitions = [_partitions(file) for file in files] or [{}]
         self._members = [_member(*pair) for pair in zip(parts, partitions, strict=True)]
         # A folder such as run=3 above all the files tells none of them apart.
@@ -106,12 +78,15 @@ class Table:
         for part in parts:
             own = part.spelling
             settled = own.day_first is not None and data.day_first is None
+            is_as_saved = part.separator and part.separator == expected.dialect.separator
             part.spelling = own._replace(
-                decimal=data.decimal or own.decimal,
+                decimal=data.decimal or own.decimal or (trained.decimal if is_as_saved else None),
                 doubt_points=own.doubt_points or trained.decimal == ",",
                 day_first=own.day_first if settled else self.day_first,
             )
-        self.decimal = "," if any(part.spelling.decimal == "," for part in parts) else None
+        self.decimal = "," if any(x.spelling.decimal == "," for x in parts) else data.decimal
+        separator = next((part.separator for part in parts if part.separator), None)
+        self.dialect = SavedDialect(separator, data.encoding, data.quotes)
 
     @property
     def has_header(self) -> bool:
@@ -126,13 +101,6 @@ class Table:
         """The first file's. A column without a name is a saved index, and is left out."""
         names = self._members[0].header.names
         return [name for name in names if name and name not in self._idle_partitions]
-
-    @property
-    def least_bytes(self) -> int:
-        """The memory that reading takes on one thread: a batch, and what is left of the last."""
-        return self._batch_bytes * 3 // 2 + max(
-            member.part.reader_bytes for member in self._members
-        )
 
     def resolve(self, given: str, option: str) -> list[str]:
         """The columns meant by a name, a position, a range such as 1-13, or a list of those."""
@@ -213,75 +181,24 @@ class Table:
         self.name, part.name, part.spelling = name, name, spelling
         return self
 
-    def expect_words(self) -> None:
-        """Cut smaller batches: text grows far more than other cells when it is encoded."""
-        self._usual_bytes = _WORDS_BATCH_BYTES
-        for member in self._members:
-            member.part.batch_bytes = min(member.part.batch_bytes, _WORDS_BATCH_BYTES)
+    def reader_bytes(self, names: list[str]) -> int:
+        """What reading these columns holds, beyond the batches."""
+        return max(each.part.reader_bytes(each.locate(names)[0]) for each in self._members)
 
-    def read(self, names: list[str], budget: Budget) -> Iterator[Batch]:
-        """The named columns on this thread alone. The caller has reserved `least_bytes`."""
-        for finish, piece in self._batches(names, budget):
-            self._require_room(piece, self.least_bytes, budget)
-            yield finish()
-            budget.confirm(f"reading {self.name}", later=BATCH_WORK_BYTES)
-
-    def map(
-        self,
-        work: Callable[[Batch], Result | None],
-        names: list[str],
-        job: Job,
-        most_threads: int = 0,
-    ) -> Generator[Result]:
-        """Yield `work` of each batch of the named columns, in order. None is left out."""
-        most_threads = most_threads or job.threads
-
-        def cost(threads: int) -> int:
-            # A finished batch that waits its turn holds about half of what it took.
-            return self.least_bytes + self._batch_bytes * (threads + in_flight(threads) - 2) // 2
-
-        def run(item: tuple[Callable[[], Batch], Piece]) -> tuple[Result | None, int, float]:
-            self._require_room(item[1], room, job.budget)
-            batch = item[0]()
-            return work(batch) if batch.size else None, batch.blank_rows, item[1].share_done
-
-        def run_all(threads: int) -> Generator[tuple[Result | None, int, float]]:
-            """A batch with a long row runs alone, and has the room of all the threads."""
-            batches = self._batches(names, job.budget)
-            for is_long, items in itertools.groupby(batches, lambda item: self._is_long(item[1])):
-                yield from ordered_map(run, items, 1 if is_long else threads)
-
-        with (
-            plain_allocator(),
-            job.budget.reserve(
-                cost(1), f"reading {self.name}", most=cost(most_threads), later=self._batch_bytes
-            ) as room,
-            closing(run_all(threads_within(room, cost, most_threads))) as done,
-        ):
-            for result, blank_rows, share in done:
-                self.blank_rows += blank_rows
-                if result is not None:
-                    yield result
-                job.budget.confirm(f"reading {self.name}", later=BATCH_WORK_BYTES)
-                job.advance(share)
-
-    def _is_long(self, piece: Piece) -> bool:
-        return piece.text_bytes > 2 * self._usual_bytes
-
-    def _require_room(self, piece: Piece, reserved: int, budget: Budget) -> None:
-        if self._is_long(piece):
-            size = BATCH_WORK_BYTES * piece.text_bytes // self._usual_bytes
-            purpose = f"a row of about {format_size(piece.text_bytes)} in {self.name}"
-            budget.require(size - reserved, purpose, later=_LONGEST_ROW_WORK - size, wait=False)
-
-    def _batches(
-        self, names: list[str], budget: Budget
-    ) -> Iterator[tuple[Callable[[], Batch], Piece]]:
+    def pieces(self, names: list[str], budget: Budget) -> Generator[Piece]:
+        """Their batches have the named columns, in that order."""
         for number, member in enumerate(self._members):
-            positions = {name: member.header.find(name) or 0 for name in names}
-            for piece in member.part.pieces(member.own(positions), budget):
+            own, places = member.locate(names)
+            for piece in member.part.pieces(own, budget):
                 share = (number + piece.share_done) / len(self._members)
-                yield partial(member.batch, piece, positions), piece._replace(share_done=share)
+                yield Piece(partial(member.batch, piece, places), share, piece.size)
+
+
+def _part_for(data: Dataset) -> Part:
+    if is_frame(data.source):
+        return (DaskFramePart if is_dask(data.source) else FramePart)(data.source)
+    start_reading(data)
+    return StreamPart(data.source)
 
 
 def _open(file: InputFile, data: Dataset, expected: Expected) -> Part:
@@ -293,7 +210,7 @@ def _open(file: InputFile, data: Dataset, expected: Expected) -> Part:
 
 def _partitions(file: InputFile) -> dict[str, str | None]:
     """The columns that folders such as year=2024 stand for."""
-    folders = (folder.partition("=") for folder in file.path.parent.parts if "=" in folder[1:])
+    folders = (folder.partition("=") for folder in file.folder.parts if "=" in folder[1:])
     return {
         key: None if value == _NULL_PARTITION else urllib.parse.unquote(value)
         for key, _, value in folders

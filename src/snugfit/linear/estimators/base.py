@@ -102,7 +102,7 @@ class LinearEstimator(BaseEstimator):
     _several_targets: ClassVar[bool] = False
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit a `Dataset`, or an array, memory map or sparse matrix `X` with labels `y`."""
+        """Fit a `Dataset`, or a frame, array, memory map or sparse matrix `X` with labels `y`."""
         settings, training = self._settings(), self._training(X, y, sample_weight)
         with self._job(X) as job:
             model = fitting.fit(training, settings, job)
@@ -167,6 +167,8 @@ class LinearEstimator(BaseEstimator):
         self._adopt(model)
         for warning in model.shortfalls("max_iter"):
             warnings.warn(warning, ConvergenceWarning, stacklevel=3)
+        for warning in model.penalty_warnings("Cs" if hasattr(self, "Cs") else "alphas"):
+            warnings.warn(warning, UserWarning, stacklevel=3)
         return self
 
     def _job(self, X: Any) -> AbstractContextManager[Job]:
@@ -178,6 +180,8 @@ class LinearEstimator(BaseEstimator):
         self._model = model
         for name, value in fitted_attributes(model).items():
             setattr(self, name, value)
+        if model.encoding and model.column_names:
+            self.n_features_in_ = len(model.column_names)
         self.gap_, self.report_ = model.report.gap, model.report
 
     def _current_model(self) -> LinearModel:

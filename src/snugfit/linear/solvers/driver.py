@@ -5,8 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Protocol
+
+import numpy as np
 
 from snugfit.data.source import KEEPS_LOSING, MOST_LOSSES
 from snugfit.errors import InputError, MemoryLimitError
@@ -54,7 +55,7 @@ class Driver:
         losses = Counter[int]()  # by pass
         with ExitStack() as stack:
             if self._checkpoint and self._checkpoint.path.exists():
-                self._resume(self._checkpoint.path, *stack.enter_context(self._checkpoint.load()))
+                self._resume(self._checkpoint, *stack.enter_context(self._checkpoint.load()))
             while waiting := [task for task in self._tasks if not task.finished]:
                 try:
                     with ExitStack() as turn:
@@ -165,7 +166,16 @@ class Driver:
         }
         checkpoint.save(state, itertools.chain((task.coef for task in self._tasks), vectors))
 
-    def _resume(self, path: Path, state: State, fill: Fill) -> None:
+    def _resume(self, checkpoint: Checkpoint, state: State, fill: Fill) -> None:
+        self.gap_by_pass = state["gap_by_pass"]
+        note = f"Going on from pass {len(self.gap_by_pass)} of {checkpoint.path}."
+        self._workspace.job.progress.note(note)
+        if state.get("has_old_features") and (kept := checkpoint.old_features) is not None:
+            for task, (intercept, _, gaps, *_) in zip(self._tasks, state["tasks"], strict=True):
+                fill(coef := np.empty((len(task.coef), kept.size)))
+                task.coef[:], task.intercept[:] = coef[:, kept], intercept
+                task.gap_by_pass, task.warm = gaps, True
+            return
         for task, saved in zip(self._tasks, state["tasks"], strict=True):
             fill(task.coef)
             task.intercept[:], bounds, task.gap_by_pass, task.warm, task.stalled = saved
@@ -174,5 +184,4 @@ class Driver:
                 task.passes_left <= 0 and task.bounds.primal < math.inf
             )
         self._route(self._tasks)
-        self.gap_by_pass, self._saved_solver = state["gap_by_pass"], (state["solver"], fill)
-        self._workspace.job.progress.note(f"Going on from pass {len(self.gap_by_pass)} of {path}.")
+        self._saved_solver = state["solver"], fill

@@ -1,0 +1,126 @@
+"""Reading a table by an encoding that is known: a model's, or one that all workers share."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import Any
+
+from snugfit.data.dataset import Dataset
+from snugfit.data.encoding.assembly import RowEncoder
+from snugfit.data.encoding.keys import Tokens, places_among
+from snugfit.data.encoding.learning import literal_words, rules_for
+from snugfit.data.encoding.mismatches import Mismatches
+from snugfit.data.encoding.rows import RowReader
+from snugfit.data.encoding.schema import Encoding, Field, Target
+from snugfit.data.encoding.values import Reading
+from snugfit.data.labels import show_label
+from snugfit.data.names import listed
+from snugfit.data.source import Block
+from snugfit.data.tables.batch import Batch
+from snugfit.data.tables.batches import Batches
+from snugfit.data.tables.header import Expected
+from snugfit.data.tables.spelling import Spelling
+from snugfit.data.tables.table import Table
+from snugfit.errors import InputError, NoRowsError
+from snugfit.runtime.job import Job
+from snugfit.runtime.threads import Result
+
+
+@dataclasses.dataclass
+class Conversion:
+    encoding: Encoding
+    target: Target | None
+    weight: Field | None
+    reading: Reading
+    skip_unlabelled: bool
+    skipped: Counter[str] = dataclasses.field(default_factory=Counter)  # once it has run
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def map(
+        self, finish: Callable[[Batch, Block], Result], table: Table, job: Job
+    ) -> Generator[Result]:
+        """Yield `finish` of each batch and its encoded rows, in order."""
+        encoding, columns = self.encoding, self.reading.columns
+        job.budget.require(encoding.working_bytes, "the table's levels", later=job.later_bytes)
+        reader = RowReader(
+            encoding.fields, self.target, self.weight, self.reading, self.skip_unlabelled
+        )
+        encoder, mismatches = RowEncoder(encoding), Mismatches(encoding, columns)
+
+        def encode(batch: Batch) -> list[Result]:
+            if not (rows := reader.read(batch)):
+                return []
+            batch, values, labels, weights, *_ = rows
+            keyed = encoder.features_of(Tokens.of_matrix(values.keys, values.kinds.keys))
+            keyed = keyed.reshape(values.keys.shape)
+            if not self.reading.learning:
+                mismatches.check(batch, keyed)
+            labels = self._numbered(labels, batch, reader)
+            return [finish(batch, Block(encoder.rows(values, keyed), labels, weights))]
+
+        job.progress.stage(f"Encoding {table.name}")
+        has_rows = False
+        with (
+            closing(Batches.of(table, columns, job)) as batches,
+            closing(batches.map(encode)) as results,
+        ):
+            for found in results:
+                has_rows |= bool(found)
+                yield from found
+        if not has_rows:
+            raise NoRowsError(
+                f"{table.name} has no rows to read. Check that it was written to its end."
+            )
+        self.skipped, self.warnings = batches.skipped, mismatches.warnings()
+
+    def _numbered(self, labels: Any, batch: Batch, reader: RowReader) -> Any:
+        """Labels that are words, as their places among the classes."""
+        if not self.target or not reader.target or self.target.field.kind == "numeric":
+            return labels
+        places = places_among(self.target.keys, labels)
+        if (places < 0).any():
+            classes = listed(list(map(show_label, self.target.labels)))
+            complaint = (
+                f"which is not one of the model's classes, {classes}. Label the rows as in training"
+            )
+            raise reader.target.error(batch, 0, int(places.argmin()), complaint)
+        return places
+
+
+def conversion_for_model(
+    data: Dataset, encoding: Encoding, labelled: bool
+) -> tuple[Table, Conversion]:
+    table, field = table_for_model(data, encoding, labelled), encoding.target.field
+    if data.target is not None and (labelled or table.has(str(data.target))):
+        field = dataclasses.replace(field, name=table.resolve(str(data.target), "--target")[0])
+    table.require(encoding.columns, "which the model needs")
+    if labelled and not field.name:
+        raise InputError(
+            "The model got its labels apart from its table. Pass them as y, or name their column "
+            "with --target (in Python, Dataset's target)."
+        )
+    if labelled:
+        table.require([field.name], "which holds the labels")
+    target = weight = None
+    if labelled or (data.skip_unlabelled and field.name and table.has(field.name)):
+        target = dataclasses.replace(encoding.target, field=field)
+    if labelled and data.weight is not None:
+        name = table.resolve(str(data.weight), "--weight")[0]
+        table.require([name], "which --weight names")
+        weight = Field(name, "numeric", encoding.weight.unit if encoding.weight else "")
+    others = [each.name for each in (target and field, weight) if each]
+    rules = rules_for(encoding.rules.missing, data, encoding.rules.keep_case)
+    columns = list(dict.fromkeys([*encoding.columns, *others]))
+    reading = Reading(columns, rules, False, literal_words(rules, data))
+    return table, Conversion(encoding, target, weight, reading, data.skip_unlabelled)
+
+
+def table_for_model(data: Dataset, encoding: Encoding, labelled: bool) -> Table:
+    target, width = encoding.target.field.name, encoding.headerless_width
+    names = [] if width else [*encoding.columns, *filter(None, [target])]
+    expected = Expected(names, None, width, labelled, encoding.dialect)
+    table = Table(data, expected, Spelling(encoding.decimal, encoding.day_first))
+    if width:
+        table.number_columns(width, target)
+    return table

@@ -1,0 +1,148 @@
+"""Cells of any type as numbers, dates and hours. One that does not fit raises `CellError`."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from snugfit.data.encoding import texts
+from snugfit.data.encoding.schema import CellRules
+from snugfit.data.tables.cells import Cells, as_texts, bytes_in, is_date_type, is_number_type
+from snugfit.data.tables.dates import HOURS, hours_of_day, parse_dates
+from snugfit.data.tables.numbers import (
+    NOT_A_NUMBER,
+    parse_numbers,
+    plain_mark,
+    quantity,
+    short_numbers,
+)
+from snugfit.data.tables.spelling import AmbiguousCellError, CellError, Spelling
+from snugfit.memory.arrays import Array
+
+CODE = re.compile(r"0[0-9]+|[0-9]{16,}|\+[0-9]{10,}")  # digits that stand for no quantity
+LARGEST_NUMBER = 1e150  # its square must stay finite
+_UTC_OFFSET = r"(:[0-9.]+)(Z|[-+][0-9:]+)$"
+
+
+class CodeError(CellError):
+    """A column that was guessed to be numeric has turned out to hold a code such as 00123."""
+
+
+@contextmanager
+def _among(places: Array) -> Iterator[None]:
+    """The block reads the cells at these places."""
+    try:
+        yield
+    except CellError as error:
+        error.cell = int(places[error.cell])
+        raise
+
+
+def _refuse_any(faults: Array, error: CellError) -> None:
+    if faults.any():
+        error.cell = int(faults.argmax())
+        raise error
+
+
+def numbers(
+    cells: Cells, spelling: Spelling, rules: CellRules, units: Array, guessed: Array
+) -> Array:
+    """NaN for a hole. For each column, `units` has its unit and `guessed` whether its kind is."""
+    rows = len(cells) // units.size
+    is_bare = np.ones(len(cells), bool)
+    if is_number_type(cells.type) or pa.types.is_boolean(cells.type):
+        values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        suspects = np.flatnonzero(values >= 1e15)[
+            : len(cells) * (not pa.types.is_floating(cells.type))
+        ]
+    else:
+        cells = as_texts(cells)
+        values = short_numbers(cells, spelling)
+        suspects = np.flatnonzero(values == np.inf)
+        if suspects.size:
+            places, strings = texts.present(cells.take(suspects), rules)
+            values[suspects], places = np.nan, suspects[places]
+            with _among(places):
+                values[places], is_bare[places] = _written(strings, spelling, units[places // rows])
+    for marker in _numeric_markers(rules, spelling):
+        values = np.where(values == marker, np.nan, values)
+    if (in_percent := units == "%").any():
+        complaint = "which has no % sign, in a column of percentages. Write it with one"
+        is_bare &= in_percent.repeat(rows) & (np.abs(values) > 0)
+        _refuse_any(is_bare, AmbiguousCellError(complaint))
+    _refuse_any(np.abs(values) > LARGEST_NUMBER, CellError("which is too large"))
+    whole = values[suspects]
+    suspects = suspects[(whole >= 1) & (whole == np.floor(whole)) & guessed[suspects // rows]]
+    if suspects.size:
+        is_code = pc.match_substring_regex(
+            texts.trimmed(cells.take(suspects)), f"^({CODE.pattern})$"
+        )
+        with _among(suspects):
+            _refuse_any(
+                is_code.to_numpy(False), CodeError("which looks like a code, among numbers")
+            )
+    return values
+
+
+def _written(strings: Any, spelling: Spelling, units: Array) -> tuple[Array, Any]:
+    """Their values, and whether each is without a unit."""
+    if plain_mark(spelling) == "." or not (bytes_in(as_texts(strings)) == ord(".")).any():
+        with suppress(pa.ArrowInvalid):
+            return strings.cast(pa.float64()).to_numpy(), True
+    try:
+        values, found = parse_numbers(strings, spelling)
+    except CellError as error:
+        _written(strings[: error.cell], spelling, units[: error.cell])  # an earlier fault first
+        raise
+    _refuse_any((found != "") & (found != units), CellError(NOT_A_NUMBER))
+    return values, found == ""
+
+
+def _numeric_markers(rules: CellRules, spelling: Spelling) -> Iterator[float]:
+    for marker in rules.missing:
+        if found := quantity(marker):
+            yield float(found.by_mark.get(spelling.decimal or ".") or min(found.by_mark.values()))
+        elif re.fullmatch("-?inf(inity)?", marker):
+            yield float(marker)
+
+
+def dates(cells: Cells, spelling: Spelling, rules: CellRules, zones: Array) -> Array:
+    """To the hour, and NaT for a hole. `zones` has that of each column's clock, if it has one."""
+    times = np.full(len(cells), "NaT", HOURS)
+    if not is_date_type(cells.type):
+        places, strings = texts.present(cells, rules)
+        with _among(places):
+            times[places] = _written_dates(strings, spelling)
+    elif own_zone := getattr(cells.type, "tz", None):
+        for zone in set(zones.tolist()):
+            which = (zones == zone).repeat(len(cells) // zones.size)
+            moved = cells.filter(which).cast(pa.timestamp(cells.type.unit, zone or own_zone))
+            times[which] = pc.local_timestamp(moved).to_numpy(zero_copy_only=False)
+    else:
+        times[:] = cells.to_numpy(zero_copy_only=False)
+    return times
+
+
+def _written_dates(strings: Any, spelling: Spelling) -> Array:
+    """Arrow is faster with ISO 8601, but takes long to fail on anything else."""
+    is_iso = pc.all(pc.match_like(strings, "____-__-__%"), min_count=0).as_py()
+    for offset in (None, _UTC_OFFSET) if is_iso else ():
+        local = pc.replace_substring_regex(strings, offset, r"\1") if offset else strings
+        with suppress(pa.ArrowInvalid):
+            return local.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False)
+    return parse_dates(strings, spelling)
+
+
+def hours(cells: Cells, rules: CellRules) -> Array:
+    """Of the day, and -1 for a hole."""
+    places, strings = texts.present(cells, rules)
+    found = np.full(len(cells), -1)
+    if places.size:
+        found[places] = hours_of_day(strings)
+        with _among(places):
+            _refuse_any(found[places] < 0, CellError("which is not a time of day"))
+    return found

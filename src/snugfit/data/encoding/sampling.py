@@ -1,0 +1,98 @@
+"""Each column's first values, from the row in which it first has one."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from snugfit.data.encoding import texts
+from snugfit.data.encoding.keys import MISSING, Tokens
+from snugfit.data.encoding.levels import Levels
+from snugfit.data.encoding.schema import CellRules, Field
+from snugfit.data.encoding.sketches import HyperLogLog
+from snugfit.data.encoding.values import Columns, Reading
+from snugfit.data.tables.batch import Batch
+from snugfit.data.tables.cells import Cells, is_date_type
+from snugfit.memory.arrays import Array
+
+SAMPLE_ROWS = 10_000
+SAMPLE_VALUES = 500  # distinct ones, for each column
+SAMPLE_CELLS = 200_000  # over all columns, which shrinks both of the above for a wide table
+_NOT_YET = 2**62
+
+
+class Sample(NamedTuple):
+    type: Any = pa.string()
+    values: list[str] = []  # the first few distinct ones, unless the type tells enough  # noqa: RUF012
+    is_full: bool = False  # whether there were more
+    distinct_share: Any = lambda: 0.0  # a function, as few columns need it
+
+
+class Sampler:
+    """What it finds does not depend on how the rows are cut into batches."""
+
+    def __init__(self, names: list[str], rules: CellRules) -> None:
+        self._most = max(20, min(SAMPLE_VALUES, SAMPLE_CELLS // len(names)))
+        self._rows = SAMPLE_ROWS * self._most // SAMPLE_VALUES
+        self._reading = Reading(names, CellRules(rules.missing, keep_case=True), learning=True)
+        self._wait_for(names)
+
+    def _wait_for(self, names: list[str]) -> None:
+        self._empty = Columns([Field(name, "categorical") for name in names], self._reading)
+
+    @property
+    def is_done(self) -> bool:
+        return not self._empty.fields
+
+    def has_news(self, batch: Batch) -> bool:
+        """Whether the batch has a value in a column that has been empty so far."""
+        return bool(self._empty.read(batch, np.uint64, self._keys).any())
+
+    def sample(self, batches: Iterator[Batch]) -> dict[str, Sample]:
+        """Of the columns that have their first value in the first batch, or while that goes on."""
+        columns, count, seen = self._empty, len(self._empty.fields), 0
+        levels, distinct, fields = Levels(count, self._most), HyperLogLog(count), np.arange(count)
+        firsts, present, types = (
+            np.full(count, _NOT_YET),
+            np.zeros(count, int),
+            np.empty(count, object),
+        )
+        for batch in batches:
+            keys, rows = columns.read(batch, np.uint64, self._keys), seen + np.arange(batch.size)
+            is_new = (firsts == _NOT_YET) & keys.any(axis=1)
+            firsts[is_new] = seen + (keys[is_new] != MISSING).argmax(axis=1)
+            kinds = np.fromiter((cells.type for cells in batch.groups), object)
+            types[is_new] = kinds[batch.slots[columns.places[is_new], 0]]
+            keys = np.where(rows < firsts[:, np.newaxis] + self._rows, keys, np.uint64(MISSING))
+            present += np.count_nonzero(keys, axis=1)
+            levels.add(tokens := Tokens.of_matrix(keys, fields), partial(columns.names, batch))
+            distinct.add(tokens)
+            seen += batch.size
+            if seen >= firsts.max(where=firsts < _NOT_YET, initial=-self._rows) + self._rows:
+                break
+        (keys, _, bounds, _), _, names = levels.by_field()
+        values, bounds = (
+            names.filter(keys != MISSING).to_pylist(),
+            np.append(0, (keys != MISSING).cumsum())[bounds],
+        )
+        self._wait_for([columns.fields[k].name for k in np.flatnonzero(firsts == _NOT_YET)])
+        is_full = levels.overflowed.tolist()
+
+        def share(field: int) -> float:
+            return (distinct.estimate(field) if is_full[field] else levels.counts[field]) / present[
+                field
+            ]
+
+        return {
+            columns.fields[k].name: Sample(
+                types[k], values[bounds[k] : bounds[k + 1]], is_full[k], partial(share, k)
+            )
+            for k in np.flatnonzero(firsts < _NOT_YET).tolist()
+        }
+
+    def _keys(self, cells: Cells, _which: Array) -> Array:
+        if pa.types.is_floating(cells.type) or is_date_type(cells.type):  # slow to spell
+            return (~cells.is_null(nan_is_null=True).to_numpy(False)).astype(np.uint64)
+        return texts.categories(cells, self._reading.rules)

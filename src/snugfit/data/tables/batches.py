@@ -1,0 +1,115 @@
+"""One pass over a table's batches, on as many threads as the limit allows."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from snugfit.data.chunks import MAX_LINE_BYTES
+from snugfit.data.spool import Spool
+from snugfit.data.tables.arrow_runtime import plain_allocator
+from snugfit.data.tables.batch import Batch
+from snugfit.data.tables.part import BATCH_BYTES, BATCH_WORK_BYTES, Piece
+from snugfit.data.tables.table import Table
+from snugfit.memory.limits import format_size
+from snugfit.runtime.job import Job
+from snugfit.runtime.threads import Result, in_flight, ordered_map, threads_within
+
+_WORK_PER_LONG_ROW_BYTE = 32  # if it is read as words
+# A refusal advises for the worst that may follow: the longest row allowed, beside what is left of
+# the last.
+_LONGEST_ROW_WORK = _WORK_PER_LONG_ROW_BYTE * MAX_LINE_BYTES * 3 // 2
+
+
+class Batches:
+    """The source is read once. A batch that was only looked at is kept, and comes again."""
+
+    def __init__(self, pieces: Generator[Piece], name: str, job: Job, held: int = 0) -> None:
+        """`held` is what the source holds while it is read."""
+        self.skipped = Counter[str]()  # rows so far, by reason
+        self._name, self._job, self._reader_bytes = name, job, held
+        self._upcoming = deque([pieces])
+        self._spools: list[Spool] = []
+
+    @staticmethod
+    def of(table: Table, names: list[str], job: Job) -> "Batches":
+        return Batches(table.pieces(names, job.budget), table.name, job, table.reader_bytes(names))
+
+    def map(self, work: Callable[[Any], Result]) -> Generator[Result]:
+        """Yield `work` of each batch with rows, in order. Once closed, the last comes again."""
+
+        def run(batch: Batch) -> tuple[list[Result], Counter[str]]:
+            return ([work(batch)] if batch.size else []), batch.skipped  # which work may add to
+
+        with closing(self._map(run, self._job.threads)) as done:
+            for piece, (results, skipped) in done:
+                yield from results
+                self.skipped += skipped
+                self._job.advance(piece.share_done)
+
+    def look_ahead(self) -> Generator[Batch]:
+        """Yield batches with rows, all of which come again once this is closed."""
+        self._spools.append(spool := Spool(self._job))
+        try:
+            with closing(self._map(lambda batch: batch, 1)) as done:
+                for piece, batch in done:
+                    yield from [batch][: batch.size]
+                    spool.add((batch, piece.share_done, piece.size))
+        finally:
+            self._upcoming.appendleft(replayed(spool))
+
+    def close(self) -> None:
+        for pieces in self._upcoming:
+            pieces.close()
+        for spool in self._spools:
+            spool.close()
+
+    def _map(self, work: Callable[[Batch], Any], most_threads: int) -> Generator[tuple[Piece, Any]]:
+        budget, purpose, taken = self._job.budget, f"reading {self._name}", deque[Piece]()
+
+        def cost(threads: int) -> int:
+            # A finished batch that waits its turn holds about half of what it took.
+            return self._reader_bytes + BATCH_WORK_BYTES * (threads + in_flight(threads) + 1) // 2
+
+        def run(piece: Piece) -> Any:
+            if _is_long(piece):
+                size = _WORK_PER_LONG_ROW_BYTE * piece.size
+                row = f"a row of about {format_size(piece.size)} in {self._name}"
+                budget.require(size - room, row, later=max(0, _LONGEST_ROW_WORK - size), wait=False)
+            return work(piece.read())
+
+        least, most = cost(1), cost(most_threads)
+        with (
+            plain_allocator(),
+            budget.reserve(least, purpose, most=most, later=BATCH_WORK_BYTES) as room,
+        ):
+            threads = threads_within(room, cost, most_threads)
+            try:
+                # A batch with a long row runs alone, and has the room of all the threads.
+                for is_long, pieces in itertools.groupby(self._pieces(taken), _is_long):
+                    with closing(ordered_map(run, pieces, 1 if is_long else threads)) as results:
+                        for result in results:
+                            yield taken[0], result
+                            taken.popleft()
+                            budget.confirm(purpose, later=BATCH_WORK_BYTES)
+            finally:
+                self._upcoming.appendleft(taken.popleft() for _ in range(len(taken)))
+
+    def _pieces(self, taken: deque[Piece]) -> Iterator[Piece]:
+        while self._upcoming:
+            if piece := next(self._upcoming[0], None):
+                taken.append(piece)
+                yield piece
+            else:
+                self._upcoming.popleft()
+
+
+def _is_long(piece: Piece) -> bool:
+    return piece.size > 1.5 * BATCH_BYTES
+
+
+def replayed(spool: Spool) -> Generator[Piece]:
+    """From a spool of batches, each with its share and its size."""
+    return (Piece(partial(lambda batch: batch, each), *rest) for each, *rest in spool.drain())

@@ -1,0 +1,140 @@
+"""Parquet files, in batches that are small however large the file's row groups are."""
+
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from snugfit.data.inputs import InputFile
+from snugfit.data.tables.arrow_files import reading, without_saved_index
+from snugfit.data.tables.parquet_pages import Pages, extent, pages_of
+from snugfit.data.tables.part import BATCH_WORK_BYTES, Part, Piece
+from snugfit.memory.budget import Budget
+from snugfit.memory.limits import format_size
+
+_READ_BUFFER_BYTES = 2**16
+# An open Parquet column holds a dictionary and a page, both packed and unpacked. Writers keep
+# each near 1MB, except those that leave a whole column chunk in one page.
+_OPEN_COLUMN_BYTES = 4 * 2**20
+_WRITERS_OF_LARGE_PAGES = ("DuckDB", "fastparquet")
+_COPIES_OF_A_PAGE = 3
+_LONG_ENTRY_BYTES = 100
+_BATCHES_AT_ONCE = (
+    4  # are decoded, since each column's dictionary has to come back into the CPU's cache
+)
+
+
+class ParquetPart(Part):
+    def __init__(self, file: InputFile) -> None:
+        self.name, self._file = file.name, file
+        with reading(file, "Parquet"), self._file.open() as opened:
+            parquet = pa.parquet.ParquetFile(opened)
+            self._names = parquet.schema_arrow.names
+            self.columns = without_saved_index(self._names)
+            self._column_bytes = _most_held(parquet.metadata, self._names)
+
+    def reader_bytes(self, columns: list[int]) -> int:
+        return int(self._column_bytes[columns].sum()) + 2 * _BATCHES_AT_ONCE * self.batch_bytes
+
+    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+        names, done = [self._names[column] for column in columns], 0
+        with reading(self._file, "Parquet"):
+            with self._file.open() as opened:
+                metadata = pa.parquet.read_metadata(opened)
+            leaves = np.flatnonzero(np.isin(_owners(metadata, self._names), columns)).tolist()
+            for group in range(metadata.num_row_groups):
+                if not (about := metadata.row_group(group)).num_rows:
+                    continue
+                chunks = list(map(about.column, leaves))
+                with self._file.local_copy(map(extent, chunks)) as path, path.open("rb") as file:
+                    pages = _pages_by_name(file, chunks, names)
+                    self._require_room(pages, self.reader_bytes(columns), budget)
+                    for batch in self._batches(str(path), metadata, group, names, pages):
+                        share = (done + len(batch)) / metadata.num_rows
+                        yield from self.arrow_pieces(batch, done, share)
+                        done += len(batch)
+
+    def _require_room(self, pages: dict[str, Pages], reserved: int, budget: Budget) -> None:
+        largest = [each.largest for each in pages.values()]
+        if (excess := _COPIES_OF_A_PAGE * sum(largest) - reserved) > 0:
+            purpose = f"a page of {format_size(max(largest))} in {self.name}"
+            budget.require(excess, purpose, later=2 * BATCH_WORK_BYTES, wait=False)
+
+    def _batches(
+        self, path: str, metadata: Any, group: int, names: list[str], pages: dict[str, Pages]
+    ) -> Iterator[Any]:
+        total, most = metadata.row_group(group).num_rows, self.batch_rows(len(names), 1)
+        # PyArrow copies a dictionary into each batch. That pays if it is small, or else if its
+        # entries are long, since it then takes less room than the cells that repeat them.
+        coded = [
+            name
+            for name, each in pages.items()
+            if each.entries and (2 * each.entries < most or each.entry_bytes > _LONG_ENTRY_BYTES)
+        ]
+        rows = np.unique(np.concatenate([[0, total], *(each.rows for each in pages.values())]))
+        sizes = 8.0 * (len(names) - len(pages)) * rows
+        for each in pages.values():
+            sizes += np.interp(rows, each.rows, each.sizes)
+        # Without a buffer, or with pre_buffer, PyArrow reads whole column chunks at once.
+        with pa.parquet.ParquetFile(
+            path,
+            metadata=metadata,
+            read_dictionary=coded,
+            buffer_size=_READ_BUFFER_BYTES,
+            pre_buffer=False,
+        ) as parquet:
+
+            def fitting(start: int) -> int:
+                size = np.interp(start, rows, sizes) + _BATCHES_AT_ONCE * self.batch_bytes
+                return min(
+                    _BATCHES_AT_ONCE * most, max(1, int(np.interp(size, sizes, rows)) - start)
+                )
+
+            done = 0
+            for batch in parquet.iter_batches(fitting(0), [group], names, use_threads=False):
+                yield batch.select(names)  # a name with a dot also brings fields of a struct
+                parquet.reader.set_batch_size(fitting(done := done + len(batch)))
+
+
+def _pages_by_name(file: BinaryIO, chunks: list[Any], names: list[str]) -> dict[str, Pages]:
+    """Of the columns whose cells vary in length."""
+    flat = set(names)
+    return {
+        chunk.path_in_schema: pages_of(file, chunk)
+        for chunk in chunks
+        if chunk.physical_type == "BYTE_ARRAY" and chunk.path_in_schema in flat
+    }
+
+
+def _owners(metadata: Any, names: list[str]) -> list[int]:
+    """For each column chunk of a row group, the column that it is part of."""
+    places, owners = {name: place for place, name in enumerate(names)}, []
+    for leaf in range(metadata.num_columns):
+        path = metadata.schema.column(leaf).path
+        while path and path not in places:
+            path = path.rpartition(".")[0]
+        owners.append(places.get(path, 0))
+    return owners
+
+
+def _most_held(metadata: Any, names: list[str]) -> Any:
+    """For each column, what it may hold while it is open."""
+    large_pages = (metadata.created_by or "").startswith(_WRITERS_OF_LARGE_PAGES)
+    owners, most = _owners(metadata, names), np.zeros(len(names))
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        held = [_open_bytes(group.column(leaf), large_pages) for leaf in range(len(owners))]
+        most = np.maximum(most, np.bincount(owners, held, len(names)))
+    return most
+
+
+def _open_bytes(chunk: Any, large_pages: bool) -> int:
+    whole = _COPIES_OF_A_PAGE * chunk.total_uncompressed_size + _READ_BUFFER_BYTES // 2
+    if large_pages:
+        return whole
+    if chunk.has_dictionary_page and chunk.total_uncompressed_size < 2 * chunk.num_values:
+        # Codes of under two bytes: a small dictionary, and pages that are packed already.
+        packed = chunk.data_page_offset - chunk.dictionary_page_offset
+        return min(whole, _OPEN_COLUMN_BYTES, _OPEN_COLUMN_BYTES // 2 + 12 * packed)
+    return min(whole, _OPEN_COLUMN_BYTES)

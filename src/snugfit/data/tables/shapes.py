@@ -1,0 +1,34 @@
+"""Texts as patterns. Cells that differ only in their digits are parsed in Python just once."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snugfit.data.tables.cells import as_texts, bytes_in, strings_of
+from snugfit.memory.arrays import Array
+
+_ZERO, _ONE, _A = map(np.uint8, b"01a")
+
+
+class Shapes(NamedTuple):
+    patterns: list[str]  # in the order of their first cells
+    codes: Array  # each cell's pattern
+    digits: Array  # of all the cells, as bytes
+
+
+def shapes_of(strings: Any) -> Shapes:
+    """A pattern has 1 for each digit: $2,048.50 has the pattern $1,011.11.
+
+    It keeps a leading zero, which marks a code, and a digit after a letter, as in kg/m2.
+    """
+    texts = as_texts(strings)
+    data, offsets = bytes_in(texts), np.append(texts.starts, texts.ends[-1:])
+    if not data.size:
+        return Shapes([""][: len(texts)], np.zeros(len(texts), np.int32), data)
+    offsets -= offsets[0]
+    before = np.append(_ZERO, data)
+    before[offsets] = 0
+    before, is_digit = before[:-1], data - _ZERO < 10
+    is_kept = ((data == _ZERO) & (before - _ZERO >= 10)) | ((before | 32) - _A < 26)
+    coded = strings_of(offsets, data - (is_digit & ~is_kept) * (data - _ONE)).dictionary_encode()
+    return Shapes(coded.dictionary.to_pylist(), coded.indices.to_numpy(), data[is_digit])

@@ -1,0 +1,161 @@
+"""Sources that hand over their rows in order, some at a time, and are never held whole."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from snugfit.data.dataset import is_frame, library_of
+from snugfit.data.names import Header, quoted
+from snugfit.data.tables.frames import FramePart, names_of
+from snugfit.data.tables.part import BATCH_BYTES, Part, Piece
+from snugfit.errors import InputError, MemoryLimitError
+from snugfit.memory import mapped
+from snugfit.memory.budget import Budget
+
+NAME = "The stream"
+_ASSUMED_CELL_BYTES = 16
+
+# A source's columns, and what yields frames that have at least some of them, so many rows each.
+_Opened = tuple[list[str], Callable[[list[int], int], Iterable[Any]]]
+
+
+class StreamPart(Part):
+    name = NAME
+
+    def __init__(self, source: Any) -> None:
+        try:
+            names, self._frames = _OPENERS.get(library_of(source), _of_any)(source)
+        except (InputError, MemoryLimitError):
+            raise
+        except Exception as error:  # each library has its own kinds
+            raise InputError(f"{NAME} cannot be read: {error}") from error
+        self.columns = [str(name).strip() for name in names]
+
+    def reader_bytes(self, columns: list[int]) -> int:
+        return 8 * BATCH_BYTES
+
+    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+        wanted, done = [self.columns[column] for column in columns], 0
+        rows = self.batch_rows(len(columns), _ASSUMED_CELL_BYTES * len(columns))
+        places, order = columns, self.columns
+        try:
+            for frame in self._frames(columns, rows):
+                part = FramePart(_checked(frame), NAME, done)
+                if part.columns != order:
+                    places, order = self._places(part.columns, wanted, done), part.columns
+                for piece in part.pieces(places, budget):
+                    yield piece._replace(share_done=0.0)
+                done += len(frame)
+                del frame, part  # before the next is made
+        except (InputError, MemoryLimitError):
+            raise
+        except Exception as error:
+            raise InputError(f"{NAME} broke off after {done:,} rows: {error}") from error
+
+    def _places(self, names: list[str], wanted: list[str], done: int) -> list[int]:
+        header, known = Header(names, f"{NAME}, from row {done + 1},"), Header(self.columns, NAME)
+        for name in filter(None, names):
+            if known.find(name) is None:
+                raise InputError(
+                    f"{NAME} has the column {quoted(name)} from row {done + 1} on, and not before. "
+                    "Give all its frames the same columns."
+                )
+        for name in wanted:
+            if header.find(name) is None:
+                raise header.absent(name, "which its first rows have")
+        return [header.find(name) or 0 for name in wanted]
+
+
+def _checked(frame: Any) -> Any:
+    if not is_frame(frame) or not hasattr(frame, "__len__"):
+        raise InputError(
+            f"{NAME} yields {type(frame).__name__}. It must yield pandas, Polars or Arrow tables."
+        )
+    return frame
+
+
+def _of_any(source: Any) -> _Opened:
+    if callable(source):
+        source = source()
+    if hasattr(source, "fetch_record_batch") and not hasattr(source, "__arrow_c_stream__"):
+        source = source.fetch_record_batch()  # a database's cursor
+    if hasattr(source, "__arrow_c_stream__") and not is_frame(source):
+        reader = pa.RecordBatchReader.from_stream(source)
+        return reader.schema.names, lambda *_: reader
+    frames = iter([source] if is_frame(source) else source)
+    if not (first := list(itertools.islice(frames, 1))):
+        raise InputError(f"{NAME} yields nothing. If it can be read only once, make it anew.")
+    return names_of(_checked(first[0])), lambda *_: _after(first, frames)
+
+
+def _after(first: list[Any], frames: Iterator[Any]) -> Iterator[Any]:
+    yield first.pop()  # so that it is not held to the end
+    yield from frames
+
+
+def _of_duckdb(relation: Any) -> _Opened:
+    """Its own stream comes in batches of a million rows."""
+    if not hasattr(relation, "project"):
+        return _of_any(relation.to_arrow_reader(BATCH_BYTES // 2**10))
+
+    def frames(columns: list[int], rows: int) -> Any:
+        return relation.project(", ".join(f"#{k + 1}" for k in columns)).to_arrow_reader(rows)
+
+    return relation.columns, frames
+
+
+def _of_polars(lazy: Any) -> _Opened:
+    if not hasattr(lazy, "collect_batches"):
+        return _of_any(lazy)
+    import polars
+
+    def frames(columns: list[int], rows: int) -> Any:
+        return lazy.select(polars.nth(columns)).collect_batches(chunk_size=rows)
+
+    return lazy.collect_schema().names(), frames
+
+
+def _of_pyarrow(dataset: Any) -> _Opened:
+    if not hasattr(dataset, "scanner"):
+        return _of_any(dataset.to_reader() if hasattr(dataset, "to_reader") else dataset)
+    import pyarrow.dataset
+
+    options = {"batch_readahead": 0, "fragment_readahead": 0, "use_threads": False}
+    if isinstance(getattr(dataset, "format", None), pyarrow.dataset.ParquetFileFormat):
+        options["fragment_scan_options"] = pyarrow.dataset.ParquetFragmentScanOptions(
+            use_buffered_stream=True, pre_buffer=False
+        )
+
+    def frames(columns: list[int], rows: int) -> Any:
+        names = [dataset.schema.names[column] for column in columns]
+        return dataset.to_batches(columns=names, batch_size=rows, **options)
+
+    return dataset.schema.names, frames
+
+
+def _of_hugging_face(dataset: Any) -> _Opened:
+    if isinstance(dataset, dict):
+        raise InputError(f"The dataset has the splits {', '.join(dataset)}. Pass one of them.")
+    if not hasattr(dataset, "cache_files"):  # an IterableDataset
+        return _of_any(dataset.with_format("arrow").iter(BATCH_BYTES // 2**10))
+    files = [each["filename"] for each in dataset.cache_files]
+
+    def frames(columns: list[int], rows: int) -> Iterator[Any]:
+        some = dataset.select_columns([dataset.column_names[column] for column in columns])
+        release = mapped.releaser(files)
+        for frame in some.with_format("arrow").iter(rows):
+            yield frame
+            release()
+
+    return dataset.column_names, frames
+
+
+_OPENERS: dict[str, Callable[[Any], _Opened]] = {
+    "_duckdb": _of_duckdb,
+    "duckdb": _of_duckdb,
+    "polars": _of_polars,
+    "pyarrow": _of_pyarrow,
+    "datasets": _of_hugging_face,
+}

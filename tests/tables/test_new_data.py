@@ -1,0 +1,180 @@
+"""Data that differs from the training data, weights, frames with labels apart, and warnings."""
+
+import json
+import pickle
+import warnings
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from sklearn import metrics
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import make_pipeline
+
+import snugfit
+from snugfit import Dataset, InputError, LogisticRegression, Ridge
+from snugfit.linear import evaluation
+from tests.helpers import command, labelled
+
+TRUTHS = [(True, False), (1, 0), (1.0, 0.0), ("t", "f"), ("Yes", "No"), ("TRUE", "FALSE")]
+
+
+@pytest.mark.parametrize("keep_case", [False, True])
+@pytest.mark.parametrize("trained", [TRUTHS[0], *TRUTHS[3:5]])
+def test_true_and_false_may_be_served_in_any_spelling(trained, keep_case):
+    frame = pd.DataFrame({"member": trained * 5, "fee": (3, 8) * 5})
+    model = Ridge(alpha=1e-9).fit(Dataset(frame, target="fee", keep_case=keep_case))
+    for served in TRUTHS:
+        assert model.predict(pd.DataFrame({"member": served})) == pytest.approx([3, 8])
+
+
+def test_a_number_takes_the_nearest_bin_that_was_seen():
+    frame = pd.DataFrame({"n": [1, 2, 500, None], "y": [1, 2, 3, 4]})
+    model = Ridge(alpha=1e-9).fit(Dataset(frame, target="y", bin="n"))
+    served = pd.DataFrame({"n": [-7, 0, 4, 200, 1e30, None]})
+    assert model.predict(served) == pytest.approx([1, 1, 2, 3, 3, 4])
+    assert list(model.get_feature_names_out()) == [
+        "n is 0.4142 to 1", "n is 1.828 to 3", "n is 361 to 511", "n is missing",
+    ]  # fmt: skip
+
+
+def test_a_date_takes_the_nearest_year_that_was_seen():
+    days = pd.date_range("2015-01-01", "2021-12-31")
+    days = days[days.year.isin([2015, 2020, 2021])]
+    model = Ridge(alpha=1e-6).fit(Dataset(pd.DataFrame({"day": days, "y": days.year}), target="y"))
+    served = pd.DataFrame({"day": ["1999-03-01", "2016-03-01", "2019-03-01", "2022-01-01"]})
+    assert model.predict(served) == pytest.approx([2015, 2015, 2020, 2021])
+
+
+@pytest.mark.parametrize("room", [None, 3000])
+def test_weighted_metrics_are_scikit_learns(monkeypatch, tmp_path, room):
+    if room:  # so that the scores are sorted on disk
+        sort = evaluation.sorted_pieces
+        monkeypatch.setattr(evaluation, "sorted_pieces", lambda x, n, _, *y: sort(x, n, 70, *y))
+    X, y = labelled("counts", features=3)
+    w = np.arange(300) % 7 / 3
+    frame = pd.DataFrame(X.round()).add_prefix("x").assign(w=w)  # with ties
+    data = Dataset(frame.assign(y=y > 0), target="y", weight="w")
+    model = LogisticRegression().fit(data)
+    assert model.evaluate(data) == pytest.approx(
+        {
+            "rows": 300,
+            "log_loss": metrics.log_loss(y > 0, model.predict_proba(frame), sample_weight=w),
+            "auc": metrics.roc_auc_score(y > 0, model.decision_function(frame), sample_weight=w),
+            "accuracy": metrics.accuracy_score(y > 0, model.predict(frame), sample_weight=w),
+        }
+    )
+    model = snugfit.PoissonRegressor().fit(Dataset(frame.assign(y=y), target="y", weight="w"))
+    model.save(tmp_path / "m")
+    frame.assign(y=y)[::2].to_csv(tmp_path / "new.csv")
+    ran = command("evaluate", tmp_path / "m", tmp_path / "new.csv", "--weight", "w", "--json")
+    found, pair = json.loads(ran.stdout), (y[::2], model.predict(frame)[::2])
+    for name, metric in {
+        "rmse": metrics.root_mean_squared_error,
+        "mae": metrics.mean_absolute_error,
+        "r2": metrics.r2_score,
+        "deviance": metrics.mean_poisson_deviance,
+    }.items():
+        assert found[name] == pytest.approx(metric(*pair, sample_weight=w[::2]))
+    assert found["d2"] == pytest.approx(
+        metrics.d2_tweedie_score(*pair, sample_weight=w[::2], power=1)
+    )
+
+
+@pytest.fixture
+def apart(orders):
+    return orders.drop(columns="returned").astype({"city": "category"}), orders["returned"]
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table])
+def test_a_frame_with_labels_apart_gives_the_datasets_model(orders, apart, tmp_path, convert):
+    (X, y), weights = apart, np.arange(400) % 3
+    model = LogisticRegression(random_state=0).fit(convert(X), y, weights)
+    data = Dataset(orders.assign(w=weights), target="returned", weight="w")
+    expected = LogisticRegression(random_state=0).fit(data)
+    model.save(tmp_path / "m")
+    for each in (model, snugfit.load(tmp_path / "m"), pickle.loads(pickle.dumps(model))):
+        np.testing.assert_allclose(
+            each.predict_proba(convert(X)), expected.predict_proba(X), atol=1e-9
+        )
+        assert each.evaluate(X, y) == pytest.approx(expected.evaluate(orders))
+        assert each.score(Dataset(orders, target="returned")) == each.score(X, y)
+    with pytest.raises(InputError, match="Pass them as y"):
+        model.evaluate(orders)
+
+
+def test_labels_apart_stay_as_they_are(apart):
+    X, _ = apart
+    y = np.array(["b", "NA", "B", "a"])[np.arange(400) % 4]
+    model = LogisticRegression().fit(X, y)
+    assert (list(model.classes_), model.n_features_in_) == (["B", "NA", "a", "b"], 6)
+    assert model.score(Dataset(X.assign(y=y), target="y")) == model.score(X, y)
+    targets = np.column_stack([X["item count"], 1 - X["item count"]])
+    np.testing.assert_allclose(Ridge(alpha=1e-6).fit(X, targets).predict(X), targets, atol=1e-3)
+    with pytest.raises(InputError, match="one label for each of its 400 rows"):
+        model.fit(X, y[1:])
+
+
+def test_a_frame_goes_through_a_pipeline_and_a_search(apart):
+    X, y = apart[0][["city", "zip", "note"]].astype(object), apart[1]
+    imputer = SimpleImputer(strategy="most_frequent").set_output(transform="pandas")
+    pipeline, Cs = make_pipeline(imputer, LogisticRegression(tol=1e-8)), [0.01, 0.3, 100]
+    search = GridSearchCV(pipeline, {"logisticregression__C": Cs}, scoring="roc_auc", cv=KFold(3))
+    scores = search.fit(X, y).cv_results_["mean_test_score"]
+    expected = []
+    for train, test in KFold(3).split(X):
+        rows = imputer.fit_transform(X.iloc[train]).assign(y=y)
+        model = LogisticRegression(C=0.3, tol=1e-8).fit(Dataset(rows, target="y"))
+        expected.append(model.evaluate(imputer.transform(X.iloc[test]).assign(y=y))["auc"])
+    assert scores[1] == pytest.approx(np.mean(expected), abs=1e-3)  # rounding breaks ties
+    assert scores[1] > 0.65
+
+
+@pytest.mark.parametrize("dtype", [float, object, "Float64"])
+def test_a_frame_of_numbers_is_still_an_array(dtype):
+    X, y = labelled("numbers")
+    frame = pd.DataFrame(X).astype({0: dtype}).assign(flag=X[:, 0] > 0).rename(columns=str)
+    expected = Ridge().fit(np.column_stack([X, X[:, 0] > 0]), y)
+    np.testing.assert_allclose(Ridge().fit(frame, y).coef_, expected.coef_)
+
+
+def _caught(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call()
+    assert all(each.filename == __file__ for each in caught)
+    return " ".join(str(each.message) for each in caught)
+
+
+def test_python_warns_of_ids_leaks_and_unseen_values_also_from_the_cache(orders, apart, tmp_path):
+    (X, y), rng = apart, np.random.default_rng(0)
+    extra = {"order": 10**8 + rng.integers(1, 5000, 400).cumsum(), "refund": y == "Yes"}
+    orders.assign(**extra).to_csv(tmp_path / "t.csv")
+    model, data = LogisticRegression(), Dataset(tmp_path / "t.csv", target="returned")
+    for arguments in ([data], [data], [X.assign(**extra), y]):
+        said = _caught(lambda: model.fit(*arguments))  # noqa: B023
+        assert '"order" looks like a row id' in said
+        assert '"refund" alone tells' in said
+    X = X.assign(amount=rng.integers(10**8, size=400))
+    assert not _caught(lambda: model.fit(X, y).predict(X))
+    assert 'column "city" has a value' in _caught(lambda: model.predict(X.assign(city="Oslo")))
+
+
+def test_python_warns_of_amounts_as_classes_and_of_doubtful_penalties():
+    X, y = labelled("numbers")
+
+    def said(model, labels=y):
+        return _caught(lambda: model.fit(X, labels))
+
+    classes, quick = np.arange(300) % 30, LogisticRegression(tol=0.5)
+    assert "choose a regression" in said(quick, 1000 + 50 * classes)
+    assert "kept no feature" in said(snugfit.Lasso(alpha=99))
+    assert "weakest penalty did best" in said(snugfit.LassoCV(alphas=[0.5, 0.3]))
+    assert "strongest penalty did best" in said(snugfit.RidgeCV([0.1, 1]), y[::-1])
+    assert "with Cs" in said(snugfit.LogisticRegressionCV(Cs=[1e-4, 1e-2]), y > 5)
+    assert (
+        not said(quick, classes) + said(snugfit.Lasso(0.1)) + said(snugfit.RidgeCV([1e-3, 1, 1e3]))
+    )
