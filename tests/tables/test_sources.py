@@ -83,6 +83,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Arrow output on a DB-API result")
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_source_gives_the_model_and_the_predictions_of_a_file(local, tmp_path, name):
     expected = fit(local)
@@ -279,6 +280,14 @@ def expected_digest(large):
     return _fit_in_a_process("parquet", large).stdout
 
 
+def _in_parts(path, folder):
+    with path.open("rb") as file:
+        header = file.readline()
+        while rows := file.read(30 * 10**6) + file.readline():
+            (part := folder / "part").write_bytes(header + rows)
+            yield part
+
+
 def _fit_in_a_process(name, where):
     ran = process.run(sys.executable, "-m", large_sources.__name__, name, where).checked()
     assert ran.peak <= large_sources.LIMIT
@@ -300,5 +309,10 @@ def test_a_url_of_four_times_the_limit_keeps_to_it(
 ):
     found, path = request.getfixturevalue(server), large / f"t.{suffix}"
     (tmp_path / path.name).symlink_to(path)
-    url = found.put(path) if server == "s3" else f"{found.url}/{path.name}"
+    url = f"{found.url}/{path.name}"
+    if server == "s3":
+        # moto reads a whole object for each range of it, so the text goes into many.
+        for number, part in enumerate(_in_parts(path, tmp_path) if suffix == "csv" else [path]):
+            found.put(part, f"{number:03}.{suffix}")
+        url = found.root
     assert _fit_in_a_process("url", url).stdout == expected_digest
