@@ -227,6 +227,35 @@ def test_a_table_in_one_huge_group_keeps_to_the_limit(tmp_path, form):
         file.unlink()
 
 
+@pytest.mark.parametrize("short", [20_000, thorough(90_000)])
+@pytest.mark.parametrize("repeats", [True, thorough(False)])
+def test_parquet_text_that_turns_long_keeps_to_the_limit(tmp_path, short, repeats):
+    """A dictionary hides how long the rows are, unless it has overflowed."""
+    long = (
+        ["a few words " * 900] * 20_000
+        if repeats
+        else [f"{k} " + "word " * 8000 for k in range(2000)]
+    )
+    texts = [f"note {k} is short" for k in range(short)]
+    texts = [long[0], *texts[:9000], *long, *texts[9000:]]
+    table = pyarrow.table({"body": texts, "y": np.arange(len(texts)) % 2})
+    pyarrow.parquet.write_table(table, tmp_path / "t.parquet", write_batch_size=16)
+    _, limit = _under_the_least_limit(
+        "convert", tmp_path / "t.parquet", "--target", "y", "--out", tmp_path / "s"
+    )
+    assert limit <= 512 * MB
+
+
+@pytest.mark.thorough
+def test_many_columns_of_many_levels_keep_to_the_limit(tmp_path):
+    codes = np.random.default_rng(0).integers(10**6, size=(12_000, 220))
+    pd.DataFrame(codes).add_prefix("v").assign(y=codes[:, 0] % 2).to_csv(
+        tmp_path / "t.csv", index=False
+    )
+    options = ["--target", "y", "--categorical", "0-219", "--out", tmp_path / "s"]
+    _under_the_least_limit("convert", tmp_path / "t.csv", *options)
+
+
 @pytest.mark.parametrize(
     "name", ["wide.csv", thorough("wide.parquet"), "long.parquet", thorough("long.arrow")]
 )

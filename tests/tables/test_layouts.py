@@ -217,3 +217,27 @@ def test_columns_that_start_late_get_their_kinds_however_the_rows_are_batched(
     ]
     assert stores[0].coef_.tobytes() == stores[1].coef_.tobytes()
     assert {"price", "placed in March", "note has torn"} <= set(stores[1].get_feature_names_out())
+
+
+def test_digits_in_a_unit_are_part_of_it(write):
+    model = Ridge(alpha=1e-9).fit(
+        Dataset(write(["a,y", *(f"{k} mg/24h,{k}" for k in range(30))]), target="y")
+    )
+    assert model.predict(pd.DataFrame({"a": ["7 mg/24h"]})) == pytest.approx(7)
+    with pytest.raises(InputError, match="mg/48h"):
+        model.predict(pd.DataFrame({"a": ["7 mg/48h"]}))
+
+
+def test_a_stated_separator_must_be_one_byte(write):
+    with pytest.raises(InputError, match='the separator "→"'):
+        kinds(write(["sep=→", "a", "ÒÒÒ"]), target="a")
+
+
+@pytest.mark.parametrize("rows", [3, 100])
+def test_none_among_numeric_labels_is_refused_however_the_rows_are_batched(rows):
+    frame = pd.DataFrame({"x": range(60), "y": ["None"] * 20 + ["0", "1"] * 20})
+    frames = [frame[start : start + rows] for start in range(0, 60, rows)]
+    with pytest.raises(InputError, match=r'row 1: column "y" holds "None".*--missing None'):
+        Ridge().fit(Dataset(frames, target="y"))
+    model = Ridge().fit(Dataset(frames, target="y", missing="None", skip_unlabelled=True))
+    assert model.report_.skipped_rows == {"without a label": 20}

@@ -3,6 +3,7 @@
 import gzip
 import io
 import sys
+from pathlib import Path
 
 import adbc_driver_sqlite.dbapi
 import distributed
@@ -34,7 +35,9 @@ def frame(orders):
 @pytest.fixture
 def local(frame, tmp_path):
     frame.to_csv(tmp_path / "t.csv", index=False)
-    frame.to_parquet(tmp_path / "t.parquet", row_group_size=1500)
+    frame.set_axis(frame.index.to_numpy() % 9).to_parquet(
+        tmp_path / "t.parquet", row_group_size=1500
+    )
     frame.to_feather(tmp_path / "t.arrow")
     return tmp_path / "t.parquet"
 
@@ -76,6 +79,7 @@ SOURCES = {
         x[x.columns[::-1]] if k % 2 else x for k, x in enumerate(_frames(path))
     ),
     "bytes": lambda path: io.BytesIO(path.read_bytes()),
+    "function of a relation": lambda path: lambda: duckdb.read_parquet(str(path)),
     "text": lambda path: io.StringIO(path.with_suffix(".csv").read_text()),
     "unpacking": lambda path: gzip.open(io.BytesIO(gzip.compress(path.read_bytes()))),  # noqa: SIM115
     "csv": lambda path: path.with_suffix(".csv"),
@@ -107,6 +111,24 @@ def test_a_database_cursor_can_be_split_and_scored_though_it_is_read_once(frame,
         own_rest, own_held_out = Dataset(tmp_path / "t.parquet", target="returned").split(0.2)
         assert_same_bits(model, fit(own_rest))
         assert model.evaluate(held_out) == model.evaluate(own_held_out)
+        model = fit(data := Dataset(cursor.execute("select * from orders"), target="returned"))
+        snugfit.write_predictions(model, data, out=tmp_path / "p.csv")
+        assert list(pd.read_csv(tmp_path / "p.csv")["prediction"]) == list(model.predict(frame))
+
+
+def test_an_open_text_file_is_decoded_once(frame, local):
+    frame.to_csv(path := local.with_name("old.csv"), index=False, encoding="cp1252")
+    with path.open(encoding="cp1252") as file:
+        assert_same_bits(fit(file, encoding="cp1252"), fit(local))
+
+
+@pytest.mark.parametrize("mark", "/?#")
+def test_a_password_that_is_not_encoded_is_refused_unseen(mark):
+    url = f"http://me:{SECRET}{mark}{SECRET}@127.0.0.1:9/t.csv"
+    for data in (Dataset(url, target="y"), Dataset(Path(url), target="y")):
+        with pytest.raises(InputError, match=r"127.0.0.1:9/t.csv is no valid URL") as caught:
+            fit(data)
+        assert SECRET not in f"{caught.value} {data}"
 
 
 def test_a_function_is_called_once_for_each_fit_however_late_a_column_starts(local):

@@ -35,6 +35,12 @@ class HeldStore:
         self._descriptor, self._path = os.dup(store.fileno()), store.path
         weakref.finalize(self, os.close, self._descriptor)
 
+    def __deepcopy__(self, _memo: object) -> "HeldStore":
+        return self
+
+    def __reduce__(self) -> str:
+        raise TypeError("A Dataset that holds a stream's rows cannot be pickled. Use convert.")
+
     def open(self, job: Job) -> Store:
         return Store(self._path, job.budget, os.fdopen(os.dup(self._descriptor), "rb", 0))
 

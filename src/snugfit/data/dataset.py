@@ -240,8 +240,8 @@ def forget_urls(data: object) -> None:
 
 def kept_stores(data: Dataset) -> dict[str, Any] | None:
     """Where a stream's stores stay, if a second reading could not give the same rows."""
-    is_fickle = data._share and not (isinstance(data.source, list) or is_frame(data.source))
-    return data._found.setdefault("stores", {}) if is_fickle or is_read_once(data) else None
+    is_split_stream = data._share and not (isinstance(data.source, list) or is_frame(data.source))
+    return data._found.setdefault("stores", {}) if is_split_stream or is_read_once(data) else None
 
 
 def share_of(data: Dataset) -> Share | None:

@@ -14,8 +14,11 @@ from snugfit.memory.spill import cache_folder
 from snugfit.runtime.files import scratch_file
 
 STANDARD_INPUT = "-"
+# A password should have no / ? or #, but may. pathlib leaves a URL with one slash.
 _URL = re.compile(
-    r"([a-z][a-z0-9+]+://)(?:[^/?#]*@|(?<=s3://)[^?#@/]*:[^?#@]*@)?([^?#]*)", re.IGNORECASE
+    r"(?P<scheme>[a-z][a-z0-9+]+://|(?:https?|s3|gs):/)"
+    r"(?P<user>[^/?#]*@|[^/:\[]*:(?![0-9]+(?:[/?#]|$))[^@]*@)?(?P<place>[^?#]*)",
+    re.IGNORECASE,
 )
 _COPIED_BYTES = 2**20
 
@@ -26,6 +29,7 @@ class InputFile:
     name: str  # as the user knows it
     spool: IO[bytes] | None = field(default=None, compare=False)  # deletes `path` when it goes
     span: tuple[int, int] | None = None  # the bytes to read, if not all
+    encoding: str | None = None  # of its text, if that is known whatever the options say
     is_local = True
 
     def __str__(self) -> str:
@@ -71,11 +75,8 @@ def is_url(source: object) -> bool:
 
 def public_name(source: Any) -> Any:
     """A URL without its user, password and query. Anything else stays as it is."""
-    return (
-        "".join(match.groups())
-        if isinstance(source, str) and (match := _URL.match(source))
-        else source
-    )
+    match = isinstance(source, str) and _URL.match(source)
+    return match["scheme"] + match["place"] if match else source
 
 
 def find_files(sources: list[Any], found: dict[Any, Any]) -> list[InputFile]:
@@ -94,9 +95,14 @@ def find_files(sources: list[Any], found: dict[Any, Any]) -> list[InputFile]:
 
 
 def _find_once(source: Any, found: dict[Any, Any]) -> list[InputFile] | None:
-    if is_url(source):
+    if isinstance(source, str) and (url := _URL.match(source)):
         from snugfit.data.remote import files_at
 
+        if not url["scheme"].endswith("//") or re.search("[/?#]", url["user"] or ""):
+            raise InputError(
+                f"{public_name(source)} is no valid URL. Pass it as a string with :// in it, and "
+                "percent-encode any / ? or # in its password."
+            )
         return files_at(source)
     if source == STANDARD_INPUT:
         return [spool(sys.stdin.buffer, "standard input")]
@@ -121,13 +127,15 @@ def describe(files: list[InputFile]) -> str:
 
 def spool(stream: Any, name: str) -> InputFile:
     """A copy of the rest of a binary or a text stream."""
+    encoding = None
     with ExitStack() as stack:
         copy = stack.enter_context(scratch_file(cache_folder()))
         while piece := stream.read(_COPIED_BYTES):
-            copy.write(piece.encode() if isinstance(piece, str) else piece)
+            encoding = "utf-8" if isinstance(piece, str) else None
+            copy.write(piece.encode() if encoding else piece)
         copy.flush()
         stack.pop_all()
-    return InputFile(Path(copy.name), name, copy)
+    return InputFile(Path(copy.name), name, copy, encoding=encoding)
 
 
 def _matches(path: Path, source: str) -> list[InputFile]:

@@ -38,9 +38,6 @@ class Spool:
             ) from error
         self._count += 1
 
-    def __len__(self) -> int:
-        return self._count
-
     def drain(self) -> Iterator[Any]:
         """Yield the values in their order, and then close."""
         self._file.seek(0)

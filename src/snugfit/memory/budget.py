@@ -100,13 +100,14 @@ class Budget:
                 self._reserved -= granted
                 _ledger.notify_all()
 
-    def confirm(self, purpose: str, *, later: int) -> None:
+    def confirm(self, purpose: str, *, later: int, coming: int = 0) -> None:
         """For a stage that allocates as it goes, to call between steps.
 
         Freed memory piles up in malloc, so this returns it once the limit is near. It refuses the
-        job if what cannot be sized in advance has grown into the limit's margin.
+        job if what cannot be sized in advance has grown into the limit's margin, or would with
+        the `coming` bytes.
         """
-        ceiling = self._ceiling() - MARGIN
+        ceiling = self._ceiling() - MARGIN - coming
         if meter.resident() > ceiling - self._reserved * 2 // 3:
             meter.return_freed_memory()
             if (excess := meter.resident() - ceiling) > 0:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from snugfit.data import cache
 from snugfit.data.converting import load_table_reader
-from snugfit.data.dataset import Dataset, client_of, files_of, share_of
+from snugfit.data.dataset import Dataset, client_of, files_of, kept_stores, share_of
 from snugfit.data.formats import is_store
 from snugfit.data.labels import show_label
 from snugfit.data.names import quoted
@@ -42,7 +42,8 @@ def write_rows(
         raise InputError("--keep copies columns from a table, and this data is not one. Drop it.")
     if keep and share_of(data):
         raise InputError("keep needs every row, so the Dataset cannot be one side of a split.")
-    is_direct = keep or (is_table and not (share_of(data) or client_of(data) or data.float16))
+    needs_store = share_of(data) or client_of(data) or data.float16 or kept_stores(data)
+    is_direct = keep or (is_table and not needs_store)
     batches = _of_table(model, data, keep, job) if is_direct else _of_source(model, data, job)
     with plain_allocator(), closing(batches):
         (write_parquet if parquet else write_csv)(batches, out)
@@ -73,10 +74,8 @@ def _of_table(model: LinearModel, data: Dataset, keep: list[str], job: Job) -> G
             f"--keep names {quoted(clash.pop())}, which the output has too. Rename it."
         )
     columns = list(dict.fromkeys([*conversion.reading.columns, *kept]))
-    conversion.reading, places = (
-        conversion.reading._replace(columns=columns),
-        list(map(columns.index, kept)),
-    )
+    conversion.reading = conversion.reading._replace(columns=columns)
+    places = list(map(columns.index, kept))
     layout = Layout(False, np.dtype(float) if model.encoding.scales() else None)
     with job.loading_kernels():
         load_products(layout, {min(2, len(model.coef))})

@@ -71,16 +71,11 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
     with closing(Spool(job)) as spool:
         found = survey(table, data, job, keep, given)
         target = None if given is None else _target_apart(found)
-        encoding, warnings, rows = (
-            found.encoding(table, target),
-            found.warnings(),
-            found.profile.rows,
-        )
+        job.budget.require(found.profile.listing_bytes, "the table's levels", later=job.later_bytes)
+        encoding, warnings = found.encoding(table, target), found.warnings()
         job.budget.require(encoding.working_bytes, "the table's levels", later=job.later_bytes)
-        encoder, (tokens, codes, _) = (
-            RowEncoder(encoding),
-            found.profile.categories.levels.by_field(),
-        )
+        encoder, rows = RowEncoder(encoding), found.profile.rows
+        tokens, codes, _ = found.profile.categories.levels.by_field()
         of_code = np.empty(codes.size, np.int32)
         of_code[codes] = encoder.features_of(tokens)
         census, skipped = LabelCensus(first_missing=table.name), found.skipped
@@ -110,7 +105,7 @@ def _target_apart(found: Survey) -> Target:
         each for each in found.labels.census.counts if isinstance(each, str | bool)
     ]
     target = Target(Field("", "categorical" if classes else "numeric"), [], sorted(classes))
-    keep_case = label_rules(found.rules, target).keep_case
+    keep_case = label_rules(found.rules, target, frozenset()).keep_case
     names = [str(each) for each in target.labels]
     return dataclasses.replace(target, keys=texts.keys_of(names, keep_case=keep_case).tolist())
 

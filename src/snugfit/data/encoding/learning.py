@@ -54,6 +54,15 @@ class LabelProfile:
         self.census.add(labels, batch.place)
         return (labels != next(iter(self.census.counts), None)).view(np.uint8)
 
+    def require_kind(self, field: Field | None) -> None:
+        """The first labels may all have been None, which tells nothing of the column's kind."""
+        if field and field.kind == "numeric" and self._words.size:
+            raise InputError(
+                f"{min(self.census.first_places.values())}: column {quoted(field.name)} holds "
+                '"None", which is not a finite number. Pass --missing None or '
+                f"{option('--categorical', field.name)}."
+            )
+
     def merge(self, later: "LabelProfile", field: Field | None) -> None:
         self.census.merge(later.census)
         self._words.merge(later._words, swapped=False)
@@ -198,11 +207,13 @@ def survey(
             with closing(batches.look_ahead()) as ahead:
                 guesser.look_at(ahead)
             found.fields, has_news = guesser.fields(), False
+            found.labels.require_kind(found.fields.target)
             with closing(batches.map(partial(read, reader := found.reader()))) as results:
                 for rows in filter(None, results):
                     if isinstance(rows, Batch):
                         has_news = True
                         break
+                    batches.make_room(found.profile.growth_bytes(rows.values))
                     codes = found.add(rows, reader, given)
                     if keep:
                         keep(found, rows, codes)
@@ -238,6 +249,7 @@ def _of_part(empty: Survey, table: Table, job: Job) -> Survey:
         closing(batches.map(reader.read)) as results,
     ):
         for rows in filter(None, results):
+            batches.make_room(found.profile.growth_bytes(rows.values))
             found.add(rows, reader)
         found.skipped = batches.skipped
     return found

@@ -12,6 +12,7 @@ from snugfit.runtime.kernels import inlined, kernel
 
 _ONE = np.uint64(1)
 _LONGEST_NAME = 200
+_GROWTH_BYTES = 48  # for each level: its copy, and its share of a table of twice the size
 
 
 class _Listed(NamedTuple):
@@ -31,6 +32,7 @@ class Levels:
         self.late_holes = np.zeros(fields, np.int64)  # that came after the list was full
         self._listed = _Listed(np.empty(0, np.uint64), np.empty(0, np.int32), np.empty((0, 2), int))
         self._table = table_for(self._listed.keys, 0)
+        self._latest = 0  # twice the new levels of the last batch: a bound for the next, as a rule
         self._names = [pa.array([], pa.string())]
 
     @property
@@ -56,23 +58,25 @@ class Levels:
         With one key a row, `classes` has 0 or 1 for each row.
         """
         codes, found = np.empty(tokens.keys.size, np.uint32), []
-        firsts, done = np.empty(0, np.int64), (0, 0)
-        classes = np.empty(0, np.uint8) if classes is None else classes
+        classes, done = np.empty(0, np.uint8) if classes is None else classes, (0, 0)
         while done[0] < tokens.fields.size:
-            if self.size == self._listed.keys.size:
+            if (before := self.size) == self._listed.keys.size:
                 self._grow()
-            before, firsts = (
-                self.size,
-                np.empty(min(codes.size, self._listed.keys.size - self.size), int),
-            )
+            firsts = np.empty(min(codes.size, self._listed.keys.size - before), int)
             state = self._table, self._listed, self.counts, self.late_holes
             self.size, done = _code(
                 tokens[:3], classes, state, self._most, before, done, codes, firsts
             )
             found.append(firsts[: self.size - before])
+        self._latest = 2 * sum(each.size for each in found)
         if found and (firsts := np.concatenate(found)).size:
             self._names.append(pc.utf8_slice_codeunits(names(firsts), 0, _LONGEST_NAME))
         return codes
+
+    def growth_bytes(self, keys: int) -> int:
+        """What adding so many keys may allocate at once, beyond what each new level takes."""
+        room = self._listed.keys.size
+        return _GROWTH_BYTES * room if self.size + min(keys, self._latest) >= room else 0
 
     def _grow(self) -> None:
         room = max(1023, 2 * self.size + 1)
@@ -80,6 +84,14 @@ class Levels:
         for new, old in zip(grown, self._listed, strict=True):
             new[: self.size] = old[: self.size]
         self._listed, self._table = grown, table_for(grown.keys[: self.size], room)
+
+    def keys_of(self, fields: Array) -> Tokens:
+        """Of some fields, which ascend."""
+        codes = np.flatnonzero(np.isin(self.fields, fields))
+        codes = codes[self.fields[codes].argsort(kind="stable")]
+        owners = self.fields[codes]
+        keys = self._listed.keys[codes] - owners.astype(np.uint64) * GOLDEN
+        return Tokens(keys, fields, np.append(owners.searchsorted(fields), codes.size))
 
     def by_field(self) -> tuple[Tokens, Array, Any]:
         """The keys of every field, in the order that they were seen; their codes; their names."""

@@ -25,12 +25,14 @@ from snugfit.data.encoding.moments import Moments
 from snugfit.data.encoding.rows import ReadRows
 from snugfit.data.encoding.schema import Field
 from snugfit.data.encoding.sketches import SmallestKeys
+from snugfit.data.encoding.values import Values
 from snugfit.memory.arrays import Array
 
 ONE_HOT_LEVELS = 10_000  # a column with more is hashed
 NAMED_LEVELS = 2000  # of a hashed column, the first seen, which are mostly the frequent ones
 ID_SHARE = 0.9  # of distinct values, allowing for the error of the count
 _TRUTHS = [("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")]
+_NAMED_LEVEL_BYTES, _LEVEL_BYTES = 130, 60
 _LATEST = np.iinfo(np.int64).max
 
 
@@ -68,9 +70,7 @@ class Vocabulary:
         fields = np.flatnonzero(self.levels.overflowed)
         if (fields := fields[~self.smallest.follows(fields)]).size:
             self.smallest.follow(fields)
-            keys, owners = self.levels.keys, self.levels.fields
-            for field in fields[:, np.newaxis]:
-                self.smallest.add(Tokens.of_matrix(keys[owners == field][np.newaxis], field))
+            self.smallest.add(self.levels.keys_of(fields))
 
 
 class Profile:
@@ -98,6 +98,20 @@ class Profile:
             self._present[tokens.fields] += np.diff(tokens.bounds) - holes
         codes = self.categories.add(Tokens.of_matrix(keys, kinds.keys), rows.names, classes)
         return codes.reshape(keys.shape)
+
+    def growth_bytes(self, values: Values) -> int:
+        """What adding these may allocate at once."""
+        words = sum(each.keys.size for each in values.words)
+        return self.categories.levels.growth_bytes(
+            values.keys.size
+        ) + self._words.levels.growth_bytes(words)
+
+    @property
+    def listing_bytes(self) -> int:
+        """What `columns` takes, with its encoders."""
+        lists = self.categories.levels, self._words.levels
+        named = sum(int(np.where(x.overflowed, NAMED_LEVELS, x.counts).sum()) for x in lists)
+        return _NAMED_LEVEL_BYTES * named + _LEVEL_BYTES * sum(each.size for each in lists)
 
     def _add_dates(self, dates: Array, fields: Array) -> None:
         present, hours = ~np.isnat(dates), dates.view(np.int64)
@@ -155,9 +169,9 @@ class Profile:
 
     def _of_dates(self, field: int, years: list[int]) -> Column:
         present, has_hours = int(self._present[field]), bool(self._has_hours[field])
-        ends = np.array([self._earliest[field], self._latest[field]]).view("M8[h]")[
-            : 2 * bool(years)
-        ]
+        ends = np.array(
+            [int(self._earliest[field]), int(self._latest[field])] if years else [], "M8[h]"
+        )
         first, last = (years[0], years[-1]) if years else (0, -1)
         return Column(
             lambda _: Calendar(first, last - first + 1, has_hours, years),

@@ -56,9 +56,7 @@ def numbers(
     is_bare = np.ones(len(cells), bool)
     if is_number_type(cells.type) or pa.types.is_boolean(cells.type):
         values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        suspects = np.flatnonzero(values >= 1e15)[
-            : len(cells) * (not pa.types.is_floating(cells.type))
-        ]
+        suspects = np.flatnonzero(not pa.types.is_floating(cells.type) and values >= 1e15)
     else:
         cells = as_texts(cells)
         values = short_numbers(cells, spelling)

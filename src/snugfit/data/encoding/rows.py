@@ -1,6 +1,5 @@
 """A batch as what a fit needs of each row: its fields, its label and its weight."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -36,14 +35,14 @@ class RowReader:
         self._weight = Columns([weight], plain) if weight else None
         self.target = None
         if target:
-            rules = label_rules(reading.rules, target)
+            rules = label_rules(reading.rules, target, reading.literal)
             self.target = Columns([target.field], plain._replace(rules=rules, labels=True))
 
     def read(self, batch: Batch) -> ReadRows | None:
         """None if no row is left. Those that are left out are counted in `batch`."""
         labels, holes = self._labels(batch)
         if holes.any():
-            batch.skipped += Counter({skipped.UNLABELLED: int(holes.sum())})
+            batch.skipped[skipped.UNLABELLED] = int(holes.sum())
             if not (batch := batch.only(~holes)).size:
                 return None
             labels = None if labels is None else labels[~holes]
@@ -76,8 +75,9 @@ class RowReader:
         return weights
 
 
-def label_rules(rules: CellRules, target: Target) -> CellRules:
-    """ "None" is a common name for a class. "Yes" and "yes" are one, unless a model has both."""
+def label_rules(rules: CellRules, target: Target, literal: frozenset[str]) -> CellRules:
+    """None is a common name for a class. Yes and yes are one class, unless a model has both."""
     classes = {str(label).lower() for label in target.labels}
-    missing = [each for each in rules.missing if not each or each not in {"none", *classes}]
+    names = classes | (literal & {"none"})
+    missing = [each for each in rules.missing if not each or each not in names]
     return CellRules(missing, keep_case=len(classes) < len(target.labels))

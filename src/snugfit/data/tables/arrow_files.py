@@ -11,7 +11,7 @@ import pyarrow.ipc
 
 from snugfit.data.inputs import InputFile
 from snugfit.data.tables.cells import joined
-from snugfit.data.tables.part import Part, Piece, bytes_of
+from snugfit.data.tables.part import Part, Piece, bytes_of, without_saved_index
 from snugfit.errors import InputError
 from snugfit.memory.budget import Budget
 from snugfit.memory.mapped import TOUCH_BYTES
@@ -28,11 +28,6 @@ def reading(file: InputFile, kind: str) -> Iterator[None]:
         raise InputError(
             f"{file} cannot be read as {kind}: {error} Check that it is whole."
         ) from None
-
-
-def without_saved_index(names: list[str]) -> list[str]:
-    """pandas saves an unnamed index as a column. With no name it is left out, as in a CSV file."""
-    return ["" if name.startswith("__index_level_") else name.strip() for name in names]
 
 
 class ArrowPart(Part):

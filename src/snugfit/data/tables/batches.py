@@ -55,10 +55,16 @@ class Batches:
         try:
             with closing(self._map(lambda batch: batch, 1)) as done:
                 for piece, batch in done:
-                    yield from [batch][: batch.size]
+                    if batch.size:
+                        yield batch
                     spool.add((batch, piece.share_done, piece.size))
         finally:
             self._upcoming.appendleft(replayed(spool))
+
+    def make_room(self, size: int) -> None:
+        """For what the caller is about to allocate, beyond the batches."""
+        if size:
+            self._job.budget.confirm(f"the levels of {self._name}", later=size, coming=size)
 
     def close(self) -> None:
         for pieces in self._upcoming:

@@ -38,7 +38,8 @@ _OPEN_QUOTE = (
 class DelimitedPart(Part):
     def __init__(self, file: InputFile, options: Dataset, expected: Expected) -> None:
         self.name, self._file, self._labelled = file.name, file, expected.labelled
-        self._encoding, self._second_encoding = options.encoding, expected.dialect.encoding
+        self._encoding = file.encoding or options.encoding
+        self._second_encoding = expected.dialect.encoding
         head, more = self._head()
         # New data may be UTF-8 though the model's was not, so the model's encoding comes second.
         if "\n".encode(self._second_encoding) != b"\n":  # such text cannot be cut as it is
@@ -48,6 +49,11 @@ class DelimitedPart(Part):
             self._second_encoding = "utf-8"
         head = self._as_utf_8(head[: chunks.after_last_line(head) or None] if more else head)
         dialect = find_dialect(head, not more, file.name, options, expected)
+        if not dialect.separator.isascii() or dialect.separator in '"\r\n':
+            raise InputError(
+                f"{file} has the separator {quoted(dialect.separator)}, which snugfit cannot read. "
+                "Save it with another, such as a comma."
+            )
         self.separator, self.has_header = dialect.separator, dialect.names is not None
         self.columns = dialect.names or list(map(str, range(dialect.width)))
         self._lines_before_data, self._title_rows = dialect.lines_before_data, dialect.title_rows

@@ -75,7 +75,7 @@ def find_dialect(
     text = head.decode(errors="replace")
     _refuse_other_formats(text, name, options)
     wanted = set(map(folded, expected.names))
-    stated = re.match(r'"?sep=(.)"?\r?\n', text)  # Excel's own note
+    stated = re.match(r'"?sep=([^\r\n])"?\r?\n', text)  # Excel's own note
     reading = _best_reading(
         text, whole, options.separator or (stated and stated[1]), options, expected
     )
@@ -130,9 +130,9 @@ def _best_reading(
         for each in dict.fromkeys([each for each in separators if each in text] or separators[0]):
             is_as_saved = options.quotes is None and each == saved.separator
             quotes = saved.quotes if is_as_saved else options.quotes
-            readings += [
-                _read(text, whole, each, x, quotes) for x in [False, True][: 1 + (each == " ")]
-            ]
+            readings.append(_read(text, whole, each, False, quotes))
+            if each == " ":
+                readings.append(_read(text, whole, each, True, quotes))
         return max(readings, key=lambda each: each.merit(wanted)) if readings[1:] else readings[0]
 
     reading = best(stated or (saved.separator or "") + SEPARATORS)

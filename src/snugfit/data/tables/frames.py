@@ -8,7 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from snugfit.data.tables.cells import Group, places_by_type
-from snugfit.data.tables.part import BATCH_BYTES, Part, Piece, bytes_of, grouped, numbered
+from snugfit.data.tables.part import (
+    BATCH_BYTES,
+    Part,
+    Piece,
+    bytes_of,
+    grouped,
+    numbered,
+    without_saved_index,
+)
 from snugfit.memory.budget import Budget
 
 _FETCHED_BYTES = 4 * BATCH_BYTES
@@ -16,7 +24,7 @@ _FETCHED_BYTES = 4 * BATCH_BYTES
 
 def names_of(frame: Any) -> list[str]:
     names = frame.column_names if isinstance(frame, pa.Table | pa.RecordBatch) else frame.columns
-    return [str(name).strip() for name in names]
+    return without_saved_index(names)
 
 
 class FramePart(Part):

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from snugfit.data.inputs import InputFile
-from snugfit.data.tables.arrow_files import reading, without_saved_index
+from snugfit.data.tables.arrow_files import reading
 from snugfit.data.tables.parquet_pages import Pages, extent, pages_of
-from snugfit.data.tables.part import BATCH_WORK_BYTES, Part, Piece
+from snugfit.data.tables.part import BATCH_WORK_BYTES, Part, Piece, without_saved_index
 from snugfit.memory.budget import Budget
 from snugfit.memory.limits import format_size
 
@@ -21,9 +21,8 @@ _OPEN_COLUMN_BYTES = 4 * 2**20
 _WRITERS_OF_LARGE_PAGES = ("DuckDB", "fastparquet")
 _COPIES_OF_A_PAGE = 3
 _LONG_ENTRY_BYTES = 100
-_BATCHES_AT_ONCE = (
-    4  # are decoded, since each column's dictionary has to come back into the CPU's cache
-)
+# So many are decoded at once, as each column's dictionary must first return to the CPU's cache.
+_BATCHES_AT_ONCE = 4
 
 
 class ParquetPart(Part):
@@ -66,17 +65,14 @@ class ParquetPart(Part):
         self, path: str, metadata: Any, group: int, names: list[str], pages: dict[str, Pages]
     ) -> Iterator[Any]:
         total, most = metadata.row_group(group).num_rows, self.batch_rows(len(names), 1)
-        # PyArrow copies a dictionary into each batch. That pays if it is small, or else if its
-        # entries are long, since it then takes less room than the cells that repeat them.
-        coded = [
-            name
-            for name, each in pages.items()
-            if each.entries and (2 * each.entries < most or each.entry_bytes > _LONG_ENTRY_BYTES)
-        ]
-        rows = np.unique(np.concatenate([[0, total], *(each.rows for each in pages.values())]))
-        sizes = 8.0 * (len(names) - len(pages)) * rows
-        for each in pages.values():
-            sizes += np.interp(rows, each.rows, each.sizes)
+        coded = [name for name, each in pages.items() if _stays_coded(each, most)]
+        ends = {name: np.append(0, each.rows.cumsum()) for name, each in pages.items()}
+        rows = np.unique(np.concatenate([[0, total], *ends.values()]))
+        sizes = 8.0 * (len(names) - len(pages)) * rows  # the bytes of the rows up to those
+        for name, each in pages.items():
+            cell_bytes = 4 if _stays_coded(each, most) else 4 + each.longest_entry
+            decoded = np.where(each.is_coded, each.rows * cell_bytes, each.sizes)
+            sizes += np.interp(rows, ends[name], np.append(0, decoded.cumsum()))
         # Without a buffer, or with pre_buffer, PyArrow reads whole column chunks at once.
         with pa.parquet.ParquetFile(
             path,
@@ -96,6 +92,12 @@ class ParquetPart(Part):
             for batch in parquet.iter_batches(fitting(0), [group], names, use_threads=False):
                 yield batch.select(names)  # a name with a dot also brings fields of a struct
                 parquet.reader.set_batch_size(fitting(done := done + len(batch)))
+
+
+def _stays_coded(pages: Pages, batch_rows: int) -> bool:
+    """PyArrow copies a dictionary into each batch. That pays for few entries, or long ones."""
+    pays = 2 * pages.entries < batch_rows or pages.longest_entry > _LONG_ENTRY_BYTES
+    return pays and bool(pages.is_coded.all())
 
 
 def _pages_by_name(file: BinaryIO, chunks: list[Any], names: list[str]) -> dict[str, Pages]:

@@ -6,6 +6,7 @@ PyArrow does not show page headers. They are Thrift structures, in its compact p
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from snugfit.memory.arrays import Array
 
@@ -14,16 +15,25 @@ _BOOLEANS, _INTEGERS, _BINARY, _STRUCTURE = (1, 2), (4, 5, 6), 8, 12
 _UNPACKED, _PACKED, _DATA, _DICTIONARY, _DATA_V2, _VALUES = 2, 3, 5, 7, 8, 1
 _ENCODING = {_DATA: 2, _DATA_V2: 4}
 _CODED = (2, 8)
+_CODECS = {"UNCOMPRESSED": "", "LZ4": "lz4_raw"} | {
+    x: x for x in ("SNAPPY", "GZIP", "ZSTD", "BROTLI")
+}
+_LARGEST_UNPACKED = 2 * 2**20  # here, where no room is reserved
 
 
 class Pages(NamedTuple):
     """Of one column of strings in one row group."""
 
-    rows: Array  # 0, and then the rows up to the end of each page
-    sizes: Array  # the bytes that those rows take once they are decoded
-    largest: int  # page, unpacked
-    entries: int  # of its dictionary, if all its values are codes into that. Otherwise 0
-    entry_bytes: float
+    rows: Array  # of each page
+    sizes: Array  # of each page, unpacked
+    is_coded: Array  # whether each page holds codes into the dictionary
+    entries: int  # of the dictionary
+    dictionary_bytes: int
+    longest_entry: int
+
+    @property
+    def largest(self) -> int:
+        return int(self.sizes.max(initial=self.dictionary_bytes))
 
 
 def extent(chunk: Any) -> range:
@@ -33,25 +43,37 @@ def extent(chunk: Any) -> range:
 
 
 def pages_of(file: BinaryIO, chunk: Any) -> Pages:
-    rows, sizes, largest, entries, entry_bytes = [0], [0.0], 0, 0, 0.0
+    pages, entries, dictionary_bytes, longest = [], 0, 0, 0
     at, end = (where := extent(chunk)).start, where.stop
     try:
         while at < end:
             file.seek(at)
             header = _structure(file)
-            at, size = file.tell() + abs(header[_PACKED]), header[_UNPACKED]
-            largest = max(largest, size)
+            at, size = file.tell() + header[_PACKED], header[_UNPACKED]
             if _DICTIONARY in header:
-                entries = header[_DICTIONARY][_VALUES]
-                entry_bytes = size / max(1, entries)
+                entries, dictionary_bytes = header[_DICTIONARY][_VALUES], size
+                longest = _longest_entry(file, header, chunk.compression)
             for kind in header.keys() & _ENCODING:
-                rows.append(header[kind][_VALUES])
-                is_coded = header[kind][_ENCODING[kind]] in _CODED
-                sizes.append(rows[-1] * entry_bytes if is_coded else size)
-                entries *= is_coded
-    except (IndexError, KeyError, TypeError, RecursionError):
+                pages.append((header[kind][_VALUES], size, header[kind][_ENCODING[kind]] in _CODED))
+        rows, sizes, is_coded = np.array(pages, np.int64).reshape(-1, 3).T
+    except (IndexError, KeyError, TypeError, OverflowError, RecursionError):
         raise OSError(f"A page header of {chunk.path_in_schema} is damaged.") from None
-    return Pages(np.cumsum(rows), np.cumsum(sizes), largest, entries, entry_bytes)
+    return Pages(rows, sizes, is_coded > 0, entries, dictionary_bytes, longest)
+
+
+def _longest_entry(file: BinaryIO, header: dict[int, Any], codec: str) -> int:
+    """Of a dictionary page. Each entry follows its length, which has a zero byte. Text has none."""
+    size = header[_UNPACKED]
+    bound = size - 4 * header[_DICTIONARY][_VALUES]
+    if codec not in _CODECS or max(size, header[_PACKED]) > _LARGEST_UNPACKED:
+        return bound
+    page = file.read(header[_PACKED])
+    try:
+        page = pa.decompress(page, size, _CODECS[codec]) if _CODECS[codec] else page
+    except OSError:  # Hadoop frames LZ4 in its own way
+        return bound
+    zeros = np.flatnonzero(np.frombuffer(page, np.uint8) == 0)
+    return int(np.diff(zeros, append=size).max(initial=0))
 
 
 def _structure(file: BinaryIO) -> dict[int, Any]:

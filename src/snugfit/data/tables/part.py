@@ -1,7 +1,7 @@
 """What a reader of one file, frame or stream provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +20,13 @@ BATCH_CELLS = 250_000
 BATCH_BYTES = 2 * 2**20
 BATCH_WORK_BYTES = 36 * MB  # a batch, and all that is made from it on its way to a store
 _FIRST_ROWS = 256
+_OFFSET_BYTES = {
+    pa.string().id: 4,
+    pa.binary().id: 4,
+    pa.large_string().id: 8,
+    pa.large_binary().id: 8,
+    pa.string_view().id: 16,
+}
 
 
 class Piece(NamedTuple):
@@ -88,14 +95,17 @@ class Part(ABC):
         def read(some: Any, first: int) -> Batch:
             return numbered(grouped(some.columns, by_type), self.name, first, len(some))
 
-        size = batch.get_total_buffer_size()
-        fitting = self.batch_rows(width, size / max(1, len(batch)))
-        even = -(-len(batch) // max(1, round(len(batch) / fitting)))
-        is_small = len(batch) <= 1.25 * fitting
-        whole = [(batch, len(batch), size)][: len(batch)]
-        for some, rows, size in whole if is_small else self.slices(take, len(batch), width, even):
+        # The first guess cuts it evenly.
+        fitting = self.batch_rows(width, batch.get_total_buffer_size() / max(1, len(batch)))
+        count = max(1, round(len(batch) / fitting))
+        for some, rows, size in self.slices(take, len(batch), width, -(-len(batch) // count)):
             yield Piece(partial(read, some, first_row), share_done, size)
             first_row += rows
+
+
+def without_saved_index(names: Iterable[object]) -> list[str]:
+    """pandas saves an unnamed index as a column. With no name it is left out, as in a CSV file."""
+    return ["" if name.startswith("__index_level_") else name.strip() for name in map(str, names)]
 
 
 def _is_ragged(kind: Any) -> bool:
@@ -103,13 +113,27 @@ def _is_ragged(kind: Any) -> bool:
 
 
 def bytes_of(cells: Any) -> int:
-    """Of a slice alone. Arrow would count the whole of a dictionary, or of what views point to."""
+    """Of a slice alone, once decoded. Arrow would count a dictionary, or what views point to."""
     if pa.types.is_dictionary(cells.type):
-        return len(cells) * max(8, cells.dictionary.nbytes // max(1, len(cells.dictionary)))
+        codes = cells.indices.drop_null() if cells.null_count else cells.indices
+        return 4 * len(cells) + _length(cells.dictionary, codes.to_numpy())
     if pa.types.is_string_view(cells.type):
-        views = np.frombuffer(cells.buffers()[1], np.int32, 4 * len(cells), 16 * cells.offset)
-        return 4 * len(cells) + int(views[::4].sum())  # each starts with its length
+        return 4 * len(cells) + _length(cells, slice(None))
     return cells.nbytes
+
+
+def _length(cells: Any, which: Any) -> int:
+    """The bytes of some cells together."""
+    kind, count, first = cells.type, len(cells), cells.offset
+    if not count or not (width := _OFFSET_BYTES.get(kind.id)):
+        return 8 * np.size(which)
+    if pa.types.is_string_view(kind):  # each view starts with its length
+        return int(
+            np.frombuffer(cells.buffers()[1], np.int32, 4 * count, 16 * first)[::4][which].sum()
+        )
+    offsets = np.frombuffer(cells.buffers()[1], f"i{width}", count + 1, width * first)
+    which = which.astype(np.intp)
+    return int((offsets[1:].take(which) - offsets.take(which)).sum())
 
 
 def grouped(columns: list[Any], by_type: list[list[int]]) -> list[Group]:

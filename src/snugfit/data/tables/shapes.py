@@ -19,7 +19,7 @@ class Shapes(NamedTuple):
 def shapes_of(strings: Any) -> Shapes:
     """A pattern has 1 for each digit: $2,048.50 has the pattern $1,011.11.
 
-    It keeps a leading zero, which marks a code, and a digit after a letter, as in kg/m2.
+    It keeps a leading zero, which marks a code, and what may be part of a unit, as in mg/24h.
     """
     texts = as_texts(strings)
     data, offsets = bytes_in(texts), np.append(texts.starts, texts.ends[-1:])
@@ -29,6 +29,9 @@ def shapes_of(strings: Any) -> Shapes:
     before = np.append(_ZERO, data)
     before[offsets] = 0
     before, is_digit = before[:-1], data - _ZERO < 10
-    is_kept = ((data == _ZERO) & (before - _ZERO >= 10)) | ((before | 32) - _A < 26)
+    follows_letter = ((before | 32) - _A < 26) | (before >= 128)
+    is_kept = ((data == _ZERO) & (before - _ZERO >= 10)) | (follows_letter & (before < 128))
+    slashes = np.flatnonzero((follows_letter | (before == ord("_"))) & (data == ord("/")))
+    is_kept[np.minimum(slashes[:, np.newaxis] + (1, 2, 3), data.size - 1)] = True
     coded = strings_of(offsets, data - (is_digit & ~is_kept) * (data - _ONE)).dictionary_encode()
     return Shapes(coded.dictionary.to_pylist(), coded.indices.to_numpy(), data[is_digit])

@@ -9,7 +9,7 @@ import pyarrow as pa
 from snugfit.data.dataset import is_frame, library_of
 from snugfit.data.names import Header, quoted
 from snugfit.data.tables.frames import FramePart, names_of
-from snugfit.data.tables.part import BATCH_BYTES, Part, Piece
+from snugfit.data.tables.part import BATCH_BYTES, Part, Piece, without_saved_index
 from snugfit.errors import InputError, MemoryLimitError
 from snugfit.memory import mapped
 from snugfit.memory.budget import Budget
@@ -26,12 +26,14 @@ class StreamPart(Part):
 
     def __init__(self, source: Any) -> None:
         try:
-            names, self._frames = _OPENERS.get(library_of(source), _of_any)(source)
+            source = source() if callable(source) else source
+            opener = _of_any if is_frame(source) else _OPENERS.get(library_of(source), _of_any)
+            names, self._frames = opener(source)
         except (InputError, MemoryLimitError):
             raise
         except Exception as error:  # each library has its own kinds
             raise InputError(f"{NAME} cannot be read: {error}") from error
-        self.columns = [str(name).strip() for name in names]
+        self.columns = without_saved_index(names)
 
     def reader_bytes(self, columns: list[int]) -> int:
         return 8 * BATCH_BYTES
@@ -77,8 +79,6 @@ def _checked(frame: Any) -> Any:
 
 
 def _of_any(source: Any) -> _Opened:
-    if callable(source):
-        source = source()
     if hasattr(source, "fetch_record_batch") and not hasattr(source, "__arrow_c_stream__"):
         source = source.fetch_record_batch()  # a database's cursor
     if hasattr(source, "__arrow_c_stream__") and not is_frame(source):
