@@ -100,7 +100,8 @@ def test_row_names_as_r_writes_them(write, numbers, separator):
     lines = [separator.join(map(str, line)) for line in lines]
     assert slopes(Dataset(write(lines), target="y")) == (120, {"a": 2, "b": -1})
     with pytest.raises(InputError, match=r"3 names above rows of 4 cells.*row names"):
-        slopes(Dataset(write([line.replace('"', "") for line in lines]), target="y"))
+        slopes(Dataset(path := write([line.replace('"', "") for line in lines]), target="y"))
+    assert slopes(Dataset(path, target="y", header=True)) == (120, {"a": 2, "b": -1})
 
 
 @pytest.mark.parametrize("separator", [None, " "])
@@ -241,3 +242,10 @@ def test_none_among_numeric_labels_is_refused_however_the_rows_are_batched(rows)
         Ridge().fit(Dataset(frames, target="y"))
     model = Ridge().fit(Dataset(frames, target="y", missing="None", skip_unlabelled=True))
     assert model.report_.skipped_rows == {"without a label": 20}
+
+
+def test_a_declared_category_of_digits_is_one_and_a_parquet_dictionary_is_not(tmp_path):
+    frame = pd.DataFrame({"declared": pd.Categorical(["10", "20"] * 9), "plain": ["10", "20"] * 9})
+    frame.to_parquet(tmp_path / "t.parquet")
+    for source in (frame, tmp_path / "t.parquet"):
+        assert kinds(source) == {"declared": "categorical", "plain": "numeric"}

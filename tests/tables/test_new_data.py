@@ -3,6 +3,7 @@
 import json
 import pickle
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -178,3 +179,28 @@ def test_python_warns_of_amounts_as_classes_and_of_doubtful_penalties():
     assert (
         not said(quick, classes) + said(snugfit.Lasso(0.1)) + said(snugfit.RidgeCV([1e-3, 1, 1e3]))
     )
+    assert not _caught(lambda: snugfit.fit_path(snugfit.Lasso(), X, y, strengths=2))
+
+
+def test_python_warns_of_empty_columns_and_of_weights_that_go_unused(orders):
+    frame = orders.assign(w=2.0, rare=orders["price"].where(orders.index < 9))
+    model = LogisticRegression().fit(data := Dataset(frame, target="returned", weight="w"))
+    assert not _caught(lambda: (model.evaluate(data), model.predict(frame.assign(rare=None))))
+    assert "pass --weight w" in _caught(lambda: model.evaluate(frame))
+    for name in ("price", "city", "placed", "note"):
+        assert f'No row has a value in "{name}",' in _caught(
+            partial(model.predict, frame.assign(**{name: None}))
+        )
+
+
+@pytest.mark.parametrize("typed", [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize("zone", ["America/New_York", "UTC", "Europe/Paris"])
+def test_python_warns_of_times_that_are_written_on_another_clock(typed, zone):
+    def frame(start, zone, is_typed):
+        times = pd.Series(pd.date_range(start, periods=30, freq="h", tz="UTC")).dt.tz_convert(zone)
+        return pd.DataFrame({"t": times if is_typed else times.astype(str), "y": 1.0})
+
+    model = Ridge().fit(Dataset(frame("2024-01-01", zone, typed[0]), target="y"))
+    assert not _caught(lambda: model.predict(frame("2024-07-01", zone, typed[1])))
+    other, offset = ("Europe/Paris", "+01:00") if zone == "UTC" else ("UTC", ",")
+    assert f"at UTC{offset}" in _caught(lambda: model.predict(frame("2024-01-09", other, typed[1])))

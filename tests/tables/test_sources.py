@@ -116,6 +116,41 @@ def test_a_database_cursor_can_be_split_and_scored_though_it_is_read_once(frame,
         assert list(pd.read_csv(tmp_path / "p.csv")["prediction"]) == list(model.predict(frame))
 
 
+@pytest.mark.parametrize("kind", ["chunks", "generator", "map", "reader"])
+def test_a_second_try_never_fits_what_is_left_of_a_stream(local, monkeypatch, kind):
+    monkeypatch.setattr("snugfit.data.encoding.sampling.SAMPLE_ROWS", 100)
+    with pd.read_csv(local.with_suffix(".csv"), chunksize=100) as chunks:
+        source = {
+            "chunks": chunks,
+            "generator": (each for each in chunks),
+            "map": map(pd.DataFrame, chunks),
+            "reader": pa.Table.from_batches(pq.read_table(local).to_batches(99) * 9).to_reader(),
+        }[kind]
+        with pytest.raises(InputError, match='column "city" holds'):
+            fit(source, numeric="city")
+        with pytest.raises(InputError, match="has been read in part"):
+            fit(source)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_hugging_faces_class_labels_go_by_their_names(streamed):
+    import datasets
+
+    def encoded(words):
+        rows = datasets.Dataset.from_dict({"c": words, "y": words, "hidden": words})
+        rows = rows.class_encode_column("c").class_encode_column("y")
+        if streamed:
+            return Dataset(rows.remove_columns("hidden").to_iterable_dataset(), target="y")
+        return Dataset(rows.with_format("numpy", columns=["c", "y"]), target="y")
+
+    model = snugfit.LogisticRegression().fit(data := encoded(["a", "b", "c"] * 9))
+    assert list(model.get_feature_names_out()) == ["c=a", "c=b", "c=c", "c is missing"]
+    assert (list(model.classes_), model.score(encoded(["b", "c"]))) == (["a", "b", "c"], 1)
+    if not streamed:
+        with pytest.raises(InputError, match="has a transform"):
+            fit(data.source.with_transform(dict))
+
+
 def test_an_open_text_file_is_decoded_once(frame, local):
     frame.to_csv(path := local.with_name("old.csv"), index=False, encoding="cp1252")
     with path.open(encoding="cp1252") as file:

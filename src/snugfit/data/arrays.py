@@ -305,7 +305,11 @@ def _as_array(X: Any, job: Job) -> Array:
                 X = np.asarray(X, None if uniform else np.float64)
                 X = X.astype(np.float64) if X.dtype == object else X
         except (TypeError, ValueError) as error:
-            hint = " To encode a frame's columns, pass Dataset(frame, target=...)." * is_frame(X)
+            hint = (
+                " To encode its columns and missing values, pass Dataset(X, target=...)."
+                if is_frame(X)
+                else ' Text is encoded only in a frame, as set_output(transform="pandas") gives.'
+            )
             raise NotNumbersError(f"X is not a table of numbers: {error}.{hint}") from None
     if np.ma.is_masked(X):
         raise InputError("X has masked values. Fill them in with X.filled(...), or drop the rows.")

@@ -12,6 +12,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from snugfit.data import iterators
 from snugfit.data.inputs import InputFile, find_files, is_url, public_name
 from snugfit.errors import InputError
 
@@ -188,10 +189,7 @@ def is_read_once(data: Dataset) -> bool:
 def start_reading(data: Dataset) -> None:
     """What is left of a stream must not pass for the whole."""
     if is_read_once(data) and data._found.setdefault("reader", token := object()) is not token:
-        raise InputError(
-            "The stream has been read, and cannot be read again. Make it anew, or pass a function "
-            "that does."
-        )
+        raise InputError(iterators.USED_UP)
 
 
 def is_dask(data: object) -> bool:
@@ -253,13 +251,13 @@ def _checked(source: Any) -> Any:
     if is_frame(source) or is_stream(source):
         return source
     is_many = isinstance(source, Iterable) and not (_is_file(source) or is_dask(source))
-    first = list(itertools.islice(rest := iter(source if is_many else [source]), 1))
-    if not first:
-        raise InputError("The list of data files is empty. Name at least one.")
+    is_once = is_many and isinstance(source, Iterator)
+    rest = iterators.whole(source) if is_once else iter(source if is_many else [source])
+    if not (first := list(itertools.islice(rest, 1))):
+        used_up = " An iterator that has been read must be made anew." * is_once
+        raise InputError(f"The list of data files or frames is empty. Name at least one.{used_up}")
     if is_frame(first[0]):
-        return (
-            itertools.chain(first, rest) if isinstance(source, Iterator) else partial(iter, source)
-        )
+        return itertools.chain(first, rest) if is_once else partial(iter, source)
     if not (_is_file(first[0]) and all(map(_is_file, given := [*first, *rest]))):
         raise InputError(
             f"A Dataset reads paths, a frame or a stream, not {type(source).__name__}. "

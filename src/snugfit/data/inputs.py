@@ -114,7 +114,9 @@ def _find_once(source: Any, found: dict[Any, Any]) -> list[InputFile] | None:
             if hasattr(getattr(source, "buffer", source), "raw")
             else None
         )
-        return [spool(source, name if isinstance(name, str) else "The open file")]
+        if not (copy := spool(source, name if isinstance(name, str) else "The open file")).size:
+            raise InputError(f"{copy} is open at its end. Open it anew, or seek to its start.")
+        return [copy]
     if (path := Path(source).expanduser()).is_fifo():
         with path.open("rb") as pipe:
             return [spool(pipe, source)]

@@ -113,6 +113,8 @@ def _open_arrays(
             "The model was trained on a table. Pass a Dataset, or a frame that holds its columns "
             "and, to be scored, its labels."
         )
+    if is_stream(X) and not hasattr(X, "__len__"):
+        raise InputError("X is a stream, which brings its own labels. Pass Dataset(X, target=...).")
     if labelled and y is None:
         raise InputError(
             "This requires y to be passed, but the target y is None. Pass arrays as X and y, "

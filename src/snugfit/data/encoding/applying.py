@@ -13,7 +13,7 @@ from snugfit.data.encoding.learning import literal_words, rules_for
 from snugfit.data.encoding.mismatches import Mismatches
 from snugfit.data.encoding.rows import RowReader
 from snugfit.data.encoding.schema import Encoding, Field, Target
-from snugfit.data.encoding.values import Reading
+from snugfit.data.encoding.values import Reading, option
 from snugfit.data.labels import show_label
 from snugfit.data.names import listed
 from snugfit.data.source import Block
@@ -55,7 +55,7 @@ class Conversion:
             keyed = encoder.features_of(Tokens.of_matrix(values.keys, values.kinds.keys))
             keyed = keyed.reshape(values.keys.shape)
             if not self.reading.learning:
-                mismatches.check(batch, keyed)
+                mismatches.check(batch, values, keyed)
             labels = self._numbered(labels, batch, reader)
             return [finish(batch, Block(encoder.rows(values, keyed), labels, weights))]
 
@@ -72,7 +72,7 @@ class Conversion:
             raise NoRowsError(
                 f"{table.name} has no rows to read. Check that it was written to its end."
             )
-        self.skipped, self.warnings = batches.skipped, mismatches.warnings()
+        self.skipped, self.warnings = batches.skipped, self.warnings + mismatches.warnings()
 
     def _numbered(self, labels: Any, batch: Batch, reader: RowReader) -> Any:
         """Labels that are words, as their places among the classes."""
@@ -113,7 +113,13 @@ def conversion_for_model(
     rules = rules_for(encoding.rules.missing, data, encoding.rules.keep_case)
     columns = list(dict.fromkeys([*encoding.columns, *others]))
     reading = Reading(columns, rules, False, literal_words(rules, data))
-    return table, Conversion(encoding, target, weight, reading, data.skip_unlabelled)
+    conversion = Conversion(encoding, target, weight, reading, data.skip_unlabelled)
+    if labelled and not weight and encoding.weight and table.has(encoding.weight.name):
+        conversion.warnings.append(
+            "The rows count equally, though the model was trained with weights. To use those of "
+            f"{table.name}, pass {option('--weight', encoding.weight.name)}."
+        )
+    return table, conversion
 
 
 def table_for_model(data: Dataset, encoding: Encoding, labelled: bool) -> Table:

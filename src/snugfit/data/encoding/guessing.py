@@ -16,7 +16,7 @@ from snugfit.data.encoding.schema import CellRules, Field
 from snugfit.data.names import listed, quoted
 from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.cells import is_date_type, is_number_type
-from snugfit.data.tables.dates import hours_of_day, match_date, match_time
+from snugfit.data.tables.dates import hours_of_day, match_date, match_time, utc_offset
 from snugfit.data.tables.numbers import quantity
 from snugfit.data.tables.shapes import shapes_of
 from snugfit.data.tables.table import Table
@@ -69,6 +69,7 @@ class Guesser:
         self.columns = list(dict.fromkeys(used))
         table.require(self.columns, "which the first file has")
         table.refuse_others([*table.columns, *self._ignored])
+        self._undeclared = table.undeclared | {target, weight}
         self.sampler = Sampler(self.columns, rules)
         self._fields = {name: Field(name, stated.get(name, "categorical")) for name in self.columns}
 
@@ -85,6 +86,9 @@ class Guesser:
             else:
                 guess = _target if name == self._target else _guess
                 self._fields[name] = guess(name, sample, Counter(own), stated)
+            is_category = pa.types.is_dictionary(sample.type) and name not in self._undeclared
+            if is_category and not stated and self._fields[name].kind == "numeric":
+                self._fields[name] = Field(name, "categorical")
 
     def fields(self) -> Fields:
         fields, weight = self._fields, self._weight
@@ -143,7 +147,8 @@ def _guess(name: str, sample: Sample, patterns: Counter[str], stated: str | None
     """`patterns` counts those of the sample's values."""
     kind = stated or _kind_by_type(sample.type) or _kind_of(sample, patterns)
     if kind == "date":
-        return Field(name, kind, getattr(sample.type, "tz", None) or "")
+        offsets = sorted({each for each in map(utc_offset, sample.values) if each is not None})
+        return Field(name, kind, getattr(sample.type, "tz", None) or "", utc_offsets=offsets)
     units = _units(patterns) if kind in ("numeric", "bin") else set()
     named = units - {""}
     # Beside bare numbers, a sign is still a unit, but letters may be a factor, as in 5k.

@@ -151,6 +151,7 @@ class Survey:
             None if table.has_header else table.width,
             table.dialect,
             self.fields.weight,
+            [2 * column.holes < self.profile.rows for column in self.columns],
         )
 
     def warnings(self) -> list[str]:

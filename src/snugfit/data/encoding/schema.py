@@ -25,6 +25,7 @@ class Field:
     kind: str  # numeric, bin, date, time, categorical, text or cross
     unit: str = ""  # that follows or precedes every number; for dates, the zone of their clock
     parts: list["Field"] = dataclasses.field(default_factory=list)
+    utc_offsets: list[int] = dataclasses.field(default_factory=list)  # of dates as text, in minutes
 
     @property
     def columns(self) -> list[str]:
@@ -35,9 +36,8 @@ class Field:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Field":
-        return cls(
-            saved["name"], saved["kind"], saved["unit"], list(map(cls.from_json, saved["parts"]))
-        )
+        parts = list(map(cls.from_json, saved["parts"]))
+        return cls(saved["name"], saved["kind"], saved["unit"], parts, saved.get("utc_offsets", []))
 
 
 @dataclass
@@ -75,6 +75,8 @@ class Encoding:
     headerless_width: int | None
     dialect: SavedDialect = dataclasses.field(default=SavedDialect(), compare=False)
     weight: Field | None = dataclasses.field(default=None, compare=False)
+    # For each field, whether most rows had a value.
+    is_filled: list[bool] = dataclasses.field(default_factory=list, compare=False)
 
     @functools.cached_property
     def starts(self) -> list[int]:
@@ -154,6 +156,7 @@ class Encoding:
             saved["headerless_width"],
             SavedDialect(*saved.get("dialect", ())),
             Field.from_json(saved["weight"]) if saved.get("weight") else None,
+            saved.get("is_filled", []),
         )
 
 

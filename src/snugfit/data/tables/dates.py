@@ -25,6 +25,11 @@ _DAY, _YEAR, _MONTH_NAME = (
 )
 _TIME = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::[0-6]\d(?:[.,]\d+)?)? ?(?P<half>[ap]m)?"
 _TIME_OF_DAY = re.compile(_TIME, re.ASCII)
+_UTC_OFFSET = re.compile(
+    r":\d\d(?:[.,]\d+)? ?(?:[ap]m ?)?"
+    r"(?:z|utc|gmt|(?:utc|gmt)?(?P<sign>[-+])(?P<hours>[01]\d):?(?P<minutes>[0-5]\d)?)$",
+    re.IGNORECASE,
+)
 _COMPACT = re.compile(r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)", re.ASCII)
 _COUNTS = {  # what is counted in seconds, and from when
     r"[0-9]{5}([.,][0-9]*)?": (86400.0, -25569 * 86400),  # Excel's days
@@ -64,6 +69,14 @@ def match_date(text: str) -> re.Match[str] | None:
 
 def match_time(text: str) -> re.Match[str] | None:
     return _TIME_OF_DAY.fullmatch(_plain(text))
+
+
+def utc_offset(text: str) -> int | None:
+    """In minutes, if a time is written with one."""
+    if not (found := _UTC_OFFSET.search(text.strip())):
+        return None
+    minutes = 60 * int(found["hours"] or 0) + int(found["minutes"] or 0)
+    return -minutes if found["sign"] == "-" else minutes
 
 
 def day_comes_first(text: str) -> bool | None:

@@ -28,6 +28,7 @@ SAMPLE_ROWS = 1000
 MAX_COLUMNS = 20_000
 _OTHER_FORMATS = {
     r'\s*(\[\s*)?\{\s*"[^"]*"\s*:': "JSON, which snugfit does not read. Save it as CSV or Parquet",
+    r"(?i)\s*<(!doctype html|html)": "a web page. Name the data file itself",
     r"(?i)(\s*%.*\n)*\s*@relation\s": (
         "ARFF, which snugfit does not read. Save it as CSV, or pass the frame "
         "pandas.DataFrame(scipy.io.arff.loadarff(path)[0])"
@@ -97,10 +98,9 @@ def find_dialect(
     if not (header.is_header(first, data, expected) if options.header is None else options.header):
         start = header.first_of_data(rows, place)
         return Dialect(*syntax, None, len(first), lines[start].start, start, rows[start:])
-    is_quoted = all(line.startswith(b'"') for line in head.splitlines()[lines[place].start :][:2])
-    names = header.names_for(
-        first, data, reading._replace(rows=data or rows).width, is_quoted, name
-    )
+    top = head.splitlines()[lines[place].start :][:2]
+    is_sure = bool(options.header) or all(line.startswith(b'"') for line in top)
+    names = header.names_for(first, data, reading._replace(rows=data or rows).width, is_sure, name)
     return Dialect(*syntax, names, len(names), lines[place].stop, place, data)
 
 

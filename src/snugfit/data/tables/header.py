@@ -89,17 +89,20 @@ def first_of_data(rows: list[Row], place: int) -> int:
     return next(k for k, cells in enumerate(rows) if k == place or not is_title(cells))
 
 
-def names_for(header: Row, data: list[Row], width: int, is_quoted: bool, name: str) -> list[str]:
-    """A name for each of `width` columns, if the header can be made to fit."""
+def names_for(header: Row, data: list[Row], width: int, is_sure: bool, name: str) -> list[str]:
+    """A name for each of `width` columns, if the header can be made to fit.
+
+    `is_sure` that a header which is one name short stands above row names, as its quotes show.
+    """
     names = [cell.strip() for cell in header]
     shorter, longer = sorted((len(names), width))
     if not any(cell.strip() for cells in (names, *data) for cell in cells[shorter:longer]):
         return (names + [""] * width)[:width]  # a separator ends the header's line, or the others
     if all(len(cells) == len(names) + 1 for cells in data):
-        if not is_quoted or len({cells[0] for cells in data}) < len(data):
+        if not is_sure or len({cells[0] for cells in data}) < len(data):
             raise InputError(
                 f"{name} has a header of {len(names)} names above rows of {width} cells. If the "
-                "first cells are row names, start the header with a separator. If not, add the "
+                "first cells are row names, pass --header. If not, add the "
                 "name that is missing."
             )
         return ["", *names]  # as R's write.table leaves it

@@ -32,6 +32,8 @@ class ParquetPart(Part):
             parquet = pa.parquet.ParquetFile(opened)
             self._names = parquet.schema_arrow.names
             self.columns = without_saved_index(self._names)
+            typed = zip(self.columns, parquet.schema_arrow.types, strict=True)
+            self.undeclared = frozenset(x for x, kind in typed if not pa.types.is_dictionary(kind))
             self._column_bytes = _most_held(parquet.metadata, self._names)
 
     def reader_bytes(self, columns: list[int]) -> int:

@@ -44,6 +44,7 @@ class Part(ABC):
     batch_bytes = BATCH_BYTES
     spelling = Spelling()
     separator: str | None = None  # if it is text
+    undeclared: frozenset[str] = frozenset()  # columns that may come as dictionaries, but are none
 
     @abstractmethod
     def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from snugfit.data.dataset import is_frame, library_of
+from snugfit.data.iterators import whole
 from snugfit.data.names import Header, quoted
 from snugfit.data.tables.frames import FramePart, names_of
 from snugfit.data.tables.part import BATCH_BYTES, Part, Piece, without_saved_index
@@ -82,9 +84,10 @@ def _of_any(source: Any) -> _Opened:
     if hasattr(source, "fetch_record_batch") and not hasattr(source, "__arrow_c_stream__"):
         source = source.fetch_record_batch()  # a database's cursor
     if hasattr(source, "__arrow_c_stream__") and not is_frame(source):
-        reader = pa.RecordBatchReader.from_stream(source)
-        return reader.schema.names, lambda *_: reader
-    frames = iter([source] if is_frame(source) else source)
+        is_reader = isinstance(source, pa.RecordBatchReader)
+        reader = source if is_reader else pa.RecordBatchReader.from_stream(source)
+        return reader.schema.names, lambda *_: whole(reader)
+    frames = whole(iter([source] if is_frame(source) else source))
     if not (first := list(itertools.islice(frames, 1))):
         raise InputError(f"{NAME} yields nothing. If it can be read only once, make it anew.")
     return names_of(_checked(first[0])), lambda *_: _after(first, frames)
@@ -138,18 +141,38 @@ def _of_pyarrow(dataset: Any) -> _Opened:
 def _of_hugging_face(dataset: Any) -> _Opened:
     if isinstance(dataset, dict):
         raise InputError(f"The dataset has the splits {', '.join(dataset)}. Pass one of them.")
+    features = getattr(dataset, "features", None) or {}
+    classes = {name: pa.array(x.names) for name, x in features.items() if hasattr(x, "int2str")}
     if not hasattr(dataset, "cache_files"):  # an IterableDataset
-        return _of_any(dataset.with_format("arrow").iter(BATCH_BYTES // 2**10))
-    files = [each["filename"] for each in dataset.cache_files]
+        tables = dataset.with_format("arrow").iter(BATCH_BYTES // 2**10)
+        return _of_any(_with_class_names(each, classes) for each in tables)
+    shown, files = dataset.format, [each["filename"] for each in dataset.cache_files]
+    if shown["type"] == "custom":
+        raise InputError("The dataset has a transform, which snugfit would not apply. Use its map.")
+    names = [
+        x for x in dataset.column_names if shown["output_all_columns"] or x in shown["columns"]
+    ]
 
     def frames(columns: list[int], rows: int) -> Iterator[Any]:
-        some = dataset.select_columns([dataset.column_names[column] for column in columns])
+        some = dataset.select_columns([names[column] for column in columns])
         release = mapped.releaser(files)
-        for frame in some.with_format("arrow").iter(rows):
-            yield frame
+        for table in some.with_format("arrow").iter(rows):
+            yield _with_class_names(table, classes)
             release()
 
-    return dataset.column_names, frames
+    return names, frames
+
+
+def _with_class_names(table: Any, classes: dict[str, Any]) -> Any:
+    """A ClassLabel holds codes, which differ between datasets, and -1 for a missing label."""
+    for place, name in enumerate(table.column_names):
+        if name in classes:
+            codes = table.column(place).combine_chunks()
+            codes = pc.if_else(pc.less(codes, 0), None, codes)
+            table = table.set_column(
+                place, name, pa.DictionaryArray.from_arrays(codes, classes[name])
+            )
+    return table
 
 
 _OPENERS: dict[str, Callable[[Any], _Opened]] = {

@@ -102,6 +102,11 @@ class Table:
         names = self._members[0].header.names
         return [name for name in names if name and name not in self._idle_partitions]
 
+    @property
+    def undeclared(self) -> frozenset[str]:
+        """The columns whose dictionaries are only a way to read them, and declare no categories."""
+        return frozenset().union(*(member.part.undeclared for member in self._members))
+
     def resolve(self, given: str, option: str) -> list[str]:
         """The columns meant by a name, a position, a range such as 1-13, or a list of those."""
         header = self._members[0].header

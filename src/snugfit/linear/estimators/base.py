@@ -160,14 +160,15 @@ class LinearEstimator(BaseEstimator):
         device = DeviceRequest(self.device, self.device_memory_limit)
         return fitting.Training(X, y, weights, seed, self.checkpoint, start, device)
 
-    def _finish(self, model: LinearModel, X: Any) -> Self:
+    def _finish(self, model: LinearModel, X: Any, *, on_a_path: bool = False) -> Self:
         self._note_feature_names(X, reset=True)
         if hasattr(self, "feature_names_in_"):
             model = dataclasses.replace(model, column_names=self.feature_names_in_.tolist())
         self._adopt(model)
         for warning in model.shortfalls("max_iter"):
             warnings.warn(warning, ConvergenceWarning, stacklevel=3)
-        for warning in model.penalty_warnings("Cs" if hasattr(self, "Cs") else "alphas"):
+        grid = "Cs" if hasattr(self, "Cs") else "alphas"
+        for warning in () if on_a_path else model.penalty_warnings(grid):
             warnings.warn(warning, UserWarning, stacklevel=3)
         return self
 
@@ -227,7 +228,7 @@ class LinearClassifier(ClassifierMixin, LinearEstimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Accuracy. A `Dataset` or a table's frame brings its own labels."""
-        if y is None and sample_weight is None:
+        if _brings_labels(y, sample_weight):
             return self.evaluate(X, y)["accuracy"]
         return super().score(X, off_the_gpu(y), off_the_gpu(sample_weight))
 
@@ -235,9 +236,15 @@ class LinearClassifier(ClassifierMixin, LinearEstimator):
 class LinearRegressor(RegressorMixin, LinearEstimator):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """R². A `Dataset` or a table's frame brings its own labels."""
-        if y is None and sample_weight is None:
+        if _brings_labels(y, sample_weight):
             return self.evaluate(X, y)["r2"]
         return super().score(X, off_the_gpu(y), off_the_gpu(sample_weight))
+
+
+def _brings_labels(y: Any, sample_weight: Any) -> bool:
+    if y is None and sample_weight is not None:
+        raise InputError("sample_weight needs y. A Dataset names its own column of weights.")
+    return y is None
 
 
 def _checked_labels(y: Array, several: bool) -> Array:

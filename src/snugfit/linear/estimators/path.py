@@ -38,6 +38,6 @@ def fit_path(
         models = {k: model for group in groups for k, model in zip(*group, strict=True)}
     name = settings.family.strength
     return [
-        clone(estimator).set_params(**{name: each.strength})._finish(models[k], X)
+        clone(estimator).set_params(**{name: each.strength})._finish(models[k], X, on_a_path=True)
         for k, each in enumerate(path)
     ]
