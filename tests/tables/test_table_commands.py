@@ -110,6 +110,22 @@ def test_a_validation_file_that_lacks_a_column_is_refused_before_the_fit(tmp_pat
     assert not (tmp_path / "m").exists()
 
 
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_validation_is_weighted_if_it_has_the_weights(tmp_path, orders, has_weights):
+    frame = orders.assign(w=1 + 9 * (orders["returned"] == "Yes"))
+    frame.to_csv(tmp_path / "t.csv")
+    (frame if has_weights else orders).to_csv(tmp_path / "v.csv")
+    options = ["--target", "returned", "--weight", "w", "--validation", tmp_path / "v.csv"]
+    ran = run("train", tmp_path / "t.csv", *options, "--out", tmp_path / "m", "--json").checked()
+    predicted, weights = (
+        snugfit.load(tmp_path / "m").predict(orders),
+        frame["w"] if has_weights else None,
+    )
+    expected = metrics.accuracy_score(orders["returned"], predicted, sample_weight=weights)
+    assert json.loads(ran.stdout)["validation"]["accuracy"] == pytest.approx(expected)
+    assert ("count equally" in ran.stderr) != has_weights
+
+
 SALES = "brand,litres,sold\n" + "".join(f"b{k % 7},{k % 31},{k % 2}\n" for k in range(300))
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from snugfit.data.dataset import Dataset
 from snugfit.data.encoding.assembly import RowEncoder
 from snugfit.data.encoding.keys import Tokens, places_among
-from snugfit.data.encoding.learning import literal_words, rules_for
 from snugfit.data.encoding.mismatches import Mismatches
+from snugfit.data.encoding.missing import literal_words, rules_for
 from snugfit.data.encoding.rows import RowReader
 from snugfit.data.encoding.schema import Encoding, Field, Target
 from snugfit.data.encoding.values import Reading, option

@@ -9,19 +9,16 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from snugfit.data import skipped
-from snugfit.data.dataset import Dataset, as_list
+from snugfit.data.dataset import Dataset
+from snugfit.data.encoding.classes import LabelProfile
 from snugfit.data.encoding.guessing import Fields, Guesser
-from snugfit.data.encoding.keys import Tokens
-from snugfit.data.encoding.levels import Levels
-from snugfit.data.encoding.profiles import Column, Profile, one_hot
+from snugfit.data.encoding.missing import literal_words, rules_to_learn
+from snugfit.data.encoding.profiles import Column, Profile
 from snugfit.data.encoding.rows import ReadRows, RowReader
-from snugfit.data.encoding.schema import CellRules, Encoding, Field, Target
-from snugfit.data.encoding.texts import DEFAULT_MISSING
-from snugfit.data.encoding.values import Columns, Reading, option
-from snugfit.data.labels import MAX_DISTINCT, Label, LabelCensus
+from snugfit.data.encoding.schema import Encoding, Target
+from snugfit.data.encoding.values import Reading, option
 from snugfit.data.names import quoted
 from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.batches import Batches
@@ -37,61 +34,11 @@ LEAST_ROWS_TO_FLAG = 50
 _MOST_FLAGGED = 10
 
 
-class LabelProfile:
-    def __init__(self) -> None:
-        self.census = LabelCensus()  # of numbers, or of the keys of words
-        self._words = Levels(1, MAX_DISTINCT)
-        self._booleans = False
-
-    def add(self, labels: Array, batch: Batch, column: Columns | None) -> Array:
-        """Returns 0 for the rows that have the first label seen, and 1 for the rest."""
-        if column and labels.dtype == np.uint64:
-            self._booleans = pa.types.is_boolean(batch.column(column.places[0]).type)
-            tokens = Tokens.of_matrix(labels[np.newaxis], np.zeros(1, int))
-            self._words.add(tokens, partial(column.names, batch))
-            if self._words.overflowed[0]:
-                raise InputError(f"{batch.place(0)} on: the {_too_many_labels(column.fields[0])}")
-        self.census.add(labels, batch.place)
-        return (labels != next(iter(self.census.counts), None)).view(np.uint8)
-
-    def require_kind(self, field: Field | None) -> None:
-        """The first labels may all have been None, which tells nothing of the column's kind."""
-        if field and field.kind == "numeric" and self._words.size:
-            raise InputError(
-                f"{min(self.census.first_places.values())}: column {quoted(field.name)} holds "
-                '"None", which is not a finite number. Pass --missing None or '
-                f"{option('--categorical', field.name)}."
-            )
-
-    def merge(self, later: "LabelProfile", field: Field | None) -> None:
-        self.census.merge(later.census)
-        self._words.merge(later._words, swapped=False)
-        self._booleans |= later._booleans
-        if field and self._words.overflowed[0]:
-            raise InputError(f"The {_too_many_labels(field)}")
-
-    def target(self, field: Field) -> Target:
-        tokens, _, names = self._words.by_field()
-        found = one_hot(tokens.keys.tolist(), names.to_pylist())
-        labels: list[Label] = (
-            [x == "true" for x in found.levels] if self._booleans else [*found.levels]
-        )
-        return Target(field, found.keys, labels)
-
-    def named_census(self, field: Field) -> LabelCensus:
-        target = self.target(field)
-        return self.census.renamed(dict(zip(target.keys, target.labels, strict=True)))
-
-
-def _too_many_labels(field: Field) -> str:
-    return f"target {quoted(field.name)} has over {MAX_DISTINCT} distinct labels. Check --target."
-
-
 class Survey:
     """All that was learned about a table's rows."""
 
     def __init__(self, fields: Fields, data: Dataset) -> None:
-        self.fields, self.rules = fields, rules_for(DEFAULT_MISSING, data, bool(data.keep_case))
+        self.fields, self.rules = fields, rules_to_learn(data)
         self._literal, self._skips = literal_words(self.rules, data), data.skip_unlabelled
         self.profile, self.labels = Profile(len(fields.features)), LabelProfile()
         self.skipped = Counter[str]()
@@ -195,7 +142,7 @@ def survey(
     given: Array | None = None,
 ) -> Survey:
     """Read the table once. `keep` is told of each batch and of the codes of its keys."""
-    guesser = Guesser(table, data, rules_for(DEFAULT_MISSING, data, bool(data.keep_case)))
+    guesser = Guesser(table, data, rules_to_learn(data))
     found = Survey(guesser.fields(), data)
     job.progress.stage(f"Reading {table.name}")
 
@@ -228,7 +175,7 @@ ByParts = Callable[[Table, Callable[[Table, Job], Survey]], Iterator[Survey]]
 
 def survey_by_parts(table: Table, data: Dataset, job: Job, by_parts: ByParts) -> Survey:
     """The parts must agree on the columns' kinds, so those are guessed first."""
-    guesser = Guesser(table, data, rules_for(DEFAULT_MISSING, data, bool(data.keep_case)))
+    guesser = Guesser(table, data, rules_to_learn(data))
     job.progress.stage(f"Surveying {table.name}")
     with closing(Batches.of(table, guesser.columns, job)) as batches:
         has_news = True
@@ -264,18 +211,3 @@ def _checked(found: Survey, table: Table) -> Survey:
     raise InputError(
         f"{table.name} has a header and no rows. Check that it is whole, and not filtered away."
     )
-
-
-def rules_for(missing: list[str], data: Dataset, keep_case: bool) -> CellRules:
-    """`missing`, as the user's options change it."""
-    every = dict.fromkeys([*missing, *_words(data.missing)])
-    return CellRules([x for x in every if not x or x not in _words(data.not_missing)], keep_case)
-
-
-def literal_words(rules: CellRules, data: Dataset) -> frozenset[str]:
-    """The words for a missing value that may also be a level, as the user did not name them."""
-    return frozenset(rules.missing) & (frozenset(DEFAULT_MISSING) - {"", *_words(data.missing)})
-
-
-def _words(given: Any) -> list[str]:
-    return [each.strip().lower() for each in as_list(given)]

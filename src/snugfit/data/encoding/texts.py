@@ -12,8 +12,6 @@ from snugfit.data.encoding.schema import CellRules
 from snugfit.data.tables.cells import Cells, Texts, as_strings, as_texts, bytes_in
 from snugfit.memory.arrays import Array
 
-DEFAULT_MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n"]
-
 _AS_IT_IS = np.arange(256, dtype=np.uint64)
 _ASCII = np.where(_AS_IT_IS < 128, _AS_IT_IS, np.uint64(256))
 _LOWER_ASCII = np.append(np.frombuffer(bytes(range(128)).lower(), np.uint8), _ASCII[128:])
