@@ -204,3 +204,11 @@ def test_python_warns_of_times_that_are_written_on_another_clock(typed, zone):
     assert not _caught(lambda: model.predict(frame("2024-07-01", zone, typed[1])))
     other, offset = ("Europe/Paris", "+01:00") if zone == "UTC" else ("UTC", ",")
     assert f"at UTC{offset}" in _caught(lambda: model.predict(frame("2024-01-09", other, typed[1])))
+
+
+@pytest.mark.parametrize("first", [45322, 20240101, 1706659200, 1706659200000])
+def test_python_warns_of_dates_that_were_saved_as_numbers(first):
+    frame = pd.DataFrame({"Order date": first + np.arange(9), "amount": first, "day": 3, "y": 1})
+    said = _caught(lambda: Ridge().fit(Dataset(frame, target="y")))
+    assert (said.count("Column"), "pass --date 'Order date'" in said) == (1, True)
+    assert not _caught(lambda: Ridge().fit(Dataset(frame, target="y", numeric="Order date")))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -32,6 +33,7 @@ BUCKETS_PER_LEVEL = 8
 MOST_BUCKETS = 2**22  # over all hashed columns. Fixed: the limit never changes the encoding
 LEAST_ROWS_TO_FLAG = 50
 _MOST_FLAGGED = 10
+_OF_A_DATE = re.compile(r"date|datum|day|time|(^|[ _])(at|on|ts|dt)$", re.IGNORECASE)
 
 
 class Survey:
@@ -102,27 +104,27 @@ class Survey:
         )
 
     def warnings(self) -> list[str]:
-        found = []
-        for field, column in zip(self.fields.features, self.columns, strict=True):
-            is_leak = column.gives_away_target and len(self.labels.census.counts) == 2
-            if (
-                self.profile.rows < LEAST_ROWS_TO_FLAG
-                or field.parts
-                or not (is_leak or column.looks_like_id)
-            ):
-                continue
-            name, remedy = quoted(field.name), option("--ignore", field.name)
-            found.append(
-                f"Column {name} looks like a row id. If it is one, pass {remedy}."
-                if column.looks_like_id
-                else f"Column {name} alone tells every row's class, like a copy of the target. "
-                f"Unless it is known before the outcome, pass {remedy}."
-            )
+        found = list(filter(None, map(self._warning, self.fields.features, self.columns)))
         if more := len(found[_MOST_FLAGGED:]):
-            found[_MOST_FLAGGED:] = [
-                f"{more:,} more columns look like ids or copies of the target."
-            ]
+            found[_MOST_FLAGGED:] = [f"{more:,} more columns look like ids, leaks or dates."]
         return found
+
+    def _warning(self, field: Field, column: Column) -> str | None:
+        name = field.name
+        if column.may_count_time and name in self.fields.guessed and _OF_A_DATE.search(name):
+            remedy = option("--date", name)
+            return f"Column {quoted(name)} is read as numbers. If they are dates, pass {remedy}."
+        if self.profile.rows < LEAST_ROWS_TO_FLAG or field.parts:
+            return None
+        if column.looks_like_id:
+            remedy = option("--ignore", name)
+            return f"Column {quoted(name)} looks like a row id. If it is one, pass {remedy}."
+        if column.gives_away_target and len(self.labels.census.counts) == 2:
+            return (
+                f"Column {quoted(name)} alone tells every row's class, like a copy of the target. "
+                f"Unless it is known before the outcome, pass {option('--ignore', name)}."
+            )
+        return None
 
 
 def open_table(data: Dataset) -> Table:

@@ -33,6 +33,8 @@ NAMED_LEVELS = 2000  # of a hashed column, the first seen, which are mostly the 
 ID_SHARE = 0.9  # of distinct values, allowing for the error of the count
 _TRUTHS = [("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")]
 _NAMED_LEVEL_BYTES, _LEVEL_BYTES = 130, 60
+# From about 1950 or 1990 to 2070: Excel's days, 20240131, and Unix's seconds and milliseconds.
+_DATES_AS_NUMBERS = (18e3, 62e3), (195e5, 207e5), (6e8, 3.2e9), (6e11, 3.2e12)
 _LATEST = np.iinfo(np.int64).max
 
 
@@ -46,6 +48,7 @@ class Column(NamedTuple):
     hashed_levels: int = 0
     looks_like_id: bool = False
     gives_away_target: bool = False
+    may_count_time: bool = False  # whether its numbers all lie where dates as numbers do
 
 
 class Vocabulary:
@@ -163,9 +166,9 @@ class Profile:
             and (own.rises or (is_packed and self._numbers.whole_numbers.estimate(field) >= least))
         )
         gives_away = own.parts_classes and own.count > rows / 2
-        return Column(
-            lambda _: own.encoder(), summary, rows - own.count, rows, 0, is_id, gives_away
-        )
+        is_time = any(low <= own.low <= own.high <= high for low, high in _DATES_AS_NUMBERS)
+        signs = is_id, gives_away, is_time
+        return Column(lambda _: own.encoder(), summary, rows - own.count, rows, 0, *signs)
 
     def _of_dates(self, field: int, years: list[int]) -> Column:
         present, has_hours = int(self._present[field]), bool(self._has_hours[field])
