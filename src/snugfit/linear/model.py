@@ -125,7 +125,7 @@ class LinearModel:
         """For a penalty that is likely to be a mistake. `grid` names the option for those tried."""
         settings, account = self.settings, self.report.cross_validation
         is_inverse = settings.family.strength == "C"
-        if settings.l1_ratio and settings.strength and not self.coef.any():
+        if settings.l1_ratio and self.report.converged and not self.coef.any():
             weaker = "Raise C" if is_inverse else "Lower alpha"
             advice = "Check the features and the target" if account else weaker
             return [f"The L1 penalty kept no feature, so every row gets the same score. {advice}."]

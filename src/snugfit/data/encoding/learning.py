@@ -18,7 +18,7 @@ from snugfit.data.encoding.guessing import Fields, Guesser
 from snugfit.data.encoding.missing import literal_words, rules_to_learn
 from snugfit.data.encoding.profiles import Column, Profile
 from snugfit.data.encoding.rows import ReadRows, RowReader
-from snugfit.data.encoding.schema import Encoding, Target
+from snugfit.data.encoding.schema import Encoding, Field, Target
 from snugfit.data.encoding.values import Reading, option
 from snugfit.data.names import quoted
 from snugfit.data.tables.batch import Batch
