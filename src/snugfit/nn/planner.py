@@ -83,6 +83,8 @@ class Planner:
             findings = findings.adding(verdict, strategy)
         if needed:  # a next run makes a trial, which may load all that libraries take, and more
             loaded = (self._left > _LEFT_AFTER_A_STEP) * _LEFT_AFTER_A_TRIAL * self._runtime
+            if self._training.hosting:  # a second call is planned beside what the first has left
+                loaded += device.hardware.margin // 2
             searched += device.hardware.margin // 2  # moving the first weights out takes some
             needed = max(needed + int(loaded), for_trials, searched)
             decision = decision._replace(needed=max(group.gather(self._advice(needed, held, peak))))
