@@ -126,7 +126,8 @@ def test_a_child_inherits_neither_the_limit_nor_the_settings_of_a_job():
         assert threads() == usual[0]
 
     def threads():  # threadpoolctl lists the libraries in the order of a set
-        return {each["filepath"]: each["num_threads"] for each in threadpool_info()}
+        found = {each["filepath"]: each["num_threads"] for each in threadpool_info()}
+        return {path: n for path, n in found.items() if "/torch/" not in path}  # it sets its own
 
     _fit()
     with threadpool_limits(3, "openmp"):  # which is this thread's own setting
