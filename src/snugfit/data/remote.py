@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from snugfit.data.formats import Format, format_of
 from snugfit.data.inputs import InputFile, public_name, spool
 from snugfit.errors import InputError
 from snugfit.memory.spill import cache_folder
@@ -20,7 +21,7 @@ from snugfit.runtime.files import scratch_file
 _HEAD_BYTES = 64
 _REQUEST_BYTES = 4 * 2**20
 _SILENT_SECONDS = 120
-_MAPPED = (b"ARROW1", b"\xff\xff\xff\xff", b"\x89SNUGFIT")  # formats that need a local file
+_MAPPED = Format.ARROW, Format.STORE  # formats that need a local file
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class RemoteFile(InputFile):
         return self._head[:size]
 
     def open(self) -> BinaryIO:
-        is_parquet = self._head.startswith(b"PAR1")
+        is_parquet = format_of(self) is Format.PARQUET
         return io.BufferedReader(
             self._reader(seekable=is_parquet), 1 if is_parquet else _REQUEST_BYTES
         )
@@ -83,8 +84,10 @@ class RemoteFile(InputFile):
 
     def readable(self) -> InputFile:
         """Itself, or a copy on disk if it cannot be read where it is."""
-        is_whole = self._status[0] is None or self._head.startswith(_MAPPED)
-        if not is_whole and (self.key or not self._head.startswith(b"PAR1") or self._has_ranges()):
+        is_whole = self._status[0] is None or format_of(self) in _MAPPED
+        if not is_whole and (
+            self.key or format_of(self) is not Format.PARQUET or self._has_ranges()
+        ):
             return self
         with io.BufferedReader(self._reader(seekable=False), _REQUEST_BYTES) as file:
             return spool(file, self.name)

@@ -1,6 +1,6 @@
 """Each column's first values, from the row in which it first has one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,10 +24,10 @@ _NOT_YET = 2**62
 
 
 class Sample(NamedTuple):
-    type: Any = pa.string()
-    values: list[str] = []  # the first few distinct ones, unless the type tells enough  # noqa: RUF012
-    is_full: bool = False  # whether there were more
-    distinct_share: Any = lambda: 0.0  # a function, as few columns need it
+    type: Any
+    values: list[str]  # the first few distinct ones, unless the type tells enough
+    is_full: bool  # whether there were more
+    distinct_share: Callable[[], float]  # a function, as few columns need it
 
 
 class Sampler:
