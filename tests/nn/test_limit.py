@@ -55,6 +55,7 @@ def test_a_trimmed_heap_holds_the_copy_that_a_tied_gradient_then_takes():
 from tests.nn import comparing as c
 (forcing := c.forcing(c.TRIMMED | c.CHUNKED | c.STATE_AWAY)).__enter__()
 model, batch = Tagger(width=256, layers=1, words=150_000), text(0, 2, 16)
+snugfit.nn.search.decision._LEEWAY = 0  # how much of it a heap uses differs from run to run
 """
     peak, result = _train(setup, 2000 * MB)
     assert result["predicted"] == pytest.approx(peak, rel=0.05)
