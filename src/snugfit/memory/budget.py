@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -38,6 +38,7 @@ class Budget:
     def __init__(self, limit: Limit) -> None:
         self.limit = limit
         self.largest_least = 0  # the most that any stage could not have done without
+        self.last_resort: Callable[[], None] | None = None  # frees memory, once, before a refusal
         self._reserved = 0
         self._waiting = False
 
@@ -62,6 +63,10 @@ class Budget:
                 meter.return_freed_memory()
                 if (room := self._room()) >= size:
                     break
+                if free := self.last_resort:
+                    self.last_resort = None
+                    free()
+                    continue
                 if not wait or all(other is self or other._waiting for other in _open_budgets):
                     raise self._refusal(size - room + later, purpose)
                 self._waiting = True
@@ -100,15 +105,15 @@ class Budget:
                 self._reserved -= granted
                 _ledger.notify_all()
 
-    def confirm(self, purpose: str, *, later: int, coming: int = 0) -> None:
-        """For a stage that allocates as it goes, to call between steps.
+    def confirm(self, purpose: str, *, later: int, coming: int = 0, step: int = 0) -> None:
+        """For a stage that allocates as it goes, to call between steps of up to `step` bytes.
 
         Freed memory piles up in malloc, so this returns it once the limit is near. It refuses the
         job if what cannot be sized in advance has grown into the limit's margin, or would with
         the `coming` bytes.
         """
         ceiling = self._ceiling() - MARGIN - coming
-        if meter.resident() > ceiling - self._reserved * 2 // 3:
+        if meter.resident() > ceiling - step:
             meter.return_freed_memory()
             if (excess := meter.resident() - ceiling) > 0:
                 raise self._refusal(excess + later, purpose)

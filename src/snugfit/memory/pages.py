@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -23,13 +24,21 @@ class Span(NamedTuple):
         return Span(max(self.start - by, within.start), min(self.end + by, within.end))
 
 
-def file_mappings() -> list[Span]:
-    lines = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
+def file_mappings(pattern: bytes = b"") -> list[Span]:
+    """Those in whose line of /proc/self/maps the pattern is found."""
+    lines = Path("/proc/self/maps").read_bytes().splitlines()
     return [
         Span(*(int(edge, 16) for edge in addresses.split(b"-")))
-        for addresses, _, _, _, inode, *_ in lines
+        for addresses, _, _, _, inode, *_ in (x.split() for x in lines if re.search(pattern, x))
         if int(inode)
     ]
+
+
+def drop_library(name: str) -> None:
+    """Its code and constants stop counting as resident, until they are next used."""
+    with suppress(OSError):
+        for span in file_mappings(rf" r-.p .*/lib{name}[^/]*$".encode()):
+            drop_unchanged(span)
 
 
 def resident_bytes(span: Span) -> int:

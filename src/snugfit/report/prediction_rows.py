@@ -24,7 +24,6 @@ from snugfit.data.tables.cells import Cells, Texts, as_strings
 from snugfit.data.tables.writing import write_csv, write_parquet
 from snugfit.errors import InputError
 from snugfit.linear.model import LinearModel
-from snugfit.linear.prediction import score_windows
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.runtime.job import Job
@@ -50,6 +49,8 @@ def write_rows(
 
 
 def _of_source(model: LinearModel, data: Dataset, job: Job) -> Generator[Any]:
+    from snugfit.linear.prediction import score_windows  # with SciPy, which a table does without
+
     names, spare = _result_names(model), (_WRITING_BYTES, _WRITING_BYTES)
     with (
         open_source(data, None, job, labelled=False, trained=model.trained) as source,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from snugfit.memory import pages
 from snugfit.memory.budget import Budget
 from snugfit.memory.limits import MB, Limit, LimitSetting
 from snugfit.memory.spill import cache_folder
@@ -20,6 +21,7 @@ from snugfit.runtime.timeline import Timeline
 # Measured growth of resident memory, rounded up.
 NUMBA_IMPORT_BYTES = 64 * MB
 FIRST_KERNEL_BYTES = 68 * MB  # Numba loads its runtime with the first kernel, cached or not
+_COMPILER_IMPORT_BYTES, _LLVM_BYTES = 40 * MB, 76 * MB
 COMPILE_BYTES, _SMALL_COMPILE_BYTES = 48 * MB, 20 * MB  # for one large kernel, and for another
 SECOND_COMPILE_BYTES = 48 * MB  # a first run compiles the reader, then the solver
 # Before the data is read, a refusal allows for the least buffers and a million features.
@@ -38,6 +40,7 @@ class Job:
     bytes_to_working_set: int = 0  # so far
     _said_compiling: bool = False
     _numba_ready: ClassVar[bool] = False
+    _absent_compiler_bytes: ClassVar[int] = _COMPILER_IMPORT_BYTES
 
     def advance(self, share: float) -> None:
         """This share of the current stage is done."""
@@ -53,17 +56,28 @@ class Job:
         """
         from snugfit.runtime.kernels import before_compiling
 
+        self.budget.last_resort = None
         if not Job._numba_ready:
             self.budget.require(FIRST_KERNEL_BYTES, "snugfit's kernels", later=self.later_bytes)
         with self.timeline.phase("kernels"), loading_lock, before_compiling(self._allow_compiling):
             yield
             Job._numba_ready = True
+        if self._said_compiling and self.budget.limit.above is None:
+            self.budget.last_resort = self._drop_llvm
+
+    @staticmethod
+    def _drop_llvm() -> None:
+        """Compiled kernels do without its code, which is about as large as what compiling left."""
+        pages.drop_library("llvmlite")
+        Job._numba_ready, Job._absent_compiler_bytes = False, _LLVM_BYTES
 
     def _allow_compiling(self, is_large: bool) -> None:
         size = COMPILE_BYTES if is_large else _SMALL_COMPILE_BYTES
         later = COMPILE_BYTES - size + self.later_bytes
         later += 0 if self._said_compiling else SECOND_COMPILE_BYTES
+        size += Job._absent_compiler_bytes
         self.budget.require(size, "compiling kernels", later=later, wait=False)
+        Job._absent_compiler_bytes = 0
         if not self._said_compiling:
             self.progress.note("Compiling kernels. Later runs load them from a cache.")
             self._said_compiling = True

@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from numba.core import caching
+from numba.core.runtime import rtsys
 
 
 def _read_only(locator: type) -> type:
@@ -20,9 +21,11 @@ class _Folders(caching.CompileResultCacheImpl):
 class KernelCache(caching.FunctionCache):
     _impl_class = _Folders
 
-    def load_overload(self, *arguments: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's own would import all of its compiler, though cached code needs only the runtime.
+        rtsys.initialize(context)
         with suppress(OSError):
-            return super().load_overload(*arguments)
+            return self._load_overload(signature, context)
 
     def save_overload(self, *arguments: Any) -> None:
         with suppress(OSError):  # the next run compiles again

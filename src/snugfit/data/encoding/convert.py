@@ -94,7 +94,10 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
 
         job.progress.stage(f"Encoding {table.name}")
         pieces = (each._replace(share_done=each.share_done / rows) for each in replayed(spool))
-        with closing(Batches(pieces, table.name, job).map(encode)) as blocks:
+        with (
+            closing(Batches(pieces, table.name, job)) as batches,
+            closing(batches.map(encode)) as blocks,
+        ):
             _append(blocks, out)
     _finish(out, job, encoding, census, data.float16, skipped, warnings)
 

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel
+from snugfit.runtime.kernels import eight_bytes, inlined, kernel
 
 # A text's key is odd. An even one is a missing value: 0, or the key of a word for that, less 1.
 MISSING = 0
 NOT_ASCII = 2  # in place of a key, until the text has been normalised
 
-_ONE, _HALF = np.uint64(1), np.uint64(32)
+_NONE, _ONE, _HALF = np.uint64(0), np.uint64(1), np.uint64(32)
+_EACH_BYTE, _TOP_BITS = np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)
+_LANES, _LONGEST_IN_A_LANE = 256, 40
 _FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ZERO, _NINE, _A, _Z, _SPACE, _POINT, _MINUS = b"09az .-"
@@ -92,22 +94,68 @@ def _key_of(data: Array, start: Any, end: Any, folding: Array) -> tuple[Any, Any
     return np.uint64(NOT_ASCII) if seen > 255 else _scrambled(state), end - start
 
 
+@inlined
+def _at_least(eight: Any, byte: int) -> Any:
+    """The top bit of each of eight ASCII bytes that is no less than `byte`."""
+    return (eight + _EACH_BYTE * np.uint64(128 - byte)) & _TOP_BITS
+
+
+@inlined
+def _hash_side_by_side(texts: Any, to_lower: Any, lanes: Array, out: Array) -> None:
+    """As `_key_of`, in loops that vectorise. A text that needs more than lower case gets MISSING.
+
+    `to_lower` is _TOP_BITS or 0, and `lanes` is scratch space.
+    """
+    (data, starts, ends), eights, doubts, longest = texts, lanes[0], lanes[1], np.uint32(0)
+    for cell in range(out.size):
+        length = np.uint32(ends[cell] - starts[cell])
+        out[cell], longest = _FNV_START, max(longest, length)
+        doubts[cell] = (length > _LONGEST_IN_A_LANE) | (np.int64(ends[cell]) + 8 > data.size)
+    for done in range(0, min(longest, _LONGEST_IN_A_LANE, data.size - 8), 8):
+        for cell in range(out.size):
+            eights[cell] = eight_bytes(data, np.uint64(min(starts[cell] + done, data.size - 8)))
+        for cell in range(out.size):
+            eight, state, left = eights[cell], out[cell], np.int64(ends[cell] - starts[cell]) - done
+            # Padding and a point, as in 3.0, may have to go, and other scripts must be normalised.
+            is_point = _at_least(eight, _POINT) ^ _at_least(eight, _POINT + 1)
+            doubted = (eight | ~_at_least(eight, _SPACE + 1) | is_point) & _TOP_BITS
+            doubts[cell] |= doubted << np.uint64(64 - 8 * min(left, 8)) if left > 0 else _NONE
+            is_upper = _at_least(eight, _A - 32) ^ _at_least(eight, _Z - 31)
+            eight |= (is_upper & to_lower) >> np.uint64(2)
+            for place in range(8):
+                byte = eight >> np.uint64(8 * place) & np.uint64(255)
+                state = (state ^ byte) * _FNV_PRIME if place < left else state
+            out[cell] = state
+    for cell in range(out.size):
+        out[cell] = _NONE if doubts[cell] else _scrambled(out[cell])
+
+
 @kernel
 def hash_texts(
     texts: tuple[Array, Array, Array], folding: Array, markers: Array, longest: int, out: Array
-) -> None:
+) -> bool:
     """out[i] = the key of text i, trimmed, and with `folding[byte]` for each byte.
 
-    A text with a byte that folds past 255 gives NOT_ASCII. `markers` has keys of up to `longest`
-    bytes, and below each what takes its place.
+    `folding` may put ASCII in lower case. A text with a byte that folds past 255 gives NOT_ASCII.
+    Returns whether any does. `markers` has keys of up to `longest` bytes, and below each what
+    takes its place.
     """
-    data, starts, ends = texts
-    for cell in range(out.size):
-        key, length = _key_of(data, np.uint64(starts[cell]), np.uint64(ends[cell]), folding)
-        out[cell] = key
-        for marker in range(markers.shape[1] if length <= longest else 0):
-            if key == markers[0, marker]:
-                out[cell] = markers[1, marker]
+    (data, starts, ends), lanes, has_others = texts, np.empty((2, _LANES), np.uint64), False
+    to_lower = _TOP_BITS if folding[_A - 32] == _A else _NONE
+    for first in range(0, out.size, _LANES):
+        some = slice(first, first + _LANES)
+        keys, own_starts, own_ends = out[some], starts[some], ends[some]
+        _hash_side_by_side((data, own_starts, own_ends), to_lower, lanes, keys)
+        for cell in range(keys.size):
+            start, end = np.uint64(own_starts[cell]), np.uint64(own_ends[cell])
+            key, length = keys[cell], end - start
+            if key == MISSING:
+                key, length = _key_of(data, start, end, folding)
+                keys[cell], has_others = key, has_others or key == NOT_ASCII
+            for marker in range(markers.shape[1] if np.int64(length) <= longest else 0):
+                if key == markers[0, marker]:
+                    keys[cell] = markers[1, marker]
+    return has_others
 
 
 @inlined

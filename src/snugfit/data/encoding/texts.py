@@ -32,18 +32,15 @@ def trimmed(cells: Cells) -> Any:
     return pc.ascii_trim_whitespace(texts) if is_padded else texts
 
 
-def _hashed(texts: Texts, folding: Array, markers: tuple[Array, int]) -> Array:
-    hash_texts(texts.arrays, folding, *markers, keys := np.empty(len(texts), np.uint64))
-    return keys
-
-
 def _keys(texts: Texts, markers: tuple[Array, int], *, lower: bool = True) -> Array:
-    keys = _hashed(texts, _LOWER_ASCII if lower else _ASCII, markers)
-    if (others := np.flatnonzero(keys == NOT_ASCII)).size:
+    keys = np.empty(len(texts), np.uint64)
+    if hash_texts(texts.arrays, _LOWER_ASCII if lower else _ASCII, *markers, keys):
+        others = np.flatnonzero(keys == NOT_ASCII)
         coded = as_strings(texts.take(others)).dictionary_encode()
         normal = trimmed(coded.dictionary)
         normal = as_texts(pc.utf8_lower(normal) if lower else normal)
-        keys[others] = _hashed(normal, _AS_IT_IS, markers)[coded.indices.to_numpy()]
+        hash_texts(normal.arrays, _AS_IT_IS, *markers, entries := np.empty(len(normal), np.uint64))
+        keys[others] = entries[coded.indices.to_numpy()]
     return keys
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,8 @@ class Batches:
         self.skipped = Counter[str]()  # rows so far, by reason
         self._name, self._job, self._reader_bytes = name, job, held
         self._upcoming = deque([pieces])
-        self._spools: list[Spool] = []
+        self._held = ExitStack()
+        self._room = 0  # for the batches, once it is reserved
 
     @staticmethod
     def of(table: Table, names: list[str], job: Job) -> "Batches":
@@ -51,7 +52,7 @@ class Batches:
 
     def look_ahead(self) -> Generator[Batch]:
         """Yield batches with rows, all of which come again once this is closed."""
-        self._spools.append(spool := Spool(self._job))
+        spool = self._held.enter_context(closing(Spool(self._job)))
         try:
             with closing(self._map(lambda batch: batch, 1)) as done:
                 for piece, batch in done:
@@ -64,34 +65,38 @@ class Batches:
     def make_room(self, size: int) -> None:
         """For what the caller is about to allocate, beyond the batches."""
         if size:
-            self._job.budget.confirm(f"the levels of {self._name}", later=size, coming=size)
+            self._confirm(f"the levels of {self._name}", later=size, coming=size)
 
     def close(self) -> None:
         for pieces in self._upcoming:
             pieces.close()
-        for spool in self._spools:
-            spool.close()
+        self._held.close()
+
+    def _confirm(self, purpose: str, later: int, coming: int = 0) -> None:
+        step = self._room * 2 // 3  # the rest is in use between two batches
+        self._job.budget.confirm(purpose, later=later, coming=coming, step=step)
+
+    def _reserve(self, purpose: str) -> None:
+        """Once for all, or a source that is open would count twice."""
+        least, most = (self._reader_bytes + _work_bytes(x) for x in (1, self._job.threads))
+        reserving = self._job.budget.reserve(least, purpose, most=most, later=BATCH_WORK_BYTES)
+        self._room = self._held.enter_context(reserving) - self._reader_bytes
 
     def _map(self, work: Callable[[Batch], Any], most_threads: int) -> Generator[tuple[Piece, Any]]:
         budget, purpose, taken = self._job.budget, f"reading {self._name}", deque[Piece]()
-
-        def cost(threads: int) -> int:
-            # A finished batch that waits its turn holds about half of what it took.
-            return self._reader_bytes + BATCH_WORK_BYTES * (threads + in_flight(threads) + 1) // 2
 
         def run(piece: Piece) -> Any:
             if _is_long(piece):
                 size = _WORK_PER_LONG_ROW_BYTE * piece.size
                 row = f"a row of about {format_size(piece.size)} in {self._name}"
-                budget.require(size - room, row, later=max(0, _LONGEST_ROW_WORK - size), wait=False)
+                later = max(0, _LONGEST_ROW_WORK - size)
+                budget.require(size - self._room - self._reader_bytes, row, later=later, wait=False)
             return work(piece.read())
 
-        least, most = cost(1), cost(most_threads)
-        with (
-            plain_allocator(),
-            budget.reserve(least, purpose, most=most, later=BATCH_WORK_BYTES) as room,
-        ):
-            threads = threads_within(room, cost, most_threads)
+        if not self._room:
+            self._reserve(purpose)
+        threads = threads_within(self._room, _work_bytes, most_threads)
+        with plain_allocator():
             try:
                 # A batch with a long row runs alone, and has the room of all the threads.
                 for is_long, pieces in itertools.groupby(self._pieces(taken), _is_long):
@@ -99,7 +104,7 @@ class Batches:
                         for result in results:
                             yield taken[0], result
                             taken.popleft()
-                            budget.confirm(purpose, later=BATCH_WORK_BYTES)
+                            self._confirm(purpose, BATCH_WORK_BYTES)
             finally:
                 self._upcoming.appendleft(taken.popleft() for _ in range(len(taken)))
 
@@ -110,6 +115,11 @@ class Batches:
                 yield piece
             else:
                 self._upcoming.popleft()
+
+
+def _work_bytes(threads: int) -> int:
+    # A finished batch that waits its turn holds about half of what it took.
+    return BATCH_WORK_BYTES * (threads + in_flight(threads) + 1) // 2
 
 
 def _is_long(piece: Piece) -> bool:
