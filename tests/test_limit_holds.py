@@ -60,6 +60,16 @@ def test_a_first_run_compiles_under_the_limit_that_a_refusal_suggests(tmp_path, 
     np.testing.assert_array_equal(snugfit.load(tmp_path / "m").coef_, coef)
 
 
+@pytest.mark.thorough
+def test_a_first_run_fits_four_million_features_of_a_table_as_later_runs_do(tmp_path):
+    path, limit = clicks.csv_file(tmp_path, 2_000_000), 512 * MB
+    options = ["--target", "click", "-C", 0.1, "--out", tmp_path / "m", "--memory-limit", limit]
+    ran = process.snugfit("train", path, *options, env={"NUMBA_CACHE_DIR": tmp_path / "kernels"})
+    path.unlink()
+    assert "Compiling" in ran.checked().stderr
+    assert ran.peak <= limit
+
+
 def test_compiling_stops_at_the_limit_between_one_kernel_and_the_next(tmp_path):
     X = scipy.sparse.random(300, 20_000, density=0.002, format="csr", random_state=0)
     snugfit.convert(X, np.arange(300) % 2, out=tmp_path / "store")

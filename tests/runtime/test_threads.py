@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from snugfit.runtime.threads import in_flight, ordered_map, thread_count
+from snugfit.runtime.threads import in_flight, ordered_map, read_ahead, thread_count
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -31,6 +31,27 @@ def test_the_first_error_is_the_one_raised_and_helpers_stop():
     with pytest.raises(KeyError, match="3"):
         list(ordered_map(work, range(100), 3))
     assert threading.active_count() == before
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_reading_ahead_makes_one_item_more_and_closes_its_source(threads):
+    made = []
+
+    def source():
+        try:
+            for item in range(100):
+                made.append(item)
+                yield item
+        finally:
+            made.append("closed")
+
+    before, items = threading.active_count(), read_ahead(source(), threads)
+    assert [next(items) for _ in range(3)] == [0, 1, 2]
+    items.close()
+    assert made == [*range(3 + (threads > 1)), "closed"]
+    assert threading.active_count() == before
+    with pytest.raises(ZeroDivisionError):
+        list(read_ahead((1 / item for item in (1, 0)), threads))
 
 
 def test_negative_counts_leave_cores_out(monkeypatch):

@@ -4,6 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import TypeVar
 
 from snugfit.errors import InputError
@@ -61,6 +62,18 @@ def ordered_map(
             yield pending.popleft()[1].result()
     finally:
         helpers.shutdown(cancel_futures=True)
+
+
+def read_ahead(items: Generator[Item], threads: int) -> Generator[Item]:
+    """Yield the items. Given several `threads`, a helper makes each while the last is in use."""
+    with closing(items), ThreadPoolExecutor(1, "snugfit") as helper:
+        if threads == 1:
+            yield from items
+            return
+        upcoming = helper.submit(list, itertools.islice(items, 1))
+        while made := upcoming.result():
+            upcoming = helper.submit(list, itertools.islice(items, 1))
+            yield made.pop()
 
 
 def _run_here(work: Callable[[Item], Result], item: Item) -> Future[Result]:

@@ -38,7 +38,7 @@ class _Kept(NamedTuple):
     labels: Array | None
     weights: Array | None
     place: Places
-    skipped: Counter[str]
+    skipped: Counter[str]  # empty, as `Batches` has counted these rows already
 
     @property
     def size(self) -> int:

@@ -97,7 +97,7 @@ class Guesser:
             parts = [
                 fields[n] if fields[n].kind != "text" else Field(n, "categorical") for n in names
             ]
-            features.append(Field(":".join(names), "cross", parts=parts))
+            features.append(Field(":".join(names), "cross", parts=tuple(parts)))
         return Fields(
             self.columns,
             features,
@@ -148,7 +148,7 @@ def _guess(name: str, sample: Sample, patterns: Counter[str], stated: str | None
     kind = stated or _kind_by_type(sample.type) or _kind_of(sample, patterns)
     if kind == "date":
         offsets = sorted({each for each in map(utc_offset, sample.values) if each is not None})
-        return Field(name, kind, getattr(sample.type, "tz", None) or "", utc_offsets=offsets)
+        return Field(name, kind, getattr(sample.type, "tz", None) or "", utc_offsets=tuple(offsets))
     units = _units(patterns) if kind in ("numeric", "bin") else set()
     named = units - {""}
     # Beside bare numbers, a sign is still a unit, but letters may be a factor, as in 5k.

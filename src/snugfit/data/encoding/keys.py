@@ -47,7 +47,7 @@ def scrambled(numbers: Any) -> Any:
     return (mixed ^ (mixed >> _HALF)) | _ONE
 
 
-_scrambled = inlined(scrambled)
+key_of_number = inlined(scrambled)
 
 
 def combined(keys: list[Array]) -> Array:
@@ -91,7 +91,7 @@ def _key_of(data: Array, start: Any, end: Any, folding: Array) -> tuple[Any, Any
     while at < end:
         byte = folding[data[at]]
         state, seen, at = (state ^ byte) * _FNV_PRIME, seen | byte, at + _ONE
-    return np.uint64(NOT_ASCII) if seen > 255 else _scrambled(state), end - start
+    return np.uint64(NOT_ASCII) if seen > 255 else key_of_number(state), end - start
 
 
 @inlined
@@ -106,7 +106,8 @@ def _hash_side_by_side(texts: Any, to_lower: Any, lanes: Array, out: Array) -> N
 
     `to_lower` is _TOP_BITS or 0, and `lanes` is scratch space.
     """
-    (data, starts, ends), eights, doubts, longest = texts, lanes[0], lanes[1], np.uint32(0)
+    (data, starts, ends), eights, doubts = texts, lanes[0], lanes[1]
+    longest: Any = np.uint32(0)
     for cell in range(out.size):
         length = np.uint32(ends[cell] - starts[cell])
         out[cell], longest = _FNV_START, max(longest, length)
@@ -127,7 +128,7 @@ def _hash_side_by_side(texts: Any, to_lower: Any, lanes: Array, out: Array) -> N
                 state = (state ^ byte) * _FNV_PRIME if place < left else state
             out[cell] = state
     for cell in range(out.size):
-        out[cell] = _NONE if doubts[cell] else _scrambled(out[cell])
+        out[cell] = _NONE if doubts[cell] else key_of_number(out[cell])
 
 
 @kernel
@@ -180,7 +181,7 @@ def hash_words(texts: tuple[Array, Array, Array], keys: Array, spans: Array) -> 
                 state = (state ^ np.uint64(data[at])) * _FNV_PRIME
             else:
                 if (at > start or is_empty) and count < keys.size:
-                    keys[count] = np.uint64(MISSING) if is_empty else _scrambled(state)
+                    keys[count] = np.uint64(MISSING) if is_empty else key_of_number(state)
                     spans[0, count], spans[1, count], spans[2, count] = cell, start, at
                 count += at > start or is_empty
                 state, start = _FNV_START, at + _ONE

@@ -108,5 +108,5 @@ def _other_offset(field: Field, batch: Batch, column: int) -> int | None:
         )
         return None if offset in map(utc_offset, seasons.cast(pa.string()).to_pylist()) else offset
     # The first rows of the training data may all have been of one season.
-    leeway = 60 * (len(field.utc_offsets) == 1 and field.utc_offsets != [0] and offset != 0)
+    leeway = 60 * (len(field.utc_offsets) == 1 and field.utc_offsets != (0,) and offset != 0)
     return None if any(abs(offset - each) <= leeway for each in field.utc_offsets) else offset

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.encoding.encoders import Standardised
-from snugfit.data.encoding.keys import scrambled
+from snugfit.data.encoding.keys import key_of_number
 from snugfit.data.encoding.sketches import HyperLogLog, note_key
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import exact, inlined, kernel
+from snugfit.runtime.kernels import exact, kernel
 
 # The sums are of each number less the first, and carry their rounding errors beside them.
 _COUNT, _FIRST, _LAST, _SUM, _SUM_ERROR, _SQUARES, _SQUARES_ERROR, _FRACTIONS, _FALLS = range(9)
-_scrambled = inlined(scrambled)
 
 
 class Moments:
@@ -98,7 +97,7 @@ def _add(numbers: Array, fields: Array, classes: Array, state: tuple[Array, ...]
             highs[field, side] = max(highs[field, side], number)
             if not fractions:
                 fractions = np.float64(number != np.floor(number))
-                note_key(registers, field, _scrambled(np.float64(number).view(np.uint64)))
+                note_key(registers, field, key_of_number(np.float64(number).view(np.uint64)))
         own[_COUNT], own[_FIRST], own[_LAST] = count, first, last
         own[_FRACTIONS], own[_FALLS] = fractions, falls
         own[_SUM], own[_SUM_ERROR], own[_SQUARES], own[_SQUARES_ERROR] = sums

@@ -17,27 +17,27 @@ JSON_GROWTH = 6  # bytes of Python objects and text for each byte of a saved enc
 _BYTES_PER_LEVEL = 300
 
 
-@dataclass
+@dataclass(slots=True)
 class Field:
     """A column, or a cross of several, and how its cells are read."""
 
     name: str
     kind: str  # numeric, bin, date, time, categorical, text or cross
     unit: str = ""  # that follows or precedes every number; for dates, the zone of their clock
-    parts: list["Field"] = dataclasses.field(default_factory=list)
-    utc_offsets: list[int] = dataclasses.field(default_factory=list)  # of dates as text, in minutes
+    parts: tuple["Field", ...] = ()
+    utc_offsets: tuple[int, ...] = ()  # of dates as text, in minutes
 
     @property
     def columns(self) -> list[str]:
         return [part.name for part in self.parts] or [self.name]
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"parts": [part.to_json() for part in self.parts]}
+        return _parameters(self) | {"parts": tuple(part.to_json() for part in self.parts)}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Field":
-        parts = list(map(cls.from_json, saved["parts"]))
-        return cls(saved["name"], saved["kind"], saved["unit"], parts, saved.get("utc_offsets", []))
+        parts, offsets = map(cls.from_json, saved["parts"]), saved.get("utc_offsets", ())
+        return cls(saved["name"], saved["kind"], saved["unit"], tuple(parts), tuple(offsets))
 
 
 @dataclass

@@ -13,8 +13,8 @@ from snugfit.data.inputs import InputFile
 from snugfit.data.tables.cells import joined
 from snugfit.data.tables.part import Part, Piece, bytes_of, without_saved_index
 from snugfit.errors import InputError
-from snugfit.memory.budget import Budget
 from snugfit.memory.mapped import TOUCH_BYTES
+from snugfit.runtime.job import Job
 
 _UNPACKED_PER_PACKED_BYTE = 4
 _LZ4_AND_ZSTD_FRAMES = (b"\x04\x22\x4d\x18", b"\x28\xb5\x2f\xfd")
@@ -65,7 +65,7 @@ class ArrowPart(Part):
             return map(reader.get_batch, range(reader.num_record_batches))
         return iter(reader)
 
-    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
         mapping, done, number = self._map(), 0, 0
         with reading(self._file, "Arrow"):
             reader = self._open(mapping)  # asked for some columns only, it would copy them whole

@@ -36,7 +36,7 @@ class Batches:
 
     @staticmethod
     def of(table: Table, names: list[str], job: Job) -> "Batches":
-        return Batches(table.pieces(names, job.budget), table.name, job, table.reader_bytes(names))
+        return Batches(table.pieces(names, job), table.name, job, table.reader_bytes(names))
 
     def map(self, work: Callable[[Any], Result]) -> Generator[Result]:
         """Yield `work` of each batch with rows, in order. Once closed, the last comes again."""

@@ -22,7 +22,7 @@ from snugfit.data.tables.part import BATCH_CELLS, Part, Piece
 from snugfit.data.tables.row_scanner import Fault, Split, Syntax, last_row_end, lines_in, split_rows
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
-from snugfit.memory.budget import Budget
+from snugfit.runtime.job import Job
 
 _HEAD_BYTES = 2**20
 _LINE_BREAK = re.compile(rb"\r\n|\r|\n")
@@ -85,7 +85,7 @@ class DelimitedPart(Part):
     def reader_bytes(self, columns: list[int]) -> int:
         return chunks.decompression_bytes(self._file)
 
-    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
         slots = np.full(len(self.columns), len(columns), np.uint32)  # the others share a spare row
         slots[columns] = range(len(columns))
         size, line, to_skip = max(1, self._file.size), 1, self._lines_before_data

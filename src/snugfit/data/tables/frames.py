@@ -17,7 +17,7 @@ from snugfit.data.tables.part import (
     numbered,
     without_saved_index,
 )
-from snugfit.memory.budget import Budget
+from snugfit.runtime.job import Job
 
 _FETCHED_BYTES = 4 * BATCH_BYTES
 
@@ -32,7 +32,7 @@ class FramePart(Part):
         self._frame, self.name, self._first_row = frame, name, first_row
         self.columns = names_of(frame)
 
-    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
         """`columns` may come in any order."""
         frame, done, total = self._frame, 0, len(self._frame)
         if isinstance(frame, pa.RecordBatch):
@@ -94,7 +94,7 @@ def _bytes_of(cells: Any) -> int:
 class DaskFramePart(FramePart):
     """Brought to this process a few rows at a time."""
 
-    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
         count = self._frame.npartitions
         for number, partition in enumerate(self._frame.to_delayed()):
             partition = partition.persist()
@@ -103,7 +103,7 @@ class DaskFramePart(FramePart):
             step = max(1, rows * _FETCHED_BYTES // max(1, int(size)))
             for start in range(0, rows, step):
                 some = partition.iloc[start : start + step].compute()
-                for piece in FramePart(some, partition_name(number), start).pieces(columns, budget):
+                for piece in FramePart(some, partition_name(number), start).pieces(columns, job):
                     yield piece._replace(share_done=(number + start / rows) / count)
 
 

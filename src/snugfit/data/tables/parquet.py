@@ -1,6 +1,7 @@
 """Parquet files, in batches that are small however large the file's row groups are."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,6 +14,8 @@ from snugfit.data.tables.parquet_pages import Pages, extent, pages_of
 from snugfit.data.tables.part import BATCH_WORK_BYTES, Part, Piece, without_saved_index
 from snugfit.memory.budget import Budget
 from snugfit.memory.limits import format_size
+from snugfit.runtime.job import Job
+from snugfit.runtime.threads import read_ahead
 
 _READ_BUFFER_BYTES = 2**16
 # An open Parquet column holds a dictionary and a page, both packed and unpacked. Writers keep
@@ -37,9 +40,10 @@ class ParquetPart(Part):
             self._column_bytes = _most_held(parquet.metadata, self._names)
 
     def reader_bytes(self, columns: list[int]) -> int:
-        return int(self._column_bytes[columns].sum()) + 2 * _BATCHES_AT_ONCE * self.batch_bytes
+        # One lot is being decoded, one is being handed out, and some of a third is still in use.
+        return int(self._column_bytes[columns].sum()) + 3 * _BATCHES_AT_ONCE * self.batch_bytes
 
-    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
         names, done = [self._names[column] for column in columns], 0
         with reading(self._file, "Parquet"):
             with self._file.open() as opened:
@@ -51,11 +55,13 @@ class ParquetPart(Part):
                 chunks = list(map(about.column, leaves))
                 with self._file.local_copy(map(extent, chunks)) as path, path.open("rb") as file:
                     pages = _pages_by_name(file, chunks, names)
-                    self._require_room(pages, self.reader_bytes(columns), budget)
-                    for batch in self._batches(str(path), metadata, group, names, pages):
-                        share = (done + len(batch)) / metadata.num_rows
-                        yield from self.arrow_pieces(batch, done, share)
-                        done += len(batch)
+                    self._require_room(pages, self.reader_bytes(columns), job.budget)
+                    decoded = self._batches(str(path), metadata, group, names, pages)
+                    with closing(read_ahead(decoded, job.threads)) as batches:
+                        for batch in batches:
+                            share = (done + len(batch)) / metadata.num_rows
+                            yield from self.arrow_pieces(batch, done, share)
+                            done += len(batch)
 
     def _require_room(self, pages: dict[str, Pages], reserved: int, budget: Budget) -> None:
         largest = [each.largest for each in pages.values()]
@@ -65,7 +71,7 @@ class ParquetPart(Part):
 
     def _batches(
         self, path: str, metadata: Any, group: int, names: list[str], pages: dict[str, Pages]
-    ) -> Iterator[Any]:
+    ) -> Generator[Any]:
         total, most = metadata.row_group(group).num_rows, self.batch_rows(len(names), 1)
         coded = [name for name, each in pages.items() if _stays_coded(each, most)]
         ends = {name: np.append(0, each.rows.cumsum()) for name, each in pages.items()}

@@ -11,8 +11,8 @@ import pyarrow as pa
 from snugfit.data.tables.batch import Batch, Places
 from snugfit.data.tables.cells import Group, joined, places_by_type
 from snugfit.data.tables.spelling import Spelling
-from snugfit.memory.budget import Budget
 from snugfit.memory.limits import MB
+from snugfit.runtime.job import Job
 
 Slice = TypeVar("Slice")
 
@@ -20,6 +20,7 @@ BATCH_CELLS = 250_000
 BATCH_BYTES = 2 * 2**20
 BATCH_WORK_BYTES = 36 * MB  # a batch, and all that is made from it on its way to a store
 _FIRST_ROWS = 256
+_SHORT_ENTRY_BYTES = 16  # of a dictionary: to count them would cost more than to hash them
 _OFFSET_BYTES = {
     pa.string().id: 4,
     pa.binary().id: 4,
@@ -47,7 +48,7 @@ class Part(ABC):
     undeclared: frozenset[str] = frozenset()  # columns that may come as dictionaries, but are none
 
     @abstractmethod
-    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
         """These columns, which ascend."""
 
     def reader_bytes(self, columns: list[int]) -> int:
@@ -124,7 +125,7 @@ def bytes_of(cells: Any) -> int:
 
 
 def _length(cells: Any, which: Any) -> int:
-    """The bytes of some cells together."""
+    """The bytes of some cells together, or a little more."""
     kind, count, first = cells.type, len(cells), cells.offset
     if not count or not (width := _OFFSET_BYTES.get(kind.id)):
         return 8 * np.size(which)
@@ -133,6 +134,8 @@ def _length(cells: Any, which: Any) -> int:
             np.frombuffer(cells.buffers()[1], np.int32, 4 * count, 16 * first)[::4][which].sum()
         )
     offsets = np.frombuffer(cells.buffers()[1], f"i{width}", count + 1, width * first)
+    if count <= which.size and (longest := int(np.diff(offsets).max())) <= _SHORT_ENTRY_BYTES:
+        return longest * which.size
     which = which.astype(np.intp)
     return int((offsets[1:].take(which) - offsets.take(which)).sum())
 

@@ -14,7 +14,7 @@ from snugfit.data.tables.frames import FramePart, names_of
 from snugfit.data.tables.part import BATCH_BYTES, Part, Piece, without_saved_index
 from snugfit.errors import InputError, MemoryLimitError
 from snugfit.memory import mapped
-from snugfit.memory.budget import Budget
+from snugfit.runtime.job import Job
 
 NAME = "The stream"
 _ASSUMED_CELL_BYTES = 16
@@ -40,7 +40,7 @@ class StreamPart(Part):
     def reader_bytes(self, columns: list[int]) -> int:
         return 8 * BATCH_BYTES
 
-    def pieces(self, columns: list[int], budget: Budget) -> Iterator[Piece]:
+    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
         wanted, done = [self.columns[column] for column in columns], 0
         rows = self.batch_rows(len(columns), _ASSUMED_CELL_BYTES * len(columns))
         places, order = columns, self.columns
@@ -49,7 +49,7 @@ class StreamPart(Part):
                 part = FramePart(_checked(frame), NAME, done)
                 if part.columns != order:
                     places, order = self._places(part.columns, wanted, done), part.columns
-                for piece in part.pieces(places, budget):
+                for piece in part.pieces(places, job):
                     yield piece._replace(share_done=0.0)
                 done += len(frame)
                 del frame, part  # before the next is made

@@ -28,7 +28,7 @@ from snugfit.data.tables.spelling import Spelling
 from snugfit.data.tables.streams import StreamPart
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
-from snugfit.memory.budget import Budget
+from snugfit.runtime.job import Job
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -190,11 +190,11 @@ class Table:
         """What reading these columns holds, beyond the batches."""
         return max(each.part.reader_bytes(each.locate(names)[0]) for each in self._members)
 
-    def pieces(self, names: list[str], budget: Budget) -> Generator[Piece]:
+    def pieces(self, names: list[str], job: Job) -> Generator[Piece]:
         """Their batches have the named columns, in that order."""
         for number, member in enumerate(self._members):
             own, places = member.locate(names)
-            for piece in member.part.pieces(own, budget):
+            for piece in member.part.pieces(own, job):
                 share = (number + piece.share_done) / len(self._members)
                 yield Piece(partial(member.batch, piece, places), share, piece.size)
 
