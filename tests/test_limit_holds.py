@@ -108,6 +108,15 @@ def test_every_command_keeps_to_a_tight_limit_on_many_threads(tmp_path, click_lo
         assert limit < 330 * MB
 
 
+def test_threads_leave_the_room_that_a_large_parquet_page_needs(tmp_path):
+    rows, path = 300_000, tmp_path / "large.parquet"
+    table = pyarrow.table({"y": np.arange(rows) % 2, "a": ["x" * 85, "y" * 85] * (rows // 2)})
+    options = {"data_page_size": 2**30, "max_rows_per_page": rows, "use_dictionary": False}
+    pyarrow.parquet.write_table(table, path, **options)
+    command = ["convert", path, "--target", "y", "--out", tmp_path / "store", "--threads", 16]
+    assert process.snugfit(*command, "--memory-limit", 500 * MB).checked().peak <= 500 * MB
+
+
 def test_memory_does_not_grow_with_rows(tmp_path):
     rows = 12_000_000  # 96MB for each number kept per row
     with gzip.open(path := tmp_path / "short.svm.gz", "wb", compresslevel=1) as file:

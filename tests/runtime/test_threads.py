@@ -54,6 +54,24 @@ def test_reading_ahead_makes_one_item_more_and_closes_its_source(threads):
         list(read_ahead((1 / item for item in (1, 0)), threads))
 
 
+def test_ctrl_c_as_the_helper_starts_is_not_turned_into_another_error(monkeypatch):
+    start, entered = threading.Thread.start, threading.Event()
+
+    def interrupted(thread):
+        start(thread)
+        entered.wait()
+        raise KeyboardInterrupt
+
+    def source():
+        entered.set()
+        time.sleep(0.1)
+        yield 1
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        next(read_ahead(source(), 2))
+
+
 def test_negative_counts_leave_cores_out(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
     assert [thread_count(n) for n in (None, -1, -2, -99, 3)] == [8, 8, 7, 1, 3]

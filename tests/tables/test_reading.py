@@ -332,6 +332,7 @@ def test_weak_evidence_settles_nothing(tmp_path, text, message):
     [
         ("a\ty\n1.234\t0\n5\t1\n", {"decimal": ","}, {"a": ["1.234"]}, "--decimal"),
         ("a,y\n00123,0\n5,1\n", {}, {"a": [123]}, "cannot hold the model's codes"),
+        ("a,y\n9007199254740993,0\n5,1\n", {}, {"a": [2.0**53]}, "cannot hold the model's codes"),
         ("a,y\n5%,0\n7%,1\n", {}, {"a": [0.05]}, "no % sign"),
         ("X,x,y\n1,2,0\n2,1,1\n", {}, {"x": [1]}, 'no column "X"'),
     ],
@@ -340,6 +341,12 @@ def test_new_data_is_never_read_otherwise_than_the_models(tmp_path, train, optio
     model = LogisticRegression().fit(Dataset(_file(tmp_path, train), target="y", **options))
     with pytest.raises(InputError, match=message):
         model.predict(pd.DataFrame(new))
+
+
+def test_floats_can_be_the_codes_that_they_hold_exactly():
+    frame = pd.DataFrame({"id": [1234567890123456, 2234567890123456, None] * 9, "y": [0, 1, 1] * 9})
+    model = LogisticRegression().fit(Dataset(frame, target="y", categorical="id"))
+    assert model.predict(frame).tolist() == frame["y"].tolist()
 
 
 def test_sparse_and_mixed_pandas_columns():

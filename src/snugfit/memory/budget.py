@@ -63,9 +63,7 @@ class Budget:
                 meter.return_freed_memory()
                 if (room := self._room()) >= size:
                     break
-                if free := self.last_resort:
-                    self.last_resort = None
-                    free()
+                if self._try_last_resort():
                     continue
                 if not wait or all(other is self or other._waiting for other in _open_budgets):
                     raise self._refusal(size - room + later, purpose)
@@ -115,8 +113,9 @@ class Budget:
         ceiling = self._ceiling() - MARGIN - coming
         if meter.resident() > ceiling - step:
             meter.return_freed_memory()
-            if (excess := meter.resident() - ceiling) > 0:
-                raise self._refusal(excess + later, purpose)
+            while (excess := meter.resident() - ceiling) > 0:
+                if not self._try_last_resort():
+                    raise self._refusal(excess + later, purpose)
 
     def tidy(self) -> None:
         """Return the freed memory that has piled up in malloc, once that reaches the margin."""
@@ -132,6 +131,12 @@ class Budget:
             return max(0, self.limit.ceiling - self.limit.above) // 2
         rest = max(0, self.limit.ceiling - known_bytes)
         return max(rest - ORDINARY_PROCESS, rest // 16)
+
+    def _try_last_resort(self) -> bool:
+        free, self.last_resort = self.last_resort, None
+        if free:
+            free()
+        return bool(free)
 
     def _ceiling(self) -> int:
         """Each limit is on the whole process, so the lowest of the running jobs' binds them all."""

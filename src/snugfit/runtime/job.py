@@ -21,7 +21,8 @@ from snugfit.runtime.timeline import Timeline
 # Measured growth of resident memory, rounded up.
 NUMBA_IMPORT_BYTES = 64 * MB
 FIRST_KERNEL_BYTES = 68 * MB  # Numba loads its runtime with the first kernel, cached or not
-_COMPILER_IMPORT_BYTES, _LLVM_BYTES = 40 * MB, 76 * MB
+_COMPILER_IMPORT_BYTES = 40 * MB  # the rest of Numba, which the first compilation imports
+_LLVM_BYTES = 76 * MB  # of its code, once it has compiled
 COMPILE_BYTES, _SMALL_COMPILE_BYTES = 48 * MB, 20 * MB  # for one large kernel, and for another
 SECOND_COMPILE_BYTES = 48 * MB  # a first run compiles the reader, then the solver
 # Before the data is read, a refusal allows for the least buffers and a million features.
@@ -67,9 +68,13 @@ class Job:
 
     @staticmethod
     def _drop_llvm() -> None:
-        """Compiled kernels do without its code, which is about as large as what compiling left."""
-        pages.drop_library("llvmlite")
-        Job._numba_ready, Job._absent_compiler_bytes = False, _LLVM_BYTES
+        """Compiled kernels do without its code, which is most of what a first run has to spare."""
+        if loading_lock.acquire(blocking=False):  # or else another thread is using it
+            try:
+                pages.drop_library("llvmlite")
+                Job._absent_compiler_bytes = _LLVM_BYTES
+            finally:
+                loading_lock.release()
 
     def _allow_compiling(self, is_large: bool) -> None:
         size = COMPILE_BYTES if is_large else _SMALL_COMPILE_BYTES

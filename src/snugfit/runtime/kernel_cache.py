@@ -22,7 +22,7 @@ class KernelCache(caching.FunctionCache):
     _impl_class = _Folders
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba's own would import all of its compiler, though cached code needs only the runtime.
+        # Numba's own would import all of its compiler, most of which cached code does not need.
         rtsys.initialize(context)
         with suppress(OSError):
             return self._load_overload(signature, context)

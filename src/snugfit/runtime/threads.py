@@ -1,10 +1,10 @@
 """Running work ahead on helper threads, with results in order."""
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
 from typing import TypeVar
 
 from snugfit.errors import InputError
@@ -66,14 +66,24 @@ def ordered_map(
 
 def read_ahead(items: Generator[Item], threads: int) -> Generator[Item]:
     """Yield the items. Given several `threads`, a helper makes each while the last is in use."""
-    with closing(items), ThreadPoolExecutor(1, "snugfit") as helper:
-        if threads == 1:
-            yield from items
-            return
-        upcoming = helper.submit(list, itertools.islice(items, 1))
-        while made := upcoming.result():
-            upcoming = helper.submit(list, itertools.islice(items, 1))
-            yield made.pop()
+    if threads == 1:
+        yield from items
+        return
+    running = threading.RLock()  # after a Ctrl-C, the helper may not have been waited for
+
+    def make() -> list[Item]:
+        with running:
+            return list(itertools.islice(items, 1))
+
+    try:
+        with ThreadPoolExecutor(1, "snugfit") as helper:
+            upcoming = helper.submit(make)
+            while made := upcoming.result():
+                upcoming = helper.submit(make)
+                yield made.pop()
+    finally:
+        with running:
+            items.close()
 
 
 def _run_here(work: Callable[[Item], Result], item: Item) -> Future[Result]:

@@ -116,7 +116,8 @@ def _hash_side_by_side(texts: Any, to_lower: Any, lanes: Array, out: Array) -> N
         for cell in range(out.size):
             eights[cell] = eight_bytes(data, np.uint64(min(starts[cell] + done, data.size - 8)))
         for cell in range(out.size):
-            eight, state, left = eights[cell], out[cell], np.int64(ends[cell] - starts[cell]) - done
+            eight, state = eights[cell], out[cell]
+            left: Any = np.int64(ends[cell] - starts[cell]) - done
             # Padding and a point, as in 3.0, may have to go, and other scripts must be normalised.
             is_point = _at_least(eight, _POINT) ^ _at_least(eight, _POINT + 1)
             doubted = (eight | ~_at_least(eight, _SPACE + 1) | is_point) & _TOP_BITS

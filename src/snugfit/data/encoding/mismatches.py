@@ -24,11 +24,11 @@ class Mismatches:
     def __init__(self, encoding: Encoding, columns: list[str]) -> None:
         self._encoding = encoding
         places = {name: place for place, name in enumerate(columns)}
-        self._codes: list[tuple[str, str]] = []  # each column that has some, with an example
+        self._codes: list[tuple[str, list[str]]] = []  # of each column that has some
         for field, encoder in zip(encoding.fields, encoding.encoders, strict=True):
-            codes = filter(CODE.fullmatch, getattr(encoder, "levels", ()))
-            if field.kind == "categorical" and (code := min(codes, default=None)):
-                self._codes.append((field.name, code))
+            codes = sorted(filter(CODE.fullmatch, getattr(encoder, "levels", ())))
+            if field.kind == "categorical" and codes:
+                self._codes.append((field.name, codes))
         self._coded = np.array([places[name] for name, _ in self._codes], int)
         self._zoned = [
             (x, places[x.name])
@@ -44,9 +44,9 @@ class Mismatches:
         """`features` are those of the batch's keys."""
         has_numbers = np.array([is_number_type(cells.type) for cells in batch.groups])
         for place in np.flatnonzero(has_numbers[batch.slots[self._coded, 0]]).tolist():
-            (name, code), cells = self._codes[place], batch.column(self._coded[place])
-            lossy = code[0] == "0" or pa.types.is_floating(cells.type)
-            if lossy and cells.is_null(nan_is_null=True).false_count:
+            (name, codes), cells = self._codes[place], batch.column(self._coded[place])
+            code = next((each for each in codes if not _holds(cells.type, each)), None)
+            if code and cells.is_null(nan_is_null=True).false_count:
                 raise InputError(
                     f"{batch.place(0)}: column {quoted(name)} is of the type {cells.type}, which "
                     f"cannot hold the model's codes, such as {code}. Read it as text."
@@ -90,6 +90,13 @@ class Mismatches:
         if empty := [field.name for field, was, has in was_filled if was and not has]:
             found.append(f"No row has a value in {listed(empty)}, which most rows had in training.")
         return found
+
+
+def _holds(kind: pa.DataType, code: str) -> bool:
+    """Whether a number of this type can be the code, and no other."""
+    if not pa.types.is_floating(kind):
+        return code[0] != "0"
+    return code[0] not in "0+" and kind == pa.float64() and float(code) < 2**53
 
 
 def _other_offset(field: Field, batch: Batch, column: int) -> int | None:

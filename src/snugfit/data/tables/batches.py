@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from snugfit.data.tables.arrow_runtime import plain_allocator
 from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.part import BATCH_BYTES, BATCH_WORK_BYTES, Piece
 from snugfit.data.tables.table import Table
+from snugfit.memory import meter
 from snugfit.memory.limits import format_size
 from snugfit.runtime.job import Job
 from snugfit.runtime.threads import Result, in_flight, ordered_map, threads_within
@@ -31,8 +32,8 @@ class Batches:
         self.skipped = Counter[str]()  # rows so far, by reason
         self._name, self._job, self._reader_bytes = name, job, held
         self._upcoming = deque([pieces])
-        self._held = ExitStack()
-        self._room = 0  # for the batches, once it is reserved
+        self._spools: list[Spool] = []
+        self._is_open, self._room = False, 0  # the room is for the batches, while they are read
 
     @staticmethod
     def of(table: Table, names: list[str], job: Job) -> "Batches":
@@ -52,7 +53,7 @@ class Batches:
 
     def look_ahead(self) -> Generator[Batch]:
         """Yield batches with rows, all of which come again once this is closed."""
-        spool = self._held.enter_context(closing(Spool(self._job)))
+        self._spools.append(spool := Spool(self._job))
         try:
             with closing(self._map(lambda batch: batch, 1)) as done:
                 for piece, batch in done:
@@ -70,17 +71,25 @@ class Batches:
     def close(self) -> None:
         for pieces in self._upcoming:
             pieces.close()
-        self._held.close()
+        for spool in self._spools:
+            spool.close()
 
     def _confirm(self, purpose: str, later: int, coming: int = 0) -> None:
         step = self._room * 2 // 3  # the rest is in use between two batches
         self._job.budget.confirm(purpose, later=later, coming=coming, step=step)
 
-    def _reserve(self, purpose: str) -> None:
-        """Once for all, or a source that is open would count twice."""
-        least, most = (self._reader_bytes + _work_bytes(x) for x in (1, self._job.threads))
-        reserving = self._job.budget.reserve(least, purpose, most=most, later=BATCH_WORK_BYTES)
-        self._room = self._held.enter_context(reserving) - self._reader_bytes
+    @contextmanager
+    def _reserved(self, most_threads: int, purpose: str) -> Iterator[int]:
+        """Yields the room for the batches and the source together."""
+        least, most = (self._reader_bytes + _work_bytes(x) for x in (1, most_threads))
+        with self._job.budget.reserve(least, purpose, most=most, later=BATCH_WORK_BYTES) as room:
+            before, self._room = meter.resident(), room - self._reader_bytes
+            try:
+                yield room
+            finally:
+                if not self._is_open:  # what the source now holds would count twice next time
+                    self._reader_bytes -= min(max(0, meter.resident() - before), self._reader_bytes)
+                self._is_open, self._room = True, 0
 
     def _map(self, work: Callable[[Batch], Any], most_threads: int) -> Generator[tuple[Piece, Any]]:
         budget, purpose, taken = self._job.budget, f"reading {self._name}", deque[Piece]()
@@ -89,14 +98,11 @@ class Batches:
             if _is_long(piece):
                 size = _WORK_PER_LONG_ROW_BYTE * piece.size
                 row = f"a row of about {format_size(piece.size)} in {self._name}"
-                later = max(0, _LONGEST_ROW_WORK - size)
-                budget.require(size - self._room - self._reader_bytes, row, later=later, wait=False)
+                budget.require(size - room, row, later=max(0, _LONGEST_ROW_WORK - size), wait=False)
             return work(piece.read())
 
-        if not self._room:
-            self._reserve(purpose)
-        threads = threads_within(self._room, _work_bytes, most_threads)
-        with plain_allocator():
+        with plain_allocator(), self._reserved(most_threads, purpose) as room:
+            threads = threads_within(self._room, _work_bytes, most_threads)
             try:
                 # A batch with a long row runs alone, and has the room of all the threads.
                 for is_long, pieces in itertools.groupby(self._pieces(taken), _is_long):

@@ -12,7 +12,6 @@ from snugfit.data.inputs import InputFile
 from snugfit.data.tables.arrow_files import reading
 from snugfit.data.tables.parquet_pages import Pages, extent, pages_of
 from snugfit.data.tables.part import BATCH_WORK_BYTES, Part, Piece, without_saved_index
-from snugfit.memory.budget import Budget
 from snugfit.memory.limits import format_size
 from snugfit.runtime.job import Job
 from snugfit.runtime.threads import read_ahead
@@ -55,7 +54,7 @@ class ParquetPart(Part):
                 chunks = list(map(about.column, leaves))
                 with self._file.local_copy(map(extent, chunks)) as path, path.open("rb") as file:
                     pages = _pages_by_name(file, chunks, names)
-                    self._require_room(pages, self.reader_bytes(columns), job.budget)
+                    self._require_room(pages, self.reader_bytes(columns), job)
                     decoded = self._batches(str(path), metadata, group, names, pages)
                     with closing(read_ahead(decoded, job.threads)) as batches:
                         for batch in batches:
@@ -63,11 +62,12 @@ class ParquetPart(Part):
                             yield from self.arrow_pieces(batch, done, share)
                             done += len(batch)
 
-    def _require_room(self, pages: dict[str, Pages], reserved: int, budget: Budget) -> None:
+    def _require_room(self, pages: dict[str, Pages], reserved: int, job: Job) -> None:
         largest = [each.largest for each in pages.values()]
         if (excess := _COPIES_OF_A_PAGE * sum(largest) - reserved) > 0:
             purpose = f"a page of {format_size(max(largest))} in {self.name}"
-            budget.require(excess, purpose, later=2 * BATCH_WORK_BYTES, wait=False)
+            later = (job.threads + 1) * BATCH_WORK_BYTES  # which the threads would take first
+            job.budget.require(excess, purpose, later=later, wait=False)
 
     def _batches(
         self, path: str, metadata: Any, group: int, names: list[str], pages: dict[str, Pages]
