@@ -16,11 +16,13 @@ from benchmarks.process import Run
 from snugfit.cli import app
 from snugfit.data.opening import open_source
 from snugfit.data.windows import Window, WindowShape
+from snugfit.linear.objective.problem import LOSSES
 from snugfit.runtime.job import start_job
 
 thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
-EPSILON = 0.3
+EPSILON, QUANTILE = 0.3, 0.75
+POWERS = {"compound_poisson": 1.4, "tweedie_log": 2.1, "tweedie_identity": 1.5}
 LOSS_FORMULAS = {
     "logistic": lambda y, s: np.logaddexp(0, -y * s),
     "hinge": lambda y, s: np.maximum(1 - y * s, 0),
@@ -29,8 +31,24 @@ LOSS_FORMULAS = {
     "epsilon_insensitive": lambda y, s: np.maximum(np.abs(y - s) - EPSILON, 0),
     "squared_epsilon_insensitive": lambda y, s: np.maximum(np.abs(y - s) - EPSILON, 0) ** 2,
     "poisson": lambda y, s: np.exp(s) - y * s - y + scipy.special.xlogy(y, y),
+    "gamma": lambda y, s: s - np.log(y) + y * np.exp(-s) - 1,
+    "compound_poisson": lambda y, s: half_tweedie_deviance(
+        y, np.exp(s), POWERS["compound_poisson"]
+    ),
+    "pinball": lambda y, s: np.where(y > s, QUANTILE, QUANTILE - 1) * (y - s),
 }
 MARGIN_LOSSES = ("logistic", "hinge", "squared_hinge")
+
+
+def half_tweedie_deviance(y, mean, p):
+    of_y = np.maximum(y, 0) ** (2 - p) / (1 - p) / (2 - p)
+    return of_y - y * mean ** (1 - p) / (1 - p) + mean ** (2 - p) / (2 - p)
+
+
+def loss_named(name):
+    """With the parameters of its formula."""
+    given = {"epsilon": EPSILON, "quantile": QUANTILE, "power": POWERS.get(name)}
+    return LOSSES[name](*map(given.get, LOSSES[name]._fields))
 
 
 def problem(seed=0, rows=300, features=12, sparse=False):
@@ -53,7 +71,9 @@ def labelled(kind, seed=0, rows=300, features=12, sparse=False):
         "signs": signs,
         "classes": np.digitize(scores, np.quantile(scores, [0.2, 0.5])),
         "numbers": 5 + scores,
-        "counts": rng.poisson(np.exp(scores / scores.std())),
+        "counts": (counts := rng.poisson(means := np.exp(scores / scores.std()))),
+        "amounts": rng.gamma(3, means / 3),
+        "claims": rng.gamma(2 * counts, 0.5),
     }[kind]
 
 

@@ -40,6 +40,21 @@ def test_an_old_checkpoint_goes_on_to_the_old_optimum(folder, name, tmp_path):
     assert model.report_.objective == pytest.approx(old.objective, rel=2 * model.tol)
 
 
+@pytest.mark.parametrize("name", ["tweedie", "quantile"])
+def test_an_old_regression_keeps_its_settings_and_goes_on_from_its_checkpoint(name, tmp_path):
+    folder = VERSIONS[4]
+    shutil.copy(folder / f"{name}.checkpoint", tmp_path / "fit.checkpoint")
+    model, data = snugfit.load(folder / f"{name}.model"), snugfit.Dataset(folder / "prices.store")
+    np.testing.assert_allclose(model.predict(data), np.loadtxt(folder / f"{name}.txt"), 1e-12)
+    old = model.report_
+    assert model.set_params(checkpoint=tmp_path).fit(data).report_.objective == pytest.approx(
+        old.objective, rel=2 * model.tol
+    )
+    parameter = {"tweedie": {"power": 1.2}, "quantile": {"quantile": 0.2}}[name]
+    with pytest.raises(snugfit.InputError, match=f"with {next(iter(parameter))}="):
+        model.set_params(**parameter).fit(data)
+
+
 def test_an_old_checkpoint_of_a_table_goes_on_from_its_weights(tmp_path):
     """Its digest is of blocks that the table no longer gives. 903b45e found this optimum."""
     shutil.copy(VERSIONS[0] / "table.checkpoint", tmp_path / "fit.checkpoint")
@@ -110,10 +125,9 @@ def surface():
 
 
 def test_the_public_names():
-    names = "Dataset ElasticNet ElasticNetCV InputError Lasso LassoCV LinearSVC LinearSVR"
-    names += (
-        " LogisticRegression LogisticRegressionCV MemoryLimitError PoissonRegressor Ridge RidgeCV"
-    )
+    names = "Dataset ElasticNet ElasticNetCV GammaRegressor InputError Lasso LassoCV LinearSVC"
+    names += " LinearSVR LogisticRegression LogisticRegressionCV MemoryLimitError PoissonRegressor"
+    names += " QuantileRegressor Ridge RidgeCV TweedieRegressor"
     names += " clear_cache convert fit_path inspect load write_predictions write_report"
     assert snugfit.__all__ == names.split()
     assert all(callable(getattr(snugfit, name)) for name in snugfit.__all__)

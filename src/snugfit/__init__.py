@@ -10,13 +10,18 @@ if TYPE_CHECKING:
     from snugfit.data.converting import convert
     from snugfit.data.dataset import Dataset
     from snugfit.linear.estimators.classifiers import LinearSVC, LogisticRegression
+    from snugfit.linear.estimators.generalised import (
+        GammaRegressor,
+        PoissonRegressor,
+        TweedieRegressor,
+    )
     from snugfit.linear.estimators.loading import load
     from snugfit.linear.estimators.path import fit_path
     from snugfit.linear.estimators.regressors import (
         ElasticNet,
         Lasso,
         LinearSVR,
-        PoissonRegressor,
+        QuantileRegressor,
         Ridge,
     )
     from snugfit.linear.estimators.validated import (
@@ -34,6 +39,7 @@ __all__ = [
     "Dataset",
     "ElasticNet",
     "ElasticNetCV",
+    "GammaRegressor",
     "InputError",
     "Lasso",
     "LassoCV",
@@ -43,8 +49,10 @@ __all__ = [
     "LogisticRegressionCV",
     "MemoryLimitError",
     "PoissonRegressor",
+    "QuantileRegressor",
     "Ridge",
     "RidgeCV",
+    "TweedieRegressor",
     "clear_cache",
     "convert",
     "fit_path",
@@ -59,15 +67,18 @@ _HOMES = {
     "Dataset": "data.dataset",
     "ElasticNet": "linear.estimators.regressors",
     "ElasticNetCV": "linear.estimators.validated",
+    "GammaRegressor": "linear.estimators.generalised",
     "Lasso": "linear.estimators.regressors",
     "LassoCV": "linear.estimators.validated",
     "LinearSVC": "linear.estimators.classifiers",
     "LinearSVR": "linear.estimators.regressors",
     "LogisticRegression": "linear.estimators.classifiers",
     "LogisticRegressionCV": "linear.estimators.validated",
-    "PoissonRegressor": "linear.estimators.regressors",
+    "PoissonRegressor": "linear.estimators.generalised",
+    "QuantileRegressor": "linear.estimators.regressors",
     "Ridge": "linear.estimators.regressors",
     "RidgeCV": "linear.estimators.validated",
+    "TweedieRegressor": "linear.estimators.generalised",
     "clear_cache": "data.cache",
     "convert": "data.converting",
     "fit_path": "linear.estimators.path",

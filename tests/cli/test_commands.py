@@ -71,6 +71,17 @@ def test_the_svm(tmp_path, data, options, loss):
         ),
         ("--model poisson --alpha 0.1", "counts", snugfit.PoissonRegressor(alpha=0.1)),
         (
+            "--model gamma --alpha 0.02 --l1-ratio 1",
+            "amounts",
+            snugfit.GammaRegressor(alpha=0.02, l1_ratio=1),
+        ),
+        ("--model tweedie --alpha 0.1", "claims", snugfit.TweedieRegressor(power=1.5, alpha=0.1)),
+        (
+            "--model quantile --quantile 0.9 --alpha 0.002 --tol 1e-6",
+            "numbers",
+            snugfit.QuantileRegressor(quantile=0.9, alpha=0.002, tol=1e-6),
+        ),
+        (
             "--l1-ratio 1 --class-weight 2=3",
             "classes",
             snugfit.LogisticRegression(l1_ratio=1, class_weight={2: 3}),

@@ -60,7 +60,7 @@ def fit(name, form, route, features=80, rows=2100, **parameters):
         "tensor": lambda: OnAGpu(torch.tensor(X.T.copy()).half().T),
     }.get(form, lambda: X)()
     weights = np.arange(rows) % 3 if form == "sparse" else None
-    model = case.estimator(**case.parameters, device="cuda", **{"max_iter": 4} | parameters)
+    model = case.estimator(**case.parameters | {"device": "cuda", "max_iter": 4} | parameters)
     with mock.patch.object(routes, "choose", lambda *_: (route, "")):
         model.fit(X, y, weights)
 
@@ -69,6 +69,11 @@ def fit_all():
     forms = itertools.cycle(["ones", "dense", "sparse", "bytes", "tensor"])
     for name in ("logistic", "squared-hinge", "squared-svr", "lasso", "poisson", "hinge"):
         fit(name, next(forms), routes.DUAL_ASCENT, fit_intercept=name != "lasso")
+    for name in ("gamma", "tweedie", "quantile-l2"):
+        fit(name, "sparse", routes.DUAL_ASCENT)
+    fit("quantile", "dense", routes.COLUMNS)
+    for link in ("log", "identity"):
+        fit("tweedie", "dense", routes.NEWTON, link=link, power=-1)
     fit("svr", "sparse", routes.DUAL_ASCENT, device_memory_limit="+200kB")
     fit("hinge", "dense", routes.DUAL_ASCENT, device_memory_limit="+200kB")
     for name, form in (("multinomial", "bytes"), ("multinomial-l1", "sparse"), ("svr", "tensor")):

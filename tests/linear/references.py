@@ -12,7 +12,7 @@ from sklearn import linear_model, svm
 from sklearn.base import is_classifier
 
 import snugfit
-from tests.helpers import EPSILON, LOSS_FORMULAS
+from tests.helpers import EPSILON, LOSS_FORMULAS, POWERS, QUANTILE
 
 TIGHT = {"tol": 1e-12, "max_iter": 100_000}
 _logistic = partial(linear_model.LogisticRegression, solver="newton-cholesky", **TIGHT)
@@ -77,6 +77,36 @@ CASES = {
         {"alpha": 0.1},
         partial(linear_model.PoissonRegressor, solver="newton-cholesky", **TIGHT),
     ),
+    "gamma": Case(
+        "amounts",
+        snugfit.GammaRegressor,
+        {"alpha": 0.1},
+        partial(linear_model.GammaRegressor, solver="newton-cholesky", **TIGHT),
+    ),
+    "gamma-net": Case("amounts", snugfit.GammaRegressor, {"alpha": 0.05, "l1_ratio": 0.5}),
+    "tweedie": Case(
+        "claims",
+        snugfit.TweedieRegressor,
+        {"alpha": 0.1, "power": POWERS["compound_poisson"]},
+        partial(linear_model.TweedieRegressor, solver="newton-cholesky", **TIGHT),
+    ),
+    "quantile": Case(
+        "numbers",
+        snugfit.QuantileRegressor,
+        {"alpha": 0.01, "quantile": QUANTILE},
+        linear_model.QuantileRegressor,
+    ),
+    "quantile-l2": Case(
+        "numbers", snugfit.QuantileRegressor, {"alpha": 0.03, "quantile": QUANTILE, "l1_ratio": 0}
+    ),
+    "hinge-l1": Case("signs", snugfit.LinearSVC, {"C": 0.1, "penalty": "l1", "loss": "hinge"}),
+}
+_LOSSES = {
+    "LogisticRegression": "logistic",
+    "PoissonRegressor": "poisson",
+    "GammaRegressor": "gamma",
+    "TweedieRegressor": "compound_poisson",
+    "QuantileRegressor": "pinball",
 }
 
 
@@ -88,7 +118,7 @@ def stated_objective(model, X, y, weights=None, coef=None, intercept=None):
     name, given = type(model).__name__, model.get_params()
     ratio = given.get("l1_ratio", name == "Lasso" or given.get("penalty") == "l1")
     penalty = ratio * np.abs(coef).sum() + (1 - ratio) * (coef**2).sum() / 2
-    usual = {"LogisticRegression": "logistic", "PoissonRegressor": "poisson"}.get(name, "squared")
+    usual = _LOSSES.get(name, "squared")
     targets = y[:, np.newaxis]
     if is_classifier(model):
         targets = np.where(targets == np.unique(y)[-len(coef) :], 1, -1)
@@ -125,6 +155,28 @@ def _polished(peer, X, y, weights):
     return duals @ X, intercept
 
 
+def _by_programming(model, X, y, weights):
+    """From the dual: a linear program for the hinge with L1, and a quadratic one for a quantile."""
+    ones = np.ones((1, len(y)))
+    if is_classifier(model):
+        bounds = np.sort([0 * y, model.C * weights * y], axis=0).T
+        limits = np.vstack([X.T, -X.T]), np.ones(2 * X.shape[1])
+        found = scipy.optimize.linprog(-y, *limits, ones, [0], bounds)
+        return np.subtract(*-found.ineqlin.marginals.reshape(2, -1)), -found.eqlin.marginals[0]
+    costs, q = weights / weights.sum() / model.alpha, model.quantile
+    duals = scipy.optimize.minimize(
+        lambda a: (a @ X @ (a @ X) / 2 - a @ y, X @ (a @ X) - y),
+        0 * y,
+        jac=True,
+        method="SLSQP",
+        bounds=np.outer(costs, [q - 1, q]),
+        constraints=scipy.optimize.LinearConstraint(ones, 0, 0),
+        options={"ftol": 1e-14, "maxiter": 2000},
+    ).x
+    errors = y - X @ (duals @ X)
+    return duals @ X, np.quantile(errors, q, method="inverted_cdf", weights=weights)
+
+
 def optimum(case, X, y, weights=None):
     X, model = X.toarray() if scipy.sparse.issparse(X) else X, case.estimator(**case.parameters)
     at = partial(stated_objective, model, X, y, weights)
@@ -136,14 +188,17 @@ def optimum(case, X, y, weights=None):
         if isinstance(peer, svm.SVC | svm.SVR):
             return min(reached, at(*_polished(peer, X, y, weights)))
         return reached
-    count = X.shape[1]
+    if case.parameters.get("loss") == "hinge" or "quantile" in case.parameters:
+        return at(*_by_programming(model, X, y, np.ones(len(y)) if weights is None else weights))
+    count, given = X.shape[1], case.parameters
+    l1 = given.get("penalty") == "l1" or given.get("l1_ratio", 0) * given.get("alpha", 0)
 
     def of_parts(parts):  # the weights' positive and negative parts, which makes L1 smooth
         coef = parts[:count] - parts[count:-1]
-        return at(coef, parts[-1]) + parts[:-1].sum() - np.abs(coef).sum()
+        return at(coef, parts[-1]) + l1 * (parts[:-1].sum() - np.abs(coef).sum())
 
     bounds, options = [(0, None)] * 2 * count + [(None, None)], {"ftol": 1e-15, "gtol": 1e-9}
-    if case.parameters.get("penalty") != "l1":
+    if not l1:
         return scipy.optimize.minimize(lambda z: at(z[:-1], z[-1]), np.zeros(count + 1)).fun
     return scipy.optimize.minimize(
         of_parts, np.zeros(2 * count + 1), bounds=bounds, options=options

@@ -44,7 +44,9 @@ def _assert_same_optimum(model, alone):
     assert model.report_.objective == pytest.approx(alone.report_.objective, rel=gaps)
 
 
-@pytest.mark.parametrize("name", ["multinomial-l1", "hinge", "lasso", "poisson"])
+@pytest.mark.parametrize(
+    "name", ["multinomial-l1", "hinge", "lasso", "poisson", "gamma-net", "tweedie", "quantile"]
+)
 def test_weighted_parts_sorted_by_label_give_the_peers_optimum(client, name):
     case = CASES[name]
     X, y = labelled(case.labels, sparse=name == "lasso")

@@ -5,7 +5,17 @@ from sklearn import linear_model, metrics
 from sklearn.datasets import load_svmlight_file
 from sklearn.exceptions import NotFittedError
 
-from snugfit import Dataset, InputError, LinearSVC, LogisticRegression, PoissonRegressor, Ridge
+from snugfit import (
+    Dataset,
+    GammaRegressor,
+    InputError,
+    LinearSVC,
+    LogisticRegression,
+    PoissonRegressor,
+    QuantileRegressor,
+    Ridge,
+    TweedieRegressor,
+)
 from snugfit.linear import evaluation
 from tests.helpers import labelled, problem, write_libsvm
 
@@ -116,7 +126,12 @@ def test_features_that_are_all_zero_leave_the_majority(model):
         (LogisticRegression(l1_ratio=2), "l1_ratio is 2"),
         (LogisticRegression(class_weight={7: 1}), "class_weight names 7"),
         (LogisticRegression(class_weight={1: 0}), "have 1 class"),
-        (LinearSVC("l1", "hinge"), "needs a smooth loss"),
+        (GammaRegressor(), "y, row \\d+: the label -1 must be an amount above 0"),
+        (TweedieRegressor(power=0.5), "power is 0.5"),
+        (TweedieRegressor(link="logit"), "link is 'logit'"),
+        (TweedieRegressor(link="log"), "mean is not above 0"),
+        (TweedieRegressor(power=-1, fit_intercept=False), "needs an intercept"),
+        (QuantileRegressor(quantile=1), "quantile is 1"),
         (Ridge(-1), "alpha is -1"),
         (PoissonRegressor(), "y, row \\d+: the label -1 must be a count"),
         (LogisticRegression(tol=-1), "tol is -1"),

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from sklearn import linear_model
+from sklearn import linear_model, metrics
 from sklearn.exceptions import ConvergenceWarning
 
 import snugfit
@@ -28,6 +28,8 @@ def _data(name, sparse, weighted):
 
 
 def _applies(name, route, sparse):
+    if route == "dual" and name in ("quantile", "hinge-l1"):
+        return False
     if route == "dual":
         has_corner = any(mark in name for mark in ("l1", "net", "lasso", "positive"))
         return "multinomial" not in name and (sparse or not has_corner)
@@ -174,6 +176,32 @@ def test_without_a_penalty_the_gap_is_an_estimate(name):
     )
     np.testing.assert_allclose(ours.coef_, theirs.fit(X, y).coef_, atol=1e-6)
     assert (ours.report_.gap_is_estimate, ours.report_.converged) == (True, True)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("alpha", [0, 1e-3])
+@pytest.mark.parametrize(
+    ("power", "link"), [(0, "log"), (3, "auto"), (-1, "auto"), (1, "identity")]
+)
+def test_a_tweedie_loss_that_is_not_convex_ends_with_an_estimate(
+    quickly, power, link, alpha, device
+):
+    X, y = labelled("amounts", features=5)
+    given, y = {"power": power, "link": link, "alpha": alpha}, y + 10  # no mean comes near 0
+    ours = snugfit.TweedieRegressor(**given, tol=1e-11, device=device).fit(X, y)
+    theirs = linear_model.TweedieRegressor(**given, tol=1e-12).fit(X, y)
+    np.testing.assert_allclose(ours.predict(X), theirs.predict(X), 1e-4)
+    assert (ours.report_.gap_is_estimate, ours.report_.converged) == (True, True)
+    assert ours.evaluate(X, y)["d2"] == pytest.approx(theirs.score(X, y), 1e-5)
+
+
+@pytest.mark.parametrize("quantile", [0.02, 0.5])
+def test_a_quantile_without_a_penalty_is_within_its_estimated_gap(quantile):
+    X, y = labelled("amounts")
+    ours = snugfit.QuantileRegressor(quantile=quantile, alpha=0).fit(X, y := 1e5 * y)
+    theirs = linear_model.QuantileRegressor(quantile=quantile, alpha=0).fit(X, y)
+    lowest = metrics.mean_pinball_loss(y, theirs.predict(X), alpha=quantile)
+    assert 0 <= 1 - lowest / ours.evaluate(X, y)["pinball_loss"] <= ours.gap_ <= 1e-4
 
 
 def test_dual_ascent_hands_over_when_it_stalls_unless_memory_is_short(monkeypatch, force, capsys):

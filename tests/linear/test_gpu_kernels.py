@@ -22,7 +22,7 @@ from snugfit.linear.solvers.newton.hessian import Columns, HessianRequest
 from snugfit.linear.solvers.newton.points import Request
 from snugfit.linear.solvers.placement import DeviceRequest
 from snugfit.runtime.job import start_job
-from tests.helpers import EPSILON, MARGIN_LOSSES, labelled
+from tests.helpers import MARGIN_LOSSES, labelled, loss_named
 from tests.linear.references import CASES
 
 interpreted = pytest.mark.skipif(not device.is_interpreted(), reason="it stands in for a GPU")
@@ -46,8 +46,9 @@ def _apply(numbers, LOSS: tl.constexpr):
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 2e-5), (torch.float64, 1e-13)])
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_losss_formulas_are_the_hosts(name, dtype, error):
-    rng, loss = np.random.default_rng(0), LOSSES[name](*[EPSILON] * len(LOSSES[name]._fields))
+    rng, loss = np.random.default_rng(0), loss_named(name)
     targets = rng.choice([-1.0, 1.0], 256) if name in MARGIN_LOSSES else rng.poisson(2, 256) * 1.0
+    targets += loss.least_target > 0
     scores, curvatures = rng.normal(0, 2, 256), rng.lognormal(0, 1, 256)
     duals = loss.slopes(targets, rng.normal(0, 2, 256), 0.1).duals
     numbers = torch.zeros(9, 256, dtype=dtype, device=device.Device().place)

@@ -3,21 +3,22 @@
 import numpy as np
 import pytest
 import scipy.special
+from sklearn.metrics import mean_tweedie_deviance
 
 from snugfit.linear.objective.loss import row_gaps, step
 from snugfit.linear.objective.multinomial import Multinomial
 from snugfit.linear.objective.problem import LOSSES
-from tests.helpers import EPSILON, LOSS_FORMULAS, MARGIN_LOSSES
+from tests.helpers import LOSS_FORMULAS, MARGIN_LOSSES, loss_named
 
-every_loss = pytest.mark.parametrize("name", LOSSES)
+every_loss = pytest.mark.parametrize("name", [name for name in LOSSES if LOSSES[name].is_convex])
 GRID = np.linspace(-30, 30, 60_001)
 
 
 def _cases(name):
     """Duals are valid: a share of minus the slope at some other score."""
-    loss = LOSSES[name](*[EPSILON] * len(LOSSES[name]._fields))
-    rng = np.random.default_rng(0)
-    targets = rng.choice([-1.0, 1.0] if name in MARGIN_LOSSES else [0.0, 1.0, 4.0], 200)
+    loss, rng = loss_named(name), np.random.default_rng(0)
+    amounts = [0.25 * (loss.least_target > 0), 1.0, 4.0]
+    targets = rng.choice([-1.0, 1.0] if name in MARGIN_LOSSES else amounts, 200)
     duals = loss.slopes(targets, rng.normal(0, 2, 200), 1e-30).duals.round(12)
     duals *= np.clip(rng.uniform(-0.3, 1.3, 200), 0, 1)
     return loss, targets, rng.normal(0, 3, 200), duals, 10 ** rng.uniform(-3, 3, 200)
@@ -74,6 +75,31 @@ def test_a_row_has_slack_only_if_its_dual_would_stay(name):
     loss, targets, scores, duals, curvature = _cases(name)
     stays = _steps(loss, targets, scores, duals, curvature) == duals
     np.testing.assert_array_equal(loss.slack(targets, scores, duals) > 0, stays)
+
+
+@pytest.mark.parametrize("power", [1.001, 1.02, 1.5, 1.98, 1.999])
+def test_the_compound_poisson_bound_is_tight_at_any_power_and_scale(power):
+    loss, rng = LOSSES["compound_poisson"](power), np.random.default_rng(0)
+    targets = 10 ** rng.uniform(-6, 9, 5000)
+    scores = np.log(targets) + rng.choice([-1, 1], 5000) * 10 ** rng.uniform(-2, 1, 5000)
+    gaps = row_gaps(loss, targets, scores, loss.slopes(targets, scores, 0).duals)
+    assert np.abs(gaps / loss.value(targets, scores)).max() < 1e-7
+
+
+@pytest.mark.parametrize("name", ["tweedie_log", "tweedie_identity"])
+@pytest.mark.parametrize("power", [-1, 0, 1, 1.5, 2, 3])
+def test_a_deviance_that_is_not_convex_is_scikit_learns(name, power):
+    loss, rng = LOSSES[name](power), np.random.default_rng(0)
+    targets = np.maximum(rng.normal(2, 3, 50), 0.1 * (power >= 2) if power > 0 else -np.inf)
+    scores, h = rng.uniform(0.2, 3, 50), 1e-6
+    pairs = zip(targets, loss.predictions(scores), strict=True)
+    expected = [mean_tweedie_deviance([y], [mean], power=power) / 2 for y, mean in pairs]
+    np.testing.assert_allclose(loss.value(targets, scores), expected, 1e-9)
+    differences = (loss.value(targets, scores - h) - loss.value(targets, scores + h)) / (2 * h)
+    np.testing.assert_allclose(loss.slopes(targets, scores, 0).duals, differences, 1e-5, 1e-7)
+    at_mean = [loss.slopes(loss.predictions(scores), scores + d, 0) for d in (-h, 0, h)]
+    fishers = (at_mean[0].duals - at_mean[2].duals) / (2 * h)
+    np.testing.assert_allclose(at_mean[1].curvature, fishers, 1e-5)
 
 
 def test_the_multinomial_loss():

@@ -23,6 +23,7 @@ NAMES = [name for name in snugfit.__all__ if hasattr(getattr(snugfit, name), "fi
 ESTIMATORS = [
     *(getattr(snugfit, name)() for name in NAMES if not name.endswith("CV")),
     snugfit.LinearSVC(loss="hinge"),
+    snugfit.TweedieRegressor(power=1.5),
     snugfit.LogisticRegression(l1_ratio=0.5),
     snugfit.LogisticRegressionCV(Cs=2, cv=3),
     snugfit.RidgeCV(),
@@ -32,7 +33,8 @@ ESTIMATORS = [
 
 
 def _expected_failures(estimator):
-    if getattr(estimator, "loss", "") not in ("hinge", "epsilon_insensitive"):
+    has_kinks = getattr(estimator, "loss", "") in ("hinge", "epsilon_insensitive")
+    if not (has_kinks or hasattr(estimator, "quantile")):
         return {}
     reason = "a loss with kinks is solved to its gap, and not to the last digit"
     return {

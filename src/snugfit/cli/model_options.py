@@ -20,16 +20,22 @@ class Model(StrEnum):
     lasso = "lasso"
     elasticnet = "elasticnet"
     poisson = "poisson"
+    gamma = "gamma"
+    tweedie = "tweedie"
+    quantile = "quantile"
 
 
-_L1_RATIOS = {Model.lasso: 1.0, Model.elasticnet: 0.5}
+_L1_RATIOS = {Model.lasso: 1.0, Model.elasticnet: 0.5, Model.quantile: 1.0}
 _STRENGTHS_WITH_L1, _STRENGTHS_WITHOUT = 20, 6
 _ONLY_FOR = {
     "C": "logistic svm svr",
-    "alpha": "ridge lasso elasticnet poisson",
-    "l1_ratio": "logistic elasticnet",
+    "alpha": "ridge lasso elasticnet poisson gamma tweedie quantile",
+    "l1_ratio": "logistic svm svr elasticnet poisson gamma tweedie quantile",
     "loss": "svm svr",
     "epsilon": "svr",
+    "power": "tweedie",
+    "link": "tweedie",
+    "quantile": "quantile",
     "class_weight": "logistic svm",
 }
 
@@ -47,6 +53,9 @@ MODEL: Group = {
         str | None, metavar="NAME", help="squared_hinge, squared_epsilon_insensitive."
     ),
     "epsilon": _of_model(float | None, metavar="X", help="Errors that svr ignores: 0."),
+    "power": _of_model(float | None, metavar="X", help="Of the mean, in tweedie's variance: 1.5."),
+    "link": _of_model(str | None, metavar="log|identity", help="From tweedie's mean to its score."),
+    "quantile": _of_model(float | None, metavar="X", help="What quantile predicts: 0.5."),
     "class_weight": _of_model(str | None, metavar="balanced|A=X,...", help="Weights of classes."),
     "no_intercept": _of_model(bool, "--no-intercept", default=False, help="Fit no intercept."),
     "cv": _of_model(int | None, metavar="FOLDS", min=2, help="Choose C or alpha on these folds."),
@@ -62,6 +71,8 @@ def check_model_options(given: dict[str, Any]) -> None:
                 f"{flag} does not apply to --model {given['model']}. "
                 f"It is for {', '.join(models.split())}. Drop it, or choose another model."
             )
+    if given["model"] == "svm" and given["l1_ratio"] not in (None, 0, 1):
+        raise InputError("--model svm has one penalty or the other. Pass --l1-ratio 0 or 1.")
     if given["cv"] and (given["C"], given["alpha"]) != (None, None):
         raise InputError("--cv chooses the strength. List the values to try with --strengths.")
     if given["strengths"] and not given["cv"]:
@@ -74,7 +85,9 @@ def settings_of(given: dict[str, Any], tol: float, max_passes: int) -> "Settings
 
     model = given["model"]
     family = FAMILIES[model]
-    chosen = {name: given[name] for name in ("loss", "l1_ratio", "epsilon")}
+    chosen = {
+        name: given[name] for name in ("loss", "l1_ratio", "epsilon", "power", "link", "quantile")
+    }
     usual = Settings(
         model.value,
         next(iter(family.losses)),
@@ -84,6 +97,7 @@ def settings_of(given: dict[str, Any], tol: float, max_passes: int) -> "Settings
         fit_intercept=not given["no_intercept"],
         tol=tol,
         max_iter=max_passes,
+        power=1.5 if model == "tweedie" else 0.0,
     )
     return dataclasses.replace(usual, **{k: v for k, v in chosen.items() if v is not None})
 

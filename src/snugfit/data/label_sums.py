@@ -43,11 +43,11 @@ class LabelSums(NamedTuple):
         return totals
 
     @np.errstate(over="ignore", invalid="ignore")
-    def moments(self, are_counts: bool, source: Source, job: Job) -> Moments:
+    def moments(self, least: float, source: Source, job: Job) -> Moments:
         found = None
         for numbers, labels, weights in self._weighted(source, job):
             targets = of_rows(self.columns, labels, numbers).reshape(labels.size, -1)
-            require_range(source, numbers, targets, counts=are_counts)
+            require_range(source, numbers, targets, least)
             origin = found.origin if found else targets[0].copy()
             sums = (np.einsum("fi,ik", weights, (targets - origin) ** power) for power in (1, 2))
             own = Moments(weights.sum(axis=1), origin, *sums)
@@ -73,10 +73,12 @@ def of_rows(columns: Array | None, labels: Array, row_numbers: Array) -> Array:
     return labels if columns is None else columns[row_numbers].astype(float)
 
 
-def require_range(source: Source, row_numbers: Array, targets: Array, *, counts: bool) -> None:
-    if not (sound := np.isfinite(targets) & ((targets >= 0) | (not counts))).all():
+def require_range(source: Source, row_numbers: Array, targets: Array, least: float) -> None:
+    """`least` is minus infinity, 0, or the least number above 0."""
+    if not (sound := np.isfinite(targets) & (targets >= least)).all():
         row, column = np.argwhere(~sound)[0].tolist()
         label = float(targets[row, column])
         place = source.labels.first_places.get(label) or f"{source.name}, row {row_numbers[row]}"
-        wanted = "a count of 0 or more" if counts else "a finite number, not NaN or infinity"
+        wanted = "an amount above 0" if least else "a count or an amount of 0 or more"
+        wanted = "a finite number, not NaN or infinity" if least < 0 else wanted
         raise InputError(f"{place}: the label {label:g} must be {wanted}. Fix it, or drop the row.")

@@ -30,7 +30,7 @@ STREAMED: dict[str, tuple[measures.Measure, int]] = {
     "neg_mean_squared_error": (measures.squared_errors, -1),
     "neg_mean_absolute_error": (measures.absolute_errors, -1),
 }
-_OWN_DEVIANCE = measures.deviances, -1  # a loss's usual scoring, if that is none of those
+_OWN_LOSS = measures.own_losses, -1  # a loss's usual scoring, if that is none of those
 _SCORER_COPIES = 6  # of the held-out scores and labels
 
 # Takes a model and its held-out scores, targets and weights, if any. Higher is better.
@@ -155,7 +155,7 @@ def _judge(
             scores, weights = window.scores[rows, k * width : (k + 1) * width], counts[test][rows]
             sums[k, 1] += weights.sum()
             if isinstance(scoring, str):
-                measure, sign = STREAMED.get(scoring, _OWN_DEVIANCE)
+                measure, sign = STREAMED.get(scoring, _OWN_LOSS)
                 sums[k, 0] += sign * (weights @ measure(model, scores, targets[rows]))
             else:
                 held_out[k].append((scores, targets[rows], weights))

@@ -27,7 +27,7 @@ from snugfit.runtime.job import Job
 _KEYS_AT_ONCE = 2**15
 _COUNTING_BYTES = 150 * _KEYS_AT_ONCE
 _LEAST_SORTING_BYTES = 4 * MB
-_ERRORS = measures.squared_errors, measures.absolute_errors
+_ERRORS = measures.squared_errors, measures.absolute_errors, measures.own_losses
 
 Metrics = dict[str, Any]
 
@@ -98,29 +98,27 @@ def _of_classifier(model: LinearModel, source: Source, job: Job, curves: Curves 
 
 def _of_regression(model: LinearModel, source: Source, job: Job) -> Metrics:
     predictor, loss, rows = model.predictor, model.predictor.loss, source.used_rows
-    errors, deviances, moments, origin = np.zeros(2), np.zeros(2), np.zeros(3), None
+    errors, moments, origin, of_constant = np.zeros(3), np.zeros(3), None, 0.0
     with score_windows([model], source, job, encode=lambda labels: labels) as (windows, _):
         for scores, targets, weights, numbers in windows:
-            require_range(source, numbers, targets[:, np.newaxis], counts=loss.least_target == 0)
-            # Moments about a target keep the digits of targets that are large and close together.
-            origin = targets[0] if origin is None else origin
+            require_range(source, numbers, targets[:, np.newaxis], loss.least_target)
+            if origin is None:  # sums about a target keep the digits of large and close ones
+                origin, constant = targets[0], loss.best_constant(np.array(abs(targets).max() or 1))
             moments += [(weights * (targets - origin) ** power).sum() for power in range(3)]
             errors += [(weights * each(predictor, scores, targets)).sum() for each in _ERRORS]
             if loss.has_deviance:
-                deviances += [
-                    2 * (weights * loss.value(targets, s[:, 0])).sum() for s in (scores, 0 * scores)
-                ]
+                of_constant += 2 * (weights * loss.value(targets, constant + 0 * targets)).sum()
     total = _total(moments[0], source)
-    (mse, mae), (_, shift, square) = (errors / total).tolist(), (moments / total).tolist()
+    (mse, mae, own), (_, shift, square) = (errors / total).tolist(), (moments / total).tolist()
     variance = max(square - shift * shift, 0)
     r2 = 1 - mse / variance if variance else None
     metrics: Metrics = {"rows": rows, "rmse": math.sqrt(mse), "mae": mae, "r2": r2}
     if loss.has_deviance:
-        deviance, at_zero = (deviances / total).tolist()
         # As with a variance: the deviance from a constant is that from the mean, plus the mean's.
-        of_mean = at_zero - 2 * loss.value(np.array([shift]) + origin, np.zeros(1)).item()
-        metrics |= {"deviance": deviance, "d2": 1 - deviance / of_mean if variance else None}
-    return metrics
+        mean = np.array([shift]) + origin
+        of_mean = float(of_constant / total - 2 * loss.value(mean, constant + 0 * mean).item())
+        metrics |= {"deviance": own, "d2": 1 - own / of_mean if variance and mean > 0 else None}
+    return metrics | ({"pinball_loss": own} if model.settings.model == "quantile" else {})
 
 
 def _check_classes(model: LinearModel, source: Source) -> None:

@@ -171,7 +171,7 @@ class Fitter(NamedTuple):
             seconds_by_phase=job.timeline.seconds_by_phase(),
             memory_by_second=list(map(list, job.timeline.memory)),
             float16=source.float16,
-            gap_is_estimate=not settings.is_penalised,
+            gap_is_estimate=not tasks[0].problem.has_certificate,
             device=placement.device,
             device_reason=placement.reason,
             peak_device_memory=use.peak_memory if use else 0,
@@ -188,6 +188,9 @@ class Fitter(NamedTuple):
         """What fixes the optimum. The tolerance, the passes, the seed and the limit may change."""
         source, fixed = self.workspace.source, dataclasses.asdict(settings)
         del fixed["tol"], fixed["max_iter"]
+        for name in ("power", "link", "quantile"):  # which earlier versions did not save
+            if fixed[name] == getattr(Settings, name):
+                fixed[name] = None
         fixed[settings.family.strength] = fixed.pop("strength")
         data = [source.content_digest(), source.rows, source.features, self.targets.digest()]
         return fixed | {"data": data}

@@ -31,5 +31,6 @@ def absolute_errors(model: Predictor, scores: Array, targets: Array) -> Array:
     return np.abs(model.predictions(scores) - targets.reshape(scores.shape)).mean(axis=1)
 
 
-def deviances(model: Predictor, scores: Array, targets: Array) -> Array:
-    return 2 * model.loss.value(targets, scores[:, 0])
+def own_losses(model: Predictor, scores: Array, targets: Array) -> Array:
+    """The loss that was fitted, or the deviance of which that is half."""
+    return (1 + model.loss.has_deviance) * model.loss.value(targets, scores[:, 0])

@@ -32,7 +32,7 @@ class FitReport:
     seconds_by_phase: dict[str, float]
     memory_by_second: list[list[float]] = field(repr=False)  # pairs of seconds and bytes
     float16: bool  # the objective and the gap are then for the rounded data
-    gap_is_estimate: bool = False  # without a penalty there is no finite bound
+    gap_is_estimate: bool = False  # without a penalty or a convex loss there is no finite bound
     cross_validation: dict[str, Any] | None = field(default=None, repr=False)
     device: str = "cpu"
     device_reason: str = ""

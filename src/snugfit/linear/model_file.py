@@ -18,7 +18,7 @@ from snugfit.memory.budget import Budget
 from snugfit.runtime.files import PathLike, write_atomically
 from snugfit.runtime.job import TYPICAL_WORK_BYTES
 
-VERSION = 3
+VERSION = 4
 _COPIES_WHILE_LOADING = 2  # the mapped file, and the arrays made from it
 
 

@@ -16,6 +16,7 @@ from snugfit.execution.footprint import Footprint
 from snugfit.execution.shard import Shard
 from snugfit.linear.fitting import Fitter, Order
 from snugfit.linear.model import LinearModel
+from snugfit.linear.objective.loss import NO_WIDTH
 from snugfit.linear.objective.problem import Problem
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.task import View, null_model
@@ -112,6 +113,7 @@ class _NullCorrelations(Pass[Array]):
             for problem, view in self.tasks:
                 (targets, weights), start = view.of(window), null_model(problem, view).intercept
                 scores = np.tile(start, (window.count, 1) if problem.scores > 1 else window.count)
-                columns.append((problem.loss.slopes(targets, scores, 0).duals.T * weights).T)
+                duals = problem.loss.slopes(targets, scores, NO_WIDTH).duals
+                columns.append((duals.T * weights).T)
             add_transposed(window.rows, np.column_stack(columns), total)
         return total

@@ -12,6 +12,9 @@ from snugfit.errors import InputError
 from snugfit.linear.objective.loss import Loss
 from snugfit.linear.objective.penalty import Penalty
 from snugfit.linear.objective.problem import FAMILIES, Family, Problem
+from snugfit.linear.objective.tweedie import loss_for
+
+_POWERS = "a finite number, and none between 0 and 1, for which there is no distribution"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,9 @@ class Settings:
     fit_intercept: bool = True
     tol: float = 1e-4
     max_iter: int = 1000
+    power: float = 0.0  # and the link, of a Tweedie model, whose loss follows from them
+    link: str = "auto"
+    quantile: float = 0.5
 
     @property
     def family(self) -> Family:
@@ -66,7 +72,10 @@ class Settings:
         return Problem(loss, C, self.fit_intercept, penalty, scores), unit * family.factor
 
     def describe(self) -> str:
-        named = f" ({self.loss} loss)" if len(self.family.losses) > 1 else ""
+        named = {
+            "tweedie": f" (power {self.power:g}{f', {self.link} link' * (self.link != 'auto')})",
+            "quantile": f" {self.quantile:g}",
+        }.get(self.model, f" ({self.loss} loss)" * (len(self.family.losses) > 1))
         parts = [self.model + named, f"{self.family.strength}={self.strength:g}"]
         parts += [f"l1_ratio={self.l1_ratio:g}"] * (self.l1_ratio > 0 and self.model != "lasso")
         return ", ".join(parts + [f"epsilon={self.epsilon:g}"] * (self.epsilon > 0))
@@ -75,6 +84,16 @@ class Settings:
 def checked(settings: Settings) -> Settings:
     """The same in plain Python types, or an error that names the parameter."""
     family, name = settings.family, settings.family.strength
+    power = _number("power", settings.power, _POWERS, lambda x: math.isfinite(x) and not 0 < x < 1)
+    if not (isinstance(settings.link, str) and settings.link in ("auto", "identity", "log")):
+        raise InputError(f'link is {settings.link!r}, and must be "auto", "identity" or "log".')
+    if settings.model == "tweedie":
+        settings = dataclasses.replace(settings, loss=loss_for(power, settings.link))
+    if settings.loss == "tweedie_identity" and not settings.fit_intercept:
+        raise InputError(
+            f"With the power {power:g} and the identity link, every score must be above 0, so "
+            "the fit needs an intercept to start from. Fit one, or choose the log link."
+        )
     if not (isinstance(settings.loss, str) and settings.loss in family.losses):
         choices = " or ".join(f'"{loss}"' for loss in family.losses)
         raise InputError(f"loss is {settings.loss!r}, and must be {choices}.")
@@ -86,9 +105,6 @@ def checked(settings: Settings) -> Settings:
         strength = _number(
             name, settings.strength, "a finite number above 0", lambda x: 0 < x < math.inf
         )
-    if settings.l1_ratio and not family.losses[settings.loss].is_smooth:
-        smooth = (f'"{loss}"' for loss, kind in family.losses.items() if kind.is_smooth)
-        raise InputError(f"An L1 penalty needs a smooth loss. Choose {next(smooth, 'L2')}.")
     if not (isinstance(settings.max_iter, numbers.Integral) and settings.max_iter >= 1):
         raise InputError(
             f"max_iter is {settings.max_iter!r}, and must be a whole number of 1 or more."
@@ -98,6 +114,8 @@ def checked(settings: Settings) -> Settings:
         strength=strength,
         l1_ratio=_number("l1_ratio", settings.l1_ratio, "from 0 to 1", lambda x: 0 <= x <= 1),
         epsilon=_non_negative("epsilon", settings.epsilon),
+        power=power,
+        quantile=_number("quantile", settings.quantile, "above 0 and below 1", lambda x: 0 < x < 1),
         tol=_number(
             "tol", settings.tol, "a relative gap: at least 0 and below 1", lambda x: 0 <= x < 1
         ),

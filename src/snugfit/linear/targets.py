@@ -19,6 +19,7 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 _FEW_CLASSES, _FEW_NUMBERS = 100, 20
+_OF_THE_MEAN = 0.9  # the furthest that a typical target lies below it, if 0 is not allowed
 _STRAY_ROWS, _STRAY_SHARE = 5, 0.03  # of an average class
 
 
@@ -76,7 +77,7 @@ class Targets:
 
     def _moments(self, folds: list[Counts | None]) -> list[tuple[float, Array, Array]]:
         """Each fold's weight, and its targets' means and deviations."""
-        work = partial(self._sums(folds).moments, self._loss.least_target == 0)
+        work = partial(self._sums(folds).moments, self._loss.least_target)
         with np.errstate(over="ignore", invalid="ignore"):
             totals, origin, sums, squares = self._source.reduce(work, Moments.plus, self._job)
         if not totals.all():
@@ -91,9 +92,10 @@ class Targets:
         total, means, deviations = moments
         outputs, least = [], self._loss.least_target
         for score, mean in enumerate(means.tolist()):
-            if mean == least and self._settings.fit_intercept:
-                raise InputError("The counts are all 0, so no intercept is low enough. Check them.")
-            step = min(deviations[score], mean - least)
+            if mean <= 0 and self._loss.has_deviance and self._settings.fit_intercept:
+                fault = "counts are all 0" if least == 0 else "labels' mean is not above 0"
+                raise InputError(f"The {fault}, so no intercept is low enough. Check them.")
+            step = min(deviations[score], _OF_THE_MEAN * mean if least > 0 else mean - least)
             view = View(np.array([mean - step, mean + step]), np.full(2, total / 2), counts_of=fold)
             if self.columns is not None:
                 view.targets_of = partial(_column, self.columns, score)

@@ -20,6 +20,7 @@ _METRIC_NAMES = {
     "r2": "R²",
     "deviance": "deviance",
     "d2": "D²",
+    "pinball_loss": "pinball loss",
 }
 _LABELS_SHOWN = 6
 
@@ -29,7 +30,7 @@ Lines = dict[str, str]
 def fit_lines(report: FitReport) -> Lines:
     verdict = "certified" if report.converged else "stopped short of the tolerance"
     if report.gap_is_estimate and report.converged:
-        verdict = "an estimate, as there is no penalty"
+        verdict = "an estimate, as a proof needs a penalty and a convex loss"
     rounded = ", for the data rounded to float16" if report.float16 else ""
     lines = {
         "data": f"{report.rows:,} rows, {report.features:,} features",

@@ -13,7 +13,7 @@ from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.runtime.files import PathLike, check_writable, write_atomically
 
-VERSION = 4
+VERSION = 5
 _MAGIC = b"\x89SNUGCKP"
 _HEADER = struct.Struct("<8sQQ")  # magic, version, length of the description
 _CHECKSUM_BYTES = 8

@@ -76,6 +76,11 @@ def in_kernels(function: Function, choose: Callable[..., Callable[..., Any]]) ->
     return function
 
 
+def shared_formula(function: Function) -> Function:
+    """A plain function, for arrays and for a GPU's compiler, that kernels can call too."""
+    return in_kernels(function, lambda *_: function)
+
+
 def compiled_method(name: str) -> Callable[..., Any]:
     """For kernels to call a named tuple's method. Choosing by type keeps them in the disk cache."""
     return in_kernels(

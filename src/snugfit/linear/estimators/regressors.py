@@ -1,11 +1,8 @@
-"""`Ridge`, `Lasso`, `ElasticNet`, `LinearSVR` and `PoissonRegressor`."""
+"""`Ridge`, `Lasso`, `ElasticNet`, `LinearSVR` and `QuantileRegressor`."""
 
 from dataclasses import KW_ONLY, replace
 from typing import Any
 
-from sklearn.metrics import d2_tweedie_score
-
-from snugfit.data.tensors import off_the_gpu
 from snugfit.linear.estimators.base import LinearRegressor, parameters
 from snugfit.linear.settings import Settings
 
@@ -105,6 +102,8 @@ class LinearSVR(LinearRegressor):
     epsilon : float, default=0.0
     C : float, default=1.0
     loss : {"epsilon_insensitive", "squared_epsilon_insensitive"}, default="epsilon_insensitive"
+    l1_ratio : float, default=0.0
+        The share of the penalty that is ‖w‖₁.
     warm_start : bool, default=False
     dual, intercept_scaling
         Accepted for scikit-learn's sake. They have no effect.
@@ -114,6 +113,7 @@ class LinearSVR(LinearRegressor):
     epsilon: float = 0.0
     C: float = 1.0
     loss: str = "epsilon_insensitive"
+    l1_ratio: float = 0.0
     warm_start: bool = False
     dual: bool | str = "auto"
     intercept_scaling: float = 1.0
@@ -122,30 +122,29 @@ class LinearSVR(LinearRegressor):
 
 
 @parameters
-class PoissonRegressor(LinearRegressor):
-    """Counts whose mean is exp(x·w + b). It streams, and is certified.
+class QuantileRegressor(LinearRegressor):
+    """A quantile of y, such as its median, as x·w + b. It streams, and is certified.
 
-    Minimises half the mean Poisson deviance + ½ alpha ‖w‖².
+    Minimises the mean pinball loss + alpha ‖w‖₁.
 
     Parameters
     ----------
+    quantile : float, default=0.5
     alpha : float, default=1.0
+        The default is scikit-learn's, and so strong that it keeps no standardised feature.
+    l1_ratio : float, default=1.0
+        The share of the penalty that is ‖w‖₁. The rest is ½‖w‖².
     warm_start : bool, default=False
-    solver
-        Accepted for scikit-learn's sake. It has no effect.
+    solver, solver_options
+        Accepted for scikit-learn's sake. They have no effect.
     """
 
     _: KW_ONLY
+    quantile: float = 0.5
     alpha: float = 1.0
+    l1_ratio: float = 1.0
     warm_start: bool = False
-    max_iter: int | None = 100
-    solver: str = "lbfgs"
+    solver: str = "highs"
+    solver_options: Any = None
 
-    _family = "poisson"
-
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """D², the share of the deviance that is explained. A `Dataset` brings its own labels."""
-        if y is None and sample_weight is None:
-            return self.evaluate(X, y)["d2"]
-        y, sample_weight = off_the_gpu(y), off_the_gpu(sample_weight)
-        return d2_tweedie_score(y, self.predict(X), sample_weight=sample_weight, power=1)
+    _family = "quantile"

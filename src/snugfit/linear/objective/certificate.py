@@ -142,6 +142,8 @@ def certify(
     primal = float(sums[:, 2].sum()) + sum(over(lambda piece: penalty.value(piece.coef)))
     if not math.isfinite(primal + sums.sum()):
         return OVERFLOWED
+    if not problem.loss.is_convex:
+        return Certified(Bounds(primal, 0.0, SUM_ROUNDING), 1.0, 0.0)
     shrinkages, errors = balance(problem, sums)
     squares = np.split(sums[:, 3:], 2, axis=1)[1]
     dual_norms = np.sqrt(squares.sum(axis=0))

@@ -18,6 +18,8 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import compiled_method
 
 TINY = np.finfo(np.float64).tiny
+NO_WIDTH = 1e-100  # of smoothing. At 0, a loss would have no slope at its corner
+LARGEST_SCORE = 300.0  # where a step's exponential is cut off
 
 
 class Slopes(NamedTuple):
@@ -36,7 +38,8 @@ class NoParameters(NamedTuple):
 class Loss(ABC):
     is_smooth = True
     is_quadratic = False
-    least_target = -np.inf
+    is_convex = True  # or else `dual_value` and `step` are not used, and the gap is an estimate
+    least_target = -np.inf  # TINY stands for any number above 0
     has_deviance = False  # which is twice the value
     usual_scoring = "neg_mean_squared_error"  # of cross-validation, by scikit-learn's name
     multi_class: ClassVar[Any] = None  # the loss for over two classes. None is one against the rest
@@ -67,10 +70,10 @@ class RowLoss(Loss):
 
     @abstractmethod
     def dual_value(self, targets: Array, duals: Array) -> Array:
-        """Minus the loss's convex conjugate at -a."""
+        """Minus the loss's convex conjugate at -a, or a bound just below that."""
 
     def ramps(self, targets: Array, scores: Array) -> list[Array]:
-        """Each z, if the loss is a sum of up to two max(0, z) whose slopes in the score are ±1."""
+        """Each z, if the loss is a line plus up to two max(0, z), each of slope ±1."""
         return []
 
     def slack(self, targets: Array, scores: Array, duals: Array) -> Array:
@@ -83,6 +86,18 @@ class RowLoss(Loss):
 
         A change of 1 in the dual changes the row's own score by `curvature`.
         """
+
+
+class LogLink(RowLoss):
+    """Half a deviance, of a mean whose logarithm is the score."""
+
+    has_deviance = True
+
+    def best_constant(self, mean_target: Array) -> Array:
+        return np.log(np.maximum(mean_target, TINY))
+
+    def predictions(self, scores: Array) -> Array:
+        return np.exp(scores)
 
 
 def row_gaps(loss: RowLoss, targets: Array, scores: Array, duals: Array) -> Array:

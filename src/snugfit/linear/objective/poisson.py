@@ -7,16 +7,13 @@ import math
 
 import numpy as np
 
-from snugfit.linear.objective.loss import TINY, NoParameters, RowLoss, Slopes
+from snugfit.linear.objective.loss import LARGEST_SCORE, TINY, LogLink, NoParameters, Slopes
 from snugfit.memory.arrays import Array
 from snugfit.runtime.elementary import where
 
-_LARGEST_SCORE = 300.0  # where a step's exponential is cut off
 
-
-class Poisson(NoParameters, RowLoss):
+class Poisson(NoParameters, LogLink):
     least_target = 0.0
-    has_deviance = True
     usual_scoring = "neg_mean_poisson_deviance"
 
     def value(self, targets: Array, scores: Array) -> Array:
@@ -37,13 +34,7 @@ class Poisson(NoParameters, RowLoss):
         means = np.exp(scores)
         return Slopes(targets - means, means)
 
-    def best_constant(self, mean_target: Array) -> Array:
-        return np.log(np.maximum(mean_target, TINY))
-
-    def predictions(self, scores: Array) -> Array:
-        return np.exp(scores)
-
     def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         # As for the logistic loss: Newton, with the least curvature on the way to the wanted mean.
-        mean, wanted = target - dual, math.exp(min(score, _LARGEST_SCORE))
+        mean, wanted = target - dual, math.exp(min(score, LARGEST_SCORE))
         return min(dual + (mean - wanted) / (1 + curvature * max(mean, wanted)), target)

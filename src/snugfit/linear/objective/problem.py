@@ -2,14 +2,18 @@
 
 from typing import Any, NamedTuple
 
+from snugfit.linear.objective.compound_poisson import CompoundPoisson
 from snugfit.linear.objective.epsilon_insensitive import EpsilonInsensitive
+from snugfit.linear.objective.gamma import Gamma
 from snugfit.linear.objective.hinge import Hinge
 from snugfit.linear.objective.logistic import Logistic
 from snugfit.linear.objective.penalty import Penalty
+from snugfit.linear.objective.pinball import Pinball
 from snugfit.linear.objective.poisson import Poisson
 from snugfit.linear.objective.squared import Squared
 from snugfit.linear.objective.squared_epsilon_insensitive import SquaredEpsilonInsensitive
 from snugfit.linear.objective.squared_hinge import SquaredHinge
+from snugfit.linear.objective.tweedie import IdentityTweedie, LogTweedie
 
 
 class Family(NamedTuple):
@@ -40,6 +44,21 @@ FAMILIES = {
     "lasso": Family("Lasso", {"squared": Squared}, "alpha", averages=True),
     "elasticnet": Family("ElasticNet", {"squared": Squared}, "alpha", averages=True),
     "poisson": Family("PoissonRegressor", {"poisson": Poisson}, "alpha", averages=True),
+    "gamma": Family("GammaRegressor", {"gamma": Gamma}, "alpha", averages=True),
+    "tweedie": Family(
+        "TweedieRegressor",
+        {
+            "squared": Squared,
+            "poisson": Poisson,
+            "compound_poisson": CompoundPoisson,
+            "gamma": Gamma,
+            "tweedie_log": LogTweedie,
+            "tweedie_identity": IdentityTweedie,
+        },
+        "alpha",
+        averages=True,
+    ),
+    "quantile": Family("QuantileRegressor", {"pinball": Pinball}, "alpha", averages=True),
 }
 LOSSES = {name: kind for family in FAMILIES.values() for name, kind in family.losses.items()}
 
@@ -55,3 +74,8 @@ class Problem(NamedTuple):
     fit_intercept: bool
     penalty: Penalty = Penalty()
     scores: int = 1  # of each row
+
+    @property
+    def has_certificate(self) -> bool:
+        """Or else no finite bound on the optimum is known, and the gap is an estimate."""
+        return self.loss.is_convex and not self.penalty.is_absent

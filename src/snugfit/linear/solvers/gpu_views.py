@@ -13,6 +13,7 @@ from snugfit.execution.shard import Shard
 from snugfit.linear.backends.gpu.losses import Labels
 from snugfit.linear.backends.gpu.sizes import sums_bytes
 from snugfit.linear.backends.gpu.sums import GpuSums, Term, Weights
+from snugfit.linear.objective.loss import NO_WIDTH
 from snugfit.linear.objective.problem import Problem
 from snugfit.linear.solvers.task import View, device_bytes_of, null_model
 from snugfit.memory.arrays import Array
@@ -58,7 +59,7 @@ def null_correlations(tasks: list[tuple[Problem, View]], shard: Shard) -> Array 
     if not gpu.clear_for(size):
         return None
     terms = [
-        Term(problem._replace(C=1.0), labels)
+        Term(problem._replace(C=1.0), labels, width=NO_WIDTH)
         for (problem, _), labels in zip(tasks, upload_views(views, shard), strict=True)
     ]
     intercepts = np.concatenate([null_model(*each).intercept for each in tasks])

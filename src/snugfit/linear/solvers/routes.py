@@ -34,7 +34,11 @@ def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> tupl
         return primal, "there are three or more classes"
     if problem.penalty.is_absent:
         return primal, "there is no penalty"
+    if not problem.loss.is_convex:
+        return primal, "the loss is not convex"
     if not problem.loss.is_smooth:
+        if problem.penalty.sparsifies:
+            return primal, "neither the loss nor the penalty is smooth"
         if narrow and number > _HOPELESS:
             return primal, "the loss is not smooth, and the penalty is very weak"
         return DUAL_ASCENT, "the loss is not smooth"

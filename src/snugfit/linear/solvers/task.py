@@ -178,8 +178,8 @@ class Task:
         if bounds.primal <= self.bounds.primal * (1 + bounds.rounding / 2):
             self.coef[:], self.intercept[:], self.warm = coef, intercept, True
             self.bounds = self.bounds._replace(primal=bounds.primal)
-        # Without a penalty the dual is an estimate, and the latest is the best.
-        known = 0.0 if self.problem.penalty.is_absent else self.bounds.dual
+        # Of duals that are only estimates, the latest is the best.
+        known = self.bounds.dual if self.problem.has_certificate else 0.0
         # A dual is a primal less a gap, so that of a far worse point has lost more digits.
         dual = bounds.dual - bounds.rounding * max(bounds.primal - self.bounds.primal, 0)
         self.bounds = Bounds(self.bounds.primal, max(dual, known), bounds.rounding)
@@ -194,7 +194,10 @@ def null_model(problem: Problem, view: View) -> NullModel:
     intercept = problem.loss.best_constant(mean) if problem.fit_intercept else 0 * mean
     scores = np.tile(intercept, targets.size if problem.scores == 1 else (targets.size, 1))
     loss = float(shares @ problem.loss.value(targets, scores))
-    duals = problem.loss.slopes(targets, scores, loss / 10 or 1.0).duals
-    slope = float((shares @ np.abs(duals)).mean())
+    slopes = problem.loss.slopes(targets, scores, loss / 10 or 1.0)
+    slope = float((shares @ np.abs(slopes.duals)).mean())
     # That of a parabola with this value and slope, since a non-smooth loss has none of its own.
-    return NullModel(intercept, loss, slope, slope * slope / (2 * loss) if loss and slope else 1.0)
+    curvature = slope * slope / (2 * loss) if loss and slope else 1.0
+    if problem.loss.has_deviance:  # which is so flat on one side that the parabola's is too low
+        curvature = max(curvature, float(shares @ slopes.curvature))
+    return NullModel(intercept, loss, slope, curvature)

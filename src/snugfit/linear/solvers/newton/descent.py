@@ -119,7 +119,11 @@ class Descent:
             not self._schedule.in_float32,
         )
         self._probe = next_probe(point.certified)
-        self._offer(point, point.certified.bounds)
+        bounds, best = point.certified.bounds, self._task.latest.primal
+        # An estimate of the gap stands until a lower point has been found.
+        is_no_lower = bounds.primal >= best * (1 - SUM_ROUNDING) and best < math.inf
+        if self._problem.has_certificate or not is_no_lower:
+            self._offer(point, bounds)
         return point
 
     def _offer(self, point: Point, bounds: Bounds) -> None:
@@ -170,9 +174,10 @@ class Descent:
         return slope
 
     def _estimate_gap(self, here: Point, decrement: float) -> None:
-        if self._problem.penalty.is_absent:
+        if not self._problem.has_certificate:
             task, primal = self._task, here.certified.bounds.primal
             floor = _FLAT * self._problem.C * task.view.total_weight * task.null_model.loss
+            decrement += here.certified.smoothing_gap
             share = min(1.0, decrement / max(primal, floor)) if primal else 0.0
             self._offer(here, Bounds(primal, primal * (1 - share), SUM_ROUNDING))
 

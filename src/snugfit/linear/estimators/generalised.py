@@ -1,0 +1,93 @@
+"""`PoissonRegressor`, `GammaRegressor` and `TweedieRegressor`: the generalised linear models."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+from sklearn.metrics import d2_tweedie_score
+
+from snugfit.data.tensors import off_the_gpu
+from snugfit.linear.estimators.base import LinearRegressor, parameters
+
+
+@parameters
+class GeneralisedRegressor(LinearRegressor):
+    _: KW_ONLY
+    alpha: float = 1.0
+    l1_ratio: float = 0.0
+    warm_start: bool = False
+    max_iter: int | None = 100
+    solver: str = "lbfgs"
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """D², the share of the deviance that is explained. A `Dataset` brings its own labels."""
+        if y is None and sample_weight is None:
+            metrics = self.evaluate(X, y)
+            return metrics.get("d2", metrics["r2"])
+        y, weights = off_the_gpu(y), off_the_gpu(sample_weight)
+        predicted, settings = self.predict(X), self._model.settings
+        power = {"poisson": 1, "gamma": 2}.get(settings.loss, settings.power)
+        return d2_tweedie_score(y, predicted, sample_weight=weights, power=power)
+
+
+@parameters
+class PoissonRegressor(GeneralisedRegressor):
+    """Counts whose mean is exp(x·w + b). It streams, and is certified.
+
+    Minimises half the mean Poisson deviance + alpha (l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²).
+
+    Parameters
+    ----------
+    alpha : float, default=1.0
+    l1_ratio : float, default=0.0
+    warm_start : bool, default=False
+    solver
+        Accepted for scikit-learn's sake. It has no effect.
+    """
+
+    _family = "poisson"
+
+
+@parameters
+class GammaRegressor(GeneralisedRegressor):
+    """Amounts above 0 whose mean is exp(x·w + b). It streams, and is certified.
+
+    Minimises half the mean Gamma deviance + the penalty of `PoissonRegressor`.
+
+    Parameters
+    ----------
+    alpha, l1_ratio, warm_start, solver
+        As in `PoissonRegressor`.
+    """
+
+    _family = "gamma"
+
+
+@parameters
+class TweedieRegressor(GeneralisedRegressor):
+    """Amounts whose variance is proportional to a power of their mean. It streams.
+
+    Minimises half the mean Tweedie deviance + the penalty of `PoissonRegressor`. That is convex,
+    and certified, for a power from 1 to 2 with the log link and for 0 with the identity link.
+    Otherwise the fit finds a local optimum, and `gap_` is an estimate.
+
+    Parameters
+    ----------
+    power : float, default=0.0
+        0 is the normal distribution, 1 Poisson, 2 Gamma and 3 the inverse Gaussian. One between
+        1 and 2 suits totals of claims, which are often 0. There is none between 0 and 1.
+    link : {"auto", "identity", "log"}, default="auto"
+        From the mean to x·w + b. "auto" is the identity up to a power of 0, and otherwise log.
+    alpha, l1_ratio, warm_start, solver
+        As in `PoissonRegressor`.
+    """
+
+    _: KW_ONLY
+    power: float = 0.0
+    link: str = "auto"
+
+    _family = "tweedie"
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = isinstance(self.power, int | float) and self.power >= 1
+        return tags
