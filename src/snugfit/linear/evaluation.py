@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.data.label_sums import require_range
+from snugfit.data.label_sums import LabelSums, Moments, require_range
 from snugfit.data.labels import show_label
 from snugfit.data.names import listed
 from snugfit.data.opening import open_source
@@ -37,12 +37,10 @@ def evaluate(model: LinearModel, X: Any, y: Any, job: Job, curves: Curves | None
     if not model.classes and len(model.coef) > 1:
         raise InputError("The model has several targets. Use its `score` or `predict` in Python.")
     with open_source(X, y, job, trained=model.trained) as source:
-        source.labels.require_all()
+        _check_kind_of_labels(model, source)
         if model.classes:
-            _check_classes(model, source)
             metrics = _of_classifier(model, source, job, curves)
         else:
-            require_numbers(source)
             metrics = _of_regression(model, source, job)
         return metrics | ({"skipped_rows": dict(source.skipped)} if source.skipped else {})
 
@@ -121,7 +119,19 @@ def _of_regression(model: LinearModel, source: Source, job: Job) -> Metrics:
     return metrics | ({"pinball_loss": own} if model.settings.model == "quantile" else {})
 
 
-def _check_classes(model: LinearModel, source: Source) -> None:
+def check_labels(model: LinearModel, source: Source, job: Job) -> None:
+    """That they are ones that the model could have been trained on."""
+    _check_kind_of_labels(model, source)
+    if not model.classes:
+        sums = LabelSums(partial(encoded_labels, classes=[]), None, 1, [None])
+        source.reduce(partial(sums.moments, model.predictor.loss.least_target), Moments.plus, job)
+
+
+def _check_kind_of_labels(model: LinearModel, source: Source) -> None:
+    source.labels.require_all()
+    if not model.classes:
+        require_numbers(source)
+        return
     known = set(model.classes)
     for label, place in source.labels.first_places.items():
         if label not in known:

@@ -22,7 +22,7 @@ from snugfit.data.formats import reader_bytes
 from snugfit.data.opening import open_source
 from snugfit.data.tensors import off_the_gpu
 from snugfit.errors import InputError
-from snugfit.linear import evaluation, fitting
+from snugfit.linear import coefficients, evaluation, fitting
 from snugfit.linear.estimators.plain import fitted_attributes, plain_estimator
 from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.model_file import save_model
@@ -38,6 +38,10 @@ from snugfit.runtime.progress import PlainLines
 
 Class = TypeVar("Class", bound=type)
 
+_PENALISED = (
+    "The standard errors leave out the penalty, which has shrunk these coefficients. "
+    "For valid ones, fit with alpha=0 or C=np.inf."
+)
 _SHARED = """
 tol : float, default=1e-4
     Stop once `gap_` is at most this.
@@ -118,6 +122,15 @@ class LinearEstimator(BaseEstimator):
         self._note_feature_names(X, reset=False)
         with self._job(X) as job:
             return evaluation.evaluate(model, X, off_the_gpu(y), job)
+
+    def summary(self, X: Any, y: Any = None, sample_weight: Any = None) -> coefficients.Summary:
+        """The coefficients against base levels, with standard errors. Pass what `fit` was given."""
+        model = self._current_model()
+        self._note_feature_names(X, reset=False)
+        if model.settings.is_penalised:
+            warnings.warn(_PENALISED, UserWarning, stacklevel=2)
+        with self._job(X) as job:
+            return coefficients.summarise(model, X, off_the_gpu(y), off_the_gpu(sample_weight), job)
 
     def get_feature_names_out(self) -> Array:
         """What each of `coef_` stands for, such as "carrier=UA" or "date on Monday"."""
