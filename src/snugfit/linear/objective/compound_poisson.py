@@ -6,7 +6,7 @@ But each term's has, and for any such u and v the two add up to a valid bound.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Power(NamedTuple):
 
 
 @shared_formula
-def _exponents(power: Any) -> tuple[Any, Any]:
+def _exponents(power: Array) -> tuple[Array, Array]:
     """q and r. The power is given for each row, as a GPU would round one number to float32."""
     return power - 1, 2 - power
 
@@ -62,7 +62,8 @@ class CompoundPoisson(Power, LogLink):
 
     def step(self, target: float, score: float, dual: float, curvature: float) -> float:
         # Newton, with a bound on the loss's curvature from the dual's own score to this one.
-        q, r = _exponents(self.power + 0 * target)
+        power = self.power + 0 * target
+        q, r = power - 1, 2 - power
         u = target * math.exp(min(-q * score, LARGEST_SCORE))
         v = math.exp(min(r * score, LARGEST_SCORE))
         unit = math.exp(r * math.log(target + (target == 0))) * (target > 0)
