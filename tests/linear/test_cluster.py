@@ -20,7 +20,7 @@ import snugfit
 from benchmarks import clicks, process
 from benchmarks.cluster import MODELS, NO_DASHBOARD
 from snugfit.data.encoding import profiles
-from snugfit.data.spread import worker
+from snugfit.data.spread import peers, worker
 from snugfit.data.spread.cluster import Cluster
 from snugfit.linear.solvers.dual.replica import Replica
 from snugfit.runtime.progress import PlainLines
@@ -250,6 +250,15 @@ def test_a_fit_on_gpus_goes_on_from_its_weights_when_a_worker_is_lost(
     for thread in (each for each in threading.enumerate() if each.name == "snugfit"):
         thread.join(10)
         assert not thread.is_alive(), "the lost worker's call would hold its room for good"
+
+
+def test_a_worker_that_closes_before_it_reaches_a_peer_counts_as_lost(client):
+    closing, other, _ = client.cluster.workers.values()
+    client.retire_workers([closing.address], close_workers=True)
+    client.sync(closing.finished)
+    call = peers.Call("a call", [closing.address, other.address], None, b"")
+    with pytest.raises(ConnectionError):
+        next(peers.Peers(closing, call, 0).results_below())
 
 
 def test_faults_name_their_place(client, tmp_path):

@@ -123,7 +123,9 @@ class Peers:
         def tell(future: Future[Any]) -> None:
             with mailbox.changed:
                 if error := AbortedError() if future.cancelled() else future.exception():
-                    mailbox.fail(error)
+                    # A worker that is closing refuses to connect with a plain RuntimeError.
+                    is_closing = self.worker.rpc.status.name != "running"
+                    mailbox.fail(ConnectionError(error) if is_closing else error)
                 mailbox.changed.notify_all()
 
         future = asyncio.run_coroutine_threadsafe(coroutine, self.worker.loop.asyncio_loop)
