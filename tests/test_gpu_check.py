@@ -19,7 +19,9 @@ def _program(code, **facts):
     return Part(f"-c {shlex.quote(code)}", **facts)
 
 
-@pytest.mark.parametrize("part", [thorough(x) if "speed" in x else x for x in gpu_check.PARTS])
+@pytest.mark.parametrize(
+    "part", [x if x == "linear-tests" else thorough(x) for x in gpu_check.PARTS]
+)
 def test_a_part_passes_its_rehearsal(tmp_path, monkeypatch, part):
     monkeypatch.setattr(gpu_check, "_MACHINE", "")
     status, report = _check(tmp_path, "--rehearse", part)

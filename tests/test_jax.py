@@ -405,6 +405,7 @@ def test_bad_input_is_refused_with_its_cause(change, message):
         ),
     ],
 )
+@pytest.mark.thorough
 def test_a_sharded_step_on_eight_devices(case):
     flags = "--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0"
     command = sys.executable, "-W", "error", "-m", "tests.test_jax_sharded", case
@@ -455,6 +456,7 @@ print(peak, planned.predicted_peak, planned.micro_batch_rows)
 
 
 @pytest.mark.skipif(not ON_A_CPU, reason="it measures the host")
+@pytest.mark.thorough
 def test_a_process_grows_by_less_than_the_limit():
     script = """
 import pathlib, jax, snugfit.jax

@@ -276,7 +276,7 @@ def test_many_columns_of_many_levels_keep_to_the_limit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["wide.csv", thorough("wide.parquet"), "long.parquet", thorough("long.arrow")]
+    "name", ["wide.csv", *map(thorough, ["wide.parquet", "long.parquet", "long.arrow"])]
 )
 def test_very_wide_tables_and_rows_that_turn_long(tmp_path, name):
     if name.startswith("wide"):

@@ -296,6 +296,7 @@ def test_the_command_takes_a_scheduler(client, tmp_path):
     assert spread["validation"] == pytest.approx(alone["validation"])
 
 
+@pytest.mark.thorough
 def test_a_worker_is_killed_and_none_passes_its_limit(tmp_path):
     call = f"killing(Path({str(tmp_path)!r}), 30_000)"
     script = f"from benchmarks.cluster import *; print(json.dumps({call}))"

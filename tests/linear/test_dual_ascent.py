@@ -201,6 +201,7 @@ def weak_l1(**settings):
     return snugfit.LogisticRegression(C=3, l1_ratio=1, fit_intercept=False, **settings)
 
 
+@pytest.mark.thorough
 def test_recentring_saves_a_weak_l1_fit_passes_and_its_gap_is_true(monkeypatch, wide_clicks):
     model = weak_l1(max_iter=1000, random_state=0).fit(*wide_clicks)
     peer = linear_model.LogisticRegression(
@@ -214,6 +215,7 @@ def test_recentring_saves_a_weak_l1_fit_passes_and_its_gap_is_true(monkeypatch, 
         weak_l1(max_iter=model.report_.passes + 10, random_state=0).fit(*wide_clicks)
 
 
+@pytest.mark.thorough
 def test_a_recentred_fit_goes_on_from_its_checkpoint_to_the_same_bits(wide_clicks, tmp_path):
     unbroken = weak_l1(max_iter=1000, random_state=0).fit(*wide_clicks)
     with pytest.warns(ConvergenceWarning):

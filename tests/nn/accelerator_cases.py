@@ -19,7 +19,6 @@ from torch.nn.utils import prune
 import snugfit.nn
 from snugfit.nn.tracing.operators import Call
 from snugfit.nn.training.batches import moved
-from tests.helpers import thorough
 from tests.nn import comparing as c
 from tests.nn import hostile
 from tests.nn.models import Tagger, own_loss, pairs, perceptron, squared_loss, tagging_loss, text
@@ -116,7 +115,7 @@ def test_weights_of_twice_the_capacity_train_save_resume_and_close(tmp_path, mak
     c.plain_step(*parts, own_loss, batches[0])
 
 
-@pytest.mark.parametrize("accumulation", [thorough(1), 2])
+@pytest.mark.parametrize("accumulation", [1, 2])
 def test_a_trainer_on_the_cpu_trains_and_evaluates_on_a_small_device(tmp_path, accumulation):
     rows = [{"input_ids": row, "labels": row} for k in range(6) for row in tokens(k)["input_ids"]]
 
@@ -229,7 +228,7 @@ def test_memory_that_no_trace_shows_makes_the_plan_smaller():
     assert_alike(parts, plain)
 
 
-@pytest.mark.parametrize(("start", "share"), [("cpu", 0), thorough("cpu", 0.1), (DEVICE, 0.9)])
+@pytest.mark.parametrize(("start", "share"), [("cpu", 0), ("cpu", 0.1), (DEVICE, 0.9)])
 def test_each_limit_that_a_refusal_names_works(start, share):
     def steps(limit):
         parts = with_optimizer(llama().to(start))
@@ -357,7 +356,6 @@ def test_a_backward_pass_that_fails_leaves_nothing_on_the_device():
     assert ("computed something else" in words, simulated_device.memory.live) == (True, before)
 
 
-@pytest.mark.thorough
 @simulated
 def test_random_models_get_the_plain_gradients_under_a_limit_below_their_peak():
     def planned(model, optimizer, batch, share):

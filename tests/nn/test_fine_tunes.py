@@ -71,6 +71,7 @@ print(limit)
 """
 
 
+@pytest.mark.thorough
 def test_a_state_larger_than_the_room_is_saved_and_loaded(tmp_path):
     ran = process.run(sys.executable, "-c", _RESUMING, tmp_path).checked()
     assert ran.peak <= int(ran.stdout.splitlines()[-1])

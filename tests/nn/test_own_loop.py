@@ -222,6 +222,7 @@ print(json.dumps([limit, sorted(set(written)), losses]))
 """
 
 
+@pytest.mark.thorough
 def test_calls_that_did_not_fit_side_by_side_are_planned_together_from_the_next_step():
     """Each saves 400MB, and it is cheaper to recompute that than to write it."""
     runs = [process.run(sys.executable, "-c", _TWO_CALLS, x * 10**6).checked() for x in (800, 4000)]

@@ -9,6 +9,7 @@ from snugfit.nn.parallel.group import select_device
 from tests.nn.models import pairs, perceptron, squared_loss
 
 
+@pytest.mark.thorough
 def test_ddp_fsdp_and_pipelines_give_one_processs_gradients():
     lines = divided.in_two_processes("tests.nn.in_a_group").splitlines()
     assert {line.split()[0] for line in lines} == {"ddp", "fsdp", "sharded", "pipeline"}

@@ -51,6 +51,7 @@ def test_a_fault_is_found_and_its_mended_twin_is_left_alone(monkeypatch, fault, 
         ("memory", "Out of memory: An allocation failed in step 4, in Sequential.", 1),
     ],
 )
+@pytest.mark.thorough
 def test_the_command_finds_faults_of_a_whole_process(tmp_path, fault, words, status):
     command, env = ["watch", "--report", tmp_path / "w.html", SCRIPT, fault], {"OMP_NUM_THREADS": 1}
     ran = process.snugfit(*command, env=env)
