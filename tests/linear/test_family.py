@@ -165,7 +165,7 @@ def test_a_warm_start_that_breaks_a_new_constraint(force, route):
 
 
 @pytest.mark.parametrize("name", ["LogisticRegression", "PoissonRegressor", "Ridge"])
-def test_without_a_penalty_the_gap_is_an_estimate(name):
+def test_without_a_penalty_the_gap_is_an_estimate(name, tmp_path):
     X, y = labelled("classes" if name == "LogisticRegression" else "counts")
     free = {"C": np.inf} if name == "LogisticRegression" else {"alpha": 0}
     ours = getattr(snugfit, name)(**free).fit(X, y)
@@ -176,6 +176,8 @@ def test_without_a_penalty_the_gap_is_an_estimate(name):
     )
     np.testing.assert_allclose(ours.coef_, theirs.fit(X, y).coef_, atol=1e-6)
     assert (ours.report_.gap_is_estimate, ours.report_.converged) == (True, True)
+    ours.save(tmp_path / "model")
+    assert snugfit.load(tmp_path / "model").report_ == ours.report_
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -33,8 +33,7 @@ ESTIMATORS = [
 
 
 def _expected_failures(estimator):
-    has_kinks = getattr(estimator, "loss", "") in ("hinge", "epsilon_insensitive")
-    if not (has_kinks or hasattr(estimator, "quantile")):
+    if getattr(estimator, "loss", "") not in ("hinge", "epsilon_insensitive"):
         return {}
     reason = "a loss with kinks is solved to its gap, and not to the last digit"
     return {

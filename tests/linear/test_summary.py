@@ -90,6 +90,28 @@ def test_a_copy_and_a_constant_are_bases_and_a_time_keeps_its_digits():
     np.testing.assert_array_equal(found[:, 4:].T, [[0, np.nan, np.nan]] * 2)
 
 
+@pytest.mark.parametrize("name", ["logistic", "poisson", "tweedie"])
+def test_a_group_without_events_is_no_base(name):
+    rng = np.random.default_rng(0)
+    X = (rng.random((3000, 1)) < 0.1) * 1.0
+    y = (rng.random(3000) < 0.1) * (1 - X[:, 0])
+    model, family = MODELS[name][0]().fit(X, y), MODELS[name][1]
+    summary, others = model.summary(X, y), y[X[:, 0] == 0]
+    assert summary.coef[1] == pytest.approx(model.coef_.item())
+    assert summary.std_error[1] > 100
+    if name != "tweedie":  # whose dispersion counts all the rows
+        expected = _peers(family, np.ones(others.size), others)
+        np.testing.assert_allclose(_numbers(summary)[:, :1], expected, 1e-3)
+
+
+def test_a_feature_that_is_nearly_a_sum_of_others_is_refused():
+    rng = np.random.default_rng(0)
+    years = rng.integers(2005, 2021, 3000) * 1.0
+    X, y = years[:, None] ** [1, 2, 3], rng.gamma(2, np.exp(0.002 * (years - 2012) ** 3))
+    with pytest.raises(snugfit.InputError, match='"x2" is so nearly a sum'):
+        snugfit.GammaRegressor(alpha=0, tol=1e-10).fit(X, y).summary(X, y)
+
+
 def test_what_has_no_valid_standard_errors_says_so():
     X, y = labelled("amounts")
     with pytest.warns(UserWarning, match="leave out the penalty"):

@@ -6,19 +6,21 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 
-from snugfit.data.names import printable
+from snugfit.data.names import printable, quoted
 from snugfit.data.opening import open_source
 from snugfit.errors import InputError
 from snugfit.linear.evaluation import check_labels
 from snugfit.linear.information import Information, information
 from snugfit.linear.model import LinearModel, encoded_labels
+from snugfit.linear.objective.bounds import SUM_ROUNDING
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 _COLLINEAR = 1e-10  # of a feature's square. The earlier features leave no more of a copy of theirs
-_MATRICES = 8  # held at once, beside the sums
+_SAME_SCORES = 1e-8  # of their squares: the most by which the bases may change them
+_LEAST_CURVATURE = 1e-100
+_MATRICES = 9  # held at once, beside the sums
 _MOST_FEATURES = 10_000  # as the work grows with their cube
 
 
@@ -74,17 +76,14 @@ def _check_model(model: LinearModel) -> None:
 
 
 def _summary(model: LinearModel, sums: Information) -> Summary:
-    (fishers, curvatures, squares), (rows, pearson) = sums.grams, sums.totals
+    (gram, fishers, curvatures, squares), (rows, pearson) = sums.grams, sums.totals
     if not rows:
         raise InputError("The weights are all zero. Give at least one row a weight above zero.")
     has_intercept, size = model.settings.fit_intercept, len(fishers)
-    kept = _independent(fishers, _order(model, sums.weights)[not has_intercept :])
+    kept = _independent(gram, _order(model, sums.weights)[not has_intercept :])
     among = np.ix_(kept, kept)
     inverse, bread = _inverse(fishers[among]), _inverse(curvatures[among])
-    # Weights of the kept features alone that give each row the same score.
-    fitted = np.append(model.intercept[0] + model.coef[0] @ sums.shifts, model.coef[0])
-    dropped = fitted * ~np.isin(np.arange(size), kept)
-    coef = fitted[kept] + inverse @ (fishers[kept] @ dropped)
+    coef = _rebased(model, sums, kept)
     # Each of its rows says what a kept weight adds to the weights in the user's units.
     units = np.eye(size)[kept]
     units[:, 0] -= units[:, 1:] @ sums.shifts
@@ -96,9 +95,26 @@ def _summary(model: LinearModel, sums: Information) -> Summary:
     plain, robust = (np.sqrt(np.abs((each @ units * units).sum(axis=0))) for each in covariances)
     is_estimated: Any = units.any(axis=0)
     plain[~is_estimated] = robust[~is_estimated] = np.nan
-    shown = np.flatnonzero(np.append(is_estimated[0], fishers.diagonal()[1:] + sums.shifts**2))
+    shown = np.flatnonzero(np.append(is_estimated[0], gram.diagonal()[1:] + sums.shifts**2))
     names = [model.feature_name(k - 1) if k else "intercept" for k in shown.tolist()]
     return Summary(np.array(names, object), (coef @ units)[shown], plain[shown], robust[shown])
+
+
+def _rebased(model: LinearModel, sums: Information, kept: Array) -> Array:
+    """Weights of the kept features alone that give each row the same score."""
+    gram, coef = sums.grams[0], model.coef[0]
+    fitted = np.append(model.intercept[0] + coef @ sums.shifts, coef)
+    change = fitted * ~np.isin(np.arange(fitted.size), kept)
+    sizes = change**2 * gram.diagonal()
+    change[kept] = -_inverse(gram[np.ix_(kept, kept)]) @ (gram[kept] @ change)
+    allowed = _SAME_SCORES * coef @ gram[1:, 1:] @ coef + SUM_ROUNDING * sizes.sum()
+    if change @ gram @ change > allowed:
+        raise InputError(
+            f"{quoted(model.feature_name(int(sizes.argmax()) - 1))} is so nearly a sum of other "
+            "features that rounding hides their standard errors. Leave it out or, if it is a "
+            "power of a column, centre that first."
+        )
+    return (fitted - change)[kept]
 
 
 def _order(model: LinearModel, weights: Array) -> Array:
@@ -122,5 +138,8 @@ def _independent(gram: Array, order: Array) -> Array:
 
 
 def _inverse(gram: Array) -> Array:
-    scales = np.outer(roots := np.sqrt(gram.diagonal()), roots)
-    return scipy.linalg.inv(gram / scales) / scales
+    """Very large in a direction that has no curvature, as a level without events has none."""
+    roots = np.sqrt(np.maximum(gram.diagonal(), _LEAST_CURVATURE))
+    values, vectors = np.linalg.eigh(gram / np.outer(roots, roots))
+    vectors /= np.outer(roots, np.sqrt(np.maximum(values, np.finfo(float).eps)))
+    return vectors @ vectors.T

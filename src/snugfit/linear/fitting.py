@@ -157,7 +157,7 @@ class Fitter(NamedTuple):
             features=source.features,
             objective=objective,
             gap=gap,
-            converged=gap <= settings.tol,
+            converged=bool(gap <= settings.tol),
             passes=len(gap_by_pass),
             bytes_moved={
                 **source.bytes_moved,

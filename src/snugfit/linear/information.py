@@ -21,13 +21,13 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 _ROW_BYTES, _WINDOW_COPIES = 200, 12  # in float64 or with values, weighted, and transposed
-_MATRICES_TO_SUM = 7  # the three sums, and one product as sparse, sorted and dense
+_MATRICES_TO_SUM = 8  # the four sums, and one product as sparse, sorted and dense
 
 
 class Information(NamedTuple):
     """Of a constant, which comes first, and the features less their `shifts`."""
 
-    grams: Array  # weighted by Fisher's curvature, by the loss's own, and by its squared slope
+    grams: Array  # plain, and times Fisher's curvature, the loss's own, and its squared slope
     weights: Array  # of the rows, times each feature before its shift
     totals: Array  # the rows that have weight, and Pearson's χ²
     shifts: Array
@@ -37,7 +37,7 @@ def information(model: LinearModel, source: Source, encode: LabelEncoder, job: J
     features, executor = model.coef.shape[1], executor_for(source, encode, job)
     matrix = 8 * (features + 1) ** 2
     thread = _MATRICES_TO_SUM * matrix + _WINDOW_COPIES * LEAST_WINDOW_BYTES
-    needs = Footprint(row=_ROW_BYTES, shard=3 * matrix, thread=thread, message=3 * matrix)
+    needs = Footprint(row=_ROW_BYTES, shard=4 * matrix, thread=thread, message=4 * matrix)
     needs = needs._replace(load_kernels=load_column_kernels)
     with executor.open(lambda _: needs, 0, f"standard errors of {features:,} features") as (_, run):
         is_centred = source.layout.dense and model.settings.fit_intercept
@@ -63,7 +63,7 @@ class _Summing(Pass[Information]):
 
     def _sum(self, source: Source, windows: Iterator[Window]) -> Information:
         size, loss = self.coef.size, self.loss
-        found = Information(np.zeros((3, size, size)), np.zeros(size), np.zeros(2), self.shifts)
+        found = Information(np.zeros((4, size, size)), np.zeros(size), np.zeros(2), self.shifts)
         for window in windows:
             used = np.flatnonzero(window.weights)
             X, weights = self._design(window, source)[used], window.weights[used]
@@ -73,7 +73,7 @@ class _Summing(Pass[Information]):
             if loss.has_deviance:
                 fishers = loss.slopes(loss.predictions(scores), scores, 0).curvature
             own = slopes.curvature if loss.is_convex else fishers
-            by_row = fishers, own, weights * slopes.duals**2
+            by_row = 1, fishers, own, weights * slopes.duals**2
             for gram, each in zip(found.grams, by_row, strict=True):
                 scaled = scipy.sparse.diags_array(np.sqrt(weights * each)) @ X
                 product = scaled.T @ scaled

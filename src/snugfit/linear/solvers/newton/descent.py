@@ -177,7 +177,7 @@ class Descent:
         if not self._problem.has_certificate:
             task, primal = self._task, here.certified.bounds.primal
             floor = _FLAT * self._problem.C * task.view.total_weight * task.null_model.loss
-            decrement += here.certified.smoothing_gap
+            decrement += float(here.certified.smoothing_gap)
             share = min(1.0, decrement / max(primal, floor)) if primal else 0.0
             self._offer(here, Bounds(primal, primal * (1 - share), SUM_ROUNDING))
 
