@@ -6,6 +6,7 @@ process. The fits go on by emulation. Prints a line for each kernel.
 
 import itertools
 import math
+import re
 import sys
 import warnings
 from functools import partial
@@ -47,7 +48,8 @@ def compile_and_emulate(architectures, kernel, grid, *arguments, **options):
             assert compiled.metadata.shared <= SHARED_KB[architecture] * 1024, kernel
             assert compiled.asm["cubin"]
             ptx = compiled.asm["ptx"]
-            print(kernel.__name__, architecture, "tensor-cores" * ("mma" in ptx), flush=True)
+            has_mma = bool(re.search(r"\b(w|wg)?mma\.", ptx))
+            print(kernel.__name__, architecture, "tensor-cores" * has_mma, flush=True)
     emulation.run(kernel, grid, *arguments)
 
 

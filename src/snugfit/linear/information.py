@@ -21,7 +21,7 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 _ROW_BYTES, _WINDOW_COPIES = 200, 12  # in float64 or with values, weighted, and transposed
-_MATRICES_TO_SUM = 8  # the four sums, and one product as sparse, sorted and dense
+_MATRICES_TO_SUM = 9  # the four sums and a sparse product, or later what is solved from them
 
 
 class Information(NamedTuple):
