@@ -102,8 +102,7 @@ def _summary(model: LinearModel, sums: Information) -> Summary:
 
 def _rebased(model: LinearModel, sums: Information, kept: Array) -> Array:
     """Weights of the kept features alone that give each row the same score."""
-    gram, coef = sums.grams[0], model.coef[0]
-    fitted = np.append(model.intercept[0] + coef @ sums.shifts, coef)
+    gram, fitted, coef = sums.grams[0], sums.coef, model.coef[0]
     change = fitted * ~np.isin(np.arange(fitted.size), kept)
     sizes = change**2 * gram.diagonal()
     change[kept] = -_inverse(gram[np.ix_(kept, kept)]) @ (gram[kept] @ change)

@@ -28,9 +28,10 @@ class Information(NamedTuple):
     """Of a constant, which comes first, and the features less their `shifts`."""
 
     grams: Array  # plain, and times Fisher's curvature, the loss's own, and its squared slope
-    weights: Array  # of the rows, times each feature before its shift
+    weights: Array  # of the rows, times each feature
     totals: Array  # the rows that have weight, and Pearson's χ²
     shifts: Array
+    coef: Array  # the model's weights of that constant and those features
 
 
 def information(model: LinearModel, source: Source, encode: LabelEncoder, job: Job) -> Information:
@@ -63,7 +64,8 @@ class _Summing(Pass[Information]):
 
     def _sum(self, source: Source, windows: Iterator[Window]) -> Information:
         size, loss = self.coef.size, self.loss
-        found = Information(np.zeros((4, size, size)), np.zeros(size), np.zeros(2), self.shifts)
+        zeros = np.zeros((4, size, size)), np.zeros(size), np.zeros(2)
+        found = Information(*zeros, self.shifts, self.coef)
         for window in windows:
             used = np.flatnonzero(window.weights)
             X, weights = self._design(window, source)[used], window.weights[used]

@@ -1,5 +1,6 @@
 """Signs that new data is written otherwise than the model's data was."""
 
+import functools
 import threading
 from datetime import datetime, timedelta, timezone
 
@@ -30,6 +31,7 @@ class Mismatches:
             if field.kind == "categorical" and codes:
                 self._codes.append((field.name, codes))
         self._coded = np.array([places[name] for name, _ in self._codes], int)
+        self._lost_code = functools.cache(functools.partial(_lost_code, self._codes))
         self._zoned = [
             (x, places[x.name])
             for x in encoding.fields
@@ -44,8 +46,8 @@ class Mismatches:
         """`features` are those of the batch's keys."""
         has_numbers = np.array([is_number_type(cells.type) for cells in batch.groups])
         for place in np.flatnonzero(has_numbers[batch.slots[self._coded, 0]]).tolist():
-            (name, codes), cells = self._codes[place], batch.column(self._coded[place])
-            code = next((each for each in codes if not _holds(cells.type, each)), None)
+            name, cells = self._codes[place][0], batch.column(self._coded[place])
+            code = self._lost_code(place, cells.type)
             if code and cells.is_null(nan_is_null=True).false_count:
                 raise InputError(
                     f"{batch.place(0)}: column {quoted(name)} is of the type {cells.type}, which "
@@ -90,6 +92,11 @@ class Mismatches:
         if empty := [field.name for field, was, has in was_filled if was and not has]:
             found.append(f"No row has a value in {listed(empty)}, which most rows had in training.")
         return found
+
+
+def _lost_code(codes: list[tuple[str, list[str]]], place: int, kind: pa.DataType) -> str | None:
+    """The first of a column's codes that this type cannot hold."""
+    return next((code for code in codes[place][1] if not _holds(kind, code)), None)
 
 
 def _holds(kind: pa.DataType, code: str) -> bool:
