@@ -55,6 +55,15 @@ def test_an_old_regression_keeps_its_settings_and_goes_on_from_its_checkpoint(na
         model.set_params(**parameter).fit(data)
 
 
+def test_an_old_model_and_store_keep_their_exposure_and_their_split_by_time():
+    folder = VERSIONS[5]
+    model, data = snugfit.load(folder / "searched.model"), snugfit.Dataset(folder / "timed.store")
+    assert model.auto_features
+    for rows in (data, snugfit.Dataset(folder / "timed.csv")):
+        np.testing.assert_allclose(model.predict(rows), np.loadtxt(folder / "searched.txt"), 1e-12)
+    np.testing.assert_array_equal(model.predict(data.split(0.25)[1]), model.predict(data)[-30:])
+
+
 def test_an_old_checkpoint_of_a_table_goes_on_from_its_weights(tmp_path):
     """Its digest is of blocks that the table no longer gives. 903b45e found this optimum."""
     shutil.copy(VERSIONS[0] / "table.checkpoint", tmp_path / "fit.checkpoint")

@@ -66,7 +66,7 @@ def _answer(name, X, y, on, hessian, exact=True):
     settings = case.estimator(**case.parameters)._settings()
     training = Training(X, y, np.arange(y.size) % 3, device=DeviceRequest(on))
     with start_job() as job, open_fitter(training, settings, job) as fitter:
-        ((view, scores),), features = fitter.targets.outputs([None])[0], X.shape[1]
+        ((view, scores, _),), features = fitter.targets.outputs([None])[0], X.shape[1]
         problem, _ = settings.problem(view.total_weight, len(scores))
         columns = Columns(rng.normal(size=features), *rng.uniform(1, 9, (2, features)))
         variables = rng.normal(0, 0.2, (len(scores), features + 1))

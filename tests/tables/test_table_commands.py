@@ -66,8 +66,14 @@ def test_the_page_is_self_contained_and_text_stays_text(tmp_path, trained):
     page = _Page((tmp_path / "r.html").read_text())
     assert not {"script", "b", "link", "img"} & set(page.tags)
     assert not {"src", "href"} & page.attributes
-    assert page.tags.count("svg") == 4
-    for words in ("<script>==1+1", "@<b>yes", "solving", f"AUC {result['validation']['auc']:.4f}"):
+    assert page.tags.count("svg") == 6
+    for words in (
+        "<script>",
+        "=1+1",
+        "@<b>yes",
+        "solving",
+        f"AUC {result['validation']['auc']:.4f}",
+    ):
         assert words in page.text
     assert result["rows"] + result["validation"]["rows"] == 400
 

@@ -19,7 +19,7 @@ from snugfit.cli.options import (
     with_options,
 )
 from snugfit.cli.running import running
-from snugfit.data.dataset import Dataset, files_of
+from snugfit.data.dataset import Dataset, files_of, for_search
 from snugfit.errors import InputError
 from snugfit.memory import meter
 from snugfit.memory.limits import format_size
@@ -80,6 +80,9 @@ def evaluate(
 def convert(
     data: Data,
     out: Annotated[Path, Option(metavar="STORE", help="Where to write the store.")],
+    auto_features: Annotated[
+        bool, Option("--auto-features", help="Keep all that `train --auto-features` chooses from.")
+    ] = False,
     memory_limit: MemoryLimit = "auto",
     threads: Threads = None,
     **options: Any,
@@ -91,7 +94,7 @@ def convert(
     with running(dataset, memory_limit, threads) as job:
         from snugfit.data.converting import write_store
 
-        write_store(dataset, None, out, job)
+        write_store(for_search(dataset) if auto_features else dataset, None, out, job)
     print(f"Wrote {out} ({format_size(out.stat().st_size)}).", file=sys.stderr)
 
 

@@ -26,7 +26,6 @@ class Model(StrEnum):
 
 
 _L1_RATIOS = {Model.lasso: 1.0, Model.elasticnet: 0.5, Model.quantile: 1.0}
-_STRENGTHS_WITH_L1, _STRENGTHS_WITHOUT = 20, 6
 _ONLY_FOR = {
     "C": "logistic svm svr",
     "alpha": "ridge lasso elasticnet poisson gamma tweedie quantile",
@@ -58,6 +57,12 @@ MODEL: Group = {
     "quantile": _of_model(float | None, metavar="X", help="What quantile predicts: 0.5."),
     "class_weight": _of_model(str | None, metavar="balanced|A=X,...", help="Weights of classes."),
     "no_intercept": _of_model(bool, "--no-intercept", default=False, help="Fit no intercept."),
+    "auto_features": _of_model(
+        bool,
+        "--auto-features",
+        default=False,
+        help="Choose curves, pairs, text features and the penalty on held-out rows.",
+    ),
     "cv": _of_model(int | None, metavar="FOLDS", min=2, help="Choose C or alpha on these folds."),
     "strengths": _of_model(str | None, metavar="X,Y,...", help="The values that --cv tries."),
 }
@@ -75,6 +80,8 @@ def check_model_options(given: dict[str, Any]) -> None:
         raise InputError("--model svm has one penalty or the other. Pass --l1-ratio 0 or 1.")
     if given["cv"] and (given["C"], given["alpha"]) != (None, None):
         raise InputError("--cv chooses the strength. List the values to try with --strengths.")
+    if given["auto_features"] and any(given[name] is not None for name in ("C", "alpha", "cv")):
+        raise InputError("--auto-features chooses the strength. Drop -C, --alpha and --cv.")
     if given["strengths"] and not given["cv"]:
         raise InputError("--strengths lists what --cv tries. Add --cv 5, or drop it.")
 
@@ -102,15 +109,13 @@ def settings_of(given: dict[str, Any], tol: float, max_passes: int) -> "Settings
     return dataclasses.replace(usual, **{k: v for k, v in chosen.items() if v is not None})
 
 
-def search_of(given: dict[str, Any], l1_ratio: float) -> "Search":
+def search_of(given: dict[str, Any], settings: "Settings") -> "Search":
     from snugfit.linear.cross_validation import Search
 
-    strengths: Any = _STRENGTHS_WITH_L1 if l1_ratio else _STRENGTHS_WITHOUT
-    if given["strengths"]:
-        strengths = [
-            _number(each, "--strengths 0.01,0.1,1") for each in given["strengths"].split(",")
-        ]
-    return Search(strengths, [l1_ratio], given["cv"])
+    if not given["strengths"]:
+        return Search.of_strength(settings, given["cv"])
+    strengths = [_number(each, "--strengths 0.01,0.1,1") for each in given["strengths"].split(",")]
+    return Search(strengths, [settings.l1_ratio], given["cv"])
 
 
 def _class_weight(text: str | None) -> Any:

@@ -84,6 +84,10 @@ LABELS: Group = {
     ),
 }
 ENCODING: Group = {
+    "offset": _column(str | None, None, metavar="COLUMN", help="A known term of the score."),
+    "exposure": _column(str | None, None, metavar="COLUMN", help="A known factor of the mean."),
+    "time": _column(str | None, None, metavar="COLUMN", help="Hold out the latest rows."),
+    "group": _column(str | None, None, metavar="COLUMN", help="Hold out whole groups."),
     "categorical": _columns("Read as categories."),
     "numeric": _columns("Read as numbers."),
     "text": _columns("Read as free text."),
@@ -91,6 +95,11 @@ ENCODING: Group = {
     "bin": _columns("Skewed counts: one-hot by order of magnitude."),
     "ignore": _columns("Leave out."),
     "cross": _column(list[str] | None, None, metavar="A:B", help="Add their combinations."),
+    "curve": _columns("Numbers or dates that get a curve."),
+    "pair": _column(list[str] | None, None, metavar="A:B", help="Add a surface for the two."),
+    "ngrams": _column(int, 1, metavar="N", help="Runs of up to N words of a text."),
+    "char_ngrams": _column(int | None, None, metavar="N", help="Also runs of N characters."),
+    "tfidf": _column(bool, False, "--tfidf", help="Weigh a text's features by TF-IDF."),
     "keep_case": _column(bool, False, "--keep-case", help="Tell categories apart by letter case."),
     "float16": _column(bool, False, "--float16", help="Store values rounded to half precision."),
 }

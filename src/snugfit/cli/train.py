@@ -38,6 +38,9 @@ def train(
         Option(metavar="DATA|SHARE", help="Evaluate on a file, or hold out a share: 0.1."),
     ] = None,
     report: Annotated[Path | None, Option(metavar="HTML", help="Write a page on the fit.")] = None,
+    summary: Annotated[
+        bool, Option("--summary", help="Print the coefficients, with standard errors.")
+    ] = False,
     checkpoint: Annotated[
         Path | None, Option(metavar="DIR", help="Save each pass here, and go on from there.")
     ] = None,
@@ -71,9 +74,8 @@ def train(
         from snugfit.linear.evaluation import evaluate
         from snugfit.linear.model_file import save_model
         from snugfit.linear.solvers.placement import DeviceRequest
-        from snugfit.metrics.curves import Curves
-        from snugfit.report.html import Quality, write_page
-        from snugfit.report.summaries import aligned, fit_lines, metrics_lines, search_text, subject
+        from snugfit.report import summaries
+        from snugfit.report.features import terms_of
 
         if held_out and held_out.source != training.source:
             check_validation(training, held_out, job)
@@ -84,34 +86,50 @@ def train(
             checkpoint=checkpoint,
             device=DeviceRequest(device, device_memory_limit),
         )
-        if chosen["cv"]:
-            fitted = cross_validate(rows, settings, search_of(chosen, settings.l1_ratio), job)
+        if chosen["auto_features"]:
+            from snugfit.linear.search.choosing import fit_with_search
+
+            fitted = fit_with_search(rows, settings, job)
+        elif chosen["cv"]:
+            fitted = cross_validate(rows, settings, search_of(chosen, settings), job)
         else:
             fitted = fitting.fit(rows, settings, job)
         save_model(fitted, out)
         result = dataclasses.asdict(fitted.report) | {
             "settings": dataclasses.asdict(fitted.settings)
         }
-        lines = {"model": fitted.settings.describe(), "predicts": subject(fitted.classes)}
-        lines |= fit_lines(fitted.report)
-        if held_out or report:
-            curves = Curves()
-            try:
-                metrics = evaluate(fitted, held_out or training, None, job, curves)
-            except InputError as error:
-                raise InputError(f"{error} (The model is saved in {out}.)") from None
-            if held_out:
-                result["validation"] = metrics
-                lines |= metrics_lines(metrics, "held-out ")
+        lines = {"model": fitted.settings.describe(), "predicts": summaries.subject(fitted.classes)}
+        lines |= summaries.term_lines(terms_of(fitted)) | summaries.fit_lines(fitted.report)
+        result |= terms_of(fitted)
+        try:
             if report:
-                write_page(
-                    fitted, Quality("held-out" if held_out else "training", metrics, curves), report
-                )
-    for warning in (*fitted.shortfalls("--max-passes"), *fitted.penalty_warnings("--strengths")):
+                from snugfit.report.html import quality_of, write_page
+
+                rows_are = "held-out" if held_out else "training"
+                quality = quality_of(fitted, held_out or training, None, rows_are, job)
+                write_page(fitted, quality, report)
+            if held_out:
+                metrics = quality.metrics if report else evaluate(fitted, held_out, None, job)
+                result["validation"] = metrics
+                lines |= summaries.metrics_lines(metrics, "held-out ")
+            if summary:
+                from snugfit.linear.coefficients import summarise
+
+                coefficients = summarise(fitted, training, None, None, job)
+                result["summary"] = coefficients.to_json()
+        except InputError as error:
+            raise InputError(f"{error} (The model is saved in {out}.)") from None
+    warnings = [*fitted.shortfalls("--max-passes"), *fitted.penalty_warnings("--strengths")]
+    for warning in warnings + fitted.summary_warnings("--alpha 0 or -C inf") * summary:
         print(f"warning: {warning}", file=sys.stderr)
-    if fitted.report.cross_validation and not as_json:
-        print(search_text(fitted.report.cross_validation, fitted.settings), end="\n\n")
-    print(json.dumps(result) if as_json else aligned(list(lines.items())))
+    if fitted.encoding and not (fitted.expansion or chosen["auto_features"]):
+        lines["hint"] = "--auto-features tries curves, pairs and n-grams, and chooses the penalty"
+    texts = [summaries.aligned(list(lines.items())), *([repr(coefficients)] if summary else [])]
+    if fitted.report.cross_validation:
+        texts.insert(0, summaries.search_text(fitted.report.cross_validation, fitted.settings))
+    if fitted.report.feature_search:
+        texts.insert(0, summaries.steps_text(fitted.report.feature_search))
+    print(json.dumps(result) if as_json else "\n\n".join(texts))
 
 
 def _split(data: Dataset, validation: str | None) -> tuple[Dataset, Dataset | None]:
@@ -122,6 +140,6 @@ def _split(data: Dataset, validation: str | None) -> tuple[Dataset, Dataset | No
     except ValueError:
         other = Dataset(validation, zero_based=data.zero_based, client=data.client)
         return data, other if is_store(files_of(other)) else dataclasses.replace(
-            data, source=validation
+            data, source=validation, time=None, group=None
         )
     return data.split(share)

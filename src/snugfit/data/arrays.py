@@ -42,7 +42,7 @@ def open_arrays(X: Any, y: Any, weights: Any, job: Job) -> Source:
         source = _SparseSource(_as_csr(X, job))
     else:
         source = (
-            _TensorSource(as_tensor(X, job)) if is_on_a_gpu(X) else _DenseSource(_as_array(X, job))
+            _TensorSource(as_tensor(X, job)) if is_on_a_gpu(X) else _DenseSource(as_array(X, job))
         )
     if source.rows == 0 or source.features == 0:
         shape = (source.rows, source.features)
@@ -142,8 +142,8 @@ class ArraySource(Source):
             return super().locate(blocks)
         rows = self.first_rows[blocks]
         entries = rows * self.features if whole[0] is None else whole[0][rows]
-        starts = np.array([rows, entries, entries, rows, rows], np.int64)
-        return iter([Runs((*whole, self._y, self._weights), starts)])
+        starts = np.array([rows, entries, entries, rows, rows, rows], np.int64)
+        return iter([Runs((*whole, self._y, self._weights, None), starts)])
 
     def _whole(self) -> tuple[Array | None, ...] | None:
         """The offsets, indices and values of all the rows, if they can be used as they are."""
@@ -289,7 +289,7 @@ class _SparseSource(ArraySource):
         return Rows(block.indptr, block.indices, None if rows.values is None else block.data)
 
 
-def _as_array(X: Any, job: Job) -> Array:
+def as_array(X: Any, job: Job) -> Array:
     if not isinstance(X, np.ndarray) or X.dtype == object:
         try:
             cells = (

@@ -5,7 +5,15 @@ from typing import Any
 import numpy as np
 
 from snugfit.data import cache
-from snugfit.data.dataset import Dataset, as_list, files_of, forget_urls, share_of, stated_options
+from snugfit.data.dataset import (
+    Dataset,
+    as_list,
+    files_of,
+    for_search,
+    forget_urls,
+    share_of,
+    stated_options,
+)
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.formats import (
     Format,
@@ -36,8 +44,13 @@ def convert(
     out: PathLike,
     memory_limit: LimitSetting = "auto",
     n_jobs: int | None = None,
+    auto_features: bool = False,
 ) -> Dataset:
-    """Write a `Dataset`, or the arrays `X` and `y`, to the store `out`, and return that."""
+    """Write a `Dataset`, or the arrays `X` and `y`, to the store `out`, and return that.
+
+    With `auto_features`, a table's store keeps all that a fit with that option chooses from.
+    """
+    X = for_search(X) if auto_features and isinstance(X, Dataset) else X
     with start_job(memory_limit, n_jobs, reader_bytes=reader_bytes(X)) as job:
         try:
             write_store(X, y, out, job)

@@ -19,6 +19,7 @@ from snugfit.errors import InputError
 Column = str | int
 Columns = Column | Iterable[Column] | None
 
+_MOST_WORDS, _MOST_CHARACTERS = 4, 8  # in an n-gram
 _LISTS = (
     "categorical",
     "numeric",
@@ -27,6 +28,8 @@ _LISTS = (
     "bin",
     "ignore",
     "cross",
+    "curve",
+    "pair",
     "missing",
     "not_missing",
 )
@@ -53,6 +56,12 @@ class Dataset:
         The labels of a table. A column is a name or a position from 0.
     weight : column
         Each row's weight, in a fit and in an evaluation.
+    offset, exposure : column
+        For a regression, a known term of each row's score. An exposure, such as the years that a
+        policy ran, multiplies the mean: its logarithm is the offset.
+    time, group : column
+        Splits and folds then hold out the latest rows, or whole groups. It stays a feature too,
+        unless it is ignored.
     categorical, numeric, text, date : columns
         Read these so, whatever they look like.
     bin : columns
@@ -60,6 +69,16 @@ class Dataset:
     ignore : columns
     cross : "a:b" or list of them
         Add a category for each combination of two or more columns.
+    curve : columns
+        Give each of these numbers or dates a piecewise-linear curve, in place of a straight line.
+    pair : "a:b" or list of them
+        Add a surface for two columns together. Each may be a number, a date or a category.
+    ngrams : int, default=1
+        Text has a feature for each run of up to so many words.
+    char_ngrams : int, default=None
+        Text also has a feature for each run of so many characters.
+    tfidf : bool, default=False
+        Weigh text's features by TF-IDF. Otherwise each is present or absent.
     missing : text or list of texts
         Further spellings of a missing value.
     not_missing : text or list of texts
@@ -87,6 +106,10 @@ class Dataset:
     _: KW_ONLY
     target: Column | None = None
     weight: Column | None = None
+    offset: Column | None = None
+    exposure: Column | None = None
+    time: Column | None = None
+    group: Column | None = None
     categorical: Columns = None
     numeric: Columns = None
     text: Columns = None
@@ -94,6 +117,11 @@ class Dataset:
     bin: Columns = None
     ignore: Columns = None
     cross: str | Iterable[str] | None = None
+    curve: Columns = None
+    pair: str | Iterable[str] | None = None
+    ngrams: int = 1
+    char_ngrams: int | None = None
+    tfidf: bool = False
     missing: str | Iterable[str] | None = None
     not_missing: str | Iterable[str] | None = None
     keep_case: bool = False
@@ -108,6 +136,7 @@ class Dataset:
     float16: bool = False
     client: Any = None
     _share: Share | None = field(default=None, init=False)
+    _for_search: bool = field(default=False, init=False)
     # What has been read of a source that cannot simply be read again. A split's sides share it.
     _found: dict[Any, Any] = field(default_factory=dict, init=False)
 
@@ -131,6 +160,13 @@ class Dataset:
         for name in ("header", "day_first", "quotes", "zero_based"):
             if getattr(self, name) not in (None, True, False):
                 raise InputError(f"{name} is {getattr(self, name)!r}, not True, False or None.")
+        for name, least, most in (("ngrams", 1, _MOST_WORDS), ("char_ngrams", 2, _MOST_CHARACTERS)):
+            given = getattr(self, name)
+            if given not in range(least, most + 1) and (name, given) != ("char_ngrams", None):
+                raise InputError(f"{name} is {given!r}. Give a whole number, {least} to {most}.")
+        for first, second in (("offset", "exposure"), ("time", "group")):
+            if None not in (getattr(self, first), getattr(self, second)):
+                raise InputError(f"Both {first} and {second} are given. Choose one.")
         try:
             self.encoding = codecs.lookup(self.encoding).name.removesuffix("-sig")
             "".encode(self.encoding)
@@ -140,7 +176,10 @@ class Dataset:
             ) from None
 
     def split(self, held_out: float) -> tuple["Dataset", "Dataset"]:
-        """The rows to train on, and a share of them held out. The same rows every time."""
+        """The rows to train on, and a share of them held out. The same rows every time.
+
+        They are drawn at random, unless the `Dataset` has a `time` or a `group`.
+        """
         if not 0 < held_out < 1:
             raise InputError(f"The share to hold out is {held_out}, and must lie between 0 and 1.")
         if self._share:
@@ -240,6 +279,16 @@ def kept_stores(data: Dataset) -> dict[str, Any] | None:
     """Where a stream's stores stay, if a second reading could not give the same rows."""
     is_split_stream = data._share and not (isinstance(data.source, list) or is_frame(data.source))
     return data._found.setdefault("stores", {}) if is_split_stream or is_read_once(data) else None
+
+
+def for_search(data: Dataset) -> Dataset:
+    """The same data, to be stored with all that `auto_features` chooses from."""
+    (data := copy.copy(data))._for_search = True
+    return data
+
+
+def is_for_search(data: Dataset) -> bool:
+    return data._for_search
 
 
 def share_of(data: Dataset) -> Share | None:

@@ -11,7 +11,7 @@ from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
-Counts = Callable[[Array], Array]  # from row numbers to how often each row is taken
+Counts = Callable[[Array], Array]  # from rows' split keys to how often each row is taken
 
 LABELS_AT_ONCE = 2**15
 _ROW_BYTES = 64
@@ -57,16 +57,24 @@ class LabelSums(NamedTuple):
 
     def _weighted(self, source: Source, job: Job) -> Iterator[tuple[Array, Array, Array]]:
         """Row numbers, labels, and a row of weights for each fold."""
-        row_bytes = _ROW_BYTES + 16 * (len(self.folds) + self.scores)
-        blocks = max(1, LABELS_AT_ONCE // int(source.block_rows.max()))
-        shape = WindowShape(blocks, blocks * int(source.block_rows.max()), 0, 0)
-        with job.budget.reserve(row_bytes * shape.rows + source.read_bytes, "the labels"):
-            window = LabelWindow(source, shape, self.encode)
-            for some in in_order(source.block_rows.size, blocks):
-                window.fill(some)
-                numbers = window.row_numbers()
-                weights = [window.weights * (fold(numbers) if fold else 1) for fold in self.folds]
-                yield numbers, window.targets, np.array(weights)
+        for window in label_windows(source, self.encode, job, 16 * (len(self.folds) + self.scores)):
+            keys = window.split_keys()
+            weights = [window.weights * (fold(keys) if fold else 1) for fold in self.folds]
+            yield window.row_numbers(), window.targets, np.array(weights)
+
+
+def label_windows(
+    source: Source, encode: LabelEncoder | None, job: Job, row_bytes: int = 0
+) -> Iterator[LabelWindow]:
+    """Of all the rows, in order. The caller needs `row_bytes` for each row of one."""
+    blocks = max(1, LABELS_AT_ONCE // int(source.block_rows.max()))
+    shape = WindowShape(blocks, blocks * int(source.block_rows.max()), 0, 0)
+    size = (_ROW_BYTES + row_bytes) * shape.rows + source.read_bytes
+    with job.budget.reserve(size, "the labels"):
+        window = LabelWindow(source, shape, encode)
+        for some in in_order(source.block_rows.size, blocks):
+            window.fill(some)
+            yield window
 
 
 def of_rows(columns: Array | None, labels: Array, row_numbers: Array) -> Array:

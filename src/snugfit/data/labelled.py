@@ -56,7 +56,7 @@ class LabelledStore(ArraySource):
         for arrays, starts in self._store.locate(blocks):
             own, blocks = np.split(blocks, [starts.shape[1]])
             starts[3:] = self.first_rows[own]
-            yield Runs((*arrays[:3], self._y, self._weights), starts)
+            yield Runs((*arrays[:3], self._y, self._weights, None), starts)
 
     def prefetch(self, blocks: Array) -> None:
         self._store.prefetch(blocks)

@@ -13,8 +13,10 @@ from snugfit.data.dataset import (
     Dataset,
     client_of,
     files_of,
+    for_search,
     forget_urls,
     is_dask,
+    is_for_search,
     is_frame,
     is_stream,
     kept_stores,
@@ -22,11 +24,14 @@ from snugfit.data.dataset import (
     stated_options,
 )
 from snugfit.data.encoding.schema import Encoding
+from snugfit.data.expansion.terms import Expansion
 from snugfit.data.formats import is_store, is_table
 from snugfit.data.inputs import describe
 from snugfit.data.source import Source
+from snugfit.data.splits import settle_share
 from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
+from snugfit.data.unnamed import as_table, is_dense_array, is_of_an_array
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
@@ -42,6 +47,7 @@ class Trained(NamedTuple):
     encoding: Encoding | None
     first_index: int | None
     features: int
+    expansion: Expansion | None = None
     name: str = "the model"
 
 
@@ -54,7 +60,11 @@ def open_source(
     labelled: bool = True,
     weights: Any = None,
     trained: Trained | None = None,
+    searched: bool = False,
 ) -> Iterator[Source]:
+    """Data that is `searched` for features is read as a table, if it can be."""
+    if searched and isinstance(X, Dataset):
+        X = for_search(X)
     if trained and trained.encoding and (is_frame(X) or is_stream(X)) and y is None:
         X = Dataset(X)
     with job.timeline.phase("reading"), ExitStack() as stack:
@@ -63,16 +73,19 @@ def open_source(
             if y is not None or weights is not None:
                 raise InputError("A Dataset holds its own labels and weights. Pass it alone.")
             source: Source = _open_dataset(X, labelled, trained, job)
-        elif y is not None and _needs_encoding(X, trained):
-            source = _open_frame(X, y, weights, trained, job)
+        elif is_dense_array(X) and (searched or _is_for_arrays_as_tables(trained)):
+            source = _open_as_table(X, y, weights, labelled, trained, job)
+        elif y is not None and _needs_encoding(X, trained, searched):
+            data = for_search(Dataset(X)) if searched else Dataset(X)
+            source = _open_frame(data, len(X), y, weights, trained, job)
         else:
             source = _open_arrays(X, y, weights, labelled, trained, job)
     with closing(source):
-        if trained and source.first_index is None and source.features != trained.features:
-            raise InputError(
-                f"{source.name} has {source.features} features, but {trained.name} is expecting "
-                f"{trained.features} features as input."
-            )
+        settle_share(source, job)
+        if trained and trained.expansion:
+            source.expand(trained.expansion)
+        if trained and source.first_index is None:
+            _require_width(source, trained.features, trained)
         if not labelled:
             note_unpredicted(source.skipped, job)
         yield source
@@ -86,20 +99,48 @@ def note_unpredicted(counts: Mapping[str, int], job: Job) -> None:
         )
 
 
-def _needs_encoding(X: Any, trained: Trained | None) -> bool:
+def _is_for_arrays_as_tables(trained: Trained | None) -> bool:
+    return bool(trained and trained.encoding and is_of_an_array(trained.encoding))
+
+
+def _open_as_table(
+    X: Any, y: Any, weights: Any, labelled: bool, trained: Trained | None, job: Job
+) -> Source:
+    with loading_lock:
+        from snugfit.data.arrays import as_array
+    X = as_array(X, job)
+    checked = _open_arrays(X, y, weights, labelled, None, job)
+    if trained and trained.encoding:
+        _require_width(checked, len(trained.encoding.fields), trained)
+    if y is None:
+        return _open_parsed(as_table(X), False, trained and trained.encoding, job)
+    return _open_frame(as_table(X), len(X), y, weights, trained, job)
+
+
+def _require_width(source: Source, width: int, trained: Trained) -> None:
+    if source.features != width:
+        raise InputError(
+            f"{source.name} has {source.features} features, but {trained.name} is expecting "
+            f"{width} features as input."
+        )
+
+
+def _needs_encoding(X: Any, trained: Trained | None, searched: bool) -> bool:
     if not is_frame(X) or is_dask(X):
         return False
     with loading_lock:
         from snugfit.data.labelled import is_all_numeric
-    return bool(trained.encoding) if trained else not is_all_numeric(X)
+    return bool(trained.encoding) if trained else searched or not is_all_numeric(X)
 
 
-def _open_frame(X: Any, y: Any, weights: Any, trained: Trained | None, job: Job) -> Source:
+def _open_frame(
+    data: Dataset, rows: int, y: Any, weights: Any, trained: Trained | None, job: Job
+) -> Source:
     from snugfit.data.labelled import LabelledStore
 
-    source, encoding = LabelledStore(len(X), y, weights), trained.encoding if trained else None
+    source, encoding = LabelledStore(rows, y, weights), trained.encoding if trained else None
     source.labels.require_all()
-    source.attach(_open_parsed(Dataset(X), False, encoding, job, source.y))
+    source.attach(_open_parsed(data, False, encoding, job, source.y))
     return source
 
 
@@ -179,30 +220,27 @@ def _open_stored(data: Dataset, job: Job) -> Store:
 def _open_parsed(
     data: Dataset, labelled: bool, encoding: Encoding | None, job: Job, labels: Array | None = None
 ) -> Store:
-    files, options = files_of(data), stated_options(data)
-    options.pop("zero_based", None)
-    # Partition folders are columns, and messages name the files, so their spelling counts too.
-    variant: list[object] = [options, [file.name for file in files]]
-    kept = kept_stores(data)
+    files, variant, kept = files_of(data), _variant(data), kept_stores(data)
 
-    def find() -> Store | None:
+    def find(variant: object) -> Store | None:
         if kept and (held := kept.get(repr(variant))):
             return held.open(job)
         return cache.find(files, variant, job)
 
     if encoding:
-        if store := find():  # as a fit would have parsed it
+        fitted = map(_variant, (data, for_search(data)))  # as a fit would have parsed it
+        for store in filter(None, map(find, fitted)):
             if store.encoding == encoding:
                 return store
             store.close()
         job.budget.require(encoding.working_bytes, "the model's levels", later=job.later_bytes)
-        variant += [labelled, json.dumps(encoding.to_json())]
+        variant += [labelled, bool(share_of(data)), json.dumps(encoding.to_json())]
 
     def parse(file: BinaryIO) -> None:
         # A checkpoint knows its data by these blocks. If they change, so must its version.
         parse_into(StoreWriter(file, joins=False), data, job, encoding, labelled, labels)
 
-    store = find() or cache.add(files, variant, parse, job)
+    store = find(variant) or cache.add(files, variant, parse, job)
     if kept is not None:
         kept[repr(variant)] = cache.HeldStore(store)
     with ExitStack() as stack:
@@ -211,6 +249,14 @@ def _open_parsed(
             job.progress.warn(warning)
         stack.pop_all()
     return store
+
+
+def _variant(data: Dataset) -> list[object]:
+    """All that its store depends on, beside the files' contents."""
+    options = stated_options(data)
+    options.pop("zero_based", None)
+    # Partition folders are columns, and messages name the files, so their spelling counts too.
+    return [options, [file.name for file in files_of(data)], is_for_search(data)]
 
 
 def _number_from(store: Store, zero_based: bool | None, trained: Trained | None, job: Job) -> None:

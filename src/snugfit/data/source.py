@@ -3,6 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -12,7 +13,10 @@ import xxhash
 from snugfit.data.dataset import Share
 from snugfit.data.encoding.keys import scrambled
 from snugfit.data.encoding.schema import Encoding
+from snugfit.data.expansion.expander import LAYOUT, Expander
+from snugfit.data.expansion.terms import Expansion
 from snugfit.data.labels import LabelCensus
+from snugfit.data.offsets import Offset
 from snugfit.data.rows import Layout, Rows
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
@@ -38,6 +42,7 @@ class Block(NamedTuple):
     rows: Rows
     labels: Array | None
     weights: Array | None = None  # None: all are 1
+    split_keys: Array | None = None  # each row's time or group
 
     @property
     def size(self) -> int:
@@ -47,7 +52,7 @@ class Block(NamedTuple):
 class Runs(NamedTuple):
     """Where some blocks lie, within arrays that may hold much else."""
 
-    arrays: tuple[Array | None, ...]  # a block's five. Dense rows need no offsets
+    arrays: tuple[Array | None, ...]  # a block's six. Dense rows need no offsets
     starts: Array  # in each array, of each block
 
 
@@ -68,6 +73,10 @@ class Source(ABC):
     )  # a table's rows that were left out, by reason
     warnings: Sequence[str] = ()  # from when the table was read
     share: Share | None = None  # if only one side of a split is to be used
+    split_by: str | None = None  # "time" or "group", if blocks have split keys
+    first_held_out = 0.0  # the time, in a split by time
+    offset: Offset | None = None  # that windows take out of the rows
+    expander: Expander | None = None  # that windows apply to the rows
     held_bytes = 0  # of the caller's arrays
     description_bytes = 0  # what reading or writing its encoding as JSON may take
     read_bytes = 0  # what one `read` may take while it runs
@@ -117,17 +126,45 @@ class Source(ABC):
             raise InputError(f"{self.name} has too few rows to split. Hold out another share.")
         return count
 
-    def is_used(self, row_numbers: Array) -> Array:
+    def is_used(self, split_keys: Array) -> Array:
         """Which of these rows are on the side of the split that is in use."""
-        assert self.share is not None
-        draws = scrambled((row_numbers + 1).astype(np.uint64))
+        if not self.share:
+            return np.ones(split_keys.size, bool)
+        if self.split_by == "time":
+            return (split_keys >= self.first_held_out) == self.share.is_held_out
+        draws = scrambled((split_keys + 1).astype(np.uint64))
         return (draws < int(self.share.held_out * 2**64)) == self.share.is_held_out
+
+    @contextmanager
+    def offset_left_in(self) -> Iterator[None]:
+        """Windows that are filled in this block have the labels and the weights as given."""
+        offset, self.offset = self.offset, None
+        try:
+            yield
+        finally:
+            self.offset = offset
+
+    @property
+    def expansion(self) -> Expansion | None:
+        return self.expander.expansion if self.expander else None
+
+    def expand(self, expansion: Expansion | None) -> None:
+        """From now on, windows have this expansion's features, and the sizes here are of those."""
+        self.features, self.layout, self.block_entries = self._as_stored
+        self.expander = Expander(expansion) if expansion else None
+        if expansion:
+            self.features, self.layout = expansion.starts[-1], LAYOUT
+            self.block_entries = self.block_entries + expansion.row_entries * self.block_rows
+
+    @functools.cached_property
+    def _as_stored(self) -> tuple[int, Layout, Array]:
+        return self.features, self.layout, self.block_entries
 
     def content_digest(self) -> str:
         """The same for the same rows, wherever they are kept."""
         digest = xxhash.xxh3_128()
         for number in range(self.block_rows.size):
-            rows, labels, weights = self.read(number)
+            rows, labels, weights, _ = self.read(number)
             for part in (*rows, weights):
                 digest.update(b"" if part is None else part.tobytes())
             digest.update(b"" if labels is None else repr(labels.tolist()).encode())
@@ -143,8 +180,8 @@ class Source(ABC):
         Python's work on each block by itself would keep other threads waiting for the GIL.
         """
         for number in blocks.tolist():
-            rows, labels, weights = self.read(number)
-            yield Runs((*rows, labels, weights), np.zeros((5, 1), np.int64))
+            rows, *others = self.read(number)
+            yield Runs((*rows, *others), np.zeros((6, 1), np.int64))
 
     def reduce(
         self,
@@ -172,7 +209,7 @@ class Source(ABC):
 
     def read_labels(self, block: int) -> tuple[Array | None, Array | None]:
         """The block's labels and weights."""
-        return self.read(block)[1:]
+        return self.read(block)[1:3]
 
     def prefetch(self, blocks: Array) -> None:  # noqa: B027
         """These blocks will be read soon."""
@@ -217,7 +254,7 @@ def joined_blocks(blocks: list[Block]) -> Block:
     if not blocks[1:]:
         return blocks[0]
     lengths = np.concatenate([np.diff(each.rows.offsets.astype(np.int64)) for each in blocks])
-    sections = zip(*((*each.rows[1:], each.labels, each.weights) for each in blocks), strict=True)
+    sections = zip(*((*each.rows[1:], *each[1:]) for each in blocks), strict=True)
     indices, values, *rest = (None if x[0] is None else np.concatenate(x) for x in sections)
     return Block(Rows(np.append(0, lengths.cumsum()), indices, values), *rest)
 

@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from snugfit.data.rows import Rows
 from snugfit.data.runs import join_renumbered, join_runs
 from snugfit.data.source import LOCATED_BYTES, Runs, Source
 from snugfit.memory.arrays import Array
 
 LabelEncoder = Callable[[Array], Array]
+
+_MORE_ROW_BYTES = 40  # for a split key, an offset, and what is made of those
 
 
 class WindowShape(NamedTuple):
@@ -28,7 +31,10 @@ class WindowShape(NamedTuple):
         """
         rows = np.sort(source.block_rows)[::-1].cumsum()
         entries = np.sort(source.block_entries)[::-1].cumsum()
-        sizes = rows * (24 + row_bytes) + entries * source.layout.entry_bytes
+        sizes = (
+            rows * (24 + row_bytes + _MORE_ROW_BYTES * _has_more(source))
+            + entries * source.layout.entry_bytes
+        )
         last = max(least, int(np.searchsorted(sizes, size, "right"))) - 1
         return cls(last + 1, int(rows[last]), int(entries[last]), int(sizes[last]))
 
@@ -52,6 +58,11 @@ def reading_bytes(source: Source, shape: WindowShape) -> int:
     return source.read_bytes + min(shape.size, LOCATED_BYTES)
 
 
+def _has_more(source: Source) -> bool:
+    """Whether a row's label and weight depend on more than what is stored as those."""
+    return bool(source.split_by or source.offset)
+
+
 class LabelWindow:
     """The labels of some blocks' rows, as numbers, and their weights."""
 
@@ -61,6 +72,7 @@ class LabelWindow:
         if encode and source.label_names is not None:
             self._encode = encode(source.label_names).take
         self._targets, self._weights = np.empty((2, shape.rows))
+        self._keys, self._offsets = np.empty((2, shape.rows * _has_more(source)))
         self.count = 0
         self.blocks = np.empty(0, np.int64)
         self.bounds = np.zeros(1, np.int64)  # of those blocks' rows here
@@ -80,19 +92,43 @@ class LabelWindow:
         shifts = first_rows[self.blocks] - self.bounds[:-1]
         return np.arange(self.count) + shifts.repeat(np.diff(self.bounds))
 
+    def split_keys(self) -> Array:
+        """What decides each row's fold, and its side of a split."""
+        return self._keys[: self.count] if self._source.split_by else self.row_numbers()
+
+    def is_used(self) -> Array:
+        return self._source.is_used(self.split_keys())
+
     def fill(self, blocks: Array) -> None:
         self.blocks, self.bounds = blocks, np.append(0, self._source.block_rows[blocks].cumsum())
         self.count = int(self.bounds[-1])
         self._read()
+        if offset := self._source.offset:
+            if offset.values is not None:
+                self._offsets[: self.count] = offset.values[self.row_numbers()]
+            offset.absorb(self._offsets[: self.count], self.targets, self.weights)
         if self._source.share:
-            self._weights[: self.count] *= self._source.is_used(self.row_numbers())
+            self._weights[: self.count] *= self.is_used()
 
     def _read(self) -> None:
         for place, number in enumerate(self.blocks.tolist()):
-            labels, weights = self._source.read_labels(number)
-            self._copy_labels(labels, weights, slice(*self.bounds[place : place + 2]))
+            rows = slice(*self.bounds[place : place + 2])
+            if _has_more(self._source):
+                block = self._source.read(number)
+                self._copy_labels(rows, *block[1:])
+                self._copy_offsets(rows, block.rows)
+            else:
+                self._copy_labels(rows, *self._source.read_labels(number))
 
-    def _copy_labels(self, labels: Array | None, weights: Array | None, rows: slice) -> None:
+    def _copy_offsets(self, place: slice, rows: Rows) -> None:
+        if (offset := self._source.offset) and offset.values is None:
+            self._offsets[place] = offset.of(rows, place.stop - place.start)
+
+    def _copy_labels(
+        self, rows: slice, labels: Array | None, weights: Array | None, keys: Array | None = None
+    ) -> None:
+        if keys is not None:
+            self._keys[rows] = keys
         if self._encode and labels is not None:
             self._targets[rows] = self._encode(labels)
         self._weights[rows] = 1 if weights is None else weights
@@ -116,15 +152,24 @@ class Window(LabelWindow):
         consecutive = numbers and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
         if consecutive and (view := source.view(numbers[0], numbers[-1])):
             self.rows = view.rows._replace(offsets=view.rows.offsets.astype(np.uint64))
-            self._copy_labels(view.labels, view.weights, slice(self.count))
+            self._copy_labels(slice(self.count), view.labels, view.weights)
             return
-        self.rows, done = self._buffer, 0
+        self.rows, done, expander = self._buffer, 0, source.expander
+        self.rows.offsets[0] = self.count * expander.expansion.row_entries if expander else 0
         for runs in source.locate(self.blocks) if numbers else ():
             self._copy(runs, self.bounds[done : (done := done + runs.starts.shape[1]) + 1])
             del runs  # before the next are read
+        self._copy_offsets(slice(0, self.count), self.rows)
+        if source.offset and source.offset.values is None:
+            self.rows.values[source.offset.entries(self.rows, self.count)] = 0  # type: ignore[index]
+        if expander:
+            expander.expand(self.rows, self.count)
+            if self._numbers is not None and (indices := self.rows.indices) is not None:
+                size = self.rows.offsets[self.count :][:1].view(np.int64)
+                join_renumbered(indices, 0 * size, size, self._numbers, 0, indices)
 
     def _copy(self, runs: Runs, bounds: Array) -> None:
-        (offsets, indices, values, labels, weights), starts = runs
+        (offsets, indices, values, *others), starts = runs
         own, counts = self._buffer.offsets.view(np.int64), np.diff(bounds)
         rows, first = slice(bounds[0], bounds[-1]), own[bounds[0]]
         ends = own[1:][rows]
@@ -142,15 +187,15 @@ class Window(LabelWindow):
             out[entries] = 1
         elif out is not None and values is not None:
             join_runs(values, starts[2], sizes, out[entries])
-        labels, weights = (
+        joined = (
             None if array is None else join_runs(array, at, counts)
-            for array, at in zip((labels, weights), starts[3:], strict=True)
+            for array, at in zip(others, starts[3:], strict=True)
         )
-        self._copy_labels(labels, weights, rows)
+        self._copy_labels(rows, *joined)
 
     def _copy_indices(self, indices: Array, starts: Array, sizes: Array, out: Array) -> None:
         first = self._source.first_index or 0
-        if self._numbers is not None:
+        if self._numbers is not None and not self._source.expander:
             join_renumbered(indices, starts, sizes, self._numbers, first, out)
             return
         join_runs(indices, starts, sizes, out.view(np.int32) if indices.dtype == np.int32 else out)

@@ -34,4 +34,10 @@ def table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def bar(share: float) -> str:
-    return f'<div class="bar{" down" * (share < 0)}" style="width:{abs(share):.1%}"></div>'
+    return f'<div class="bar{" down" * int(share < 0)}" style="width:{abs(share):.1%}"></div>'
+
+
+def signed_bar(share: float) -> str:
+    """From the middle, to the left if it is negative."""
+    style = f"width:{abs(share) / 2:.1%};margin-left:{(1 + min(share, 0)) / 2:.1%}"
+    return f'<div class="bar{" down" * int(share < 0)}" style="{style}"></div>'

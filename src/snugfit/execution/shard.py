@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.data.expansion.expander import load_expansion_kernels
 from snugfit.data.runs import load_run_kernels
 from snugfit.data.source import Source
 from snugfit.data.windows import (
@@ -218,6 +219,8 @@ def reserve_shard(
     wanted = footprints[0]
     with job.loading_kernels():
         load_run_kernels()
+        if source.expander:
+            load_expansion_kernels()
         if wanted.load_kernels:
             wanted.load_kernels(source)
 

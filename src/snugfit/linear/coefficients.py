@@ -14,6 +14,7 @@ from snugfit.linear.evaluation import check_labels
 from snugfit.linear.information import Information, information
 from snugfit.linear.model import LinearModel, encoded_labels
 from snugfit.linear.objective.bounds import SUM_ROUNDING
+from snugfit.linear.offsets import offset_for
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
@@ -37,6 +38,10 @@ class Summary:
     std_error: Array
     robust_std_error: Array
 
+    def to_json(self) -> dict[str, list[Any]]:
+        """With null for NaN."""
+        return {k: [x if x == x else None for x in each.tolist()] for k, each in vars(self).items()}
+
     def __repr__(self) -> str:
         names = list(map(printable, self.feature))
         width = max(map(len, ["feature", *names]))
@@ -47,17 +52,25 @@ class Summary:
         return "\n".join(lines)
 
 
-def summarise(model: LinearModel, X: Any, y: Any, weights: Any, job: Job) -> Summary:
+def summarise(
+    model: LinearModel, X: Any, y: Any, weights: Any, job: Job, offsets: Array | None = None
+) -> Summary:
     _check_model(model)
     encode = partial(encoded_labels, classes=model.classes)
     with open_source(X, y, job, weights=weights, trained=model.trained) as source:
         check_labels(model, source, job)
+        source.offset = offset_for(source, model.settings, offsets)
         sums = information(model, source, encode, job)
     with job.budget.reserve(_MATRICES * sums.grams[0].nbytes, "the standard errors"):
         return _summary(model, sums)
 
 
 def _check_model(model: LinearModel) -> None:
+    if model.expansion:
+        raise InputError(
+            "Curves, pairs and TF-IDF are held in place by the penalty, so their coefficients have "
+            "no standard errors. Fit without them, or see the curves in the report."
+        )
     loss, features = model.predictor.loss, model.coef.shape[1]
     if len(model.coef) > 1 or not (
         model.has_probabilities or loss.is_quadratic or loss.has_deviance

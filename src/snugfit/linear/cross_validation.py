@@ -1,6 +1,7 @@
-"""Choosing the penalty on held-out rows. A fold is a rule on row numbers, and copies no data."""
+"""Choosing the penalty on held-out rows."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -8,14 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.encoding.keys import scrambled
 from snugfit.data.label_sums import Counts
+from snugfit.data.splits import Fold, folds_in
 from snugfit.errors import InputError
+from snugfit.execution.columns import sample_norms
 from snugfit.linear import measures
 from snugfit.linear.fitting import Fitter, Order, Training, open_fitter
 from snugfit.linear.leave_one_out import left_out
 from snugfit.linear.model import LinearModel, Predictor
-from snugfit.linear.paths import fit_in_groups, grid
+from snugfit.linear.paths import fit_in_groups, grid, typical_C
 from snugfit.linear.prediction import Scored, score_windows
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.newton.costs import NARROW
@@ -31,68 +33,97 @@ STREAMED: dict[str, tuple[measures.Measure, int]] = {
     "neg_mean_absolute_error": (measures.absolute_errors, -1),
 }
 _OWN_LOSS = measures.own_losses, -1  # a loss's usual scoring, if that is none of those
+_STRENGTHS_WITH_L1, _MOST_DECADES = 20, 12
+_SAME_SCORE = 1e-4  # a share within which a strength is no better than one tried before
 _SCORER_COPIES = 6  # of the held-out scores and labels
 
 # Takes a model and its held-out scores, targets and weights, if any. Higher is better.
 Scorer = Callable[[Predictor, Array, Array, Array | None], float]
 
 
-class Fold(NamedTuple):
-    train: Counts
-    test: Counts
-
-
 class Search(NamedTuple):
-    strengths: Any  # a list, or their number
+    strengths: Any  # a list, or their number. None goes on until the best lies between two others
     l1_ratios: list[float]
     folds: int | list[Fold] | None  # None leaves one row out, and is for ridge
     scoring: str | Scorer | None = None
     eps: float = 1e-3
 
+    @staticmethod
+    def of_strength(settings: Settings, folds: int = DEFAULT_FOLDS) -> "Search":
+        """For the penalty of `settings`, without a grid from the user."""
+        return Search(_STRENGTHS_WITH_L1 if settings.l1_ratio else None, [settings.l1_ratio], folds)
+
 
 def cross_validate(training: Training, settings: Settings, search: Search, job: Job) -> LinearModel:
     """The model of all the rows at the best penalty. Its report has the scores."""
-    settings = checked(settings)
+    with open_fitter(training, settings := checked(settings), job) as fitter:
+        return best_on_folds(fitter, settings, search)
+
+
+def best_on_folds(fitter: Fitter, settings: Settings, search: Search) -> LinearModel:
+    source, job = fitter.workspace.source, fitter.workspace.job
     scoring = search.scoring or settings.loss_function().usual_scoring
-    with open_fitter(training, settings, job) as fitter:
+    score: Callable[[list[Settings]], tuple[Array, float]]
+    if search.folds is None and source.features < NARROW and not source.split_by:
+        score = partial(_leaving_one_out, fitter, scoring)
+    else:
+        given = DEFAULT_FOLDS if search.folds is None else search.folds
+        folds = given if isinstance(given, list) else folds_in(source, given, job)
+        score = partial(_by_folds, fitter, folds, scoring)
+    if search.strengths is None:
+        candidates, scores, gap = _bracketed(fitter, settings, score)
+        paths = [candidates]
+    else:
         paths = grid(fitter, settings, search.strengths, search.l1_ratios, search.eps)
-        candidates = [each for path in paths for each in path]
-        if search.folds is None and fitter.workspace.source.features < NARROW:
-            scores, gap = _leaving_one_out(fitter, candidates, scoring), 0.0
-        else:
-            given = DEFAULT_FOLDS if search.folds is None else search.folds
-            folds = given if isinstance(given, list) else _random_folds(given)
-            scores, gap = _by_folds(fitter, candidates, folds, scoring)
-        if np.isnan(means := scores.mean(axis=1)).all():
-            raise InputError("No strength has a score on every fold. Use fewer folds.")
-        best = candidates[int(np.nanargmax(means))]
-        job.progress.note(f"Fitting all the rows: {best.describe()}.")
-        model = fitter.fit_all_rows(best)
+        scores, gap = score(candidates := [each for path in paths for each in path])
+    if np.isnan(means := scores.mean(axis=1)).all():
+        raise InputError("No strength has a score on every fold. Use fewer folds.")
+    best = candidates[int(np.nanargmax(means))]
+    job.progress.note(f"Fitting all the rows: {best.describe()}.")
+    model = fitter.fit_all_rows(best)
     account = {
         "scoring": scoring if isinstance(scoring, str) else "custom",
         "l1_ratios": [path[0].l1_ratio for path in paths],
         "strengths": [[each.strength for each in path] for path in paths],
         "scores": scores.reshape(len(paths), len(paths[0]), -1).tolist(),
         "gap": gap,
+        "has_grid": search.strengths is not None,
     }
     report = dataclasses.replace(model.report, cross_validation=account)
     return dataclasses.replace(model, report=report)
 
 
-def _random_folds(count: int) -> list[Fold]:
-    if count < 2:
-        raise InputError(f"Cross-validation needs 2 folds or more, not {count}.")
+def _bracketed(
+    fitter: Fitter, settings: Settings, score: Callable[[list[Settings]], tuple[Array, float]]
+) -> tuple[list[Settings], Array, float]:
+    """Go by factors of ten for as long as the best is at an end, and then halve the steps."""
+    (output, *_), gaps, scores = fitter.targets.outputs([None])[0], [], dict[float, Array]()
+    source, executor = fitter.workspace.source, fitter.workspace.executor
+    square = sample_norms(source, executor).mean_square * source.rows / max(1, source.entries)
+    square = square if 0 < square < math.inf else 1  # of an entry
+    first = round(math.log10(typical_C(settings, output, source.used_rows) / square))
 
-    def side(number: int, held_out: bool, row_numbers: Array) -> Array:
-        # Scrambled twice, so that the folds are independent of a held-out share.
-        draws = scrambled(scrambled((row_numbers + 1).astype(np.uint64))) >> np.uint64(32)
-        return (draws % np.uint64(count) == number) == held_out
+    def at(exponent: float) -> Settings:
+        strength = settings.strength_at(10.0**exponent, output.total_weight)
+        return dataclasses.replace(settings, strength=strength)
 
-    return [Fold(partial(side, k, False), partial(side, k, True)) for k in range(count)]
+    def best_with(*exponents: float) -> float:
+        found, gap = score(list(map(at, exponents)))
+        gaps.append(gap)
+        scores.update(zip(exponents, found, strict=True))
+        means = {x: np.nan_to_num(each.mean(), nan=-np.inf) for x, each in scores.items()}
+        enough = (most := max(means.values())) - _SAME_SCORE * abs(most)
+        return next(exponent for exponent, mean in means.items() if mean >= enough)
+
+    best = best_with(first, first - 1, first + 1)
+    while best in (min(scores), max(scores)) and len(scores) < _MOST_DECADES:
+        best = best_with(best + np.sign(best - first))
+    best_with(best - 0.5, best + 0.5)
+    return [at(x) for x in sorted(scores)], np.array([scores[x] for x in sorted(scores)]), max(gaps)
 
 
 def _by_folds(
-    fitter: Fitter, candidates: list[Settings], folds: list[Fold], scoring: str | Scorer
+    fitter: Fitter, folds: list[Fold], scoring: str | Scorer, candidates: list[Settings]
 ) -> tuple[Array, float]:
     """Each candidate's score on each fold, and the largest gap of those fits."""
     (source, encode, job, *_), gap = fitter.workspace, 0.0
@@ -110,7 +141,9 @@ def _by_folds(
     return scores.reshape(-1, len(folds)), gap
 
 
-def _leaving_one_out(fitter: Fitter, candidates: list[Settings], scoring: str | Scorer) -> Array:
+def _leaving_one_out(
+    fitter: Fitter, scoring: str | Scorer, candidates: list[Settings]
+) -> tuple[Array, float]:
     fitter.targets.outputs([None])  # which checks the labels and the weights
     if not all(each.is_penalised for each in candidates):
         raise InputError("Leaving one row out needs every alpha above 0. Drop the 0, or set cv.")
@@ -124,7 +157,7 @@ def _leaving_one_out(fitter: Fitter, candidates: list[Settings], scoring: str | 
         ):
             all_rows: list[Counts] = [np.ones_like] * len(alphas)
             scores[part, 0] = _judge(fitter, models[part], all_rows, windows, scoring)
-    return scores
+    return scores, 0.0
 
 
 def _turns(fitter: Fitter, count: int, scoring: str | Scorer) -> Iterator[tuple[slice, int]]:
@@ -148,7 +181,7 @@ def _judge(
     held_out: list[list[tuple[Array, Array, Array]]] = [[] for _ in models]
     for window in windows:
         targets = fitter.targets.of_rows(window.targets, window.row_numbers)
-        counts = {test: window.weights * test(window.row_numbers) for test in set(tests)}
+        counts = {test: window.weights * test(window.split_keys) for test in set(tests)}
         for k, (model, test) in enumerate(zip(models, tests, strict=True)):
             if not (rows := np.flatnonzero(counts[test])).size:
                 continue

@@ -32,17 +32,27 @@ _ERRORS = measures.squared_errors, measures.absolute_errors, measures.own_losses
 Metrics = dict[str, Any]
 
 
-def evaluate(model: LinearModel, X: Any, y: Any, job: Job, curves: Curves | None = None) -> Metrics:
+def evaluate(model: LinearModel, X: Any, y: Any, job: Job) -> Metrics:
+    require_one_target(model)
+    with open_source(X, y, job, trained=model.trained) as source:
+        return metrics_of(model, source, job)
+
+
+def metrics_of(
+    model: LinearModel, source: Source, job: Job, curves: Curves | None = None
+) -> Metrics:
     """A metric that does not exist for this model or these rows is None."""
+    _check_kind_of_labels(model, source)
+    if model.classes:
+        metrics = _of_classifier(model, source, job, curves)
+    else:
+        metrics = _of_regression(model, source, job)
+    return metrics | ({"skipped_rows": dict(source.skipped)} if source.skipped else {})
+
+
+def require_one_target(model: LinearModel) -> None:
     if not model.classes and len(model.coef) > 1:
         raise InputError("The model has several targets. Use its `score` or `predict` in Python.")
-    with open_source(X, y, job, trained=model.trained) as source:
-        _check_kind_of_labels(model, source)
-        if model.classes:
-            metrics = _of_classifier(model, source, job, curves)
-        else:
-            metrics = _of_regression(model, source, job)
-        return metrics | ({"skipped_rows": dict(source.skipped)} if source.skipped else {})
 
 
 def _total(weight: float, source: Source) -> float:
@@ -61,7 +71,7 @@ def _of_classifier(model: LinearModel, source: Source, job: Job, curves: Curves 
     encode = partial(encoded_labels, classes=model.classes)
 
     def counted(window: Scored) -> Array:
-        scores, places, weights, _ = window
+        scores, places, weights, *_ = window
         sums[0] += (weights * measures.hits(model.predictor, scores, places)).sum()
         sums[2] += weights.sum(dtype=float)
         if model.has_probabilities:
@@ -98,7 +108,7 @@ def _of_regression(model: LinearModel, source: Source, job: Job) -> Metrics:
     predictor, loss, rows = model.predictor, model.predictor.loss, source.used_rows
     errors, moments, origin, of_constant = np.zeros(3), np.zeros(3), None, 0.0
     with score_windows([model], source, job, encode=lambda labels: labels) as (windows, _):
-        for scores, targets, weights, numbers in windows:
+        for scores, targets, weights, numbers, _ in windows:
             require_range(source, numbers, targets[:, np.newaxis], loss.least_target)
             if origin is None:  # sums about a target keep the digits of large and close ones
                 origin, constant = targets[0], loss.best_constant(np.array(abs(targets).max() or 1))

@@ -1,17 +1,23 @@
 """From data and settings to fitted models."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from snugfit.data.dataset import client_of
+from snugfit.data.expansion.building import Builder, asks_for_terms
+from snugfit.data.expansion.terms import Expansion
 from snugfit.data.opening import open_source
+from snugfit.data.source import Source
 from snugfit.errors import InputError
 from snugfit.execution.gpu.executor import Use
+from snugfit.execution.sampling import drawn_sample
 from snugfit.linear.model import FitReport, LinearModel
+from snugfit.linear.offsets import offset_for
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.driver import Driver
 from snugfit.linear.solvers.placement import DeviceRequest, Placement
@@ -40,6 +46,7 @@ class Training(NamedTuple):
     checkpoint: PathLike | None = None
     start: LinearModel | None = None
     device: DeviceRequest = DeviceRequest()
+    offsets: Array | None = None
 
 
 class Order(NamedTuple):
@@ -58,8 +65,16 @@ def fit(training: Training, settings: Settings, job: Job) -> LinearModel:
 
 
 @contextmanager
-def open_fitter(training: Training, settings: Settings, job: Job) -> Iterator["Fitter"]:
-    """For models that differ from `settings` in their penalty alone."""
+def open_fitter(
+    training: Training,
+    settings: Settings,
+    job: Job,
+    search: Callable[[Source, Targets], Expansion | None] | None = None,
+) -> Iterator["Fitter"]:
+    """For models that differ from `settings` in their penalty alone.
+
+    A `search` chooses the expansion. Otherwise it has what the `Dataset` names.
+    """
     if training.checkpoint is not None:
         checkpoint_file(training.checkpoint)
     y, columns = training.y, None
@@ -69,15 +84,25 @@ def open_fitter(training: Training, settings: Settings, job: Job) -> Iterator["F
     on_workers = bool(client_of(training.X))
     with (
         closing(Placement(training.device, job, on_workers=on_workers)) as placement,
-        open_source(training.X, y, job, weights=training.weights) as source,
+        open_source(training.X, y, job, weights=training.weights, searched=bool(search)) as source,
     ):
+        source.offset = offset_for(source, settings, training.offsets)
         targets = Targets(source, settings, job, columns)
         if source.features == 0:
             raise InputError(f"{source.name} has labels but no features. Check its format.")
+        source.expand(search(source, targets) if search else _named_terms(source, targets, job))
         placement.start(source, targets.encode)
         saves = training.checkpoint is not None
         workspace = Workspace(source, targets.encode, job, training.seed, placement, saves)
         yield Fitter(workspace, targets, training)
+
+
+def _named_terms(source: Source, targets: Targets, job: Job) -> Expansion | None:
+    if not (source.encoding and asks_for_terms(source.encoding)):
+        return None
+    with closing(drawn_sample(source, targets.encode, targets.classes, job)) as sample:
+        builder = Builder(sample, job, only_asked=True)
+    return builder.expansion(builder.asked)
 
 
 class Fitter(NamedTuple):
@@ -89,12 +114,22 @@ class Fitter(NamedTuple):
     def model_bytes(self) -> int:
         return 8 * self.targets.scores * (self.workspace.source.features + 1)
 
+    @property
+    def _offset_features(self) -> list[int]:
+        source = self.workspace.source
+        feature = source.encoding.offset_feature if source.encoding else None
+        return [] if feature is None else [feature]
+
     def fit_all_rows(self, settings: Settings, start: LinearModel | None = None) -> LinearModel:
         checkpoint = None
         if self.training.checkpoint is not None:
             path = checkpoint_file(self.training.checkpoint)
             encoding = self.workspace.source.encoding
-            old_features = encoding.among_all_bins() if encoding else None
+            old_features = (
+                encoding.among_all_bins()
+                if encoding and not self.workspace.source.expansion
+                else None
+            )
             checkpoint = Checkpoint(path, self._identity(settings), old_features)
         return self.fit([Order(settings, self.targets.outputs([None])[0], start)], checkpoint)[0]
 
@@ -123,14 +158,16 @@ class Fitter(NamedTuple):
         settings, tasks = order.settings, []
         stopping = Stopping(settings.tol, settings.max_iter)
         start = order.start if order.start and order.start.coef.shape == coef.shape else None
-        for view, scores in order.outputs:
-            problem, _ = settings.problem(view.total_weight, len(scores))
+        for output in order.outputs:
+            view, scores, _ = output
+            problem, _ = settings.problem(output.total_weight, len(scores))
             # With a class absent, the rows are spread out afterwards.
             own = coef[scores[0] : scores[0] + 1] if len(scores) == 1 else coef[: len(scores)]
             task = Task(problem, view, stopping, own, np.zeros(len(scores)))
             if start and (start.intercept[scores] > _ABSENT_CLASS_SCORE).all():
                 own[:] = start.coef[scores].clip(0 if settings.positive else -np.inf)
                 task.intercept[:] = start.intercept[scores] * settings.fit_intercept
+                own[:, self._offset_features] = 0
                 task.warm = True
             tasks.append(task)
         return tasks
@@ -145,11 +182,12 @@ class Fitter(NamedTuple):
     ) -> LinearModel:
         settings, source, job = order.settings, self.workspace.source, self.workspace.job
         intercept, objective = np.full(len(coef), _ABSENT_CLASS_SCORE), 0.0
-        for task, (view, scores) in zip(tasks, order.outputs, strict=True):
-            for place, score in reversed(list(enumerate(scores))):
+        for task, output in zip(tasks, order.outputs, strict=True):
+            for place, score in reversed(list(enumerate(scores := output.scores))):
                 coef[score], intercept[score] = task.coef[place], task.intercept[place]
-            objective += task.bounds.primal * settings.problem(view.total_weight, len(scores))[1]
+            objective += task.bounds.primal * settings.problem(output.total_weight, len(scores))[1]
         coef[intercept == _ABSENT_CLASS_SCORE] = 0
+        coef[:, self._offset_features] = 1
         gap, placement = max(task.gap for task in tasks), self.workspace.placement
         routes = dict.fromkeys((task.route, task.route_reason) for task in tasks)
         report = FitReport(
@@ -181,7 +219,15 @@ class Fitter(NamedTuple):
         )
         classes, first_index = self.targets.classes, source.first_index
         return LinearModel(
-            coef, intercept, classes, first_index, settings, report, encoding=source.encoding
+            coef,
+            intercept,
+            classes,
+            first_index,
+            settings,
+            report,
+            None,
+            source.encoding,
+            source.expansion,
         )
 
     def _identity(self, settings: Settings) -> dict[str, Any]:
@@ -192,7 +238,10 @@ class Fitter(NamedTuple):
             if fixed[name] == getattr(Settings, name):
                 fixed[name] = None
         fixed[settings.family.strength] = fixed.pop("strength")
-        data = [source.content_digest(), source.rows, source.features, self.targets.digest()]
+        digest = source.content_digest() + (source.expansion.digest if source.expansion else "")
+        if self.training.offsets is not None:
+            digest += xxhash.xxh3_128(np.ascontiguousarray(self.training.offsets).data).hexdigest()
+        data = [digest, source.rows, source.features, self.targets.digest()]
         return fixed | {"data": data}
 
 

@@ -56,7 +56,9 @@ class _Design(Pass[Array]):
             left = np.maximum(1 - leverages, 1e-15)[..., np.newaxis]
             scores = (labels[:, np.newaxis] - residuals / left).reshape(len(rows), -1)
             targets, weights = window.targets.copy(), window.weights.copy()
-            return Scored(scores, targets, weights, window.row_numbers())
+            return Scored(
+                scores, targets, weights, window.row_numbers(), window.split_keys().copy()
+            )
 
         return shard.scan(score)
 
@@ -103,7 +105,7 @@ def left_out(fitter: Fitter, alphas: list[float], fit_intercept: bool) -> Genera
         fits = (basis.T @ sums[:, side:])[:, np.newaxis] * shrinking[..., np.newaxis]
     del sums
     scan, needs = partial(design.scored, basis, shrinking, fits), needs._replace(solver=0)
-    with executor.stream(scan, needs, 8 * (width + 3), purpose) as windows:
+    with executor.stream(scan, needs, 8 * (width + 4), purpose) as windows:
         yield from windows
 
 

@@ -8,7 +8,7 @@ from snugfit.linear.model import Predictor
 from snugfit.memory.arrays import Array
 
 # As in scikit-learn. Else one row of a class that a fold lacks would outweigh all the others.
-_MOST_LOG_LOSS = -np.log(np.finfo(float).eps)
+MOST_LOG_LOSS = -np.log(np.finfo(float).eps)
 
 Measure = Callable[[Predictor, Array, Array], Array]
 
@@ -20,7 +20,7 @@ def hits(model: Predictor, scores: Array, targets: Array) -> Array:
 def log_losses(model: Predictor, scores: Array, targets: Array) -> Array:
     if len(model.classes) == 2:
         scores, targets = scores[:, 0], 2 * targets - 1
-    return np.minimum(model.loss.value(targets, scores), _MOST_LOG_LOSS)
+    return np.minimum(model.loss.value(targets, scores), MOST_LOG_LOSS)
 
 
 def squared_errors(model: Predictor, scores: Array, targets: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugfit.data.encoding.schema import Encoding
+from snugfit.data.expansion.terms import Expansion
 from snugfit.data.labels import Label
 from snugfit.data.opening import Trained
 from snugfit.errors import InputError
@@ -40,6 +41,8 @@ class FitReport:
     route: str = ""  # the method that ended the fit. Several are joined by semicolons
     route_reason: str = ""
     skipped_rows: dict[str, int] = field(default_factory=dict)  # of a table, by reason
+    # Of `auto_features`: what each step tried, its held-out loss, and whether it was kept.
+    feature_search: list[dict[str, Any]] | None = field(default=None, repr=False)
 
 
 class Predictor(NamedTuple):
@@ -76,6 +79,7 @@ class LinearModel:
     report: FitReport
     column_names: list[str] | None = None  # if trained on a frame of numbers
     encoding: Encoding | None = None  # if trained on a table. `coef` is for its standardised values
+    expansion: Expansion | None = None  # if it has curves, pairs or TF-IDF
 
     @property
     def has_probabilities(self) -> bool:
@@ -87,7 +91,7 @@ class LinearModel:
 
     @property
     def trained(self) -> Trained:
-        return Trained(self.encoding, self.first_index, self.coef.shape[1])
+        return Trained(self.encoding, self.first_index, self.coef.shape[1], self.expansion)
 
     def in_original_units(self) -> tuple[Array, Array]:
         """The coefficients and the intercept."""
@@ -96,6 +100,8 @@ class LinearModel:
         return self.coef, self.intercept
 
     def feature_name(self, feature: int) -> str:
+        if self.encoding and self.expansion and feature >= self.expansion.stored:
+            return self.expansion.feature_name(feature, self.encoding)
         if self.encoding:
             return self.encoding.feature_name(feature)
         if self.first_index is not None:
@@ -121,6 +127,13 @@ class LinearModel:
             )
         return found
 
+    def summary_warnings(self, no_penalty: str) -> list[str]:
+        """For standard errors. `no_penalty` names the options that turn it off."""
+        return [
+            "The standard errors leave out the penalty, which has shrunk these coefficients. "
+            f"For valid ones, fit with {no_penalty}."
+        ] * self.settings.is_penalised
+
     def penalty_warnings(self, grid: str) -> list[str]:
         """For a penalty that is likely to be a mistake. `grid` names the option for those tried."""
         settings, account = self.settings, self.report.cross_validation
@@ -129,7 +142,7 @@ class LinearModel:
             weaker = "Raise C" if is_inverse else "Lower alpha"
             advice = "Check the features and the target" if account else weaker
             return [f"The L1 penalty kept no feature, so every row gets the same score. {advice}."]
-        if not account:
+        if not account or not account.get("has_grid", True):
             return []
         place = account["l1_ratios"].index(settings.l1_ratio)
         scores = np.mean(account["scores"][place], axis=1).tolist()

@@ -3,13 +3,14 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
 import xxhash
 
 from snugfit.data.encoding.schema import JSON_GROWTH, Encoding
+from snugfit.data.expansion.terms import Expansion
 from snugfit.errors import InputError
 from snugfit.linear.model import FitReport, LinearModel
 from snugfit.linear.settings import Settings
@@ -18,7 +19,7 @@ from snugfit.memory.budget import Budget
 from snugfit.runtime.files import PathLike, write_atomically
 from snugfit.runtime.job import TYPICAL_WORK_BYTES
 
-VERSION = 4
+VERSION = 5
 _COPIES_WHILE_LOADING = 2  # the mapped file, and the arrays made from it
 
 
@@ -29,6 +30,7 @@ def save_model(model: LinearModel, path: PathLike) -> None:
             "first_index": model.first_index,
             "column_names": model.column_names,
             "encoding": model.encoding and model.encoding.to_json(),
+            "expansion": model.expansion and model.expansion.to_json(),
             "settings": dataclasses.asdict(model.settings),
             "report": dataclasses.asdict(model.report),
         }
@@ -37,6 +39,8 @@ def save_model(model: LinearModel, path: PathLike) -> None:
         "coef": np.ascontiguousarray(model.coef, np.float64),
         "intercept": np.ascontiguousarray(model.intercept, np.float64),
     }
+    if model.expansion:
+        tensors["idf"] = model.expansion.idf
     metadata = {
         "snugfit_model": str(VERSION),
         "description": description,
@@ -52,7 +56,11 @@ def _write_safetensors(file: BinaryIO, tensors: dict[str, Array], metadata: dict
     end = 0
     for name, tensor in tensors.items():
         offsets = [end, end := end + tensor.nbytes]
-        header[name] = {"dtype": "F64", "shape": tensor.shape, "data_offsets": offsets}
+        header[name] = {
+            "dtype": f"F{8 * tensor.itemsize}",
+            "shape": tensor.shape,
+            "data_offsets": offsets,
+        }
     text = json.dumps(header).encode()
     padding = b" " * (-len(text) % 8)
     file.writelines([(len(text) + len(padding)).to_bytes(8, "little"), text, padding])
@@ -79,7 +87,7 @@ def load_model(path: PathLike, budget: Budget | None = None) -> LinearModel:
                     f"{path} is a model of format {version}, and this snugfit reads up to "
                     f"{VERSION}. Upgrade snugfit."
                 )
-            tensors = {name: file.get_tensor(name) for name in ("coef", "intercept")}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(metadata["description"], tensors) != metadata["checksum"]:
             raise InputError(f"The model {path} is damaged: it fails its checksum. Copy it again.")
         return _assemble(metadata["description"], **tensors)
@@ -99,12 +107,13 @@ def _loading_bytes(path: Path) -> int:
     return _COPIES_WHILE_LOADING * path.stat().st_size + JSON_GROWTH * description
 
 
-def _assemble(description: str, coef: Array, intercept: Array) -> LinearModel:
+def _assemble(description: str, coef: Array, intercept: Array, idf: Any = None) -> LinearModel:
     fields = json.loads(description)
     settings = Settings(**fields["settings"])
     report = FitReport(**fields["report"], **fields.get("device", {}))  # version 1 has that apart
     encoding = fields["encoding"] and Encoding.from_json(fields["encoding"])
-    classes = len(fields["classes"])
+    expansion = Expansion.from_json(fields["expansion"], idf) if idf is not None else None
+    stored, classes = expansion.stored if expansion else report.features, len(fields["classes"])
     scores = {0: intercept.size, 2: 1}.get(classes, classes)
     sound = (
         (coef.shape, intercept.shape) == ((scores, report.features), (scores,))
@@ -114,7 +123,8 @@ def _assemble(description: str, coef: Array, intercept: Array) -> LinearModel:
         and bool(classes) == settings.family.classifies
         and fields["first_index"] in (None, 0, 1)
         and settings.loss in settings.family.losses
-        and (not encoding or encoding.starts[-1] == report.features)
+        and (encoding.starts[-1] == stored if encoding else not expansion)
+        and (not expansion or expansion.starts[-1] == report.features)
     )
     if not sound:
         raise ValueError("The description does not match the arrays.")
@@ -127,6 +137,7 @@ def _assemble(description: str, coef: Array, intercept: Array) -> LinearModel:
         report,
         fields["column_names"],
         encoding,
+        expansion,
     )
 
 

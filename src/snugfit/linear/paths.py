@@ -24,6 +24,8 @@ from snugfit.linear.targets import Output
 from snugfit.memory.arrays import Array
 
 L2_RANGE = (1e-3, 1e2)  # of C, or of what stands in its place
+_TYPICAL_CURVATURE = 0.025  # that a row gives a feature of size 1, over the penalty's
+_NOISE_LEVELS = 3
 _RESULTS_SHARE = 0.125  # of the room, for the models that are fitted together
 
 
@@ -49,7 +51,7 @@ def grid(
             np.array([1, 1 / eps]) * each.l1_ratio / peak if each.l1_ratio and peak else L2_RANGE
             for each in paths
         ]
-        total = outputs[0].view.total_weight
+        total = outputs[0].total_weight
         lists = [
             [settings.strength_at(C, total) for C in np.geomspace(*each, int(strengths)).tolist()]
             for each in ends
@@ -58,6 +60,15 @@ def grid(
         [checked(dataclasses.replace(path, strength=strength)) for strength in its_own]
         for path, its_own in zip(paths, lists, strict=True)
     ]
+
+
+def typical_C(settings: Settings, output: Output, rows: int) -> float:
+    """One of about the right size, whatever the units of the targets and the weights."""
+    null = null_model(settings.problem(1.0, len(output.scores))[0], output.view)
+    weight = output.view.total_weight / rows
+    if settings.l1_ratio and null.slope:  # it then keeps what stands out from noise
+        return _NOISE_LEVELS / (weight * null.slope * rows**0.5)
+    return _TYPICAL_CURVATURE / (weight * null.curvature)
 
 
 def fit_in_groups(
@@ -81,8 +92,8 @@ def fit_in_groups(
 
 def _largest_correlation(fitter: Fitter, settings: Settings, outputs: list[Output]) -> float:
     """The largest |Σ a x| at the model without features."""
-    tasks = [(settings.problem(view.total_weight, len(own))[0], view) for view, own in outputs]
-    width, size = sum(len(own) for _, own in outputs), fitter.model_bytes
+    tasks = [(settings.problem(x.total_weight, len(x.scores))[0], x.view) for x in outputs]
+    width, size = sum(len(each.scores) for each in outputs), fitter.model_bytes
     needs = Footprint(row=100 * width, shard=2 * size, thread=size, message=size)
     needs = needs._replace(load_kernels=lambda rows: load_products(rows.layout, {min(2, width)}))
     found = fitter.workspace.executor.run_once(_NullCorrelations(tasks, width), needs, "a path")

@@ -30,6 +30,7 @@ class Scored(NamedTuple):
     targets: Array  # meaningless unless labels were asked for
     weights: Array
     row_numbers: Array
+    split_keys: Array
 
 
 @contextmanager
@@ -53,10 +54,13 @@ def score_windows(
         load_kernels=lambda rows: load_products(rows.layout, {min(2, width)}),
     )
     intercepts = np.concatenate([model.intercept for model in models])
-    scan = partial(_scored, [model.coef for model in models], intercepts)
+    # A GPU holds rows without their offsets and split keys.
+    may_be_held = not (source.offset or source.split_by)
+    scan = partial(_scored, [model.coef for model in models], intercepts, may_be_held)
     purpose = f"scoring {source.rows:,} rows"
     with (
-        executor_for(source, encode, job).stream(scan, needs, 8 * (width + 3), purpose) as windows,
+        source.offset_left_in(),
+        executor_for(source, encode, job).stream(scan, needs, 8 * (width + 4), purpose) as windows,
         job.budget.reserve(0, purpose, most=spare[1] - spare[0]) as more,
     ):
         job.progress.stage("Scoring")
@@ -72,18 +76,20 @@ def scoring_in_place(source: Source, job: Job, request: DeviceRequest) -> Iterat
         yield
 
 
-def _scored(coefs: list[Array], intercepts: Array, shard: Shard) -> Generator[Scored]:
+def _scored(
+    coefs: list[Array], intercepts: Array, may_be_held: bool, shard: Shard
+) -> Generator[Scored]:
     source = shard.source
     unseen = coefs[0].shape[1]  # the row of every index that the models have no weight for
     weights = np.zeros((unseen + (not source.layout.dense), intercepts.size))
     np.concatenate([coef.T for coef in coefs], axis=1, out=weights[:unseen])
 
-    if source.gpu and source.gpu.clear_for(2 * weights.nbytes + 4 * ALIGNMENT):
+    if may_be_held and source.gpu and source.gpu.clear_for(2 * weights.nbytes + 4 * ALIGNMENT):
         from snugfit.execution.gpu.scoring import held_scores
 
         for scores, targets, row_weights, numbers in held_scores(shard, weights):
-            used = source.is_used(numbers) if source.share else slice(None)
-            yield Scored(scores[used] + intercepts, targets[used], row_weights[used], numbers[used])
+            found = scores + intercepts, targets, row_weights, numbers, numbers
+            yield Scored(*(each[source.is_used(numbers)] for each in found))
         return
 
     def score(window: Window) -> Scored:
@@ -91,9 +97,9 @@ def _scored(coefs: list[Array], intercepts: Array, shard: Shard) -> Generator[Sc
             indices = window.rows.indices[: window.rows.offsets[window.count]]
             np.minimum(indices, unseen, out=indices)
         scores = times(window.rows, window.count, weights) + intercepts
-        numbers = window.row_numbers()
-        used = source.is_used(numbers) if source.share else np.ones(window.count, bool)
-        return Scored(scores[used], window.targets[used], window.weights[used], numbers[used])
+        found = scores, window.targets, window.weights, window.row_numbers(), window.split_keys()
+        used = window.is_used()
+        return Scored(*(each[used] for each in found))
 
     with closing(shard.scan(score)) as scored:
         yield from (each for each in scored if each.row_numbers.size)

@@ -119,8 +119,8 @@ def checked(settings: Settings) -> Settings:
         tol=_number(
             "tol", settings.tol, "a relative gap: at least 0 and below 1", lambda x: 0 <= x < 1
         ),
-        positive=_flag("positive", settings.positive),
-        fit_intercept=_flag("fit_intercept", settings.fit_intercept),
+        positive=checked_flag("positive", settings.positive),
+        fit_intercept=checked_flag("fit_intercept", settings.fit_intercept),
         class_weight=_class_weight(settings.class_weight),
         max_iter=int(settings.max_iter),
     )
@@ -136,7 +136,7 @@ def _non_negative(name: str, value: Any) -> float:
     return _number(name, value, "a finite number of 0 or more", lambda x: 0 <= x < math.inf)
 
 
-def _flag(name: str, value: Any) -> bool:
+def checked_flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise InputError(f"{name} is {value!r}, and must be True or False.")
     return bool(value)

@@ -28,13 +28,18 @@ class Output(NamedTuple):
 
     view: View
     scores: list[int]
+    stated_weight: float | None = None  # of the rows, if an offset has changed the view's
+
+    @property
+    def total_weight(self) -> float:
+        return self.stated_weight or self.view.total_weight
 
 
 class Targets:
     def __init__(self, source: Source, settings: Settings, job: Job, columns: Array | None) -> None:
         """`columns` are a regression's targets, if there are several."""
         source.labels.require_all()
-        self._source, self._settings, self._job, self.columns = source, settings, job, columns
+        self._source, self.settings, self._job, self.columns = source, settings, job, columns
         self._loss = settings.loss_function()
         if settings.family.classifies:
             self.classes = _classes(source)
@@ -64,7 +69,16 @@ class Targets:
             return [
                 self._by_class(next(by_fold) if fold else whole, factors, fold) for fold in folds
             ]
-        return list(map(self._by_target, self._moments(folds), folds))
+        with self._source.offset_left_in():
+            moments = self._moments(folds)
+        if not self._source.offset:
+            return list(map(self._by_target, moments, folds))
+        return [
+            [each._replace(stated_weight=total) for each in self._by_target(absorbed, fold)]
+            for (total, *_), absorbed, fold in zip(
+                moments, self._moments(folds), folds, strict=True
+            )
+        ]
 
     def _sums(self, folds: list[Counts | None]) -> LabelSums:
         return LabelSums(self.encode, self.columns, self.scores, folds)
@@ -92,7 +106,7 @@ class Targets:
         total, means, deviations = moments
         outputs, least = [], self._loss.least_target
         for score, mean in enumerate(means.tolist()):
-            if mean <= 0 and self._loss.has_deviance and self._settings.fit_intercept:
+            if mean <= 0 and self._loss.has_deviance and self.settings.fit_intercept:
                 fault = "counts are all 0" if least == 0 else "labels' mean is not above 0"
                 raise InputError(f"The {fault}, so no intercept is low enough. Check them.")
             step = min(deviations[score], _OF_THE_MEAN * mean if least > 0 else mean - least)
@@ -113,13 +127,13 @@ class Targets:
             )
 
         def view(targets: Array, weights: Array) -> View:
-            used, given = totals * weights > 0, self._settings.class_weight is not None
+            used, given = totals * weights > 0, self.settings.class_weight is not None
             typical = targets[used], (totals * weights)[used]
             return View(*typical, targets, weights if given else None, counts_of=fold)
 
         if self.scores == 1:
             return [Output(view(2.0 * places - 1, factors), [0])]
-        if not self._settings.fit_intercept:
+        if not self.settings.fit_intercept:
             present = places.tolist()  # else an absent class's intercept is -∞
         if self._loss.multi_class:
             among_present = np.searchsorted(present, places) % len(present)
@@ -131,7 +145,7 @@ class Targets:
         ]
 
     def _class_factors(self, totals: Array) -> Array:
-        given, factors = self._settings.class_weight, np.ones(totals.size)
+        given, factors = self.settings.class_weight, np.ones(totals.size)
         if isinstance(given, str):
             return np.divide(totals.mean(), totals, out=np.zeros(totals.size), where=totals > 0)
         # A table's labels are matched as its cells are, and the command line has only text.

@@ -1,11 +1,14 @@
-"""A model's strongest features, by name."""
+"""A model's strongest features, and its curves and pairs, by name."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from snugfit.data.encoding.encoders import Hashed
+from snugfit.data.expansion.terms import Expansion
 from snugfit.data.labels import show_label
 from snugfit.linear.model import LinearModel
+from snugfit.memory.arrays import Array
 
 STRONGEST = 20
 _AT_ONCE = 2**16
@@ -17,17 +20,52 @@ class Feature(NamedTuple):
     coefficient: float  # in the column's own units
 
 
-def strongest_features(model: LinearModel) -> list[Feature]:
-    effects, best = model.coef.ravel(), np.empty(0, np.int64)
-    for start in range(0, effects.size, _AT_ONCE):
-        candidates = np.append(best, start + np.flatnonzero(effects[start : start + _AT_ONCE]))
-        best = candidates[np.argsort(-np.abs(effects[candidates]), kind="stable")[:STRONGEST]]
+def strongest_features(model: LinearModel, deviations: Array | None = None) -> list[Feature]:
+    """Given the features' standard `deviations`, each effect is that of one."""
+    coef, width, best = model.coef.ravel(), model.coef.shape[1], np.empty(0, np.int64)
+    sizes = _is_telling(model) if deviations is None else deviations[:width]
+
+    def effects(places: Array) -> Array:
+        return (
+            coef[places] * sizes.take(places % width, mode="clip") * (places % width < sizes.size)
+        )
+
+    for start in range(0, coef.size, _AT_ONCE):
+        candidates = np.append(best, np.arange(start, min(start + _AT_ONCE, coef.size)))
+        candidates = candidates[effects(candidates) != 0]
+        best = candidates[np.argsort(-np.abs(effects(candidates)), kind="stable")[:STRONGEST]]
     scales = model.encoding.scales() if model.encoding else {}
     owners = list(map(show_label, model.classes)) or [f"target {k}" for k in range(len(model.coef))]
 
-    def feature(place: int) -> Feature:
-        (score, k), effect = divmod(place, model.coef.shape[1]), float(effects[place])
+    def feature(place: int, effect: float) -> Feature:
+        score, k = divmod(place, width)
         owner = f", for {owners[score]}" if len(model.coef) > 1 else ""
-        return Feature(model.feature_name(k) + owner, effect, effect / scales.get(k, 1.0))
+        return Feature(
+            model.feature_name(k) + owner, effect, float(coef[place]) / scales.get(k, 1.0)
+        )
 
-    return list(map(feature, best.tolist()))
+    return list(map(feature, best.tolist(), effects(best).tolist()))
+
+
+def terms_of(model: LinearModel) -> dict[str, list[str]]:
+    expansion = model.expansion or Expansion(0)
+    return {
+        kind: [" × ".join(each.name for each in term) for term in expansion.terms(order)]
+        for order, kind in enumerate(("curves", "pairs"), 1)
+    }
+
+
+def _is_telling(model: LinearModel) -> Array:
+    """Whether a feature's weight means something by itself, and it has a name."""
+    found = np.ones(model.coef.shape[1], bool)
+    if encoding := model.encoding:
+        for encoder, first in zip(encoding.encoders, encoding.starts, strict=False):
+            if isinstance(encoder, Hashed):
+                found[first : first + encoder.width] = False
+                found[first + np.array(encoder.named())] = True
+        found[
+            encoding.starts[-1] if encoding.offset_feature is None else encoding.offset_feature :
+        ] = False
+    for (variable,) in model.expansion.terms(1) if model.expansion else ():
+        found[variable.features] = False
+    return found

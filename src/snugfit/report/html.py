@@ -3,22 +3,27 @@
 from html import escape
 from typing import Any, NamedTuple
 
-from snugfit.data.labels import show_label
 from snugfit.data.names import printable
+from snugfit.data.opening import open_source
 from snugfit.drawing.charts import Axis, Guide, line_chart
 from snugfit.drawing.page import bar, section, table, write_sections
-from snugfit.linear.evaluation import Metrics, evaluate
+from snugfit.execution.columns import moments
+from snugfit.execution.executor import executor_for
+from snugfit.linear.evaluation import Metrics, metrics_of, require_one_target
 from snugfit.linear.model import FitReport, LinearModel, model_of
 from snugfit.memory.limits import MB, format_size
 from snugfit.metrics.curves import Curves
-from snugfit.report.features import strongest_features
-from snugfit.report.summaries import fit_lines, metrics_lines, subject
+from snugfit.report.effect_sections import effect_sections, feature_section
+from snugfit.report.effects import effects_of
+from snugfit.report.features import strongest_features, terms_of
+from snugfit.report.summaries import fit_lines, metrics_lines, subject, term_lines
 from snugfit.runtime.files import PathLike, check_writable
-from snugfit.runtime.job import start_job
+from snugfit.runtime.job import Job, start_job
 
 _PHASES = {
     "reading": "reading the input",
     "waiting": "waiting for blocks",
+    "choosing": "choosing features",
     "solving": "solving",
     "checkpoints": "writing checkpoints",
     "kernels": "loading kernels",
@@ -32,31 +37,47 @@ class Quality(NamedTuple):
     rows_are: str  # such as "held-out"
     metrics: Metrics
     curves: Curves
+    explanation: list[str]  # its sections
+
+
+def quality_of(model: LinearModel, X: Any, y: Any, rows_are: str, job: Job) -> Quality:
+    require_one_target(model)
+    with open_source(X, y, job, trained=model.trained) as source:
+        metrics = metrics_of(model, source, job, curves := Curves())
+        if model.encoding:
+            explanation = list(effect_sections(model, effects_of(model, source, job)))
+        else:
+            found = moments(source, executor_for(source, None, job))
+            deviations = found.norms / max(1.0, found.rows) ** 0.5
+            explanation = [feature_section(model, strongest_features(model, deviations))]
+    return Quality(rows_are, metrics, curves, explanation)
 
 
 def write_report(model: Any, X: Any, y: Any = None, *, out: PathLike) -> None:
-    """Write the page of a fitted estimator, with its ROC and calibration on `X` and `y`."""
+    """Write the page of a fitted estimator, with its metrics and effects on `X` and `y`."""
     check_writable(out)
-    fitted, curves = model_of(model), Curves()
+    fitted = model_of(model)
     with start_job(model.memory_limit, model.n_jobs, spill_dir=model.spill_dir) as job:
-        write_page(fitted, Quality("evaluated", evaluate(fitted, X, y, job, curves), curves), out)
+        write_page(fitted, quality_of(fitted, X, y, "evaluated", job), out)
 
 
 def write_page(model: LinearModel, quality: Quality, out: PathLike) -> None:
     name = model.encoding and model.encoding.target.field.name
     target = f"{name}: " if name else ""
     title = printable(target + subject(model.classes), 200)
-    lines = {"model": model.settings.describe()} | fit_lines(model.report)
+    lines = (
+        {"model": model.settings.describe()} | term_lines(terms_of(model)) | fit_lines(model.report)
+    )
     two_classes = len(model.classes) == 2
     lines |= metrics_lines(quality.metrics, f"{quality.rows_are} ")
     sections = [
         section("The fit", "", table([], (map(escape, line) for line in lines.items()))),
+        _roc(quality) if two_classes else "",
+        _calibration(quality) if two_classes and model.has_probabilities else "",
+        *quality.explanation,
         _time(model.report),
         _gap(model),
         _memory(model.report),
-        _roc(quality) if two_classes else "",
-        _calibration(quality) if two_classes and model.has_probabilities else "",
-        _features(model),
     ]
     write_sections(title, sections, out)
 
@@ -121,27 +142,3 @@ def _calibration(quality: Quality) -> str:
     x, y = Axis.up_to("predicted probability", 1), Axis.up_to("observed share", 1)
     caption = f"On the {quality.rows_are} rows, in bins of at least {enough}."
     return section("Calibration", caption, line_chart(x, y, points, _DIAGONAL, dots=True))
-
-
-def _features(model: LinearModel) -> str:
-    features = strongest_features(model)
-    rows = (
-        [
-            escape(printable(name, 100)),
-            f"{coefficient:+.6g}",
-            f"{effect:+.4f}",
-            bar(effect / abs(features[0].effect)),
-        ]
-        for name, effect, coefficient in features
-    )
-    caption = "A positive effect raises the score."
-    if len(model.classes) == 2:
-        caption = f"A positive effect points to {printable(show_label(model.classes[1]))}."
-    if model.encoding:
-        caption += " A number's effect is for one standard deviation, its coefficient for one unit."
-    return section(
-        "Strongest features",
-        caption,
-        table(["feature", "coefficient", "effect", ""], rows),
-        "wide",
-    )

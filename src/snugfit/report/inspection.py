@@ -16,7 +16,7 @@ from snugfit.linear.solvers.dual.solver import least_bytes
 from snugfit.memory import meter
 from snugfit.memory.budget import MARGIN
 from snugfit.memory.limits import LimitSetting
-from snugfit.report.features import strongest_features
+from snugfit.report.features import strongest_features, terms_of
 from snugfit.runtime.job import COMPILE_BYTES, SECOND_COMPILE_BYTES, Job, start_job
 
 Facts = dict[str, Any]
@@ -43,6 +43,7 @@ def model_facts(model: LinearModel) -> Facts:
         "intercepts": model.in_original_units()[1].tolist(),
         "nonzero_weights": int(np.count_nonzero(model.coef)),
         "strongest_features": [feature._asdict() for feature in strongest_features(model)],
+        **terms_of(model),
     }
 
 
@@ -92,6 +93,7 @@ def _table_facts(data: Dataset, job: Job) -> Facts:
         for field, column, encoder in zip(fields.features, found.columns, encoders, strict=True)
     ]
     roles = {"target": fields.target, "weight": fields.weight}
+    roles |= {fields.split.split_by: fields.split} if fields.split else {}
     columns += [_column(field.name, role) for role, field in roles.items() if field]
     columns += [_column(name, "ignored") for name in fields.ignored]
     features = sum(encoder.width for encoder in encoders)

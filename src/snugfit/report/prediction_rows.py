@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from snugfit.data import cache
 from snugfit.data.converting import load_table_reader
 from snugfit.data.dataset import Dataset, client_of, files_of, kept_stores, share_of
+from snugfit.data.expansion.expander import Expander, load_expansion_kernels
 from snugfit.data.formats import is_store
 from snugfit.data.labels import show_label
 from snugfit.data.names import quoted
@@ -29,7 +30,7 @@ from snugfit.memory.limits import MB
 from snugfit.runtime.job import Job
 
 _WRITING_BYTES = 16 * MB
-_SCORES_AT_ONCE = 2**16
+_SCORES_AT_ONCE, _ENTRIES_AT_ONCE = 2**16, 2**19
 
 
 def write_rows(
@@ -77,12 +78,17 @@ def _of_table(model: LinearModel, data: Dataset, keep: list[str], job: Job) -> G
     columns = list(dict.fromkeys([*conversion.reading.columns, *kept]))
     conversion.reading = conversion.reading._replace(columns=columns)
     places = list(map(columns.index, kept))
-    layout = Layout(False, np.dtype(float) if model.encoding.scales() else None)
+    expander = model.expansion and Expander(model.expansion)
+    layout = Layout(False, np.dtype(float) if expander or model.encoding.scales() else None)
     with job.loading_kernels():
+        if expander:
+            load_expansion_kernels()
         load_products(layout, {min(2, len(model.coef))})
     with job.budget.reserve(model.coef.nbytes, "the weights", later=job.later_bytes):
         weights = np.ascontiguousarray(model.coef.T)
     step = -(-_SCORES_AT_ONCE // len(model.coef))
+    if model.expansion:
+        step = min(step, -(-_ENTRIES_AT_ONCE // max(1, model.expansion.row_entries)))
 
     def finish(batch: Batch, block: Block) -> tuple[list[Cells], Block]:
         return [_plain(batch.column(place)) for place in places], block
@@ -95,6 +101,7 @@ def _of_table(model: LinearModel, data: Dataset, keep: list[str], job: Job) -> G
             for start in range(0, block.size, step):
                 some = slice_block(block, start, min(block.size, start + step))
                 rows = some.rows._replace(offsets=some.rows.offsets.view(np.uint64))
+                rows = expander.expanded(rows) if expander else rows
                 scores = times(rows, some.size, weights) + model.intercept
                 yield _batch(model, [x.slice(start, step) for x in cells], scores, [*kept, *names])
     cache.require_unchanged(files, stamp)

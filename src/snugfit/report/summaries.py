@@ -50,6 +50,14 @@ def fit_lines(report: FitReport) -> Lines:
     return lines
 
 
+def term_lines(terms: dict[str, Any]) -> Lines:
+    return {
+        kind: printable(f"{len(names)}: {', '.join(names)}", 1000)
+        for kind in ("curves", "pairs")
+        if (names := terms[kind])
+    }
+
+
 def _skipped_line(counts: Any) -> Lines:
     return {"left out": printable(described(counts), 200)} if counts else {}
 
@@ -91,10 +99,17 @@ def search_text(account: dict[str, Any], settings: Settings) -> str:
     return aligned([(settings.family.strength, scoring.replace("_", " "), ""), *rows])
 
 
+def steps_text(steps: list[dict[str, Any]]) -> str:
+    """What `auto_features` tried."""
+    rows = [(x["step"], f"{x['loss']:#.6g}".rstrip("."), "kept" * x["kept"]) for x in steps]
+    return aligned([("tried", "held-out loss", ""), *rows])
+
+
 def model_text(facts: dict[str, Any]) -> str:
     lines = {
         "model": Settings(**facts["settings"]).describe(),
         "predicts": subject(facts["classes"]),
+        **term_lines(facts),
         **fit_lines(FitReport(**facts["report"])),
         "intercept": ", ".join(f"{each:.6g}" for each in facts["intercepts"]),
         "nonzero weights": f"{facts['nonzero_weights']:,}",

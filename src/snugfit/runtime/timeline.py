@@ -15,7 +15,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self._start = self._since = time.perf_counter()
-        self._phase = "other"
+        self._phase, self._is_whole = "other", False
         self._seconds: dict[str, float] = defaultdict(float)
         self._interval = 0.02
         self.memory = [(0.0, meter.resident())]  # seconds and bytes
@@ -25,12 +25,17 @@ class Timeline:
         return time.perf_counter() - self._start
 
     @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """Time in this block counts for `name`, and not for the phase around it."""
-        outer = self._switch(name)
+    def phase(self, name: str, *, whole: bool = False) -> Iterator[None]:
+        """Time in this block counts for `name`, and not for the phase around it.
+
+        If it is `whole`, so does the time of the phases within it.
+        """
+        outer, was_whole = self._switch(self._phase if self._is_whole else name), self._is_whole
+        self._is_whole |= whole
         try:
             yield
         finally:
+            self._is_whole = was_whole
             self._switch(outer)
 
     def seconds_by_phase(self) -> dict[str, float]:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any
 
-from snugfit.data.dataset import Dataset
+from snugfit.data.dataset import Dataset, as_list, share_of
 from snugfit.data.encoding.assembly import RowEncoder
 from snugfit.data.encoding.keys import Tokens, places_among
 from snugfit.data.encoding.mismatches import Mismatches
 from snugfit.data.encoding.missing import literal_words, rules_for
+from snugfit.data.encoding.ngrams import growth_of
 from snugfit.data.encoding.rows import RowReader
 from snugfit.data.encoding.schema import Encoding, Field, Target
 from snugfit.data.encoding.values import Reading, option
@@ -32,6 +33,7 @@ class Conversion:
     encoding: Encoding
     target: Target | None
     weight: Field | None
+    split: Field | None
     reading: Reading
     skip_unlabelled: bool
     skipped: Counter[str] = dataclasses.field(default_factory=Counter)  # once it has run
@@ -44,20 +46,25 @@ class Conversion:
         encoding, columns = self.encoding, self.reading.columns
         job.budget.require(encoding.working_bytes, "the table's levels", later=job.later_bytes)
         reader = RowReader(
-            encoding.fields, self.target, self.weight, self.reading, self.skip_unlabelled
+            encoding.fields,
+            self.target,
+            self.weight,
+            self.split,
+            self.reading,
+            self.skip_unlabelled,
         )
         encoder, mismatches = RowEncoder(encoding), Mismatches(encoding, columns)
 
         def encode(batch: Batch) -> list[Result]:
             if not (rows := reader.read(batch)):
                 return []
-            batch, values, labels, weights, *_ = rows
+            batch, values, labels, weights, split_keys, *_ = rows
             keyed = encoder.features_of(Tokens.of_matrix(values.keys, values.kinds.keys))
             keyed = keyed.reshape(values.keys.shape)
             if not self.reading.learning:
                 mismatches.check(batch, values, keyed)
             labels = self._numbered(labels, batch, reader)
-            return [finish(batch, Block(encoder.rows(values, keyed), labels, weights))]
+            return [finish(batch, Block(encoder.rows(values, keyed), labels, weights, split_keys))]
 
         job.progress.stage(f"Encoding {table.name}")
         has_rows = False
@@ -65,6 +72,7 @@ class Conversion:
             closing(Batches.of(table, columns, job)) as batches,
             closing(batches.map(encode)) as results,
         ):
+            batches.growth = growth_of(encoding.fields)
             for found in results:
                 has_rows |= bool(found)
                 yield from found
@@ -109,17 +117,30 @@ def conversion_for_model(
         name = table.resolve(str(data.weight), "--weight")[0]
         table.require([name], "which --weight names")
         weight = Field(name, "numeric", encoding.weight.unit if encoding.weight else "")
-    others = [each.name for each in (target and field, weight) if each]
+    split = _split_field(data, table, encoding) if share_of(data) else None
+    others = [each.name for each in (target and field, weight, split) if each]
     rules = rules_for(encoding.rules.missing, data, encoding.rules.keep_case)
     columns = list(dict.fromkeys([*encoding.columns, *others]))
     reading = Reading(columns, rules, False, literal_words(rules, data))
-    conversion = Conversion(encoding, target, weight, reading, data.skip_unlabelled)
+    conversion = Conversion(encoding, target, weight, split, reading, data.skip_unlabelled)
     if labelled and not weight and encoding.weight and table.has(encoding.weight.name):
         conversion.warnings.append(
             "The rows count equally, though the model was trained with weights. To use those of "
             f"{table.name}, pass {option('--weight', encoding.weight.name)}."
         )
     return table, conversion
+
+
+def _split_field(data: Dataset, table: Table, encoding: Encoding) -> Field | None:
+    if data.group is not None:
+        return Field(table.resolve(str(data.group), "--group")[0], "categorical")
+    if data.time is None:
+        return None
+    name = table.resolve(str(data.time), "--time")[0]
+    known = (each for each in (encoding.split, *encoding.fields) if each and each.name == name)
+    numbers = [x for given in as_list(data.numeric) for x in table.resolve(given, "--numeric")]
+    stated = Field(name, "numeric" if name in numbers else "date")
+    return next((each for each in known if each.kind in ("date", "numeric")), stated)
 
 
 def table_for_model(data: Dataset, encoding: Encoding, labelled: bool) -> Table:

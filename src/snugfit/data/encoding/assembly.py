@@ -54,6 +54,8 @@ class RowEncoder:
         self._calendars = np.reshape(
             [(x.first_year, x.years, x.has_hours) for x in calendars], (-1, 3, 1)
         ).swapaxes(0, 1)
+        self._trends = [(k, x) for k, x in enumerate(calendars) if x.trend]
+        self._fields, self._encoders = encoding.fields, encoders
         self._years = np.concatenate([[], *(x.year_features() for x in calendars)]).astype(int)
 
     def features_of(self, tokens: Tokens) -> Array:
@@ -73,19 +75,26 @@ class RowEncoder:
         holes = np.isnan(values.numbers)
         numbers = np.where(holes, 1, (values.numbers - self._means) / self._scales)
         groups = [(starts[self.kinds.numbers, np.newaxis] + holes).astype(np.int32), keyed]
+        for place, calendar in self._trends:
+            field, times = self.kinds.dates[place], values.dates[place : place + 1]
+            groups.insert(-1, np.full(times.shape, starts[field + 1] - 1))
+            groups[-2][np.isnat(times)] = starts[field]
+            trend = np.where(np.isnat(times), 1, calendar.trend_of(times.view(np.int64)))
+            numbers = np.vstack([numbers, trend])
         groups += self._of_dates(values.dates) if values.dates.size else []
         features = (
             keyed if sum(map(len, groups)) == len(keyed) else np.vstack(groups, dtype=np.int32)
         )
-        words = self._of_words(values.words)
+        words, frequencies = self._of_words(values.words)
+        has_values = bool(numbers.size or frequencies.size)
         count = np.count_nonzero(features != NOTHING) + words.size
         out = Rows(
             np.zeros(size + 1, int),
             np.empty(count + 1, np.uint32),
-            np.ones(count * bool(numbers.size)),
+            np.ones(count * has_values),
         )
-        _interleave(features, np.ascontiguousarray(numbers), words, out)
-        return Rows(out.offsets, out.indices[:count], out.values if numbers.size else None)  # type: ignore[index]
+        _interleave(features, np.ascontiguousarray(numbers), words, frequencies, out)
+        return Rows(out.offsets, out.indices[:count], out.values if has_values else None)  # type: ignore[index]
 
     def _of_dates(self, times: Array) -> list[Array]:
         starts, (first_years, years, has_hours) = self._lookup.starts, self._calendars
@@ -100,16 +109,33 @@ class RowEncoder:
             self._years[firsts + (year + 1971 - first_years).clip(0, years + 1)],
             np.where(has_hours, Calendar.HOUR + times.view(np.int64) % 24, NOTHING),
         )
+        months = starts + np.where(holes, 0, Calendar.MONTH + month)
+        for place, _ in self._trends:  # whose own entry marks a hole
+            months[place, holes[place]] = NOTHING
         return [
-            starts + np.where(holes, 0, Calendar.MONTH + month),
+            months,
             *(np.where(holes | (each == NOTHING), NOTHING, starts + each) for each in others),
         ]
 
-    def _of_words(self, words: list[Tokens]) -> Array:
-        """Each row's number and, in the low half, a feature. A word counts once in its row."""
-        pairs = [x.rows.astype(np.int64) << 32 | self.features_of(x) for x in words]  # type: ignore[union-attr]
+    def _of_words(self, words: list[Tokens]) -> tuple[Array, Array]:
+        """Rows' numbers with a feature in the low half, once each. For TF-IDF, also values."""
+        pairs = [x.rows.astype(np.int64) << 32 | self._of_tokens(x) for x in words]  # type: ignore[union-attr]
         (ordered := np.concatenate([np.empty(0, np.int64), *pairs])).sort()
-        return ordered[np.append(True, ordered[1:] != ordered[:-1])[: ordered.size]]
+        is_first = np.append(True, ordered[1:] != ordered[:-1])[: ordered.size]
+        distinct = ordered[is_first]
+        if not any(self._fields[field].tfidf for field in self.kinds.words):
+            return distinct, np.empty(0)
+        counts = np.diff(np.flatnonzero(is_first), append=ordered.size)
+        return distinct, 1 + np.log(counts, dtype=np.float32).astype(float)
+
+    def _of_tokens(self, tokens: Tokens) -> Array:
+        features = self.features_of(tokens)
+        for field, start, end in zip(tokens.fields, tokens.bounds, tokens.bounds[1:], strict=False):
+            if isinstance(encoder := self._encoders[field], Hashed) and encoder.characters:
+                keys = tokens.keys[start:end]
+                buckets = self._lookup.starts[field] + encoder.buckets_of(keys)
+                np.copyto(features[start:end], buckets, "unsafe", keys != MISSING)
+        return features
 
 
 def realigned(values: Values, kinds: Kinds) -> Values:
@@ -173,7 +199,9 @@ def _decode(
 
 
 @kernel
-def _interleave(features: Array, numbers: Array, words: Array, out: Rows) -> None:
+def _interleave(
+    features: Array, numbers: Array, words: Array, frequencies: Array, out: Rows
+) -> None:
     """The first rows of `features` have the values `numbers`. The indices need one to spare."""
     offsets, indices, values = out
     at = word = np.uint64(0)
@@ -185,5 +213,7 @@ def _interleave(features: Array, numbers: Array, words: Array, out: Rows) -> Non
             at += np.uint64(features[place, row] != NOTHING)
         while word < words.size and words[word] >> 32 == row:
             indices[at] = words[word]  # type: ignore[index]
+            if frequencies.size:
+                values[at] = frequencies[word]  # type: ignore[index]
             at, word = at + _ONE, word + _ONE
         offsets[row + 1] = at

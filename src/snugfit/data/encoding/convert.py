@@ -37,6 +37,7 @@ class _Kept(NamedTuple):
     is_hashed: Array
     labels: Array | None
     weights: Array | None
+    split_keys: Array | None
     place: Places
     skipped: Counter[str]  # empty, as `Batches` has counted these rows already
 
@@ -65,7 +66,9 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
     def keep(found: Survey, rows: ReadRows, codes: Array) -> None:
         values, place = rows.values._replace(keys=codes), rows.batch.place
         is_hashed = found.profile.categories.levels.overflowed[values.kinds.keys]
-        kept = _Kept(values, is_hashed, rows.labels, rows.weights, place, Counter())
+        kept = _Kept(
+            values, is_hashed, rows.labels, rows.weights, rows.split_keys, place, Counter()
+        )
         spool.add((kept, found.profile.rows, 2 * sum(each.keys.size for each in values.words)))
 
     with closing(Spool(job)) as spool:
@@ -89,7 +92,7 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
             keyed = encoder.features_of_codes(values.keys, is_hashed, of_code)
             if labels is not None and encoding.target.keys:
                 labels = places_among(encoding.target.keys, labels)
-            block = Block(encoder.rows(values, keyed), labels, kept.weights)
+            block = Block(encoder.rows(values, keyed), labels, kept.weights, kept.split_keys)
             return _stored(block, kept.place, data.float16)
 
         job.progress.stage(f"Encoding {table.name}")
@@ -99,7 +102,7 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
             closing(batches.map(encode)) as blocks,
         ):
             _append(blocks, out)
-    _finish(out, job, encoding, census, data.float16, skipped, warnings)
+    _finish(out, job, encoding, encoding.split, census, data.float16, skipped, warnings)
 
 
 def _target_apart(found: Survey) -> Target:
@@ -130,7 +133,8 @@ def write_converted(
     with closing(conversion.map(finish, table, job)) as found:
         _append(counted(found), out)
     named = census.renamed(dict(enumerate(conversion.encoding.target.labels)))
-    _finish(out, job, conversion.encoding, named, float16, conversion.skipped, conversion.warnings)
+    fields = conversion.encoding, conversion.split
+    _finish(out, job, *fields, named, float16, conversion.skipped, conversion.warnings)
 
 
 def _stored(block: Block, place: Places, float16: bool) -> Block:
@@ -149,6 +153,7 @@ def _finish(
     out: StoreWriter,
     job: Job,
     encoding: Encoding,
+    split: Field | None,
     census: LabelCensus,
     float16: bool,
     skipped: Counter[str],
@@ -162,6 +167,7 @@ def _finish(
         label_names=None if census.first_missing else encoding.target.labels or None,
         encoding=encoding,
         float16=float16,
+        split_by=split.split_by if split else None,
         skipped=skipped,
         warnings=warnings,
     )

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from snugfit.data.encoding.keys import scrambled
+from snugfit.data.encoding.keys import OF_CHARACTERS, scrambled
 from snugfit.memory.arrays import Array
 
 NOTHING = -1  # in place of a feature, for a value that has none
@@ -42,6 +42,10 @@ class Standardised:
 
     def feature_name(self, column: str, feature: int) -> str:
         return f"{column} is missing" if feature else column
+
+    def shown(self, value: float) -> str:
+        """Feature 0's value, as the column has it."""
+        return f"{round(value + self.mean / self.scale, 12) * self.scale:.6g}"
 
 
 @dataclass
@@ -106,27 +110,48 @@ class Calendar:
     """A hole, or one feature each for the month, day, weekday, hour and year.
 
     A year counts as the nearest of the `seen_years`. Before version 3, a model had none, and a
-    year outside its range had no feature.
+    year outside its range had no feature. With a `trend`, a last feature runs from -1 to 1.
     """
 
     first_year: int
     years: int
     has_hours: bool
     seen_years: list[int] = dataclasses.field(default_factory=list)
+    trend: list[int] = dataclasses.field(default_factory=list)  # its first hour and its last
     MONTH, DAY, WEEKDAY, HOUR, YEAR = 1, 13, 44, 51, 75
 
     @property
     def width(self) -> int:
-        return self.YEAR + self.years
+        return self.YEAR + self.years + bool(self.trend)
+
+    @property
+    def parts(self) -> list[tuple[str, int, int]]:
+        """Each one's name, its first feature, and the one after its last."""
+        bounds = self.MONTH, self.DAY, self.WEEKDAY, self.HOUR, self.YEAR, self.YEAR + self.years
+        return list(
+            zip(("month", "day", "weekday", "hour", "year"), bounds, bounds[1:], strict=False)
+        )
+
+    def trend_of(self, hours: Array) -> Array:
+        first, last = self.trend
+        return (2 * hours.clip(first, last) - first - last) / max(1, last - first)
+
+    def shown(self, value: float) -> str:
+        """The trend's value, as a date."""
+        first, last = self.trend
+        hour = np.datetime64(round((first + last + value * (last - first)) / 2), "h")
+        return str(hour.astype("M8[D]"))
 
     def year_features(self) -> Array:
         """For the year before the first, and each up to the one after the last."""
         years = np.arange(self.first_year - 1, self.first_year + self.years + 1)
         if self.seen_years:
             return np.take(self.seen_years, _nearest(self.seen_years, years)) - years[1] + self.YEAR
-        return np.array([NOTHING, *range(self.YEAR, self.width), NOTHING])
+        return np.array([NOTHING, *range(self.YEAR, self.YEAR + self.years), NOTHING])
 
     def feature_name(self, column: str, feature: int) -> str:
+        if feature == self.YEAR + self.years:
+            return f"{column}'s trend"
         if feature >= self.YEAR:
             return f"{column} in {self.first_year + feature - self.YEAR}"
         if feature >= self.HOUR:
@@ -165,12 +190,16 @@ class OneHot:
 
 @dataclass
 class Hashed:
-    """Levels or words share `buckets` features; one more marks a hole. Some lend their names."""
+    """Levels or words share `buckets` features; one more marks a hole. Some lend their names.
+
+    With `characters`, the second half of the buckets is for runs of those.
+    """
 
     buckets: int
     keys: list[int]
     levels: list[str]
     words: bool
+    characters: bool = False
 
     @property
     def width(self) -> int:
@@ -178,15 +207,26 @@ class Hashed:
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
-        buckets = [(key >> 32) * self.buckets >> 32 for key in self.keys]
+        buckets = self.buckets_of(np.array(self.keys, np.uint64)).tolist()
         return dict(zip(reversed(buckets), reversed(self.levels), strict=True))
+
+    def buckets_of(self, keys: Array) -> Array:
+        count = self.buckets // 2 if self.characters else self.buckets
+        buckets = ((keys >> np.uint64(32)) * np.uint64(count) >> np.uint64(32)).view(np.int64)
+        return buckets + count * (keys & OF_CHARACTERS > 0) if self.characters else buckets
+
+    def named(self) -> list[int]:
+        """The features that have names."""
+        return [*self._names, self.buckets]
 
     def feature_name(self, column: str, feature: int) -> str:
         if feature == self.buckets:
             return f"{column} is missing"
         if feature not in self._names:
             return f"{column} in bucket {feature}"
-        return f"{column}{' has ' if self.words else '='}{self._names[feature]}"
+        is_run = self.characters and feature >= self.buckets // 2
+        verb = " contains " if is_run else " has " if self.words else "="
+        return f"{column}{verb}{self._names[feature]}"
 
 
 ENCODERS: dict[str, type[Any]] = {

@@ -11,6 +11,7 @@ from snugfit.runtime.kernels import eight_bytes, inlined, kernel
 # A text's key is odd. An even one is a missing value: 0, or the key of a word for that, less 1.
 MISSING = 0
 NOT_ASCII = 2  # in place of a key, until the text has been normalised
+OF_CHARACTERS = np.uint64(2)  # this bit tells a run of those from words, in a text that has both
 
 _NONE, _ONE, _HALF = np.uint64(0), np.uint64(1), np.uint64(32)
 _EACH_BYTE, _TOP_BITS = np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)

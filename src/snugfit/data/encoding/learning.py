@@ -16,9 +16,10 @@ from snugfit.data.dataset import Dataset
 from snugfit.data.encoding.classes import LabelProfile
 from snugfit.data.encoding.guessing import Fields, Guesser
 from snugfit.data.encoding.missing import literal_words, rules_to_learn
+from snugfit.data.encoding.ngrams import growth_of
 from snugfit.data.encoding.profiles import Column, Profile
 from snugfit.data.encoding.rows import ReadRows, RowReader
-from snugfit.data.encoding.schema import Encoding, Field, Target
+from snugfit.data.encoding.schema import OFFSETS, Encoding, Field, Target
 from snugfit.data.encoding.values import Reading, option
 from snugfit.data.names import quoted
 from snugfit.data.tables.batch import Batch
@@ -42,7 +43,7 @@ class Survey:
     def __init__(self, fields: Fields, data: Dataset) -> None:
         self.fields, self.rules = fields, rules_to_learn(data)
         self._literal, self._skips = literal_words(self.rules, data), data.skip_unlabelled
-        self.profile, self.labels = Profile(len(fields.features)), LabelProfile()
+        self.profile, self.labels = Profile(len(fields.features), fields.has_ngrams), LabelProfile()
         self.skipped = Counter[str]()
 
     @property
@@ -52,7 +53,9 @@ class Survey:
     def reader(self) -> RowReader:
         fields = self.fields
         target = Target(fields.target, [], []) if fields.target else None
-        return RowReader(fields.features, target, fields.weight, self.reading, self._skips)
+        return RowReader(
+            fields.features, target, fields.weight, fields.split, self.reading, self._skips
+        )
 
     def add(self, rows: ReadRows, reader: RowReader, given: Array | None = None) -> Array:
         """Returns the keys' codes. `given` has all the rows' labels, if the table has none."""
@@ -101,6 +104,8 @@ class Survey:
             table.dialect,
             self.fields.weight,
             [2 * column.holes < self.profile.rows for column in self.columns],
+            self.fields.pairs,
+            self.fields.split,
         )
 
     def warnings(self) -> list[str]:
@@ -114,7 +119,7 @@ class Survey:
         if column.may_count_time and name in self.fields.guessed and _OF_A_DATE.search(name):
             remedy = option("--date", name)
             return f"Column {quoted(name)} is read as numbers. If they are dates, pass {remedy}."
-        if self.profile.rows < LEAST_ROWS_TO_FLAG or field.parts:
+        if self.profile.rows < LEAST_ROWS_TO_FLAG or field.parts or field.kind in OFFSETS:
             return None
         if column.looks_like_id:
             remedy = option("--ignore", name)
@@ -157,6 +162,7 @@ def survey(
             with closing(batches.look_ahead()) as ahead:
                 guesser.look_at(ahead)
             found.fields, has_news = guesser.fields(), False
+            batches.growth = growth_of(found.fields.features)
             found.labels.require_kind(found.fields.target)
             with closing(batches.map(partial(read, reader := found.reader()))) as results:
                 for rows in filter(None, results):
@@ -198,6 +204,7 @@ def _of_part(empty: Survey, table: Table, job: Job) -> Survey:
         closing(Batches.of(table, found.fields.columns, job)) as batches,
         closing(batches.map(reader.read)) as results,
     ):
+        batches.growth = growth_of(found.fields.features)
         for rows in filter(None, results):
             batches.make_room(found.profile.growth_bytes(rows.values))
             found.add(rows, reader)
@@ -207,6 +214,7 @@ def _of_part(empty: Survey, table: Table, job: Job) -> Survey:
 
 def _checked(found: Survey, table: Table) -> Survey:
     if found.profile.rows:
+        found.fields.check_roles()
         return found
     if found.skipped[skipped.UNLABELLED]:
         raise InputError(f"{table.name} has no row with a label. Check --target.")

@@ -17,19 +17,21 @@ from snugfit.data.encoding.encoders import (
     Encoder,
     Hashed,
     OneHot,
+    Standardised,
     number_keys,
 )
 from snugfit.data.encoding.keys import MISSING, Names, Tokens, is_missing
 from snugfit.data.encoding.levels import Levels
 from snugfit.data.encoding.moments import Moments
 from snugfit.data.encoding.rows import ReadRows
-from snugfit.data.encoding.schema import Field
+from snugfit.data.encoding.schema import OFFSETS, Field
 from snugfit.data.encoding.sketches import SmallestKeys
 from snugfit.data.encoding.values import Values
 from snugfit.memory.arrays import Array
 
 ONE_HOT_LEVELS = 10_000  # a column with more is hashed
 NAMED_LEVELS = 2000  # of a hashed column, the first seen, which are mostly the frequent ones
+NAMED_NGRAMS = 30_000  # the same, of a text with n-grams or TF-IDF
 ID_SHARE = 0.9  # of distinct values, allowing for the error of the count
 _TRUTHS = [("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")]
 _NAMED_LEVEL_BYTES, _LEVEL_BYTES = 130, 60
@@ -54,8 +56,9 @@ class Column(NamedTuple):
 class Vocabulary:
     """The levels of some fields, and for those with too many to list, about how many."""
 
-    def __init__(self, fields: int) -> None:
-        self.levels, self.smallest = Levels(fields, ONE_HOT_LEVELS), SmallestKeys(fields)
+    def __init__(self, fields: int, most: int = ONE_HOT_LEVELS, named: int = NAMED_LEVELS) -> None:
+        """A field with over `most` levels keeps the names of the first `named`."""
+        self.levels, self.smallest, self.named = Levels(fields, most), SmallestKeys(fields), named
 
     def add(self, tokens: Tokens, names: Names, classes: Array | None = None) -> Array:
         codes = self.levels.add(tokens, names, classes)
@@ -69,6 +72,11 @@ class Vocabulary:
         self.smallest.add(later.levels.by_field()[0])
         self.smallest.merge(later.smallest)
 
+    @property
+    def listing_bytes(self) -> int:
+        named = int(np.where(self.levels.overflowed, self.named, self.levels.counts).sum())
+        return _NAMED_LEVEL_BYTES * named + _LEVEL_BYTES * self.levels.size
+
     def _follow_the_overflowed(self) -> None:
         fields = np.flatnonzero(self.levels.overflowed)
         if (fields := fields[~self.smallest.follows(fields)]).size:
@@ -77,9 +85,9 @@ class Vocabulary:
 
 
 class Profile:
-    def __init__(self, fields: int) -> None:
-        self.rows = 0
-        self.categories, self._words = Vocabulary(fields), Vocabulary(fields)
+    def __init__(self, fields: int, has_ngrams: bool) -> None:
+        self.rows, words = 0, NAMED_NGRAMS if has_ngrams else ONE_HOT_LEVELS
+        self.categories, self._words = Vocabulary(fields), Vocabulary(fields, words, words)
         self._numbers = Moments(fields)
         self._present = np.zeros(fields, int)  # words, or dates
         self._word_holes = np.zeros(fields, int)
@@ -112,9 +120,7 @@ class Profile:
     @property
     def listing_bytes(self) -> int:
         """What `columns` takes, with its encoders."""
-        lists = self.categories.levels, self._words.levels
-        named = sum(int(np.where(x.overflowed, NAMED_LEVELS, x.counts).sum()) for x in lists)
-        return _NAMED_LEVEL_BYTES * named + _LEVEL_BYTES * sum(each.size for each in lists)
+        return self.categories.listing_bytes + self._words.listing_bytes
 
     def _add_dates(self, dates: Array, fields: Array) -> None:
         present, hours = ~np.isnat(dates), dates.view(np.int64)
@@ -147,10 +153,12 @@ class Profile:
         for number, field in enumerate(fields):
             if field.kind == "numeric":
                 yield self._of_numbers(number)
+            elif field.kind in OFFSETS:
+                yield Column(lambda _: Standardised(0.0, 1.0), "", 0, self.rows)
             elif field.kind == "date":
-                yield self._of_dates(number, years.get(number, []))
+                yield self._of_dates(number, years.get(number, []), field.trend)
             elif field.kind == "text":
-                yield self._of_words(number, words(number))
+                yield self._of_words(number, words(number), bool(field.char_ngrams))
             else:
                 yield self._of_categories(number, categories(number), field.kind)
 
@@ -170,25 +178,28 @@ class Profile:
         signs = is_id, gives_away, is_time
         return Column(lambda _: own.encoder(), summary, rows - own.count, rows, 0, *signs)
 
-    def _of_dates(self, field: int, years: list[int]) -> Column:
+    def _of_dates(self, field: int, years: list[int], has_trend: bool) -> Column:
         present, has_hours = int(self._present[field]), bool(self._has_hours[field])
         ends = np.array(
             [int(self._earliest[field]), int(self._latest[field])] if years else [], "M8[h]"
         )
         first, last = (years[0], years[-1]) if years else (0, -1)
+        trend = ends.view(np.int64).tolist() if has_trend else []
         return Column(
-            lambda _: Calendar(first, last - first + 1, has_hours, years),
+            lambda _: Calendar(first, last - first + 1, has_hours, years, trend),
             " to ".join(map(str, ends.astype("M8[D]"))) or "empty",
             self.rows - present,
-            self.rows + present * (3 + has_hours),
+            self.rows + present * (3 + has_hours + has_trend),
         )
 
-    def _of_words(self, field: int, own: "_List") -> Column:
+    def _of_words(self, field: int, own: "_List", characters: bool) -> Column:
         holes = self.rows + int(self._word_holes[field])
         # A small vocabulary gets as many buckets as a larger one, so that its words rarely meet.
         levels, entries = max(own.distinct, ONE_HOT_LEVELS), holes + int(self._present[field])
         summary = f"{own.count} words, hashed"
-        return Column(partial(own.hashed, levels, True), summary, holes, entries, levels)
+        return Column(
+            partial(own.hashed, levels, True, characters), summary, holes, entries, levels
+        )
 
     def _of_categories(self, field: int, own: "_List", kind: str) -> Column:
         rows, is_id = self.rows, kind == "categorical" and own.distinct >= ID_SHARE * self.rows
@@ -198,7 +209,9 @@ class Profile:
         holes = int(own.rows[is_hole].sum() + self.categories.levels.late_holes[field])
         if own.overflowed:
             levels, summary = max(own.distinct, ONE_HOT_LEVELS), f"{own.count} levels, hashed"
-            return Column(partial(own.hashed, levels, False), summary, holes, rows, levels, is_id)
+            return Column(
+                partial(own.hashed, levels, False, False), summary, holes, rows, levels, is_id
+            )
         first, other = own.rows.T
         gives_away = own.distinct <= rows / 10 and not np.minimum(first, other).any()
         gives_away = gives_away and first.any() and other.any()
@@ -229,15 +242,16 @@ class _List(NamedTuple):
     rows: Array  # of each class
     distinct: int
     overflowed: bool
+    named: int  # how many keep their names, if it has overflowed
 
     @property
     def count(self) -> str:  # type: ignore[override]
         return f"{'about ' * self.overflowed}{self.distinct:,}"
 
-    def hashed(self, levels: int, words: bool, buckets_per_level: float) -> Hashed:
-        named = np.flatnonzero(~is_missing(self.keys))[: NAMED_LEVELS if self.overflowed else None]
-        buckets = math.ceil(buckets_per_level * levels)
-        return Hashed(buckets, self.keys[named].tolist(), self.names.take(named).to_pylist(), words)
+    def hashed(self, levels: int, words: bool, characters: bool, per_level: float) -> Hashed:
+        named = np.flatnonzero(~is_missing(self.keys))[: self.named if self.overflowed else None]
+        keys, names = self.keys[named].tolist(), self.names.take(named).to_pylist()
+        return Hashed(math.ceil(per_level * levels), keys, names, words, characters)
 
 
 def _lists(vocabulary: Vocabulary) -> Callable[[int], _List]:
@@ -248,7 +262,7 @@ def _lists(vocabulary: Vocabulary) -> Callable[[int], _List]:
     def of(field: int) -> _List:
         own, is_over = slice(*bounds[field : field + 2].tolist()), overflowed[field]
         distinct = vocabulary.smallest.estimate(field) if is_over else int(levels.counts[field])
-        return _List(keys[own], names[own], rows[own], distinct, is_over)
+        return _List(keys[own], names[own], rows[own], distinct, is_over, vocabulary.named)
 
     return of
 

@@ -17,6 +17,7 @@ class ReadRows(NamedTuple):
     values: Values
     labels: Array | None  # numbers, or the keys of words
     weights: Array | None
+    split_keys: Array | None
     names: Names
     word_names: list[Names]
 
@@ -27,12 +28,14 @@ class RowReader:
         fields: list[Field],
         target: Target | None,
         weight: Field | None,
+        split: Field | None,
         reading: Reading,
         skip_unlabelled: bool,
     ) -> None:
         self._fields, self._skips = FieldReader(fields, reading), skip_unlabelled
         plain = reading._replace(literal=frozenset(), guessed=frozenset())
         self._weight = Columns([weight], plain) if weight else None
+        self._split = Columns([split], plain) if split else None
         self.target = None
         if target:
             rules = label_rules(reading.rules, target, reading.literal)
@@ -48,7 +51,7 @@ class RowReader:
             labels = None if labels is None else labels[~holes]
         weights = self._weights(batch)
         values, names, word_names = self._fields.read(batch)
-        return ReadRows(batch, values, labels, weights, names, word_names)
+        return ReadRows(batch, values, labels, weights, self._split_keys(batch), names, word_names)
 
     def _labels(self, batch: Batch) -> tuple[Array | None, Array]:
         if not self.target:
@@ -73,6 +76,18 @@ class RowReader:
             complaint = "which is no weight. Give every row a number of 0 or more"
             raise self._weight.error(batch, 0, int((weights >= 0).argmin()), complaint)
         return weights
+
+    def _split_keys(self, batch: Batch) -> Array | None:
+        if not (column := self._split):
+            return None
+        if column.fields[0].kind == "categorical":  # rows without a group make one
+            return column.keys(batch)[0] >> np.uint64(32)
+        is_date = column.fields[0].kind == "date"
+        times = column.dates(batch)[0] if is_date else column.numbers(batch)[0]
+        if (holes := np.isnan(times)).any():
+            complaint = "so the row has no time to be split by. Fill it in, or drop the row"
+            raise column.error(batch, 0, int(holes.argmax()), complaint)
+        return times.view(np.int64) if is_date else times
 
 
 def label_rules(rules: CellRules, target: Target, literal: frozenset[str]) -> CellRules:

@@ -15,6 +15,8 @@ from snugfit.memory.arrays import Array
 
 JSON_GROWTH = 6  # bytes of Python objects and text for each byte of a saved encoding
 _BYTES_PER_LEVEL = 300
+_CHARACTERS_PER_WORD = 6
+OFFSETS = ("offset", "exposure")
 
 
 @dataclass(slots=True)
@@ -22,14 +24,29 @@ class Field:
     """A column, or a cross of several, and how its cells are read."""
 
     name: str
-    kind: str  # numeric, bin, date, time, categorical, text or cross
+    kind: str  # numeric, bin, date, time, categorical, text, cross, offset or exposure
     unit: str = ""  # that follows or precedes every number; for dates, the zone of their clock
     parts: tuple["Field", ...] = ()
     utc_offsets: tuple[int, ...] = ()  # of dates as text, in minutes
+    curve: bool = False  # whether the user asked for one
+    trend: bool = False  # whether a date is a number too
+    ngrams: int = 1  # these three are for text, as in `Dataset`
+    char_ngrams: int = 0
+    tfidf: bool = False
 
     @property
     def columns(self) -> list[str]:
         return [part.name for part in self.parts] or [self.name]
+
+    @property
+    def split_by(self) -> str:
+        """What it is, if rows are split by it."""
+        return "group" if self.kind == "categorical" else "time"
+
+    @property
+    def tokens_per_word(self) -> int:
+        """About how many features a word of its text gives."""
+        return self.ngrams + _CHARACTERS_PER_WORD * bool(self.char_ngrams)
 
     def to_json(self) -> dict[str, Any]:
         return _parameters(self) | {"parts": tuple(part.to_json() for part in self.parts)}
@@ -37,7 +54,7 @@ class Field:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Field":
         parts, offsets = map(cls.from_json, saved["parts"]), saved.get("utc_offsets", ())
-        return cls(saved["name"], saved["kind"], saved["unit"], tuple(parts), tuple(offsets))
+        return dataclasses.replace(cls(**saved), parts=tuple(parts), utc_offsets=tuple(offsets))
 
 
 @dataclass
@@ -77,6 +94,8 @@ class Encoding:
     weight: Field | None = dataclasses.field(default=None, compare=False)
     # For each field, whether most rows had a value.
     is_filled: list[bool] = dataclasses.field(default_factory=list, compare=False)
+    pairs: list[list[int]] = dataclasses.field(default_factory=list)  # of fields, the user's
+    split: Field | None = dataclasses.field(default=None, compare=False)  # the time or the group
 
     @functools.cached_property
     def starts(self) -> list[int]:
@@ -91,6 +110,12 @@ class Encoding:
     def working_bytes(self) -> int:
         """What it takes to index the levels, and to write them as JSON or read them back."""
         return _BYTES_PER_LEVEL * sum(len(getattr(each, "levels", ())) for each in self.encoders)
+
+    @property
+    def offset_feature(self) -> int | None:
+        """The feature that holds each row's offset. Its weight is always 1."""
+        has_one = self.fields and self.fields[-1].kind in OFFSETS
+        return self.starts[-2] if has_one else None
 
     def feature_name(self, feature: int) -> str:
         place = bisect.bisect_right(self.starts, feature) - 1
@@ -141,6 +166,7 @@ class Encoding:
             "target": dataclasses.asdict(self.target),
             "rules": dataclasses.asdict(self.rules),
             "weight": self.weight and self.weight.to_json(),
+            "split": self.split and self.split.to_json(),
         }
 
     @classmethod
@@ -157,6 +183,8 @@ class Encoding:
             SavedDialect(*saved.get("dialect", ())),
             Field.from_json(saved["weight"]) if saved.get("weight") else None,
             saved.get("is_filled", []),
+            saved.get("pairs", []),
+            Field.from_json(saved["split"]) if saved.get("split") else None,
         )
 
 

@@ -56,6 +56,12 @@ def keys_of(words: list[str], *, keep_case: bool = False) -> Array:
     return _keys(as_texts(pa.array(words, pa.string())), _NO_MARKERS, lower=not keep_case)
 
 
+def exact_keys(texts: Texts) -> Array:
+    """Of texts that are normalised already."""
+    hash_texts(texts.arrays, _AS_IT_IS, *_NO_MARKERS, keys := np.empty(len(texts), np.uint64))
+    return keys
+
+
 def categories(cells: Cells, rules: CellRules, literal: frozenset[str] = frozenset()) -> Array:
     """Their keys. Of the words for a missing value, the `literal` ones keep a key of their own."""
     if pa.types.is_dictionary(cells.type) and len(cells.dictionary) <= len(cells):

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from snugfit.data.encoding import quantities, texts
+from snugfit.data.encoding import ngrams, quantities, texts
 from snugfit.data.encoding.encoders import Binned
 from snugfit.data.encoding.keys import MISSING, Names, Tokens, combined, scrambled
-from snugfit.data.encoding.schema import CellRules, Field
+from snugfit.data.encoding.schema import OFFSETS, CellRules, Field
 from snugfit.data.names import printable, quoted
 from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.cells import Cells, as_strings
@@ -35,7 +35,8 @@ class Kinds(NamedTuple):
     def of(fields: list[Field]) -> "Kinds":
         kinds = np.array([field.kind for field in fields], str)
         keyed = np.concatenate([np.flatnonzero(kinds == kind) for kind in _KEYED])
-        return Kinds(keyed, *(np.flatnonzero(kinds == x) for x in ("numeric", "date", "text")))
+        others = ("numeric", *OFFSETS), "date", "text"
+        return Kinds(keyed, *(np.flatnonzero(np.isin(kinds, each)) for each in others))
 
 
 class Values(NamedTuple):
@@ -173,6 +174,7 @@ class FieldReader:
         self._categories, self._bins, self._hours = map(of_kind, _KEYED[:3])
         self._numbers, self._dates, self._texts = map(of_kind, ("numeric", "date", "text"))
         in_a_cross = reading._replace(literal=frozenset(), guessed=frozenset())
+        self._offsets = [Columns([each], in_a_cross) for each in fields if each.kind in OFFSETS]
         self._crosses = [
             [Columns([part], in_a_cross) for part in field.parts] for field in fields if field.parts
         ]
@@ -200,15 +202,28 @@ class FieldReader:
             return pa.concat_arrays(found)
 
         words, word_names = [], []
-        for which, found in self._texts.by_type(batch, lambda x, _: texts.words(x, self._rules)):
+        for which, found in self._texts.by_type(batch, self._tokens):
             own, cells, spelled = found
             bounds = cells.searchsorted(np.arange(which.size + 1, dtype=np.uint32) * batch.size)
             words.append(Tokens(own, self.kinds.words[which], bounds, cells % batch.size))
-            word_names.append(lambda places, spelled=spelled: as_strings(spelled.take(places)))
-        values = Values(
-            self.kinds, keys, self._numbers.numbers(batch), self._dates.dates(batch), words
-        )
-        return values, names, word_names  # type: ignore[return-value]
+            word_names.append(spelled)
+        numbers = self._numbers.numbers(batch)
+        for column in self._offsets:
+            numbers = np.vstack([numbers, _offsets(column, batch)])
+        return Values(self.kinds, keys, numbers, self._dates.dates(batch), words), names, word_names
+
+    def _tokens(self, cells: Cells, which: Array) -> tuple[Array, Array, Names]:
+        return ngrams.tokens(cells, self._rules, [self._texts.fields[k] for k in which])
+
+
+def _offsets(column: Columns, batch: Batch) -> Array:
+    numbers, is_exposure = column.numbers(batch)[0], column.fields[0].kind == "exposure"
+    if not (sound := numbers > 0 if is_exposure else ~np.isnan(numbers)).all():
+        complaint = "which is no offset. Give every row a number"
+        if is_exposure:
+            complaint = "and an exposure must be above 0. Fix it, or drop the row"
+        raise column.error(batch, 0, int(sound.argmin()), complaint)
+    return np.log(numbers) if is_exposure else numbers
 
 
 def _number_keys(numbers: Array, holes: Array) -> Array:

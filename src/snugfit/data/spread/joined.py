@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from snugfit.data.dataset import Share
+from snugfit.data.expansion.terms import Expansion
 from snugfit.data.labels import LabelCensus
+from snugfit.data.offsets import Offset
 from snugfit.data.rows import Layout
 from snugfit.data.source import Block, Runs, Source
 from snugfit.data.store.reader import Store
@@ -25,6 +27,7 @@ class Summary(NamedTuple):
     libsvm_has_index_0: bool | None
     digest: str
     skipped: dict[str, int]
+    split_by: str | None
 
 
 class Common(NamedTuple):
@@ -35,8 +38,12 @@ class Common(NamedTuple):
     features: int
     first_index: int | None
     weighted: bool
-    share: Share | None
     is_table: bool
+    # These may change from one request to the next.
+    share: Share | None
+    first_held_out: float
+    offset: Offset | None
+    expansion: Expansion | None
 
 
 class Part(NamedTuple):
@@ -57,6 +64,7 @@ class Part(NamedTuple):
             store.libsvm_has_index_0,
             store.content_digest(),
             {} if own.start else dict(store.skipped),
+            store.split_by,
         )
 
     def close(self) -> None:
@@ -67,10 +75,8 @@ class Joined(Source):
     """Its rows have the numbers that they have in the whole of the data."""
 
     def __init__(self, parts: list[Part], first_rows: list[int], common: Common) -> None:
-        self.name, self.layout, self.features, self.first_index, self.weighted, self.share, _ = (
-            common
-        )
-        self._parts, self._starts, self._common = parts, first_rows, common
+        self.name, self.layout, self.features, self.first_index, self.weighted = common[:5]
+        self._parts, self._starts, self.split_by = parts, first_rows, parts[0].store.split_by
         self._stores = [part.store for part in parts]
         self._owners = np.repeat(np.arange(len(parts)), [len(part.blocks) for part in parts])
         self._blocks = np.concatenate([part.blocks for part in parts])
@@ -89,6 +95,14 @@ class Joined(Source):
         else:
             lists = (store.label_names for store in self._stores)
             self._names = [None if each is None else np.array(each.tolist()) for each in lists]
+        self.follow(common)
+
+    def follow(self, common: Common) -> None:
+        """Read the rows as the client's source now does."""
+        self._common, self.share, self.offset = common, common.share, common.offset
+        self.first_held_out, ours, theirs = common.first_held_out, self.expansion, common.expansion
+        if (ours and ours.digest) != (theirs and theirs.digest):
+            self.expand(theirs)
 
     def piece(self, part: int, blocks: slice) -> "Joined":
         """Some blocks of one of its parts."""

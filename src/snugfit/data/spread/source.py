@@ -50,6 +50,7 @@ class DistributedSource(Source):
         self._first_row = dict(zip(self._summaries, self.first_rows.tolist(), strict=True))
         self.columns = self.features = max(each.columns for each in summaries)
         self.layout = self._common_layout(summaries)
+        self.split_by = summaries[0].split_by
         self.weighted = any(each.weighted for each in summaries)
         zeros = [each.libsvm_has_index_0 for each in summaries]
         self.libsvm_has_index_0 = None if zeros[0] is None else any(zeros)
@@ -114,14 +115,18 @@ class DistributedSource(Source):
 
     def _ask(self, order: Callable[[], tuple[list[str], Any]], combine: Any, finish: Any) -> Any:
         """`order` gives the workers and their work, and is asked again after a loss."""
+        features, layout, _ = self._as_stored if self.expander else (self.features, self.layout, 0)
         common = Common(
             self.name,
-            self.layout,
-            self.features,
+            layout,
+            features,
             self.first_index,
             self.weighted,
-            self.share,
             self.encoding is not None,
+            self.share,
+            self.first_held_out,
+            self.offset,
+            self.expansion,
         )
         for _ in range(MOST_LOSSES):
             (addresses, work), parts = order(), self._parts_by_address()

@@ -54,7 +54,12 @@ def of_table(
             job.progress.warn(warning)
         learned = found.encoding(table)
         conversion = Conversion(
-            learned, learned.target, learned.weight, found.reading, data.skip_unlabelled
+            learned,
+            learned.target,
+            learned.weight,
+            learned.split,
+            found.reading,
+            data.skip_unlabelled,
         )
     cache.require_unchanged(files, stamp)
     load = partial(_on_table, partial(_store, conversion, data.float16))

@@ -48,6 +48,7 @@ class Total(NamedTuple):
 def reduce_with(peers: Peers, request: bytes) -> Total:
     asked: Reduction = pickle.loads(request)
     source = _joined(asked.terms.key, asked.first_rows[peers.rank], asked.common)
+    source.follow(asked.common)
     source.all_reduce = peers.all_reduce if asked.first_rows[1:] else None
     with worker.job_on(peers.worker, asked.terms, len(request)) as (job, notes):
         before, result = source.read_so_far(), asked.work(source, job)

@@ -9,23 +9,31 @@ from snugfit.data.rows import Rows
 from snugfit.data.source import Block, Runs
 from snugfit.memory.arrays import Array
 
-VERSION = 2
+VERSION = 3
 HEADER = struct.Struct("<8sQ")  # magic, version
 TRAILER = struct.Struct("<QQQ")  # where the index starts, blocks, checksum from there to here
 
 # A block's arrays, in order. Its record gives the type of each, as a place in TYPES.
-SECTIONS = ("offsets", "indices", "values", "labels", "weights")
+SECTIONS = ("offsets", "indices", "values", "labels", "weights", "split_keys")
 TYPES = (None, *map(np.dtype, ("<u1", "<i1", "<u2", "<u4", "<f4", "<f8", "<u8", "<f2")))
-RECORD = np.dtype(
-    [
-        ("start", "<u8"),
-        ("checksum", "<u8"),
-        ("entries", "<u8"),
-        ("rows", "<u4"),
-        ("types", "u1", len(SECTIONS)),
-    ]
-)
 ALIGNMENT = 8
+
+
+def record_type(version: int) -> np.dtype[Any]:
+    """Of a block, in the index."""
+    sizes = [("start", "<u8"), ("checksum", "<u8"), ("entries", "<u8"), ("rows", "<u4")]
+    return np.dtype([*sizes, ("types", "u1", len(SECTIONS) - (version < 3))])
+
+
+RECORD = record_type(VERSION)
+
+
+def upgraded(index: Array) -> Array:
+    """An index of any version, as one of `RECORD`s."""
+    if index.dtype == RECORD:
+        return index
+    padded = np.pad(index.view(np.uint8).reshape(index.size, -1), ((0, 0), (0, 1)))
+    return padded.view(RECORD).ravel()
 
 
 def _narrowest(array: Array, candidates: tuple[str, ...]) -> Array:
@@ -47,7 +55,7 @@ def encode(block: Block) -> tuple[bytes, list[int]]:
     offsets, indices, values = block.rows
     if indices is not None and values is not None and (values == 1).all():
         values = None
-    labels, weights = block.labels, block.weights
+    _, labels, weights, keys = block
     value_types = (
         ("<u1", "<f2")
         if values is not None and values.dtype == np.float16
@@ -59,6 +67,7 @@ def encode(block: Block) -> tuple[bytes, list[int]]:
         None if values is None else _narrowest(values, value_types),
         None if labels is None else _narrowest(labels, ("<i1", "<u2", "<f4", "<f8")),
         None if weights is None else _narrowest(weights, ("<u1", "<f4", "<f8")),
+        None if keys is None else _narrowest(keys, ("<u4", "<f8")),
     )
     parts: list[Any] = []
     for section in sections:
@@ -71,15 +80,15 @@ def decode(payload: Array, rows: int, entries: int, types: list[int]) -> Block:
     """Views into `payload`."""
     sections: list[Array | None] = []
     at = 0
-    for count, code in zip((rows + 1, entries, entries, rows, rows), types, strict=True):
+    for count, code in zip((rows + 1, entries, entries, rows, rows, rows), types, strict=True):
         section = np.frombuffer(payload, TYPES[code], count, at) if code else None
         sections.append(section)
         if section is not None:
             at += section.nbytes + -section.nbytes % ALIGNMENT
-    offsets, indices, values, labels, weights = sections
+    offsets, indices, values, *others = sections
     if offsets is None:
         offsets = np.arange(rows + 1) * (entries // rows)
-    return Block(Rows(offsets, indices, values), labels, weights)
+    return Block(Rows(offsets, indices, values), *others)
 
 
 def sections(payload: Array, places: Array, records: Array) -> Runs:
@@ -87,6 +96,6 @@ def sections(payload: Array, places: Array, records: Array) -> Runs:
     rows, entries = records["rows"].astype(np.int64), records["entries"].astype(np.int64)
     kinds = [TYPES[code] for code in records["types"][0].tolist()]
     widths = np.array([[0 if kind is None else kind.itemsize] for kind in kinds])
-    sizes = -(-widths * [rows + 1, entries, entries, rows, rows] // ALIGNMENT) * ALIGNMENT
+    sizes = -(-widths * [rows + 1, entries, entries, rows, rows, rows] // ALIGNMENT) * ALIGNMENT
     arrays = tuple(None if kind is None else payload.view(kind) for kind in kinds)
     return Runs(arrays, (places + sizes.cumsum(axis=0) - sizes) // np.maximum(widths, 1))

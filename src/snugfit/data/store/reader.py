@@ -18,12 +18,13 @@ from snugfit.data.source import BLOCK_ENTRIES, LOCATED_BYTES, MAX_INDEX, Block, 
 from snugfit.data.store.format import (
     ALIGNMENT,
     HEADER,
-    RECORD,
     TRAILER,
     TYPES,
     VERSION,
     decode,
+    record_type,
     sections,
+    upgraded,
 )
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
@@ -68,15 +69,16 @@ class Store(Source):
         if version < 1:
             raise self._damaged("it has no format version")
         start, blocks, checksum = TRAILER.unpack(os.pread(descriptor, TRAILER.size, end))
-        if not HEADER.size <= start < start + blocks * RECORD.itemsize < end:
+        record = record_type(version)
+        if not HEADER.size <= start < start + blocks * record.itemsize < end:
             raise self._damaged("it is cut short")
-        self.description_bytes = JSON_GROWTH * (end - start - blocks * RECORD.itemsize)
+        self.description_bytes = JSON_GROWTH * (end - start - blocks * record.itemsize)
         budget.require(end - start + self.description_bytes, f"the index of {self.path}")
         footer = os.pread(descriptor, end - start, start)
         if xxhash.xxh3_64_intdigest(footer) != checksum:
             raise self._damaged("its index fails its checksum")
-        index = np.frombuffer(footer, RECORD, blocks)
-        return index, start, json.loads(footer[index.nbytes :])
+        index = np.frombuffer(footer, record, blocks)
+        return upgraded(index), start, json.loads(footer[index.nbytes :])
 
     def _describe(self, index: Array, blocks_end: int, description: dict[str, Any]) -> None:
         self._index = index
@@ -103,6 +105,7 @@ class Store(Source):
         self.libsvm_has_index_0: bool | None = description["libsvm_has_index_0"]
         self.weighted = bool(index["types"][:, 4].any())
         self.float16 = description["float16"]
+        self.split_by = description.get("split_by")
         self.encoding = description["encoding"] and Encoding.from_json(description["encoding"])
         self.skipped = {str(k): int(n) for k, n in dict(description.get("skipped", {})).items()}
         self.warnings = list(map(str, description.get("warnings", ())))
@@ -123,6 +126,9 @@ class Store(Source):
             and all(isinstance(count, int) and 0 < count <= self.rows for count in counts.values())
             and any(all(isinstance(x, kind) for x in counts) for kind in (str, int | float))
             and (self.labels.first_missing or self._index["types"][:, 3].all())
+            and self.split_by in (None, "time", "group")
+            and (self._index["types"][:, 5].astype(bool) == bool(self.split_by)).all()
+            and (not self.encoding or self.encoding.starts[-1] == self.columns)
         ):
             raise ValueError
 

@@ -103,6 +103,7 @@ class StoreWriter:
         libsvm_has_index_0: bool | None = None,
         encoding: Encoding | None = None,
         float16: bool = False,
+        split_by: str | None = None,
         skipped: dict[str, int] | None = None,
         warnings: list[str] | None = None,
     ) -> None:
@@ -114,6 +115,7 @@ class StoreWriter:
             "libsvm_has_index_0": libsvm_has_index_0,
             "encoding": encoding and encoding.to_json(),
             "float16": bool(float16),
+            "split_by": split_by,
             "label_names": label_names,
             "labels": [
                 [label, n, labels.first_places[label]] for label, n in labels.counts.items()

@@ -1,11 +1,14 @@
 """One pass over a table's batches, on as many threads as the limit allows."""
 
 import itertools
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from snugfit.data.chunks import MAX_LINE_BYTES
 from snugfit.data.spool import Spool
@@ -30,6 +33,7 @@ class Batches:
     def __init__(self, pieces: Generator[Piece], name: str, job: Job, held: int = 0) -> None:
         """`held` is what the source holds while it is read."""
         self.skipped = Counter[str]()  # rows so far, by reason
+        self.growth = 1  # a batch is cut into so many, if so much more than usual is made from it
         self._name, self._job, self._reader_bytes = name, job, held
         self._upcoming = deque([pieces])
         self._spools: list[Spool] = []
@@ -45,7 +49,7 @@ class Batches:
         def run(batch: Batch) -> tuple[list[Result], Counter[str]]:
             return ([work(batch)] if batch.size else []), batch.skipped  # which work may add to
 
-        with closing(self._map(run, self._job.threads)) as done:
+        with closing(self._map(run, self._job.threads, self.growth)) as done:
             for piece, (results, skipped) in done:
                 yield from results
                 self.skipped += skipped
@@ -59,7 +63,7 @@ class Batches:
                 for piece, batch in done:
                     if batch.size:
                         yield batch
-                    spool.add((batch, piece.share_done, piece.size))
+                    spool.add((batch, *piece[1:]))
         finally:
             self._upcoming.appendleft(replayed(spool))
 
@@ -91,7 +95,9 @@ class Batches:
                     self._reader_bytes -= min(max(0, meter.resident() - before), self._reader_bytes)
                 self._is_open, self._room = True, 0
 
-    def _map(self, work: Callable[[Batch], Any], most_threads: int) -> Generator[tuple[Piece, Any]]:
+    def _map(
+        self, work: Callable[[Batch], Any], most_threads: int, growth: int = 1
+    ) -> Generator[tuple[Piece, Any]]:
         budget, purpose, taken = self._job.budget, f"reading {self._name}", deque[Piece]()
 
         def run(piece: Piece) -> Any:
@@ -105,7 +111,7 @@ class Batches:
             threads = threads_within(self._room, _work_bytes, most_threads)
             try:
                 # A batch with a long row runs alone, and has the room of all the threads.
-                for is_long, pieces in itertools.groupby(self._pieces(taken), _is_long):
+                for is_long, pieces in itertools.groupby(self._pieces(taken, growth), _is_long):
                     with closing(ordered_map(run, pieces, 1 if is_long else threads)) as results:
                         for result in results:
                             yield taken[0], result
@@ -114,13 +120,26 @@ class Batches:
             finally:
                 self._upcoming.appendleft(taken.popleft() for _ in range(len(taken)))
 
-    def _pieces(self, taken: deque[Piece]) -> Iterator[Piece]:
+    def _pieces(self, taken: deque[Piece], growth: int) -> Iterator[Piece]:
         while self._upcoming:
-            if piece := next(self._upcoming[0], None):
+            if not (piece := next(self._upcoming[0], None)):
+                self._upcoming.popleft()
+            elif piece.growth < growth:
+                self._upcoming.appendleft(_cut(piece, growth))
+            else:
                 taken.append(piece)
                 yield piece
-            else:
-                self._upcoming.popleft()
+
+
+def _cut(piece: Piece, growth: int) -> Generator[Piece]:
+    batch = piece.read()
+    count = max(1, min(batch.size, math.ceil(growth / piece.growth * piece.size / BATCH_BYTES)))
+    parts = np.arange(batch.size) * count // max(1, batch.size)
+    for number in range(count):
+        part = batch.only(parts == number) if count > 1 else batch
+        part.skipped = Counter() if number else batch.skipped
+        size = piece.size * growth // (count * piece.growth)
+        yield Piece(partial(lambda each: each, part), piece.share_done, size, growth)
 
 
 def _work_bytes(threads: int) -> int:
@@ -133,5 +152,5 @@ def _is_long(piece: Piece) -> bool:
 
 
 def replayed(spool: Spool) -> Generator[Piece]:
-    """From a spool of batches, each with its share and its size."""
+    """From a spool of batches, each with the rest of its `Piece`."""
     return (Piece(partial(lambda batch: batch, each), *rest) for each, *rest in spool.drain())

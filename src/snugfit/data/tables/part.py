@@ -36,6 +36,7 @@ class Piece(NamedTuple):
     read: Callable[[], Batch]
     share_done: float  # of the part
     size: int  # in bytes. One long row can make it any size
+    growth: int = 1  # that the size allows for, as in `Batches`
 
 
 class Part(ABC):

@@ -23,10 +23,11 @@ class Packing:
     def __init__(self, source: Source, *, exact: bool) -> None:
         """Values in float64 are rounded to float32, unless they must be `exact`."""
         self._source, layout = source, source.layout
-        own = 2 if source.float16 else layout.value_type.itemsize if layout.value_type else 0
+        own = layout.value_type.itemsize if layout.value_type else 0
+        own = 2 if source.float16 and not source.expander else own
         size = own if exact else min(own, 4)
         self.is_exact, self._value_type = size == own, _TYPES.get(size)
-        self._is_weighted = bool(source.weighted or source.share)
+        self._is_weighted = bool(source.weighted or source.share or source.offset)
         self._starts = source.block_rows.cumsum() - source.block_rows
         self.entry_bytes = size + 4 * (not layout.dense)
         self.row_bytes = 12 + 8 * self._is_weighted + 8 * (not layout.dense)

@@ -21,14 +21,18 @@ from snugfit.data.dataset import client_of, is_dask, is_frame
 from snugfit.data.formats import reader_bytes
 from snugfit.data.opening import open_source
 from snugfit.data.tensors import off_the_gpu
+from snugfit.data.unnamed import is_of_an_array
 from snugfit.errors import InputError
 from snugfit.linear import coefficients, evaluation, fitting
+from snugfit.linear.cross_validation import Search, cross_validate
 from snugfit.linear.estimators.plain import fitted_attributes, plain_estimator
 from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.model_file import save_model
 from snugfit.linear.objective.problem import FAMILIES
+from snugfit.linear.offsets import check_offsets
 from snugfit.linear.prediction import score_windows, scoring_in_place
-from snugfit.linear.settings import Settings
+from snugfit.linear.search.choosing import fit_with_search
+from snugfit.linear.settings import Settings, checked, checked_flag
 from snugfit.linear.solvers.placement import DeviceRequest
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import LimitSetting
@@ -38,10 +42,11 @@ from snugfit.runtime.progress import PlainLines
 
 Class = TypeVar("Class", bound=type)
 
-_PENALISED = (
-    "The standard errors leave out the penalty, which has shrunk these coefficients. "
-    "For valid ones, fit with alpha=0 or C=np.inf."
-)
+_OF_ONE_STRENGTH = """
+auto_features : bool, default=False
+    Choose curves, pairs, the features of text and the penalty's strength on held-out rows. To
+    choose the strength alone, give "auto" for it. Either way it is left in `C_` or `alpha_`.
+    This raises the default of `max_iter` to 1000."""
 _SHARED = """
 tol : float, default=1e-4
     Stop once `gap_` is at most this.
@@ -82,7 +87,8 @@ report_ : FitReport
 def parameters(estimator: Class) -> Class:
     """Write the `__init__` that scikit-learn asks for from the fields, and finish the doc."""
     if estimator.__doc__:
-        estimator.__doc__ = inspect.cleandoc(estimator.__doc__) + _SHARED
+        own = _OF_ONE_STRENGTH * hasattr(estimator, "auto_features")
+        estimator.__doc__ = inspect.cleandoc(estimator.__doc__) + own + _SHARED
     dataclasses.dataclass(eq=False, repr=False)(estimator)
     return estimator
 
@@ -107,10 +113,7 @@ class LinearEstimator(BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit a `Dataset`, or a frame, array, memory map or sparse matrix `X` with labels `y`."""
-        settings, training = self._settings(), self._training(X, y, sample_weight)
-        with self._job(X) as job:
-            model = fitting.fit(training, settings, job)
-        return self._finish(model, X)
+        return self._finish(self._fit(self._training(X, y, sample_weight)), X)
 
     def predict(self, X: Any) -> Array:
         """The class or the number of each row."""
@@ -125,12 +128,17 @@ class LinearEstimator(BaseEstimator):
 
     def summary(self, X: Any, y: Any = None, sample_weight: Any = None) -> coefficients.Summary:
         """The coefficients against base levels, with standard errors. Pass what `fit` was given."""
+        return self._summary(X, y, sample_weight, None)
+
+    def _summary(self, X: Any, y: Any, weights: Any, offsets: Array | None) -> coefficients.Summary:
         model = self._current_model()
         self._note_feature_names(X, reset=False)
-        if model.settings.is_penalised:
-            warnings.warn(_PENALISED, UserWarning, stacklevel=2)
+        for warning in model.summary_warnings("alpha=0 or C=np.inf"):
+            warnings.warn(warning, UserWarning, stacklevel=3)
         with self._job(X) as job:
-            return coefficients.summarise(model, X, off_the_gpu(y), off_the_gpu(sample_weight), job)
+            return coefficients.summarise(
+                model, X, off_the_gpu(y), off_the_gpu(weights), job, offsets
+            )
 
     def get_feature_names_out(self) -> Array:
         """What each of `coef_` stands for, such as "carrier=UA" or "date on Monday"."""
@@ -152,6 +160,19 @@ class LinearEstimator(BaseEstimator):
         losses = FAMILIES[self._family].losses.values()
         tags.target_tags.positive_only = all(loss.least_target >= 0 for loss in losses)
         return tags
+
+    def _fit(self, training: fitting.Training) -> LinearModel:
+        settings = self._settings()
+        is_chosen = isinstance(settings.strength, str) and settings.strength == "auto"
+        with self._job(training.X) as job:
+            if checked_flag("auto_features", getattr(self, "auto_features", False)):
+                if self.max_iter == type(self).max_iter:  # which suits a plain fit
+                    settings = dataclasses.replace(settings, max_iter=Settings.max_iter)
+                return fit_with_search(training, settings, job)
+            if is_chosen:
+                settings = checked(dataclasses.replace(settings, strength=1.0))
+                return cross_validate(training, settings, Search.of_strength(settings), job)
+            return fitting.fit(training, settings, job)
 
     def _settings(self) -> Settings:
         """From the parameters that have the names of its fields."""
@@ -194,8 +215,8 @@ class LinearEstimator(BaseEstimator):
         self._model = model
         for name, value in fitted_attributes(model).items():
             setattr(self, name, value)
-        if model.encoding and model.column_names:
-            self.n_features_in_ = len(model.column_names)
+        if model.encoding and (model.column_names or is_of_an_array(model.encoding)):
+            self.n_features_in_ = len(model.column_names or model.encoding.fields)
         self.gap_, self.report_ = model.report.gap, model.report
 
     def _current_model(self) -> LinearModel:
@@ -212,7 +233,9 @@ class LinearEstimator(BaseEstimator):
             X = X._meta if is_dask(X) and is_frame(X) else X
             validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
 
-    def _collect(self, X: Any, result_of: Callable[[Predictor, Array], Array]) -> Array:
+    def _collect(
+        self, X: Any, result_of: Callable[[Predictor, Array], Array], offsets: Array | None = None
+    ) -> Array:
         model = self._current_model()
         self._note_feature_names(X, reset=False)
         one_row = result_of(model.predictor, np.zeros((1, len(model.coef))))
@@ -221,6 +244,7 @@ class LinearEstimator(BaseEstimator):
             self._job(X) as job,
             open_source(X, None, job, labelled=False, trained=trained) as source,
         ):
+            check_offsets(source, offsets)
             size = one_row.nbytes * source.used_rows
             with (
                 scoring_in_place(source, job, DeviceRequest(self.device, self.device_memory_limit)),
@@ -228,10 +252,17 @@ class LinearEstimator(BaseEstimator):
             ):
                 results = np.empty((source.used_rows, *one_row.shape[1:]), one_row.dtype)
                 done = 0
-                for scores, *_ in windows:
+                for scores, _, _, numbers, _ in windows:
+                    scores += 0 if offsets is None else offsets[numbers, np.newaxis]
                     results[done : done + len(scores)] = result_of(model.predictor, scores)
                     done += len(scores)
         return results[:, 0] if results.shape[1:] == (1,) else results
+
+
+@parameters
+class Searching(LinearEstimator):
+    _: dataclasses.KW_ONLY
+    auto_features: bool = False
 
 
 class LinearClassifier(ClassifierMixin, LinearEstimator):

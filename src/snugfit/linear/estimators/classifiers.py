@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.errors import InputError
-from snugfit.linear.estimators.base import LinearClassifier, parameters
+from snugfit.linear.estimators.base import LinearClassifier, Searching, parameters
 from snugfit.linear.model import Predictor
 from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
@@ -41,7 +41,7 @@ class LogisticClassifier(LinearClassifier):
 
 
 @parameters
-class LogisticRegression(LogisticClassifier):
+class LogisticRegression(LogisticClassifier, Searching):
     """Logistic regression, multinomial for three classes or more. It streams, and is certified.
 
     Minimises C Σ loss + l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖².
@@ -72,7 +72,7 @@ class LogisticRegression(LogisticClassifier):
 
 
 @parameters
-class LinearSVC(LinearClassifier):
+class LinearSVC(LinearClassifier, Searching):
     """A linear support vector machine, one class against the rest. It streams, and is certified.
 
     Minimises C Σ loss(y (x·w + b)) + ½‖w‖², or + ‖w‖₁. Unlike scikit-learn's, it leaves b free.

@@ -9,8 +9,9 @@ from sklearn.metrics import get_scorer
 from sklearn.model_selection import check_cv
 
 from snugfit.data.dataset import client_of
+from snugfit.data.splits import Fold
 from snugfit.errors import InputError
-from snugfit.linear.cross_validation import DEFAULT_FOLDS, STREAMED, Fold, Scorer
+from snugfit.linear.cross_validation import DEFAULT_FOLDS, STREAMED, Scorer
 from snugfit.linear.estimators.plain import plain_with
 from snugfit.linear.fitting import Training
 from snugfit.linear.model import Predictor
@@ -27,7 +28,10 @@ def folds_of(
     if is_count and (not has_y or client_of(training.X)):  # a splitter's would travel in each pass
         return DEFAULT_FOLDS if cv is None else int(cv)
     if not has_y:
-        raise InputError("A Dataset is split at random, so cv must be the number of folds.")
+        raise InputError(
+            "For a Dataset, cv is the number of folds. To split by time or by group, name that "
+            "column, as in Dataset(..., time=...) or group=...."
+        )
     y = np.asanyarray(training.y)
     if y.dtype.kind == "f" and not np.isfinite(y).all():
         row = np.argwhere(~np.isfinite(y))[0, 0]

@@ -1,16 +1,21 @@
 """`PoissonRegressor`, `GammaRegressor` and `TweedieRegressor`: the generalised linear models."""
 
-from dataclasses import KW_ONLY
-from typing import Any
+from dataclasses import KW_ONLY, replace
+from typing import Any, Self
 
 from sklearn.metrics import d2_tweedie_score
 
 from snugfit.data.tensors import off_the_gpu
-from snugfit.linear.estimators.base import LinearRegressor, parameters
+from snugfit.linear.coefficients import Summary
+from snugfit.linear.estimators.base import LinearRegressor, Searching, parameters
+from snugfit.linear.model import Predictor
+from snugfit.linear.offsets import given_offsets
+from snugfit.linear.settings import Settings, checked
+from snugfit.memory.arrays import Array
 
 
 @parameters
-class GeneralisedRegressor(LinearRegressor):
+class GeneralisedRegressor(LinearRegressor, Searching):
     _: KW_ONLY
     alpha: float = 1.0
     l1_ratio: float = 0.0
@@ -18,15 +23,64 @@ class GeneralisedRegressor(LinearRegressor):
     max_iter: int | None = 100
     solver: str = "lbfgs"
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> Self:
+        """Fit a `Dataset`, or a frame, array, memory map or sparse matrix `X` with labels `y`.
+
+        Each row's `offset` is added to its score, or its `exposure` multiplies its mean. Give the
+        same to the other methods. A `Dataset` names a column of its own instead.
+        """
+        training = self._training(X, y, sample_weight)
+        offsets = self._offsets(self._settings(), offset, exposure)
+        return self._finish(self._fit(training._replace(offsets=offsets)), X)
+
+    def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Array:
+        """The mean of each row. If `fit` had an exposure and this has none, it is for 1 of that."""
+        offsets = self._offsets(self._current_model().settings, offset, exposure)
+        return self._collect(X, Predictor.predictions, offsets)
+
+    def summary(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> Summary:
+        """The coefficients against base levels, with standard errors. Pass what `fit` was given."""
+        offsets = self._offsets(self._current_model().settings, offset, exposure)
+        return self._summary(X, y, sample_weight, offsets)
+
+    def score(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> Any:
         """D², the share of the deviance that is explained. A `Dataset` brings its own labels."""
-        if y is None and sample_weight is None:
+        if all(each is None for each in (y, sample_weight, offset, exposure)):
             metrics = self.evaluate(X, y)
             return metrics.get("d2", metrics["r2"])
         y, weights = off_the_gpu(y), off_the_gpu(sample_weight)
-        predicted, settings = self.predict(X), self._model.settings
-        power = {"poisson": 1, "gamma": 2}.get(settings.loss, settings.power)
+        predicted = self.predict(X, offset=offset, exposure=exposure)
+        power = getattr(self._model.predictor.loss, "variance_power", 0.0)
         return d2_tweedie_score(y, predicted, sample_weight=weights, power=power)
+
+    @staticmethod
+    def _offsets(settings: Settings, offset: Any, exposure: Any) -> Array | None:
+        settings = checked(replace(settings, strength=1.0))  # which settles the loss
+        return given_offsets(settings, off_the_gpu(offset), off_the_gpu(exposure))
 
 
 @parameters

@@ -11,6 +11,7 @@ def load(path: PathLike) -> LinearEstimator:
     """Read a fitted estimator from a file that `save` or `snugfit train` wrote. Runs no code."""
     model = load_model(path)
     by_name = vars(classifiers) | vars(generalised) | vars(regressors)
-    estimator = construct(by_name[model.settings.family.estimator], model.settings)
+    kind, was_searched = by_name[model.settings.family.estimator], bool(model.report.feature_search)
+    estimator = construct(kind, model.settings, auto_features=was_searched)
     estimator._adopt(model)
     return estimator

@@ -30,6 +30,8 @@ def fit_path(
     if not isinstance(estimator, LinearEstimator) or hasattr(estimator, "cv"):
         given = f"{type(estimator).__module__.split('.')[0]}'s {type(estimator).__name__}"
         raise InputError(f"This needs a snugfit estimator of one strength, not {given}.")
+    if getattr(estimator, "auto_features", False):
+        raise InputError("auto_features chooses one strength, so it has no path. Turn it off.")
     settings, training = checked(estimator._settings()), estimator._training(X, y, sample_weight)
     with estimator._job(X) as job, open_fitter(training, settings, job) as fitter:
         (path,) = grid(fitter, settings, strengths, [settings.l1_ratio], eps)

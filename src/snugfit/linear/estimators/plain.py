@@ -17,24 +17,32 @@ def fitted_attributes(model: LinearModel) -> dict[str, Any]:
     found["n_iter_"] = np.array([report.passes]) if model.has_probabilities else report.passes
     if model.settings.model in ("lasso", "elasticnet"):
         found["dual_gap_"] = report.gap * report.objective
+    if model.report.feature_search or model.report.cross_validation:
+        found[f"{model.settings.family.strength}_"] = model.settings.strength
     if model.column_names:
         found["feature_names_in_"] = np.array(model.column_names, object)
     return found
 
 
-def construct(estimator_type: Any, settings: Settings) -> Any:
+def construct(estimator_type: Any, settings: Settings, **others: Any) -> Any:
     """The estimator, with those of the settings that it has parameters for."""
     known = vars(settings) | {settings.family.strength: settings.strength}
     if isinstance(settings.class_weight, list):
         known["class_weight"] = dict(settings.class_weight)
     if settings.model == "svm" and settings.l1_ratio:
         known["penalty"] = "l1"
+    known |= others
     accepted = inspect.signature(estimator_type).parameters
     return estimator_type(**{name: value for name, value in known.items() if name in accepted})
 
 
 def plain_estimator(model: LinearModel) -> Any:
     (coef, intercept), names = model.in_original_units(), model.column_names
+    if model.expansion:
+        raise InputError(
+            "The model has curves, pairs or TF-IDF, which only snugfit can repeat. Serve it with "
+            "snugfit, or fit it without them."
+        )
     if encoding := model.encoding:
         if others := [field for field in encoding.fields if field.kind != "numeric"]:
             raise InputError(

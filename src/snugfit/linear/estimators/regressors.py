@@ -3,12 +3,12 @@
 from dataclasses import KW_ONLY, replace
 from typing import Any
 
-from snugfit.linear.estimators.base import LinearRegressor, parameters
+from snugfit.linear.estimators.base import LinearRegressor, Searching, parameters
 from snugfit.linear.settings import Settings
 
 
 @parameters
-class Ridge(LinearRegressor):
+class Ridge(LinearRegressor, Searching):
     """Least squares with an L2 penalty. It streams, and is certified.
 
     Minimises Σ (y - x·w - b)² + alpha ‖w‖², for each column of y.
@@ -45,7 +45,7 @@ class SparseRegressor(LinearRegressor):
 
 
 @parameters
-class Lasso(SparseRegressor):
+class Lasso(SparseRegressor, Searching):
     """Least squares with an L1 penalty. It streams, and is certified.
 
     Minimises ½ mean (y - x·w - b)² + alpha ‖w‖₁, for each column of y.
@@ -71,7 +71,7 @@ class Lasso(SparseRegressor):
 
 
 @parameters
-class ElasticNet(SparseRegressor):
+class ElasticNet(SparseRegressor, Searching):
     """Least squares with both penalties. It streams, and is certified.
 
     Minimises ½ mean (y - x·w - b)² + alpha (l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²).
@@ -92,7 +92,7 @@ class ElasticNet(SparseRegressor):
 
 
 @parameters
-class LinearSVR(LinearRegressor):
+class LinearSVR(LinearRegressor, Searching):
     """Linear support vector regression. It streams, and is certified.
 
     Minimises C Σ max(0, |y - x·w - b| - epsilon) + ½‖w‖². Unlike scikit-learn's, it leaves b free.
@@ -122,7 +122,7 @@ class LinearSVR(LinearRegressor):
 
 
 @parameters
-class QuantileRegressor(LinearRegressor):
+class QuantileRegressor(LinearRegressor, Searching):
     """A quantile of y, such as its median, as x·w + b. It streams, and is certified.
 
     Minimises the mean pinball loss + alpha ‖w‖₁.

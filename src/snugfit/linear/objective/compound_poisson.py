@@ -19,6 +19,10 @@ from snugfit.runtime.kernels import shared_formula
 class Power(NamedTuple):
     power: float = 1.5
 
+    @property
+    def variance_power(self) -> float:
+        return self.power
+
 
 @shared_formula
 def _exponents(power: Array) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ from snugfit.memory.arrays import Array
 
 class Gamma(NoParameters, LogLink):
     least_target = TINY
+    variance_power = 2.0
     usual_scoring = "neg_mean_gamma_deviance"
 
     def value(self, targets: Array, scores: Array) -> Array:

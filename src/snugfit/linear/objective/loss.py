@@ -93,6 +93,11 @@ class LogLink(RowLoss):
 
     has_deviance = True
 
+    @property
+    @abstractmethod
+    def variance_power(self) -> float:
+        """Of the mean, to which the variance is proportional."""
+
     def best_constant(self, mean_target: Array) -> Array:
         return np.log(np.maximum(mean_target, TINY))
 

@@ -14,6 +14,7 @@ from snugfit.runtime.elementary import where
 
 class Poisson(NoParameters, LogLink):
     least_target = 0.0
+    variance_power = 1.0
     usual_scoring = "neg_mean_poisson_deviance"
 
     def value(self, targets: Array, scores: Array) -> Array:

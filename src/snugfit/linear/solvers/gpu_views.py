@@ -1,6 +1,6 @@
 """Tasks' views of the rows, on a shard's GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -31,13 +31,19 @@ def upload_views(views: list[View], shard: Shard) -> list[Labels]:
             sent[id(values)] = gpu.bus.upload(values, torch.float64)
         return sent.get(id(values))
 
+    def split_keys() -> Iterator[tuple[int, Array]]:
+        """Of some rows at a time, after the place of the first. Row numbers need no reading."""
+        for window in shard.labels() if source.split_by else ():
+            yield starts[window.blocks[0]], window.split_keys()
+        for blocks in () if source.split_by else in_order(starts.size, _BLOCKS_AT_ONCE):
+            shifts = (source.first_rows - starts)[blocks].repeat(source.block_rows[blocks])
+            yield (first := starts[blocks[0]]), first + np.arange(shifts.size) + shifts
+
     def by_row(rule: Callable[[Array], Array] | None, dtype: torch.dtype) -> torch.Tensor | None:
         if rule and id(rule) not in sent:
             sent[id(rule)] = out = gpu.arena.take(source.rows, dtype=dtype)
-            for blocks in in_order(starts.size, _BLOCKS_AT_ONCE):
-                shifts = (source.first_rows - starts)[blocks].repeat(source.block_rows[blocks])
-                first = starts[blocks[0]]
-                gpu.bus.send(out[first:], rule(first + np.arange(shifts.size) + shifts))
+            for first, keys in split_keys():
+                gpu.bus.send(out[first:], rule(keys))
         return sent.get(id(rule))
 
     return [

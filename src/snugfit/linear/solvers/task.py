@@ -62,24 +62,28 @@ class View:
     class_targets: Array | None = None
     class_weights: Array | None = None
     targets_of: Callable[[Array], Array] | None = None  # row numbers, in place of the labels
-    counts_of: Callable[[Array], Array] | None = None  # row numbers: how often a fold takes each
+    counts_of: Callable[[Array], Array] | None = None  # split keys: how often a fold takes each
 
     @property
     def total_weight(self) -> float:
         return float(self.typical_weights.sum())
 
     def of(self, window: LabelWindow) -> tuple[Array, Array]:
-        targets, weights = window.targets, window.weights
-        if self.class_targets is not None:
-            places = targets.astype(np.intp)
-            targets = self.class_targets.take(places)
-            if self.class_weights is not None:
-                weights = weights * self.class_weights.take(places)
+        targets, weights = self.by_class(window.targets, window.weights)
         if self.targets_of:
             targets = self.targets_of(window.row_numbers())
         if self.counts_of:
-            weights = weights * self.counts_of(window.row_numbers())
+            weights = weights * self.counts_of(window.split_keys())
         return targets, weights
+
+    def by_class(self, labels: Array, weights: Array) -> tuple[Array, Array]:
+        """The targets and weights of rows whose labels may be the places of classes."""
+        if self.class_targets is None:
+            return labels, weights
+        places = labels.astype(np.intp)
+        if self.class_weights is not None:
+            weights = weights * self.class_weights.take(places)
+        return self.class_targets.take(places), weights
 
 
 def device_bytes_of(views: list[View]) -> tuple[int, int]:

@@ -29,6 +29,7 @@ _TEMPORARY_BYTES = 3 * MB  # of a thread, for a piece of the rows or of the feat
 _SORTED_FEATURE_BYTES, _COLUMN_BYTES, _BLOCK_BYTES = 12, 12, 88
 _LEAST_BATCHES, _LEAST_BATCH_ENTRIES = 128, 30_000  # a smaller batch spends its time at barriers
 # Data that cannot fill the batches is solved faster by sequential ascent, as one working set.
+_OVERLAP = 16  # times the batches, for curves and pairs, whose features largely repeat each other
 _SMALL_ENTRIES = _LEAST_BATCHES * _LEAST_BATCH_ENTRIES
 _L1_CURVATURE = 16  # an L1 penalty adds no curvature, so its fits gain from four times the batches
 _MOST_FORCED_BYTES = 16 * MB  # that a working set's vectors may add to the least limit
@@ -125,7 +126,8 @@ def batches_for(
     """More of them need less of a proximal term, and so move frequent features faster."""
     curvature = task.row_curvature(1) * (_L1_CURVATURE if task.problem.penalty.sparsifies else 1)
     most = source.entries / least_entries
-    wanted = most if source.layout.dense else min(math.sqrt(curvature), most)
+    wanted = math.sqrt(curvature) * (_OVERLAP if source.expansion and source.expansion.grids else 1)
+    wanted = most if source.layout.dense else min(wanted, most)
     return 1 << int(math.log2(max(wanted, least)))
 
 
