@@ -69,7 +69,7 @@ def _snugfit(path: str, model: str):
     data = snugfit.Dataset(
         path, target=_TARGETS[model], weight="weight", exposure="years", ignore=others
     )
-    options = {"alpha": 0, "tol": _TOL, "memory_limit": "400MB"}
+    options = {"alpha": 0, "tol": _TOL, "memory_limit": "480MB"}
     power = 1.5 if model == "tweedie" else 1
     fitted = snugfit.TweedieRegressor(power=power, **options).fit(data)
     yield

@@ -292,3 +292,24 @@ def test_very_wide_tables_and_rows_that_turn_long(tmp_path, name):
         "convert", tmp_path / name, "--target", "y", "--out", tmp_path / "s"
     )
     assert limit <= 600 * MB
+
+
+@pytest.mark.parametrize("shape", ["long", thorough("wide"), thorough("text"), thorough("classes")])
+def test_choosing_features_and_explaining_them_keep_to_the_limit(tmp_path, shape):
+    rng, (rows, width) = np.random.default_rng(0), (4000, 300) if shape == "wide" else (200_000, 3)
+    frame = pd.DataFrame(rng.normal(size=(rows, width)).round(3)).add_prefix("x")
+    scores = frame.x0 * frame.x1 + frame.x2**2 + rng.logistic(size=rows)
+    frame["y"] = scores.clip(-5, 6).round() if shape == "classes" else scores > 1
+    if shape == "text":
+        words = np.char.add("w", (rng.zipf(1.3, (rows, 9)) % 50_000).astype(str))
+        frame["title"] = list(map(" ".join, words.tolist()))
+    frame[: 30_000 if shape == "classes" else rows].to_csv(tmp_path / "t.csv", index=False)
+    options = "--target", "y", "--auto-features", "--report", tmp_path / "r.html", "--json"
+    ran, limit = _under_the_least_limit(
+        "train", tmp_path / "t.csv", *options, "--out", tmp_path / "m"
+    )
+    assert "x0 × x1" in json.loads(ran.stdout)["pairs"] or shape == "wide"
+    assert limit < 600 * MB
+    _under_the_least_limit(
+        "predict", tmp_path / "m", tmp_path / "t.csv", "--out", tmp_path / "p.csv"
+    )

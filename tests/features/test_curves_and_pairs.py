@@ -167,3 +167,10 @@ def test_a_model_whose_expansion_would_lead_a_kernel_astray_is_refused(holed, tm
     safetensors.numpy.save_file(tensors, path, metadata)
     with pytest.raises(snugfit.InputError, match="not a snugfit model"):
         snugfit.load(path)
+
+
+@pytest.mark.parametrize("pair", ["a:b:size, cm", [("a:b", "size, cm")], "0:1"])
+def test_a_pairs_names_may_hold_colons_and_commas(trips, pair):
+    frame = trips("cost", 100).rename(columns={"age": "a:b", "speed": "size, cm"})
+    model = snugfit.Ridge().fit(snugfit.Dataset(frame, target="cost", pair=pair))
+    assert snugfit.inspect(model)["pairs"] == ["a:b × size, cm"]

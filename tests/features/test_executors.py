@@ -4,11 +4,12 @@ import dask.dataframe as dd
 import distributed
 import numpy as np
 import pytest
+import torch
 
 import snugfit
 from benchmarks.cluster import NO_DASHBOARD
 from snugfit.data.encoding import learning, profiles
-from tests.helpers import thorough
+from tests.helpers import OnAGpu, labelled, thorough
 
 OPTIONS = {"target": "claims", "exposure": "years", "curve": "age,day", "pair": "speed:road"}
 OPTIONS |= {"text": "note", "ngrams": 2, "tfidf": True}
@@ -80,7 +81,7 @@ def test_workers_choose_what_one_machine_does(trips, client):
 
 @pytest.mark.parametrize("route", ["chosen", thorough("dual")])
 def test_a_gpu_reaches_the_cpus_optimum(frame, force, quickly, route):
-    data, _ = snugfit.Dataset(frame, time="day", float16=True, **OPTIONS).split(0.2)
+    data, _ = snugfit.Dataset(frame, time="day", **OPTIONS).split(0.2)
     alone = snugfit.PoissonRegressor(alpha=0.05, tol=1e-7, device="cpu").fit(data)
     force(route)
     model = snugfit.PoissonRegressor(alpha=0.05, tol=1e-5, device="cuda").fit(data)
@@ -96,3 +97,21 @@ def test_a_gpu_scores_folds_by_group_as_the_cpu_does(trips, quickly):
     )
     assert on_gpu.report_.device == "cuda"
     assert on_gpu.best_score_ == pytest.approx(on_cpu.best_score_, rel=1e-4)
+
+
+def test_rows_that_are_on_a_gpu_keep_the_weights_of_their_exposure(quickly):
+    (X, y), years = labelled("counts", features=3), 0.2 + np.arange(300) % 5
+    model = snugfit.PoissonRegressor(alpha=0.01, tol=1e-8)
+    expected, objective = (
+        model.fit(X, y, exposure=years).predict(X, exposure=years),
+        model.report_.objective,
+    )
+    model.set_params(device="cuda").fit(held := OnAGpu(torch.tensor(X)), y, exposure=years)
+    assert (model.report_.device, model.report_.objective) == ("cuda", pytest.approx(objective))
+    np.testing.assert_allclose(model.predict(held, exposure=years), expected, 1e-3)
+
+
+def test_a_gpu_does_not_round_the_hats_of_float16_rows(trips, quickly):
+    data = snugfit.Dataset(trips("cost", 300), target="cost", curve="age", float16=True)
+    on_gpu, on_cpu = (snugfit.Ridge(tol=1e-9, device=x).fit(data).report_ for x in ("cuda", "cpu"))
+    assert on_gpu.objective == pytest.approx(on_cpu.objective, rel=1e-8)

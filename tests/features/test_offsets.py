@@ -140,3 +140,23 @@ def test_an_offset_that_cannot_be_honoured_is_refused(policies):
         model.fit(snugfit.Dataset(policies, target="amount"), offset=policies.years)
     with pytest.raises(snugfit.InputError, match="Choose one"):
         model.fit(X, y, offset=policies.years, exposure=policies.years)
+
+
+def test_folds_are_scored_with_an_array_of_exposures_as_with_a_column(policies):
+    model, frame = snugfit.PoissonRegressor(alpha="auto"), policies.drop(columns="weight")
+    named = model.fit(snugfit.Dataset(frame, target="amount", exposure="years")).report_
+    given = model.fit(X := frame[["age", "area"]], frame.amount, exposure=frame.years).report_
+    for report in (named, given):
+        best = np.mean(report.cross_validation["scores"][0], axis=1).max()
+        assert -best == pytest.approx(2 * named.objective, rel=0.05)
+    for figures in (model.score, model.evaluate):
+        with pytest.warns(UserWarning, match="these figures are without"):
+            figures(X, frame.amount)
+
+
+def test_an_offset_of_all_ones_beside_categories(policies):
+    frame = policies[["area", "amount"]].assign(one=1)
+    model = snugfit.Ridge(0, tol=1e-12).fit(snugfit.Dataset(frame, target="amount", offset="one"))
+    np.testing.assert_allclose(model.predict(frame), frame.groupby("area").amount.transform("mean"))
+    with pytest.raises(snugfit.InputError, match="float16 would round"):
+        snugfit.Dataset(frame, offset="one", float16=True)

@@ -5,9 +5,11 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn.metrics
 
 import snugfit
 from snugfit.execution import sampling
+from snugfit.linear.search import screening
 from tests.helpers import command, labelled, thorough
 
 TRUE_PAIRS = {"age × speed", "speed × road"}
@@ -129,3 +131,43 @@ def test_what_the_switch_cannot_serve_is_refused(trips, tmp_path):
         snugfit.fit_path(snugfit.Ridge(auto_features=True), X, y)
     ran = command("train", "t.csv", "--auto-features", "-C", 1, "--out", tmp_path / "m")
     assert "Drop -C" in ran.stderr
+
+
+@pytest.mark.parametrize("kind", ["numbers", "dates"])
+def test_by_time_the_choice_beats_the_plain_fit_on_later_rows(kind):
+    rng, days = np.random.default_rng(0), np.arange(600)
+    frame = pd.DataFrame({"x": rng.normal(size=600), "t": 1.5 * days})
+    frame["y"] = days / 100 + frame.x**2 + rng.normal(0, 0.3, 600)
+    frame["t"] = (
+        pd.Timestamp("2020-01-01") + pd.to_timedelta(9 * days, "D") if kind == "dates" else frame.t
+    )
+    model = snugfit.Ridge(auto_features=True).fit(
+        snugfit.Dataset(frame[:400], target="y", time="t")
+    )
+    plain = snugfit.Ridge().fit(snugfit.Dataset(frame[:400], target="y"))
+    assert model.evaluate(frame[400:])["rmse"] < 0.7 * plain.evaluate(frame[400:])["rmse"]
+    assert kind == "dates" or snugfit.inspect(model)["curves"] == ["x"]
+
+
+def test_of_many_columns_those_that_matter_are_paired(monkeypatch):
+    monkeypatch.setattr(screening, "MOST_VARIABLES", 4)
+    X = np.random.default_rng(0).integers(2, size=(1000, 40))
+    y = X[:, [3, 11, 20, 37]].sum(axis=1) + X[:, 3] * X[:, 20] + X[:, 11] * X[:, 37]
+    pairs = snugfit.inspect(snugfit.Ridge(auto_features=True).fit(X, y))["pairs"]
+    assert set(pairs[:2]) == {"x3 × x20", "x11 × x37"}
+
+
+def test_a_rare_class_is_not_lost_from_the_sample(monkeypatch):
+    monkeypatch.setattr(sampling, "MOST_ENTRIES", 1000)
+    x = np.random.default_rng(0).normal(size=(100_000, 1))
+    model = snugfit.LogisticRegression(auto_features=True).fit(x, y := np.abs(x[:, 0]) > 3.5)
+    assert sklearn.metrics.roc_auc_score(y, model.decision_function(x)) > 0.99
+
+
+def test_frames_and_arrays_of_numbers_stand_in_for_each_other():
+    X, y = labelled("numbers", features=2)
+    frame = pd.DataFrame(X, columns=["b", "a"])
+    for known, other in ((frame, X), (X, frame)):
+        model = snugfit.Ridge(auto_features=True).fit(known, y)
+        with pytest.warns(UserWarning, match="feature names"):
+            np.testing.assert_array_equal(model.predict(other), model.predict(known))

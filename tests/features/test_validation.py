@@ -81,11 +81,11 @@ def test_times_that_cannot_split_the_rows_are_refused(visits, tmp_path):
 
     holed = visits.assign(day=visits.day.mask(visits.index == 4))
     assert 'line 6: column "day"' in train(holed, "--time", "day", "--validation", 0.2)
-    assert "have one time" in train(visits.assign(week=1), "--time", "week", "--validation", 0.2)
-    assert "too few times for 5" in train(
+    assert "only one time" in train(visits.assign(week=1), "--time", "week", "--validation", 0.2)
+    assert "3 times, too few for 5" in train(
         visits.assign(week=visits.week % 3), "--time", "week", "--cv", 5
     )
-    assert "too few groups" in train(
+    assert "only one group" in train(
         visits.assign(user="u"), "--group", "user", "--validation", 0.2
     )
     assert "Choose one" in train(visits, "--group", "user", "--time", "day")
@@ -116,3 +116,27 @@ def test_auto_takes_the_best_of_the_strengths_that_it_tried(model, labels):
     best = account["strengths"][0][np.mean(account["scores"][0], axis=1).argmax()]
     assert getattr(model, "C_", None) == best if labels == "classes" else model.alpha_ == best
     assert min(account["strengths"][0]) < best < max(account["strengths"][0])
+
+
+@pytest.mark.parametrize("groups", [2, 5, 7])
+@pytest.mark.parametrize("prefix", "abc")
+def test_every_fold_gets_a_group_however_few_there_are(visits, groups, prefix):
+    frame = visits[["row", "y"]].assign(site=[f"{prefix}{k % groups}" for k in range(600)])
+    data = snugfit.Dataset(frame, target="y", group="site")
+    scores = snugfit.Ridge("auto").fit(data).report_.cross_validation["scores"]
+    assert np.shape(scores)[2] == min(groups, 5)
+    assert snugfit.Ridge().fit(data.split(0.2)[0]).report_.rows == pytest.approx(
+        600 - 600 / groups, abs=1
+    )
+
+
+@pytest.mark.parametrize(
+    "model", [snugfit.Ridge(tol=1e-9), snugfit.Lasso(0.01, tol=1e-9)], ids=repr
+)
+def test_a_year_that_is_only_held_out_counts_as_the_nearest_trained_one(model):
+    days = pd.date_range("2020-01-01", "2023-12-31")
+    frame = pd.DataFrame({"day": days, "y": 3.0 * (days.year - 2020)})
+    rest, held = snugfit.Dataset(frame, target="y", time="day").split(0.25)
+    found = model.fit(rest).predict(held)
+    expected = model.fit(snugfit.Dataset(frame[days.year < 2023], target="y")).predict(frame[-365:])
+    np.testing.assert_allclose(found, expected, atol=1e-3)

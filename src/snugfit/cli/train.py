@@ -59,6 +59,8 @@ def train(
     """Fit a linear model, certify it and save it."""
     chosen = {name: options.pop(name) for name in MODEL}
     check_model_options(chosen)
+    if summary and any([chosen["auto_features"], *map(options.get, ("curve", "pair", "tfidf"))]):
+        raise InputError("Curves, pairs and TF-IDF have no standard errors. Use --report instead.")
     if out.suffix.lower() in (*TABLE_SUFFIXES, ".parquet"):
         raise InputError(f"--out is for the model, and {out} is a table's name. Choose another.")
     if report and report.resolve() == out.resolve():

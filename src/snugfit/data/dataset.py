@@ -149,6 +149,8 @@ class Dataset:
             )
         for name in _LISTS:
             given = getattr(self, name)
+            if name in ("cross", "pair") and isinstance(given, list | tuple):
+                given = [":".join(as_list(each)) for each in given]
             setattr(self, name, tuple(as_list(given)) or None)
         self.separator = {"tab": "\t", "\\t": "\t"}.get(self.separator or "", self.separator)
         if self.separator is not None and (
@@ -167,6 +169,8 @@ class Dataset:
         for first, second in (("offset", "exposure"), ("time", "group")):
             if None not in (getattr(self, first), getattr(self, second)):
                 raise InputError(f"Both {first} and {second} are given. Choose one.")
+        if self.float16 and (self.offset, self.exposure) != (None, None):
+            raise InputError("float16 would round the offset or the exposure too. Drop it.")
         try:
             self.encoding = codecs.lookup(self.encoding).name.removesuffix("-sig")
             "".encode(self.encoding)

@@ -31,7 +31,7 @@ from snugfit.data.source import Source
 from snugfit.data.splits import settle_share
 from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
-from snugfit.data.unnamed import as_table, is_dense_array, is_of_an_array
+from snugfit.data.unnamed import as_table, as_unnamed, is_dense_array, takes_arrays
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
@@ -65,7 +65,9 @@ def open_source(
     """Data that is `searched` for features is read as a table, if it can be."""
     if searched and isinstance(X, Dataset):
         X = for_search(X)
-    if trained and trained.encoding and (is_frame(X) or is_stream(X)) and y is None:
+    if encoding := trained.encoding if trained else None:
+        X = as_unnamed(X, encoding)
+    if encoding and (is_frame(X) or is_stream(X)) and y is None:
         X = Dataset(X)
     with job.timeline.phase("reading"), ExitStack() as stack:
         stack.callback(forget_urls, X)
@@ -73,7 +75,7 @@ def open_source(
             if y is not None or weights is not None:
                 raise InputError("A Dataset holds its own labels and weights. Pass it alone.")
             source: Source = _open_dataset(X, labelled, trained, job)
-        elif is_dense_array(X) and (searched or _is_for_arrays_as_tables(trained)):
+        elif is_dense_array(X) and (searched or (encoding and takes_arrays(encoding))):
             source = _open_as_table(X, y, weights, labelled, trained, job)
         elif y is not None and _needs_encoding(X, trained, searched):
             data = for_search(Dataset(X)) if searched else Dataset(X)
@@ -83,7 +85,7 @@ def open_source(
     with closing(source):
         settle_share(source, job)
         if trained and trained.expansion:
-            source.expand(trained.expansion)
+            source.expand(trained.expansion, job)
         if trained and source.first_index is None:
             _require_width(source, trained.features, trained)
         if not labelled:
@@ -99,10 +101,6 @@ def note_unpredicted(counts: Mapping[str, int], job: Job) -> None:
         )
 
 
-def _is_for_arrays_as_tables(trained: Trained | None) -> bool:
-    return bool(trained and trained.encoding and is_of_an_array(trained.encoding))
-
-
 def _open_as_table(
     X: Any, y: Any, weights: Any, labelled: bool, trained: Trained | None, job: Job
 ) -> Source:
@@ -110,11 +108,12 @@ def _open_as_table(
         from snugfit.data.arrays import as_array
     X = as_array(X, job)
     checked = _open_arrays(X, y, weights, labelled, None, job)
-    if trained and trained.encoding:
-        _require_width(checked, len(trained.encoding.fields), trained)
+    encoding = trained.encoding if trained else None
+    if trained and encoding:
+        _require_width(checked, len(encoding.fields), trained)
     if y is None:
-        return _open_parsed(as_table(X), False, trained and trained.encoding, job)
-    return _open_frame(as_table(X), len(X), y, weights, trained, job)
+        return _open_parsed(as_table(X, encoding), False, encoding, job)
+    return _open_frame(as_table(X, encoding), len(X), y, weights, trained, job)
 
 
 def _require_width(source: Source, width: int, trained: Trained) -> None:

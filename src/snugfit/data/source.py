@@ -74,7 +74,7 @@ class Source(ABC):
     warnings: Sequence[str] = ()  # from when the table was read
     share: Share | None = None  # if only one side of a split is to be used
     split_by: str | None = None  # "time" or "group", if blocks have split keys
-    first_held_out = 0.0  # the time, in a split by time
+    first_held_out = 0.0  # the least split key that is, in a split by time or by group
     offset: Offset | None = None  # that windows take out of the rows
     expander: Expander | None = None  # that windows apply to the rows
     held_bytes = 0  # of the caller's arrays
@@ -92,6 +92,10 @@ class Source(ABC):
     @property
     def rows(self) -> int:
         return int(self.block_rows.sum())
+
+    @property
+    def windows_are_weighted(self) -> bool:
+        return bool(self.weighted or self.share or self.offset)
 
     @property
     def has_labels_as_cells(self) -> bool:
@@ -130,7 +134,7 @@ class Source(ABC):
         """Which of these rows are on the side of the split that is in use."""
         if not self.share:
             return np.ones(split_keys.size, bool)
-        if self.split_by == "time":
+        if self.split_by:
             return (split_keys >= self.first_held_out) == self.share.is_held_out
         draws = scrambled((split_keys + 1).astype(np.uint64))
         return (draws < int(self.share.held_out * 2**64)) == self.share.is_held_out
@@ -148,8 +152,10 @@ class Source(ABC):
     def expansion(self) -> Expansion | None:
         return self.expander.expansion if self.expander else None
 
-    def expand(self, expansion: Expansion | None) -> None:
+    def expand(self, expansion: Expansion | None, job: Job | None = None) -> None:
         """From now on, windows have this expansion's features, and the sizes here are of those."""
+        if expansion and job:
+            job.budget.require(expansion.working_bytes, "curves and pairs", later=job.later_bytes)
         self.features, self.layout, self.block_entries = self._as_stored
         self.expander = Expander(expansion) if expansion else None
         if expansion:

@@ -3,6 +3,7 @@
 A row's split key is its time or its group if the `Dataset` names one, and otherwise its number.
 """
 
+import itertools
 import operator
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
-_TIMES_KEPT = 2**17  # to find quantiles from
+_KEYS_KEPT = 2**17  # to find quantiles from
 
 
 class Fold(NamedTuple):
@@ -31,32 +32,40 @@ def draws(keys: Array, purpose: int) -> Array:
 
 
 def settle_share(source: Source, job: Job) -> None:
-    """Find the time at which a split falls, and count the rows of a split by time or by group."""
+    """Find the key at which a split by time or by group falls, and count its rows."""
     if not (source.share and source.split_by):
         return
-    if source.split_by == "time":
-        share, source.share = source.share, None
-        (source.first_held_out,) = _time_cuts(source, [1 - share.held_out], job)
-        source.share = share
+    share, source.share = source.share, None
+    (source.first_held_out,) = _cuts(*_keys(source, job), [1 - share.held_out])
+    source.share = share
     source.used_rows = source.reduce(_count, operator.add, job)
-    if not 0 < source.used_rows < source.rows:
-        raise InputError(
-            f"{source.name} has too few {source.split_by}s to split. Hold out another share."
-        )
 
 
-def folds_in(source: Source, count: int, job: Job) -> list[Fold]:
-    """By time, each fold trains on all that came before its rows, and the last is listed first."""
+def folds_in(source: Source, count: int, job: Job, *, or_fewer: bool = False) -> list[Fold]:
+    """By time, each fold trains on all that came before its rows, and the last is listed first.
+
+    A group's key is a hash, so cutting those into ranges deals the groups at random, and evenly.
+    """
     if count < 2:
         raise InputError(f"Cross-validation needs 2 folds or more, not {count}.")
-    if source.split_by != "time":
+    if not source.split_by:
         sides = (partial(_at_random, count, k) for k in range(count))
         return [Fold(partial(side, False), partial(side, True)) for side in sides]
-    cuts = _time_cuts(source, [k / (count + 1) for k in range(1, count + 1)], job)
-    if len(set(cuts)) < count:
-        raise InputError(f"{source.name} has too few times for {count} folds. Use fewer.")
-    spans = reversed(list(zip(cuts, [*cuts[1:], np.inf], strict=True)))
-    return [Fold(partial(_between, -np.inf, a), partial(_between, a, b)) for a, b in spans]
+    (keys, rows), by_time = _keys(source, job), source.split_by == "time"
+    if count + by_time > keys.size and not or_fewer:
+        raise InputError(
+            f"{source.name} has {keys.size} {source.split_by}s, too few for {count} folds. "
+            "Use fewer."
+        )
+    spans = min(count + by_time, keys.size)
+    bounds = [-np.inf, *_cuts(keys, rows, [k / spans for k in range(1, spans)]), np.inf]
+    return [
+        Fold(
+            partial(_between, low, np.inf if by_time else high, False),
+            partial(_between, low, high, True),
+        )
+        for low, high in reversed(list(itertools.pairwise(bounds[by_time:])))
+    ]
 
 
 def _at_random(count: int, number: int, held_out: bool, keys: Array) -> Array:
@@ -65,21 +74,30 @@ def _at_random(count: int, number: int, held_out: bool, keys: Array) -> Array:
     return (mixed % np.uint64(count) == number) == held_out
 
 
-def _between(low: float, high: float, keys: Array) -> Array:
-    return (low <= keys) & (keys < high)
+def _between(low: float, high: float, inside: bool, keys: Array) -> Array:
+    return ((low <= keys) & (keys < high)) == inside
 
 
-def _time_cuts(source: Source, shares: list[float], job: Job) -> list[float]:
-    """The times before which these shares of the rows lie, as nearly as ties allow."""
-    work = partial(_some_times, _TIMES_KEPT / source.rows)
-    times, counts = np.unique(source.reduce(work, np.append, job), return_counts=True)
-    if times.size < 2:
-        raise InputError(f"All the rows of {source.name} have one time. Name another column.")
-    before = counts.cumsum()[:-1] / counts.sum()
-    return [float(times[1 + np.abs(before - share).argmin()]) for share in shares]
+def _keys(source: Source, job: Job) -> tuple[Array, Array]:
+    """The distinct split keys of a sample of the rows in use, and how many rows have each."""
+    work = partial(_some_keys, _KEYS_KEPT / source.rows)
+    keys, rows = np.unique(source.reduce(work, np.append, job), return_counts=True)
+    if keys.size < 2:
+        one = "time, to the hour" if source.split_by == "time" else "group"
+        raise InputError(f"{source.name} has only one {one}. Split it by another column.")
+    return keys, rows
 
 
-def _some_times(rate: float, source: Source, job: Job) -> Array:
+def _cuts(keys: Array, rows: Array, shares: list[float]) -> list[float]:
+    """The keys before which these shares of the rows lie, as nearly as leaves no part empty."""
+    before, places = rows.cumsum()[:-1] / rows.sum(), [0]
+    for left, share in zip(range(len(shares), 0, -1), shares, strict=True):
+        nearest = 1 + int(np.abs(before - share).argmin())
+        places.append(min(max(nearest, places[-1] + 1), keys.size - left))
+    return keys[places[1:]].tolist()
+
+
+def _some_keys(rate: float, source: Source, job: Job) -> Array:
     found = [
         window.split_keys()[window.is_used() & (draws(window.row_numbers(), 1) < rate)]
         for window in label_windows(source, None, job)

@@ -1,4 +1,4 @@
-"""A dense array as a table, whose columns are x0, x1 and so on."""
+"""A dense array as a table, whose columns have a model's names, or else x0, x1 and so on."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -20,22 +20,36 @@ def is_dense_array(X: Any) -> bool:
     return not (others or hasattr(X, "tocsr"))
 
 
-def is_of_an_array(encoding: Encoding) -> bool:
-    return not encoding.target.field.name and encoding.columns == _names(len(encoding.fields))
+def takes_arrays(encoding: Encoding) -> bool:
+    """Whether it was learned from numbers alone, with the labels given apart."""
+    return not encoding.target.field.name and all(x.kind == "numeric" for x in encoding.fields)
 
 
-def as_table(X: Array) -> Dataset:
-    return Dataset(partial(_batches, X))
+def as_unnamed(X: Any, encoding: Encoding) -> Any:
+    """A frame goes by position, if the encoding was learned from an array."""
+    has_names = encoding.columns != _names(len(encoding.fields)) or not takes_arrays(encoding)
+    if (
+        has_names
+        or not is_frame(X)
+        or is_dask(X)
+        or set(encoding.columns) <= set(map(str, getattr(X, "column_names", X.columns)))
+    ):
+        return X
+    return np.asarray(X)
+
+
+def as_table(X: Array, encoding: Encoding | None) -> Dataset:
+    return Dataset(partial(_batches, X, encoding.columns if encoding else _names(X.shape[1])))
 
 
 def _names(count: int) -> list[str]:
     return [f"x{k}" for k in range(count)]
 
 
-def _batches(X: Array) -> Iterator[Any]:
+def _batches(X: Array, names: list[str]) -> Iterator[Any]:
     import pyarrow
 
     step = max(1, _CELLS_AT_ONCE // X.shape[1])
     for start in range(0, len(X), step):
         columns = np.ascontiguousarray(mapped.read(X[start : start + step]).T, float)
-        yield pyarrow.table(list(columns), _names(len(columns)))
+        yield pyarrow.table(list(columns), names)

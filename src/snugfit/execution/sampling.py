@@ -1,4 +1,4 @@
-"""A uniform sample of a source's rows, as a temporary store."""
+"""A random sample of a source's rows, as a temporary store."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -19,6 +19,7 @@ from snugfit.errors import InputError
 from snugfit.execution.executor import executor_for
 from snugfit.execution.footprint import LEAST_WINDOW_BYTES, Footprint
 from snugfit.execution.shard import Shard
+from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 # Fixed, so that what is learned from a sample does not depend on the limit.
@@ -27,13 +28,23 @@ _ROW_BYTES, _WINDOW_COPIES = 100, 4
 
 
 def drawn_sample(
-    source: Source, encode: LabelEncoder, classes: list[Label], job: Job, rows: float = MOST_ROWS
+    source: Source,
+    encode: LabelEncoder,
+    classes: list[Label],
+    job: Job,
+    rows: float = MOST_ROWS,
+    rare_share: float = 0.0,
 ) -> Store:
-    """About so many `rows`, of those with weight. Their numbers alone decide which."""
+    """About so many `rows`, of those with weight. Their numbers alone decide which.
+
+    Rare classes are drawn more often, until together they have up to `rare_share` of the sample.
+    """
     most = min(
         rows, MOST_ENTRIES * source.rows / source.entries, _MOST_SCORES / max(1, len(classes))
     )
-    scan, census = partial(_scan, most / source.used_rows), LabelCensus()
+    shares = np.array([source.labels.counts.get(each, 1) / source.rows for each in classes] or [1])
+    rates = most / source.used_rows * np.maximum(1, rare_share / max(1, shares.size - 1) / shares)
+    scan, census = partial(_scan, rates), LabelCensus()
     copies = _WINDOW_COPIES * max(LEAST_WINDOW_BYTES, source.read_bytes)
     needs = Footprint(row=_ROW_BYTES, solver=copies, thread=copies)
     row_bytes = _ROW_BYTES + source.layout.entry_bytes * source.entries // source.rows
@@ -64,8 +75,9 @@ def drawn_sample(
     return sample
 
 
-def _scan(rate: float, shard: Shard) -> Iterator[Block]:
+def _scan(rates: Array, shard: Shard) -> Iterator[Block]:
     def picked(window: Window) -> Block:
+        rate = rates[window.targets.astype(int)] if rates.size > 1 else rates
         picks = np.flatnonzero((draws(window.row_numbers(), 2) < rate) & (window.weights > 0))
         offsets = window.rows.offsets[: window.count + 1].view(np.int64)
         runs = offsets[picks], np.diff(offsets)[picks]

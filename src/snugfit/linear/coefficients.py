@@ -56,6 +56,8 @@ def summarise(
     model: LinearModel, X: Any, y: Any, weights: Any, job: Job, offsets: Array | None = None
 ) -> Summary:
     _check_model(model)
+    for warning in model.offset_warnings(offsets):
+        job.progress.warn(warning)
     encode = partial(encoded_labels, classes=model.classes)
     with open_source(X, y, job, weights=weights, trained=model.trained) as source:
         check_labels(model, source, job)

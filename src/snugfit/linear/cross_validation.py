@@ -47,11 +47,13 @@ class Search(NamedTuple):
     folds: int | list[Fold] | None  # None leaves one row out, and is for ridge
     scoring: str | Scorer | None = None
     eps: float = 1e-3
+    or_fewer: bool = False  # folds, if there are too few times or groups
 
     @staticmethod
-    def of_strength(settings: Settings, folds: int = DEFAULT_FOLDS) -> "Search":
+    def of_strength(settings: Settings, folds: int | None = None) -> "Search":
         """For the penalty of `settings`, without a grid from the user."""
-        return Search(_STRENGTHS_WITH_L1 if settings.l1_ratio else None, [settings.l1_ratio], folds)
+        strengths = _STRENGTHS_WITH_L1 if settings.l1_ratio else None
+        return Search(strengths, [settings.l1_ratio], folds or DEFAULT_FOLDS, or_fewer=not folds)
 
 
 def cross_validate(training: Training, settings: Settings, search: Search, job: Job) -> LinearModel:
@@ -68,7 +70,11 @@ def best_on_folds(fitter: Fitter, settings: Settings, search: Search) -> LinearM
         score = partial(_leaving_one_out, fitter, scoring)
     else:
         given = DEFAULT_FOLDS if search.folds is None else search.folds
-        folds = given if isinstance(given, list) else folds_in(source, given, job)
+        folds = (
+            given
+            if isinstance(given, list)
+            else folds_in(source, given, job, or_fewer=search.or_fewer or search.folds is None)
+        )
         score = partial(_by_folds, fitter, folds, scoring)
     if search.strengths is None:
         candidates, scores, gap = _bracketed(fitter, settings, score)

@@ -43,6 +43,8 @@ def metrics_of(
 ) -> Metrics:
     """A metric that does not exist for this model or these rows is None."""
     _check_kind_of_labels(model, source)
+    for warning in model.offset_warnings(None):
+        job.progress.warn(warning)
     if model.classes:
         metrics = _of_classifier(model, source, job, curves)
     else:

@@ -23,6 +23,7 @@ from snugfit.linear.solvers.driver import Driver
 from snugfit.linear.solvers.placement import DeviceRequest, Placement
 from snugfit.linear.solvers.task import Stopping, Task, Workspace
 from snugfit.linear.targets import Output, Targets
+from snugfit.linear.years import fill_in_years
 from snugfit.memory import meter
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
@@ -90,7 +91,9 @@ def open_fitter(
         targets = Targets(source, settings, job, columns)
         if source.features == 0:
             raise InputError(f"{source.name} has labels but no features. Check its format.")
-        source.expand(search(source, targets) if search else _named_terms(source, targets, job))
+        source.expand(
+            search(source, targets) if search else _named_terms(source, targets, job), job
+        )
         placement.start(source, targets.encode)
         saves = training.checkpoint is not None
         workspace = Workspace(source, targets.encode, job, training.seed, placement, saves)
@@ -139,6 +142,7 @@ class Fitter(NamedTuple):
         purpose = f"{len(orders) * scores:,} × {source.features:,} weights"
         # A fit that could not be saved is refused before it starts.
         saving = source.description_bytes + _LEFT_BY_A_FIT * bool(source.encoding)
+        saving += source.expansion.working_bytes if source.expansion else 0
         size = len(orders) * self.model_bytes + max(_COPIES_TO_SOLVE * self.model_bytes, saving)
         with job.budget.reserve(size, purpose, later=_LATER_BYTES * source.features):
             # `full` touches the pages, so that the next stage finds them counted.
@@ -148,6 +152,8 @@ class Fitter(NamedTuple):
         driver.solve()
         meter.return_freed_memory()
         alone = driver.gap_by_pass if len(orders) == 1 else None
+        for order, coef in zip(orders, coefs, strict=True):
+            fill_in_years(coef, order.outputs[0].view, self.workspace)
         use = self.workspace.placement.use
         return [
             self._model(order, coef, tasks, alone or _worst_gaps(tasks), use)
@@ -215,6 +221,7 @@ class Fitter(NamedTuple):
             peak_device_memory=use.peak_memory if use else 0,
             skipped_rows=dict(source.skipped),
             route="; ".join(name for name, _ in routes),
+            had_offsets=self.training.offsets is not None,
             route_reason="; ".join(reason for _, reason in routes),
         )
         classes, first_index = self.targets.classes, source.first_index

@@ -41,6 +41,7 @@ class FitReport:
     route: str = ""  # the method that ended the fit. Several are joined by semicolons
     route_reason: str = ""
     skipped_rows: dict[str, int] = field(default_factory=dict)  # of a table, by reason
+    had_offsets: bool = False  # or exposures, as an array beside X
     # Of `auto_features`: what each step tried, its held-out loss, and whether it was kept.
     feature_search: list[dict[str, Any]] | None = field(default=None, repr=False)
 
@@ -126,6 +127,12 @@ class LinearModel:
                 f"Leave out the weakest penalties, or raise {more_passes}."
             )
         return found
+
+    def offset_warnings(self, offsets: Array | None) -> list[str]:
+        return [
+            "The model was fitted with an offset or an exposure, and these figures are without. "
+            "Pass it to score or summary, or fit a Dataset that names its column."
+        ] * (self.report.had_offsets and offsets is None)
 
     def summary_warnings(self, no_penalty: str) -> list[str]:
         """For standard errors. `no_penalty` names the options that turn it off."""

@@ -32,26 +32,21 @@ def given_offsets(settings: Settings, offset: Any, exposure: Any) -> Array | Non
     return values if exposure is None else np.log(values, dtype=float)
 
 
-def check_offsets(source: Source, values: Array | None) -> None:
-    if values is None:
-        return
-    if (
-        source.worker_room
-        or source.share
-        or (source.encoding and source.encoding.target.field.name)
-    ):
-        raise InputError("Name the column instead, as in Dataset(..., exposure=...) or offset=....")
-    if values.size != source.rows:
-        raise InputError(f"X has {source.rows} rows, but the offset or exposure has {values.size}.")
-
-
 def offset_for(source: Source, settings: Settings, values: Array | None) -> Offset | None:
     """The caller's `values`, or else a table's column."""
-    check_offsets(source, values)
     if values is not None:
+        if source.worker_room or source.share or source.has_labels_as_cells:
+            raise InputError(
+                "Name the column instead, as in Dataset(..., exposure=...) or offset=...."
+            )
+        if values.size != source.rows:
+            raise InputError(
+                f"X has {source.rows} rows, but the offset or exposure has {values.size}."
+            )
         return Offset(_power(settings, "offset"), values=values)
     if not source.encoding or source.encoding.offset_feature is None:
         return None
+    # A row begins with an entry for each numeric field, and the offset's follows those.
     kinds = [field.kind for field in source.encoding.fields]
     return Offset(_power(settings, kinds[-1]), kinds.count("numeric"))
 

@@ -56,7 +56,8 @@ def score_windows(
     intercepts = np.concatenate([model.intercept for model in models])
     # A GPU holds rows without their offsets and split keys.
     may_be_held = not (source.offset or source.split_by)
-    scan = partial(_scored, [model.coef for model in models], intercepts, may_be_held)
+    offsets = source.offset.values if source.offset else None  # a table's are among its features
+    scan = partial(_scored, [model.coef for model in models], intercepts, may_be_held, offsets)
     purpose = f"scoring {source.rows:,} rows"
     with (
         source.offset_left_in(),
@@ -77,7 +78,7 @@ def scoring_in_place(source: Source, job: Job, request: DeviceRequest) -> Iterat
 
 
 def _scored(
-    coefs: list[Array], intercepts: Array, may_be_held: bool, shard: Shard
+    coefs: list[Array], intercepts: Array, may_be_held: bool, offsets: Array | None, shard: Shard
 ) -> Generator[Scored]:
     source = shard.source
     unseen = coefs[0].shape[1]  # the row of every index that the models have no weight for
@@ -97,6 +98,7 @@ def _scored(
             indices = window.rows.indices[: window.rows.offsets[window.count]]
             np.minimum(indices, unseen, out=indices)
         scores = times(window.rows, window.count, weights) + intercepts
+        scores += 0 if offsets is None else offsets[window.row_numbers(), np.newaxis]
         found = scores, window.targets, window.weights, window.row_numbers(), window.split_keys()
         used = window.is_used()
         return Scored(*(each[used] for each in found))

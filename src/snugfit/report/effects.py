@@ -84,6 +84,8 @@ class _Decomposition:
         weights = np.ones(block.size) if block.weights is None else block.weights.astype(float)
         self._weights = weights / weights.sum()
         self._variables = variables_of(self._encoding, feature_counts(sample, job))
+        needed = expansion.variables
+        self._known = dict(zip(needed, values_of(sample, needed, job), strict=True))
         # By a variable's name: the bases of its curve and of its pairs, with their coefficients.
         self._own: dict[str, list[tuple[Basis, Array]]] = defaultdict(list)
 
@@ -97,7 +99,11 @@ class _Decomposition:
                 self._own[grid.variables[0].name].append((grid.bases[0], coef))
         found += map(self._of_pair, expansion.terms(2))
         fields = [k for k, each in enumerate(self._encoding.fields) if each.kind not in OFFSETS]
-        columns = sorted(((self._of_column(k), k) for k in fields), key=lambda x: -x[0].spread)
+        by_field = defaultdict(list)
+        for variable in expansion.variables:
+            by_field[variable.field].append(variable)
+        columns = [(self._of_column(k, by_field[k]), k) for k in fields]
+        columns.sort(key=lambda each: -each[0].spread)
         for effect, field in columns[:MOST_CHARTED]:
             effect.charts.extend(self._charts(field, effect.score) if effect.spread else ())
         return sorted([*found, *(effect for effect, _ in columns)], key=lambda x: -x.spread)
@@ -107,6 +113,8 @@ class _Decomposition:
         return self._X[:, first:end] @ self._model.coef[:, first:end].T
 
     def _values(self, variable: Variable) -> Array:
+        if variable in self._known:
+            return self._known[variable]
         return next(values_of(self._sample, [variable], self._job))
 
     def _effect(self, name: str, terms: Array) -> Effect:
@@ -155,11 +163,10 @@ class _Decomposition:
         means = np.divide(sums, totals, out=np.full(shape, np.nan), where=totals > 0)
         return HeatMap([(pair[0].name, first), (pair[1].name, second)], means)
 
-    def _of_column(self, field: int) -> Effect:
+    def _of_column(self, field: int, variables: list[Variable]) -> Effect:
         terms = self._sum(*self._encoding.starts[field : field + 2])
-        for variable in self._expansion.variables:
-            if variable.field == field:
-                terms = terms + self._of_bases(variable.name, self._values(variable))
+        for variable in variables:
+            terms = terms + self._of_bases(variable.name, self._values(variable))
         return self._effect(self._encoding.fields[field].name, terms)
 
     def _of_bases(self, name: str, values: Array) -> Array:

@@ -70,7 +70,7 @@ class RowEncoder:
         return features
 
     def rows(self, values: Values, keyed: Array) -> Rows:
-        """`keyed` has the features of the keys."""
+        """`keyed` has the features of the keys. Each row begins with its numbers, in order."""
         starts, size = self._lookup.starts, keyed.shape[1]
         holes = np.isnan(values.numbers)
         numbers = np.where(holes, 1, (values.numbers - self._means) / self._scales)
@@ -79,7 +79,7 @@ class RowEncoder:
             field, times = self.kinds.dates[place], values.dates[place : place + 1]
             groups.insert(-1, np.full(times.shape, starts[field + 1] - 1))
             groups[-2][np.isnat(times)] = starts[field]
-            trend = np.where(np.isnat(times), 1, calendar.trend_of(times.view(np.int64)))
+            trend = np.where(np.isnat(times), 1, calendar.trend_of(times.astype(float)))
             numbers = np.vstack([numbers, trend])
         groups += self._of_dates(values.dates) if values.dates.size else []
         features = (

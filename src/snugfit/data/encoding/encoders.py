@@ -110,7 +110,7 @@ class Calendar:
     """A hole, or one feature each for the month, day, weekday, hour and year.
 
     A year counts as the nearest of the `seen_years`. Before version 3, a model had none, and a
-    year outside its range had no feature. With a `trend`, a last feature runs from -1 to 1.
+    year outside its range had no feature. With a `trend`, a last feature is the time, scaled.
     """
 
     first_year: int
@@ -134,7 +134,7 @@ class Calendar:
 
     def trend_of(self, hours: Array) -> Array:
         first, last = self.trend
-        return (2 * hours.clip(first, last) - first - last) / max(1, last - first)
+        return (2 * hours - first - last) / max(1, last - first)
 
     def shown(self, value: float) -> str:
         """The trend's value, as a date."""

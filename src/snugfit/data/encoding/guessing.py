@@ -101,9 +101,7 @@ class Guesser:
         self._curves = [
             x for given in as_list(data.curve) for x in self._learned(table, given, "--curve")
         ]
-        self._pairs = [
-            self._paired(table, x) for given in as_list(data.pair) for x in given.split(",")
-        ]
+        self._pairs = [x for given in as_list(data.pair) for x in self._paired(table, given)]
         used = [*self._plain, *itertools.chain(*self._crosses), *filter(None, [target, weight])]
         used += self._roles.values()
         self.columns = list(dict.fromkeys(used))
@@ -190,11 +188,18 @@ class Guesser:
                 )
         return names
 
-    def _paired(self, table: Table, given: str) -> list[str]:
-        names = [name for part in given.split(":") for name in self._learned(table, part, "--pair")]
+    def _paired(self, table: Table, given: str) -> list[list[str]]:
+        """A name may hold a colon or a comma itself."""
+        splits = ((given[:at], given[at + 1 :]) for at, mark in enumerate(given) if mark == ":")
+        parts = next((each for each in splits if all(map(table.has, each))), None)
+        if not parts and "," in given:
+            return [pair for each in given.split(",") for pair in self._paired(table, each)]
+        names = [
+            x for part in parts or given.split(":") for x in self._learned(table, part, "--pair")
+        ]
         if not len(names) == len(set(names)) == 2:
             raise InputError(f"--pair {given} must join two columns, as in a:b.")
-        return names
+        return [names]
 
 
 def _one(table: Table, given: str | int | None, role: str) -> str | None:

@@ -121,7 +121,7 @@ class Survey:
             return f"Column {quoted(name)} is read as numbers. If they are dates, pass {remedy}."
         if self.profile.rows < LEAST_ROWS_TO_FLAG or field.parts or field.kind in OFFSETS:
             return None
-        if column.looks_like_id:
+        if column.looks_like_id and not (self.fields.split and self.fields.split.name == name):
             remedy = option("--ignore", name)
             return f"Column {quoted(name)} looks like a row id. If it is one, pass {remedy}."
         if column.gives_away_target and len(self.labels.census.counts) == 2:

@@ -1,5 +1,6 @@
 """Making expansions from a sample of a table's rows: knots, scales and IDF."""
 
+import copy
 import math
 from typing import NamedTuple
 
@@ -8,12 +9,13 @@ import numpy as np
 from snugfit.data.encoding.encoders import Hashed
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.expansion.terms import Basis, Expansion, Grid, Tfidf, Variable
-from snugfit.data.expansion.variables import feature_counts, values_of, variables_of
+from snugfit.data.expansion.variables import feature_counts, is_year, values_of, variables_of
 from snugfit.data.store.reader import Store
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 CURVE_INTERVALS, PAIR_INTERVALS = (4, 16, 64, 256), (8, 32)
+_KNOTS_BYTES = 14_000  # of one variable
 _CLOSEST_KNOTS = 1e-12  # of a standard deviation
 
 Pair = tuple[Variable, Variable]
@@ -45,12 +47,25 @@ class Builder:
         named = {k for k, field in enumerate(encoding.fields) if field.curve}.union(*encoding.pairs)
         found = [x for x in variables_of(encoding, counts) if x.field in named or not only_asked]
         numbers = [each for each in found if each.is_number]
-        self._knots = dict(zip(numbers, map(_knots, values_of(sample, numbers, job)), strict=True))
-        self.variables = [each for each in found if not each.is_number or self._knots[each]]
+        self._knots = _all_knots(sample, numbers, slice(None), job)
+        # A new year would have no cells in a pair, while the date's trend goes on.
+        self.variables = [
+            x for x in found if (self._knots[x] if x.is_number else not is_year(x, encoding))
+        ]
         self.texts = list(_texts(encoding))
         with job.budget.reserve(12 * sum(end - first for first, end, _ in self.texts), "the IDF"):
             present = np.concatenate([counts[:0], *(counts[a:b] for a, b, _ in self.texts)])
             self._idf = 1 + np.log(np.float32(1 + sample.rows) / (1 + present.astype(np.float32)))
+
+    def of_rows(self, sample: Store, rows: Array, job: Job) -> "Builder":
+        """The same, with the knots of these rows alone."""
+        own, builder = _all_knots(sample, list(self._knots), rows, job), copy.copy(self)
+        builder._knots = {variable: own[variable] or x for variable, x in self._knots.items()}
+        return builder
+
+    def range_of(self, variable: Variable) -> tuple[float, float]:
+        knots = self.basis(variable, CURVE_INTERVALS[0]).knots
+        return knots[0], knots[-1]
 
     @property
     def asked(self) -> Terms:
@@ -124,6 +139,14 @@ def _texts(encoding: Encoding) -> list[tuple[int, int, bool]]:
             found.append((first, middle, False))
             found += [(middle, first + encoder.buckets, True)] * encoder.characters
     return found
+
+
+def _all_knots(
+    sample: Store, numbers: list[Variable], rows: Array | slice, job: Job
+) -> dict[Variable, dict[int, tuple[float, ...]]]:
+    job.budget.require(_KNOTS_BYTES * len(numbers), "the knots of curves", later=job.later_bytes)
+    found = (_knots(values[rows]) for values in values_of(sample, numbers, job))
+    return dict(zip(numbers, found, strict=True))
 
 
 def _knots(values: Array) -> dict[int, tuple[float, ...]]:

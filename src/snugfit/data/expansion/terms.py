@@ -15,6 +15,8 @@ import xxhash
 from snugfit.data.encoding.schema import Encoding
 from snugfit.memory.arrays import Array
 
+_CELL_BYTES, _CELLS_PER_BASIS = 120, 20  # the second stands for a basis's own objects
+
 
 class Variable(NamedTuple):
     """A number or a category that can be read back from a row's stored features."""
@@ -92,6 +94,12 @@ class Expansion:
         return sum(math.prod(basis.entries for basis in grid.bases) for grid in self.grids)
 
     @property
+    def working_bytes(self) -> int:
+        """What it takes to make the tables of its kernel, or to write it as JSON."""
+        cells = sum(basis.size + _CELLS_PER_BASIS for grid in self.grids for basis in grid.bases)
+        return _CELL_BYTES * cells + 4 * self.stored
+
+    @functools.cached_property
     def variables(self) -> list[Variable]:
         return list(dict.fromkeys(each for grid in self.grids for each in grid.variables))
 

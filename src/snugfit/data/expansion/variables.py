@@ -46,6 +46,11 @@ def variables_of(encoding: Encoding, counts: Array) -> list[Variable]:
     return found
 
 
+def is_year(variable: Variable, encoding: Encoding) -> bool:
+    is_date = isinstance(encoding.encoders[variable.field], Calendar) and not variable.is_number
+    return is_date and variable.features[0] >= encoding.starts[variable.field] + Calendar.YEAR
+
+
 def values_of(sample: Store, variables: list[Variable], job: Job) -> Iterator[Array]:
     """Each variable's in turn: its number, or the place of its level, or else NaN."""
     step = max(1, _VALUES_AT_ONCE // sample.rows)

@@ -107,6 +107,8 @@ class Store(Source):
         self.float16 = description["float16"]
         self.split_by = description.get("split_by")
         self.encoding = description["encoding"] and Encoding.from_json(description["encoding"])
+        if self.encoding and self.encoding.offset_feature is not None:  # which windows write over
+            self.layout = Layout(False, value_type or np.dtype(np.uint8))
         self.skipped = {str(k): int(n) for k, n in dict(description.get("skipped", {})).items()}
         self.warnings = list(map(str, description.get("warnings", ())))
         names = description["label_names"]

@@ -27,7 +27,7 @@ class Packing:
         own = 2 if source.float16 and not source.expander else own
         size = own if exact else min(own, 4)
         self.is_exact, self._value_type = size == own, _TYPES.get(size)
-        self._is_weighted = bool(source.weighted or source.share or source.offset)
+        self._is_weighted = source.windows_are_weighted
         self._starts = source.block_rows.cumsum() - source.block_rows
         self.entry_bytes = size + 4 * (not layout.dense)
         self.row_bytes = 12 + 8 * self._is_weighted + 8 * (not layout.dense)

@@ -175,7 +175,8 @@ class Gpu:
         """Of the caller's tensor. Only the labels and the weights are sent."""
         source, arena = self._source, self.arena
         labels = arena.take(source.rows, dtype=torch.float64)
-        weights = arena.take(source.rows, dtype=torch.float64) if source.weighted else None
+        has_weights = source.windows_are_weighted
+        weights = arena.take(source.rows, dtype=torch.float64) if has_weights else None
         for window in shard.labels():
             first = source.first_rows[window.blocks[0]]
             self.bus.send(labels[first:], window.targets)

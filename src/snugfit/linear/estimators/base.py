@@ -21,7 +21,7 @@ from snugfit.data.dataset import client_of, is_dask, is_frame
 from snugfit.data.formats import reader_bytes
 from snugfit.data.opening import open_source
 from snugfit.data.tensors import off_the_gpu
-from snugfit.data.unnamed import is_of_an_array
+from snugfit.data.unnamed import as_unnamed, is_dense_array, takes_arrays
 from snugfit.errors import InputError
 from snugfit.linear import coefficients, evaluation, fitting
 from snugfit.linear.cross_validation import Search, cross_validate
@@ -29,7 +29,7 @@ from snugfit.linear.estimators.plain import fitted_attributes, plain_estimator
 from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.model_file import save_model
 from snugfit.linear.objective.problem import FAMILIES
-from snugfit.linear.offsets import check_offsets
+from snugfit.linear.offsets import offset_for
 from snugfit.linear.prediction import score_windows, scoring_in_place
 from snugfit.linear.search.choosing import fit_with_search
 from snugfit.linear.settings import Settings, checked, checked_flag
@@ -215,7 +215,7 @@ class LinearEstimator(BaseEstimator):
         self._model = model
         for name, value in fitted_attributes(model).items():
             setattr(self, name, value)
-        if model.encoding and (model.column_names or is_of_an_array(model.encoding)):
+        if model.encoding and (model.column_names or takes_arrays(model.encoding)):
             self.n_features_in_ = len(model.column_names or model.encoding.fields)
         self.gap_, self.report_ = model.report.gap, model.report
 
@@ -229,7 +229,9 @@ class LinearEstimator(BaseEstimator):
         return dataclasses.replace(self._model, coef=coef, intercept=intercept)
 
     def _note_feature_names(self, X: Any, *, reset: bool) -> None:
-        if reset or not self._model.encoding:  # an encoding matches columns by name itself
+        # An encoding matches columns by name itself, unless they or its own have none.
+        encoding = None if reset else self._model.encoding
+        if not encoding or (takes_arrays(encoding) and is_dense_array(as_unnamed(X, encoding))):
             X = X._meta if is_dask(X) and is_frame(X) else X
             validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
 
@@ -244,7 +246,8 @@ class LinearEstimator(BaseEstimator):
             self._job(X) as job,
             open_source(X, None, job, labelled=False, trained=trained) as source,
         ):
-            check_offsets(source, offsets)
+            if offsets is not None:
+                source.offset = offset_for(source, model.settings, offsets)
             size = one_row.nbytes * source.used_rows
             with (
                 scoring_in_place(source, job, DeviceRequest(self.device, self.device_memory_limit)),
@@ -252,8 +255,7 @@ class LinearEstimator(BaseEstimator):
             ):
                 results = np.empty((source.used_rows, *one_row.shape[1:]), one_row.dtype)
                 done = 0
-                for scores, _, _, numbers, _ in windows:
-                    scores += 0 if offsets is None else offsets[numbers, np.newaxis]
+                for scores, *_ in windows:
                     results[done : done + len(scores)] = result_of(model.predictor, scores)
                     done += len(scores)
         return results[:, 0] if results.shape[1:] == (1,) else results

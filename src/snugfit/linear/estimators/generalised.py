@@ -1,5 +1,6 @@
 """`PoissonRegressor`, `GammaRegressor` and `TweedieRegressor`: the generalised linear models."""
 
+import warnings
 from dataclasses import KW_ONLY, replace
 from typing import Any, Self
 
@@ -74,6 +75,8 @@ class GeneralisedRegressor(LinearRegressor, Searching):
             return metrics.get("d2", metrics["r2"])
         y, weights = off_the_gpu(y), off_the_gpu(sample_weight)
         predicted = self.predict(X, offset=offset, exposure=exposure)
+        for warning in self._model.offset_warnings(exposure if offset is None else offset):
+            warnings.warn(warning, UserWarning, stacklevel=2)
         power = getattr(self._model.predictor.loss, "variance_power", 0.0)
         return d2_tweedie_score(y, predicted, sample_weight=weights, power=power)
 

@@ -81,10 +81,11 @@ def group_sums(loss: Any, rows: Scored, probe: float, are_slopes: bool, parts: A
         some = slice(parts[part], parts[part + 1])
         targets, costs, scores, duals = rows[0][some], rows[1][some], rows[2][some], rows[3][some]
         terms = np.zeros((5, costs.size))
+        for row in range(costs.size):  # apart, so that the next vectorises even if this cannot
+            terms[2, row] = value(loss, targets[row], scores[row])
         for row in range(costs.size):
-            target, score, dual = targets[row], scores[row], duals[row]
-            terms[2, row] = whole = value(loss, target, score)
-            terms[1, row] = _gap(loss, target, score, (1 - probe) * dual, whole)
+            shrunk = (1 - probe) * duals[row]
+            terms[1, row] = _gap(loss, targets[row], scores[row], shrunk, terms[2, row])
         for row in range(0 if are_slopes else costs.size):
             terms[0, row] = _gap(loss, targets[row], scores[row], duals[row], terms[2, row])
         for row in range(costs.size):

@@ -30,6 +30,20 @@ def _exponents(power: Array) -> tuple[Array, Array]:
     return power - 1, 2 - power
 
 
+@shared_formula
+def _newton_step(low: Array, share: Array, apart: Array) -> Array:
+    smaller = exp(low)
+    miss = share * low + (1 - share) * log(smaller + apart)
+    return low - miss / (share + (1 - share) * smaller / (smaller + apart))
+
+
+@shared_formula
+def _four_steps(low: Array, share: Array, apart: Array) -> Array:
+    """Written out, since a loop here would keep the one over the rows from vectorising."""
+    low = _newton_step(_newton_step(low, share, apart), share, apart)
+    return _newton_step(_newton_step(low, share, apart), share, apart)
+
+
 class CompoundPoisson(Power, LogLink):
     least_target = 0.0
     usual_scoring = "neg_mean_tweedie_deviance"
@@ -42,16 +56,13 @@ class CompoundPoisson(Power, LogLink):
 
     def dual_value(self, targets: Array, duals: Array) -> Array:
         q, r = _exponents(self.power + 0 * targets)
-        logs = np.log(targets + (targets == 0))
+        logs = log(np.maximum(targets + (targets == 0), TINY))
         units = exp(r * logs)
         # In those units the best pair has uʳ vᑫ = 1. Newton's method finds the smaller one's
         # logarithm from above, and the bound is then off by the square of its error.
         apart, share = np.maximum(np.abs(duals) / units, TINY), where(duals > 0, q, r)
         low = np.minimum((share - 1) / share * log(apart), 0)
-        for _ in range(8):
-            smaller = exp(low)
-            miss = share * low + (1 - share) * log(smaller + apart)
-            low = low - miss / (share + (1 - share) * smaller / (smaller + apart))
+        low = _four_steps(_four_steps(low, share, apart), share, apart)
         smaller = exp(low)
         larger = smaller + apart
         of_pair = (smaller - 1 - smaller * low) / (1 - share) + (

@@ -2,7 +2,7 @@
 
 import dataclasses
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from snugfit.linear.search.screening import Screen
 from snugfit.linear.search.trials import Choice, Trial, Trials
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.targets import Targets
+from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 from snugfit.runtime.progress import Progress
 
@@ -27,115 +28,132 @@ _MOST_STEPS, _TIES = 8, 3  # in one direction
 _PAIRS_BY_ROUND = (4, 4, 8, 16)
 # Shares of the loss. A step needs the first to count, and more features need the second.
 _NOISE, _LEAST_GAIN = 3e-4, 2e-3
+_RARE_SHARE = 0.05  # of the sample. A classifier's slopes do not depend on its classes' shares
+_NO_C = 1e-6  # of the usual, which leaves every weight near 0
 _TEXT_SCALE = 6.0  # at first, since each of a text's many features is small
 
 
 def fit_with_search(training: Training, settings: Settings, job: Job) -> LinearModel:
     """Data that is no table has no columns to expand, and gets only its penalty chosen."""
-    settings, search = checked(dataclasses.replace(settings, strength=1.0)), _FeatureSearch(job)
-    with open_fitter(training, settings, job, search.expansion) as fitter:
-        if not search.steps:
+    settings, found = checked(dataclasses.replace(settings, strength=1.0)), list[_Chosen]()
+
+    def expansion(source: Source, targets: Targets) -> Expansion | None:
+        found.extend([_chosen(source, targets, job)] if source.encoding else ())
+        return found[0].expansion if found else None
+
+    with open_fitter(training, settings, job, expansion) as fitter:
+        if not found:
             job.progress.note("The data is not a table, so only the penalty is chosen.")
             return best_on_folds(fitter, settings, Search.of_strength(settings))
         (outputs,) = fitter.targets.outputs([None])
-        strength = settings.strength_at(search.best.choice.C, outputs[0].total_weight)
+        strength = settings.strength_at(found[0].C, outputs[0].total_weight)
         model = fitter.fit_all_rows(dataclasses.replace(settings, strength=strength))
-    report = dataclasses.replace(model.report, feature_search=search.steps)
+    report = dataclasses.replace(model.report, feature_search=found[0].steps)
     return dataclasses.replace(model, report=report)
 
 
+class _Chosen(NamedTuple):
+    expansion: Expansion | None
+    C: float
+    steps: list[dict[str, Any]]
+
+
 class _Silence(Progress):
-    """The sample's fits would repeat the warnings of the whole."""
+    """The sample's fits would print their passes, and repeat the warnings of the whole."""
 
     def warn(self, text: str) -> None:
         pass
 
 
-class _FeatureSearch:
-    def __init__(self, job: Job) -> None:
-        self._job, self._progress = job, job.progress
-        self.steps: list[dict[str, Any]] = []
-
-    def expansion(self, source: Source, targets: Targets) -> Expansion | None:
-        job = self._job
-        if not source.encoding:
-            return None
-        if targets.columns is not None:
-            raise InputError("auto_features takes one target. Fit each column of y apart.")
-        with closing(drawn_sample(source, targets.encode, targets.classes, job)) as sample:
-            if sample.rows < LEAST_ROWS:
-                raise InputError(
-                    f"{source.name} has {sample.rows} rows to learn from, and choosing features "
-                    f"needs {LEAST_ROWS}. Fit without --auto-features (in Python, auto_features)."
-                )
-            self._builder = Builder(sample, job, only_asked=False)
-            job.progress = _Silence()
-            try:
-                self._trials = Trials(sample, self._builder, targets.settings, job)
-                with job.timeline.phase("choosing", whole=True):
-                    pairs = self._choose(sample)
-            finally:
-                job.progress = self._progress
-        terms, growth = self.best.choice.terms, source.used_rows / sample.rows
-        return self._builder.expansion(terms._replace(pairs=terms.pairs + pairs), growth)
-
-    def _choose(self, sample: Store) -> tuple[Pair, ...]:
-        """Leaves the `best` trial, and returns the pairs that go with it for all the rows."""
-        builder, trials = self._builder, self._trials
-        terms = builder.asked._replace(word_scale=_TEXT_SCALE, character_scale=_TEXT_SCALE)
-        self._progress.stage("Choosing the penalty")
-        self.best = self._tuned(
-            trials.run(Choice(terms, trials.first_C, ((),) * len(trials.folds)))
-        )
-        if any(of_characters for *_, of_characters in builder.texts):
-            self.best = self._tuned(self.best, "character_scale", 2)
-        if builder.texts and builder.variables:
-            self.best = self._tuned(self.best, "word_scale", 2)
-        self._note("the columns as they are", self.best, True)
-        if set(builder.curved) - set(terms.curves):
-            self._progress.stage("Choosing curves")
-            curves = tuple(dict.fromkeys(terms.curves + builder.curved))
-            curved = self._changed(self.best, curves=curves, curve_scale=self._first_scale(1))
-            self._consider("curves", self._tuned(self._tuned(curved), "curve_scale", 2))
-        if builder.has_finer(self.best.choice.terms.curves):
-            self._consider(
-                "finer curves", self._changed(self.best, resolutions=len(CURVE_INTERVALS))
+def _chosen(source: Source, targets: Targets, job: Job) -> _Chosen:
+    if targets.columns is not None:
+        raise InputError("auto_features takes one target. Fit each column of y apart.")
+    sample = drawn_sample(source, targets.encode, targets.classes, job, rare_share=_RARE_SHARE)
+    with closing(sample), job.timeline.phase("choosing", whole=True):
+        if sample.rows < LEAST_ROWS:
+            raise InputError(
+                f"{source.name} has {sample.rows} rows to learn from, and choosing features "
+                f"needs {LEAST_ROWS}. Fit without --auto-features (in Python, auto_features)."
             )
-        pairs = self._choose_pairs(sample) if builder.variables[1:] else ()
-        if pairs or self.best.choice.terms.curves:
-            self._progress.stage("Choosing the smoothness")
-            self.best = self._tuned(self._tuned(self.best, "detail", 1.6), "C", 2)
-            self._note("their smoothness, and the penalty again", self.best, True)
-        return pairs
+        builder = Builder(sample, job, only_asked=False)
+        quiet = dataclasses.replace(job, progress=_Silence())
+        search = _FeatureSearch(Trials(sample, builder, targets.settings, quiet), builder, job)
+        search.choose_curves()
+        pairs = search.choose_pairs(sample) if builder.variables[1:] else ()
+        terms, C, _ = search.smoothed()
+    terms, growth = terms._replace(pairs=terms.pairs + pairs), source.used_rows / sample.rows
+    return _Chosen(builder.expansion(terms, growth), C, search.steps)
 
-    def _choose_pairs(self, sample: Store) -> tuple[Pair, ...]:
-        screen = Screen(sample, self._builder, self.best.slopes.sum(axis=0), self._job)
+
+class _FeatureSearch:
+    """It starts with the penalty for the columns as they are, and keeps the best trial so far."""
+
+    def __init__(self, trials: Trials, builder: Builder, job: Job) -> None:
+        self._trials, self._builder, self._job = trials, builder, job
+        self.steps: list[dict[str, Any]] = []
+        job.progress.stage("Choosing the penalty")
+        terms = builder.asked._replace(word_scale=_TEXT_SCALE, character_scale=_TEXT_SCALE)
+        self._first = Choice(terms, trials.first_C, ((),) * len(trials.folds))
+        self._best = self._tuned(trials.run(self._first))
+        if any(of_characters for *_, of_characters in builder.texts):
+            self._best = self._tuned(self._best, "character_scale", 2)
+        if builder.texts and builder.variables:
+            self._best = self._tuned(self._best, "word_scale", 2)
+        self._note("the columns as they are", self._best, True)
+
+    def choose_curves(self) -> None:
+        """A number that drifts with time may do better with its straight line, which goes on."""
+        self._job.progress.stage("Choosing curves")
+        for step, drifts in (("curves", False), ("curves over time", True)):
+            known = self._best.choice.terms.curves
+            new = [x for x in self._builder.curved if (x in self._trials.drifting) == drifts]
+            if (curves := tuple(dict.fromkeys((*known, *new)))) != known:
+                scale = self._first_scale(self._best.choice.terms.curve_scale)
+                curved = self._changed(self._best, curves=curves, curve_scale=scale)
+                self._consider(step, self._tuned(self._tuned(curved), "curve_scale", 2))
+        if self._builder.has_finer(self._best.choice.terms.curves):
+            finer = self._changed(self._best, resolutions=len(CURVE_INTERVALS))
+            self._consider("finer curves", finer)
+
+    def choose_pairs(self, sample: Store) -> tuple[Pair, ...]:
+        """Returns those for all the rows. The folds have their own."""
+
+        def without_features() -> Array:
+            return self._trials.run(self._first._replace(C=_NO_C * self._first.C)).slopes.sum(
+                axis=0
+            )
+
+        screen = Screen(sample, self._builder, self._best.slopes[0], without_features, self._job)
         pairs: tuple[Pair, ...] = ()
         for count in _PAIRS_BY_ROUND:
-            self._progress.stage(f"Choosing pairs: {len(pairs)} so far")
-            (terms, C, found), slopes = self.best.choice, self.best.slopes
+            self._job.progress.stage(f"Choosing pairs: {len(pairs)} so far")
+            (terms, C, found), slopes = self._best.choice, self._best.slopes
+            if not (of_all := screen.best(slopes.sum(axis=0), count, terms.pairs + pairs)):
+                break
             more = [
-                screen.best(x, count, terms.pairs + own)
+                screen.best(x, count, terms.pairs + own) if found[1:] else of_all
                 for x, own in zip(slopes, found, strict=True)
             ]
-            if not any(more):
-                break
-            of_all = (
-                screen.best(slopes.sum(axis=0), count, terms.pairs + pairs) if more[1:] else more[0]
-            )
             if not pairs:
                 terms = terms._replace(pair_scale=self._first_scale(terms.curve_scale))
             trial = self._trials.run(Choice(terms, C, tuple(map(tuple.__add__, found, more))))
             if not pairs or not self._is_better(trial):
                 trial = self._tuned(trial, "pair_scale", 2)
-            if not self._consider(f"{len(pairs + of_all)} pairs", trial):
+            if not self._consider(f"pairs: {len(pairs + of_all)}", trial):
                 break
             pairs += of_all
         return pairs
 
+    def smoothed(self) -> Choice:
+        if self._best.choice.terms.curves or any(self._best.choice.found):
+            self._job.progress.stage("Choosing the smoothness")
+            self._best = self._tuned(self._tuned(self._best, "detail", 1.6), "C", 2)
+            self._note("their smoothness, and the penalty again", self._best, True)
+        return self._best.choice
+
     def _first_scale(self, usual: float) -> float:
         """For a new term. A penalty that has silenced useless columns must not silence it too."""
-        return max(usual, (self._trials.first_C / self.best.choice.C) ** 0.5)
+        return max(usual, (self._trials.first_C / self._best.choice.C) ** 0.5)
 
     def _changed(self, trial: Trial, **terms: Any) -> Trial:
         return self._trials.run(trial.choice._replace(terms=trial.choice.terms._replace(**terms)))
@@ -169,12 +187,12 @@ class _FeatureSearch:
 
     def _is_better(self, trial: Trial) -> bool:
         """By enough to repay its features, and by over one standard error."""
-        gains = self.best.losses - trial.losses
-        return bool(gains.sum() > max(_LEAST_GAIN * self.best.loss, np.linalg.norm(gains)))
+        gains = self._best.losses - trial.losses
+        return bool(gains.sum() > max(_LEAST_GAIN * self._best.loss, np.linalg.norm(gains)))
 
     def _consider(self, step: str, trial: Trial) -> bool:
         self._note(step, trial, is_kept := self._is_better(trial))
-        self.best = trial if is_kept else self.best
+        self._best = trial if is_kept else self._best
         return is_kept
 
     def _note(self, step: str, trial: Trial, is_kept: bool) -> None:

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -31,8 +32,19 @@ class _Fit(NamedTuple):
 class Screen:
     """It holds each row's cell in each variable's coarse and fine basis."""
 
-    def __init__(self, sample: Store, builder: Builder, slopes: Array, job: Job) -> None:
-        """Of too many variables, it keeps those that tell the most of the first `slopes`."""
+    def __init__(
+        self,
+        sample: Store,
+        builder: Builder,
+        slopes: Array,
+        unexplained: Callable[[], Array],
+        job: Job,
+    ) -> None:
+        """`slopes` are like those that `best` will get.
+
+        Of too many variables, it keeps those that tell the most of the `unexplained` slopes, which
+        are those of a model without features.
+        """
         variables = builder.variables
         with job.loading_kernels():
             _sum_by_cell(none := np.empty(0, np.uint8), none, slopes[:0], np.zeros((0, 0, 0)))
@@ -46,6 +58,7 @@ class Screen:
             return [_cells(basis, values) for basis in bases]
 
         if len(variables) > MOST_VARIABLES:
+            slopes = unexplained()
             found, one = values_of(sample, variables, job), np.zeros(sample.rows, np.uint8)
             gains = [_best_fit(own, [one], slopes).gain for own in map(cells, variables, found)]
             variables = [variables[k] for k in np.sort(np.argsort(gains)[-MOST_VARIABLES:])]

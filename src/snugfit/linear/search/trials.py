@@ -8,8 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from snugfit.data.expansion.building import Builder, Pair, Terms
+from snugfit.data.expansion.terms import Variable
+from snugfit.data.expansion.variables import values_of
+from snugfit.data.label_sums import label_windows
 from snugfit.data.splits import Fold, folds_in
 from snugfit.data.store.reader import Store
+from snugfit.errors import InputError
 from snugfit.linear.fitting import Fitter, Order, Training
 from snugfit.linear.measures import MOST_LOG_LOSS
 from snugfit.linear.model import LinearModel
@@ -25,6 +29,7 @@ from snugfit.runtime.job import Job
 _FOLDS = 5
 # Only so many of the folds are used as hold out these rows, or have these entries to fit.
 _HELD_OUT_ROWS, _FITTED_ENTRIES = 20_000, 10_000_000
+_DRIFTING_SHARE = 0.2  # of the latest rows, outside the range of the others
 _TOL, _PASSES = 1e-3, 50
 _SEED = 0  # so that a fit which goes on from a checkpoint chooses the same again
 
@@ -48,14 +53,29 @@ class Trial(NamedTuple):
 
 class Trials:
     def __init__(self, sample: Store, builder: Builder, settings: Settings, job: Job) -> None:
-        self._sample, self._builder, self._job = sample, builder, job
+        self._sample, self._job = sample, job
         self._settings = dataclasses.replace(settings, tol=_TOL, max_iter=_PASSES)
         targets, cpu = Targets(sample, settings, job, None), Placement(DeviceRequest("cpu"), job)
         workspace = Workspace(sample, targets.encode, job, _SEED, cpu)
         self._fitter = Fitter(workspace, targets, Training(None))
         count = min(_FOLDS * _HELD_OUT_ROWS / sample.rows, _FITTED_ENTRIES / sample.entries)
-        self.folds = folds_in(sample, _FOLDS, job)[: math.ceil(count)]
+        self.folds = folds_in(sample, _FOLDS, job, or_fewer=True)[: math.ceil(count)]
         self._outputs = targets.outputs([fold.train for fold in self.folds])
+        self._builders, self.drifting = [builder] * len(self.folds), set[Variable]()
+        if sample.split_by == "time":  # so that a fold meets the flat ends of its curves
+            keys = np.concatenate([x.split_keys().copy() for x in label_windows(sample, None, job)])
+            self._builders = [builder.of_rows(sample, x.train(keys), job) for x in self.folds]
+            self.drifting = set(self._leaving_their_range(builder.curved, self.folds[0].test(keys)))
+
+    def _leaving_their_range(
+        self, numbers: tuple[Variable, ...], later: Array
+    ) -> Iterator[Variable]:
+        for number, values in zip(
+            numbers, values_of(self._sample, list(numbers), self._job), strict=True
+        ):
+            low, high = self._builders[0].range_of(number)
+            if ((values[later] < low) | (values[later] > high)).mean() > _DRIFTING_SHARE:
+                yield number
 
     @property
     def first_C(self) -> float:
@@ -67,11 +87,11 @@ class Trials:
             # `full` touches the pages, so that the fits find them counted.
             losses, weights = np.full((2, shape[1]), 0.0)
             slopes = np.full(shape, 0, np.float32)
-        for fold, outputs, own, found in zip(
-            self.folds, self._outputs, slopes, choice.found, strict=True
+        for fold, builder, outputs, own, found in zip(
+            self.folds, self._builders, self._outputs, slopes, choice.found, strict=True
         ):
             terms = choice.terms._replace(pairs=choice.terms.pairs + found)
-            self._sample.expand(self._builder.expansion(terms))
+            self._sample.expand(builder.expansion(terms), self._job)
             strength = self._settings.strength_at(choice.C, outputs[0].total_weight)
             order = Order(dataclasses.replace(self._settings, strength=strength), outputs)
             (model,) = self._fitter.fit([order])
@@ -79,7 +99,9 @@ class Trials:
                 losses[rows] += row_losses * row_weights
                 weights[rows] = row_weights
             del model
-        return Trial(choice, losses / (weights.sum() or 1), slopes)
+        if not weights.any():
+            raise InputError("No held-out row has any weight. Check the weights of the classes.")
+        return Trial(choice, losses / weights.sum(), slopes)
 
     @np.errstate(all="ignore")
     def _scored(

@@ -28,8 +28,8 @@ _ROW_BYTES, _SELECTING_ROW_BYTES = 80, 80  # in a window
 _TEMPORARY_BYTES = 3 * MB  # of a thread, for a piece of the rows or of the features
 _SORTED_FEATURE_BYTES, _COLUMN_BYTES, _BLOCK_BYTES = 12, 12, 88
 _LEAST_BATCHES, _LEAST_BATCH_ENTRIES = 128, 30_000  # a smaller batch spends its time at barriers
-# Data that cannot fill the batches is solved faster by sequential ascent, as one working set.
 _OVERLAP = 16  # times the batches, for curves and pairs, whose features largely repeat each other
+# Data that cannot fill the batches is solved faster by sequential ascent, as one working set.
 _SMALL_ENTRIES = _LEAST_BATCHES * _LEAST_BATCH_ENTRIES
 _L1_CURVATURE = 16  # an L1 penalty adds no curvature, so its fits gain from four times the batches
 _MOST_FORCED_BYTES = 16 * MB  # that a working set's vectors may add to the least limit
