@@ -1,6 +1,5 @@
 """What kind each column is, from the user's options or else from its first values."""
 
-import dataclasses
 import functools
 import itertools
 import re
@@ -10,7 +9,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from snugfit.data.dataset import Dataset, as_list, is_for_search
+from snugfit.data.dataset import Dataset, as_list
+from snugfit.data.encoding.options import FeatureOptions
 from snugfit.data.encoding.quantities import CODE
 from snugfit.data.encoding.sampling import Sample, Sampler
 from snugfit.data.encoding.schema import OFFSETS, CellRules, Field
@@ -28,8 +28,6 @@ MOST_NAMED_TIMES = 96  # times of day that are still categories: one for each qu
 # With this many distinct numbers or dates for each other value, the others are faults to report.
 STRAY_RATIO = 4
 TEXT_WORDS, TEXT_DISTINCT_SHARE = 3, 0.2
-# What `auto_features` tries. Runs of characters help with titles, and are costly in prose.
-_SEARCHED_WORDS, _SEARCHED_CHARACTERS, _SHORT_TEXT = 2, 4, 150
 _SIGNS = set("$€£¥₹%")
 _KINDS = ("categorical", "numeric", "text", "date", "bin")
 _ROLES = (*OFFSETS, "time", "group")
@@ -48,30 +46,7 @@ class Fields:
     guessed: frozenset[str]  # the columns whose kind the user did not give
     ignored: list[str]
     split: Field | None  # the time or the group
-    pairs: list[list[int]]  # places among the features
-    has_ngrams: bool  # or TF-IDF, if there is text
-    asks_for_text: bool  # whether the user gave such an option
-
-    def check_roles(self) -> None:
-        """That the columns have turned out to be of kinds that their options apply to."""
-        for field in self.features:
-            if field.curve and field.kind not in ("numeric", "date"):
-                raise _wrong_kind(field, "--curve", "a number or a date")
-        for field in (self.features[k] for pair in self.pairs for k in pair):
-            if field.kind == "text":
-                raise _wrong_kind(field, "--pair", "a number, a date or a category")
-        if self.asks_for_text and all(field.kind != "text" for field in self.features):
-            raise InputError(
-                "N-grams and TF-IDF are for text, and no column is read as that. Name one with "
-                "--text, or drop the option."
-            )
-
-
-def _wrong_kind(field: Field, option: str, wanted: str) -> InputError:
-    return InputError(
-        f"Column {quoted(field.name)} is read as {field.kind}, and {option} needs {wanted}. "
-        "State its kind, such as with --numeric, or name another."
-    )
+    options: FeatureOptions
 
 
 class Guesser:
@@ -88,7 +63,7 @@ class Guesser:
             target == weight or stated.get(target) in ("text", "date", "bin")
         ):
             raise InputError(f"{quoted(target)} is the target, and cannot take another role.")
-        self._data, self._short_texts = data, set[str]()
+        self._lengths: dict[str, float] = {}
         self._roles = {x: name for x in _ROLES if (name := _one(table, getattr(data, x), x))}
         if target in self._roles.values():
             raise InputError(f"{quoted(str(target))} is the target, and cannot take another role.")
@@ -98,10 +73,7 @@ class Guesser:
             raise InputError(
                 f"{table.name} has no column to learn from, only {listed(table.columns)}."
             )
-        self._curves = [
-            x for given in as_list(data.curve) for x in self._learned(table, given, "--curve")
-        ]
-        self._pairs = [x for given in as_list(data.pair) for x in self._paired(table, given)]
+        self._options = FeatureOptions(table, data, self._plain)
         used = [*self._plain, *itertools.chain(*self._crosses), *filter(None, [target, weight])]
         used += self._roles.values()
         self.columns = list(dict.fromkeys(used))
@@ -127,20 +99,20 @@ class Guesser:
             is_category = pa.types.is_dictionary(sample.type) and name not in self._undeclared
             if is_category and not stated and self._fields[name].kind == "numeric":
                 self._fields[name] = Field(name, "categorical")
-            if sum(map(len, sample.values)) < _SHORT_TEXT * len(sample.values):
-                self._short_texts.add(name)
+            self._lengths[name] = sum(map(len, sample.values)) / max(1, len(sample.values))
 
     def fields(self) -> Fields:
         fields, weight = self._fields, self._weight
-        features = [self._with_options(fields[name]) for name in self._plain]
+        features = [
+            self._options.applied(fields[name], self._lengths.get(name, 0)) for name in self._plain
+        ]
         for names in self._crosses:
             parts = [
                 fields[n] if fields[n].kind != "text" else Field(n, "categorical") for n in names
             ]
             features.append(Field(":".join(names), "cross", parts=tuple(parts)))
-        roles, data = self._roles, self._data
+        roles = self._roles
         features += [Field(roles[x], x, fields[roles[x]].unit) for x in OFFSETS if x in roles]
-        asks_for_text = bool(data.ngrams > 1 or data.char_ngrams or data.tfidf)
         return Fields(
             self.columns,
             features,
@@ -149,9 +121,7 @@ class Guesser:
             frozenset(self.columns).difference(self._stated),
             self._ignored,
             self._split(),
-            [list(map(self._plain.index, pair)) for pair in self._pairs],
-            asks_for_text or is_for_search(data),
-            asks_for_text,
+            self._options,
         )
 
     def _split(self) -> Field | None:
@@ -161,45 +131,6 @@ class Guesser:
             return None
         field = self._fields[name]
         return field if field.kind in ("date", "numeric") else Field(name, "date")
-
-    def _with_options(self, field: Field) -> Field:
-        data, name, for_search = self._data, field.name, is_for_search(self._data)
-        if name in self._curves:
-            field = dataclasses.replace(field, curve=True)
-        if field.kind == "date":
-            is_paired = any(name in pair for pair in self._pairs)
-            return dataclasses.replace(field, trend=field.curve or is_paired or for_search)
-        if field.kind != "text":
-            return field
-        tries_characters = for_search and name in self._short_texts
-        return dataclasses.replace(
-            field,
-            ngrams=int(max(data.ngrams, _SEARCHED_WORDS * for_search)),
-            char_ngrams=int(data.char_ngrams or _SEARCHED_CHARACTERS * tries_characters),
-            tfidf=bool(data.tfidf or for_search),
-        )
-
-    def _learned(self, table: Table, given: str, option: str) -> list[str]:
-        for name in (names := table.resolve(given, option)):
-            if name not in self._plain:
-                raise InputError(
-                    f"{option} names {quoted(name)}, which is ignored or has another role. "
-                    "Name a column that is learned from."
-                )
-        return names
-
-    def _paired(self, table: Table, given: str) -> list[list[str]]:
-        """A name may hold a colon or a comma itself."""
-        splits = ((given[:at], given[at + 1 :]) for at, mark in enumerate(given) if mark == ":")
-        parts = next((each for each in splits if all(map(table.has, each))), None)
-        if not parts and "," in given:
-            return [pair for each in given.split(",") for pair in self._paired(table, each)]
-        names = [
-            x for part in parts or given.split(":") for x in self._learned(table, part, "--pair")
-        ]
-        if not len(names) == len(set(names)) == 2:
-            raise InputError(f"--pair {given} must join two columns, as in a:b.")
-        return [names]
 
 
 def _one(table: Table, given: str | int | None, role: str) -> str | None:

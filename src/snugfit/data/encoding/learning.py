@@ -43,7 +43,10 @@ class Survey:
     def __init__(self, fields: Fields, data: Dataset) -> None:
         self.fields, self.rules = fields, rules_to_learn(data)
         self._literal, self._skips = literal_words(self.rules, data), data.skip_unlabelled
-        self.profile, self.labels = Profile(len(fields.features), fields.has_ngrams), LabelProfile()
+        self.profile, self.labels = (
+            Profile(len(fields.features), fields.options.has_ngrams),
+            LabelProfile(),
+        )
         self.skipped = Counter[str]()
 
     @property
@@ -104,7 +107,7 @@ class Survey:
             table.dialect,
             self.fields.weight,
             [2 * column.holes < self.profile.rows for column in self.columns],
-            self.fields.pairs,
+            self.fields.options.pairs,
             self.fields.split,
         )
 
@@ -163,6 +166,8 @@ def survey(
                 guesser.look_at(ahead)
             found.fields, has_news = guesser.fields(), False
             batches.growth = growth_of(found.fields.features)
+            if guesser.sampler.is_done:
+                found.fields.options.check(found.fields.features)
             found.labels.require_kind(found.fields.target)
             with closing(batches.map(partial(read, reader := found.reader()))) as results:
                 for rows in filter(None, results):
@@ -214,7 +219,7 @@ def _of_part(empty: Survey, table: Table, job: Job) -> Survey:
 
 def _checked(found: Survey, table: Table) -> Survey:
     if found.profile.rows:
-        found.fields.check_roles()
+        found.fields.options.check(found.fields.features)
         return found
     if found.skipped[skipped.UNLABELLED]:
         raise InputError(f"{table.name} has no row with a label. Check --target.")
