@@ -1,4 +1,4 @@
-"""The peers of `--auto-features`, each in a process of its own and at its default settings.
+"""The peers of `--auto-features`, each in a process of its own, and at its defaults where it can.
 
 python -m benchmarks.feature_peers lightgbm|ebm|tfidf TRAIN TEST TARGET MODEL OUT
 
@@ -10,6 +10,10 @@ import time
 
 import numpy as np
 import pandas as pd
+
+# At its defaults the EBM would take hours on flights. So it fits one of its 14 bags, and its pairs
+# get this long.
+_PAIR_SECONDS = 60
 
 
 def for_trees(frame: pd.DataFrame) -> pd.DataFrame:
@@ -35,10 +39,19 @@ def _lightgbm(model: str):
 def _ebm(model: str):
     from interpret import glassbox
 
+    clock = {"steps": 0, "end": np.inf}
+
+    def is_late(_bag: int, steps: int, *_: object) -> bool:
+        if steps < clock["steps"]:  # the pairs have begun
+            clock["end"] = time.perf_counter() + _PAIR_SECONDS
+        clock["steps"] = steps
+        return time.perf_counter() > clock["end"]
+
+    bags = {"outer_bags": 1, "callback": is_late}
     if model == "logistic":
-        return glassbox.ExplainableBoostingClassifier()
+        return glassbox.ExplainableBoostingClassifier(**bags)
     objective = "rmse" if model == "ridge" else f"{model}_deviance"
-    return glassbox.ExplainableBoostingRegressor(objective=objective)
+    return glassbox.ExplainableBoostingRegressor(objective=objective, **bags)
 
 
 def _tfidf(_model: str):
@@ -53,8 +66,8 @@ def _tfidf(_model: str):
 
 def main(peer: str, train: str, test: str, target: str, model: str, out: str) -> None:
     start, prepared = time.perf_counter(), (lambda x: x) if peer == "tfidf" else for_trees
-    estimator = {"lightgbm": _lightgbm, "ebm": _ebm, "tfidf": _tfidf}[peer](model)
     frame = pd.read_csv(train)
+    estimator = {"lightgbm": _lightgbm, "ebm": _ebm, "tfidf": _tfidf}[peer](model)
     estimator.fit(prepared(frame.drop(columns=target)), frame[target])
     print(time.perf_counter() - start)
     X = prepared(pd.read_csv(test).drop(columns=target))
