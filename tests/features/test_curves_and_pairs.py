@@ -1,5 +1,6 @@
 """Named curves and pairs, against a design matrix that SciPy's B-splines build."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -11,6 +12,7 @@ import scipy.interpolate
 import sklearn.linear_model
 
 import snugfit
+from snugfit.data.expansion.terms import Grid
 from snugfit.linear import model_file
 from tests.helpers import command
 
@@ -41,11 +43,11 @@ def design_of(frame, model, training):
             parts += [column == level for level in encoder.levels]
         parts.append(column.isna())
     for grid in grids:
-        first, second, *_ = (
-            *(basis_of(frame, x, encoding) for x in grid.bases),
-            np.ones((len(frame), 1)),
-        )
-        parts.append(grid.scale * (first[:, :, None] * second[:, None]).reshape(len(frame), -1))
+        product = np.full((len(frame), 1), grid.scale)
+        for basis in grid.bases:
+            product = product[:, :, None] * basis_of(frame, basis, encoding)[:, None]
+            product = product.reshape(len(frame), -1)
+        parts.append(product)
     return np.column_stack(parts).astype(float)
 
 
@@ -174,3 +176,20 @@ def test_a_pairs_names_may_hold_colons_and_commas(trips, pair):
     frame = trips("cost", 100).rename(columns={"age": "a:b", "speed": "size, cm"})
     model = snugfit.Ridge().fit(snugfit.Dataset(frame, target="cost", pair=pair))
     assert snugfit.inspect(model)["pairs"] == ["a:b × size, cm"]
+
+
+@pytest.mark.parametrize(
+    "names", ["age speed noise", "age road speed", "road colour age", "age speed road"]
+)
+def test_a_triple_is_the_product_of_three_bases(holed, names):
+    model = snugfit.Ridge().fit(snugfit.Dataset(holed, target="cost", **NAMED))
+    old, rng = model._model.expansion, np.random.default_rng(0)
+    bases = {x.variable.name: x for grid in old.grids[::-1] for x in grid.bases}
+    new = dataclasses.replace(
+        old, grids=(*old.grids, Grid(tuple(map(bases.get, names.split())), 0.5))
+    )
+    coef = rng.normal(size=(1, new.starts[-1]))
+    model._adopt(dataclasses.replace(model._model, expansion=new, coef=coef, intercept=np.zeros(1)))
+    np.testing.assert_allclose(
+        model.predict(holed), design_of(holed, model, holed) @ coef[0], atol=1e-9
+    )

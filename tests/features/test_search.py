@@ -171,3 +171,21 @@ def test_frames_and_arrays_of_numbers_stand_in_for_each_other():
         model = snugfit.Ridge(auto_features=True).fit(known, y)
         with pytest.warns(UserWarning, match="feature names"):
             np.testing.assert_array_equal(model.predict(other), model.predict(known))
+
+
+def test_a_product_of_three_columns_gets_a_triple_which_is_saved_and_drawn(tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"size": rng.uniform(0, 2, 1200), "noise": rng.normal(size=1200)})
+    grade, shade = rng.integers(1, 5, (2, 1200))
+    frame = frame.assign(
+        grade=np.char.add("g", grade.astype(str)), shade=np.char.add("s", shade.astype(str))
+    )
+    frame["y"] = frame["size"] * grade * shade + rng.normal(0, 0.2, 1200)
+    data, held = snugfit.Dataset(frame, target="y").split(0.2)
+    snugfit.Ridge(auto_features=True).fit(data).save(tmp_path / "m")
+    model = snugfit.load(tmp_path / "m")
+    triple = snugfit.inspect(model)["triples"][0]
+    assert set(triple.split(" × ")) == {"size", "grade", "shade"}
+    assert model.evaluate(held)["rmse"] < 0.35  # pairs alone leave 0.75
+    snugfit.write_report(model, data, out=tmp_path / "r.html")
+    assert f"<h2>{triple}</h2>" in (tmp_path / "r.html").read_text()

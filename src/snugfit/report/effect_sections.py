@@ -27,7 +27,7 @@ def effect_sections(model: LinearModel, effects: list[Effect]) -> Iterator[str]:
     )
     caption = (
         f"A spread is the standard deviation of what a column adds to the score. {_meaning(model)} "
-        "A pair has only what its two columns do not explain by themselves."
+        "Columns joined by × have only what they do not explain one by one."
     )
     yield section("Columns", caption, table(["column", "spread", "share", ""], rows), "wide")
     for name, spread, score, charts in effects:

@@ -1,5 +1,6 @@
 """What each column and each pair adds to a table model's scores, on a sample of rows."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ _ROWS, _ENTRIES, _SCORES = 20_000, 600_000, 200_000  # the most of each in the s
 _ENTRY_BYTES, _FEATURE_BYTES, _SCORE_BYTES = 40, 24, 48
 _RIDGE_ROWS = 10
 _TAIL = 0.005  # of the rows, left off either end of a curve
-_MOST_BARS, _MOST_IN_ORDER, _MOST_CELLS = 15, 31, 12
+_MOST_BARS, _MOST_IN_ORDER, _MOST_CELLS, _FEW_CELLS = 15, 31, 12, 4
 
 
 class Curve(NamedTuple):
@@ -97,7 +98,7 @@ class _Decomposition:
             if not grid.bases[1:]:
                 coef = grid.scale * self._model.coef[:, first:end].T
                 self._own[grid.variables[0].name].append((grid.bases[0], coef))
-        found += map(self._of_pair, expansion.terms(2))
+        found += map(self._of_pair, expansion.terms(2) + expansion.terms(3))
         fields = [k for k, each in enumerate(self._encoding.fields) if each.kind not in OFFSETS]
         by_field = defaultdict(list)
         for variable in expansion.variables:
@@ -132,15 +133,14 @@ class _Decomposition:
         def moved(bases: tuple[Basis, ...], coefs: list[Array]) -> Array:
             for basis, coef in zip(bases, coefs, strict=True):
                 self._own[basis.variable.name].append((basis, coef))
-            first, second = map(_design, bases, values)
-            return first @ coefs[0] + second @ coefs[1]
+            parts = zip(map(_design, bases, values), coefs, strict=True)
+            return np.sum([design @ coef for design, coef in parts], axis=0)
 
-        # Averaging over the other variable is exact for independent ones, and adds no noise.
+        # Averaging over the other variables is exact for independent ones, and adds no noise.
         for k in own:
             table = grids[k].scale * self._model.coef[:, starts[k] : starts[k + 1]].T
-            table = table.reshape(*grids[k].shape, -1)
-            first, second = (self._weights @ x for x in map(_design, grids[k].bases, values))
-            terms -= moved(grids[k].bases, [second @ table, np.tensordot(first, table, 1)])
+            means = [self._weights @ x for x in map(_design, grids[k].bases, values)]
+            terms -= moved(grids[k].bases, _margins(table.reshape(*grids[k].shape, -1), means))
         # What their correlation leaves is then fitted coarsely.
         bases = grids[own[0]].bases
         design = scipy.sparse.hstack(list(map(_design, bases, values)), "csr")
@@ -150,18 +150,25 @@ class _Decomposition:
         )
         terms -= self._weights @ terms
         coef = np.linalg.solve((weighted @ design).toarray() + ridge, weighted @ terms)
-        terms -= moved(bases, np.split(coef, [bases[0].size]))
+        terms -= moved(bases, np.split(coef, np.cumsum([each.size for each in bases[:-1]])))
         effect = self._effect(" × ".join(each.name for each in pair), terms)
         return effect._replace(charts=[self._heat_map(pair, values, terms[:, effect.score])])
 
     def _heat_map(self, pair: tuple[Variable, ...], values: list[Array], terms: Array) -> HeatMap:
-        (rows, first), (columns, second) = map(self._cells, pair, values)
+        """A triple's second and third variables share the columns, with a few cells each."""
+        counts = [_MOST_CELLS, *[_FEW_CELLS if pair[2:] else _MOST_CELLS] * 2]
+        (rows, first), (columns, second), *third = map(self._cells, pair, values, counts)
+        for layers, names in third:
+            columns = np.where((columns < 0) | (layers < 0), -1, columns * len(names) + layers)
+            second = list(map(", ".join, itertools.product(second, names)))
         shown, shape = (rows >= 0) & (columns >= 0), (len(first), len(second))
         totals, sums, cells = np.zeros(shape), np.zeros(shape), (rows[shown], columns[shown])
         np.add.at(totals, cells, self._weights[shown])
         np.add.at(sums, cells, (self._weights * terms)[shown])
         means = np.divide(sums, totals, out=np.full(shape, np.nan), where=totals > 0)
-        return HeatMap([(pair[0].name, first), (pair[1].name, second)], means)
+        return HeatMap(
+            [(pair[0].name, first), (", ".join(each.name for each in pair[1:]), second)], means
+        )
 
     def _of_column(self, field: int, variables: list[Variable]) -> Effect:
         terms = self._sum(*self._encoding.starts[field : field + 2])
@@ -245,7 +252,10 @@ class _Decomposition:
         if isinstance(encoder, Hashed):
             counts *= np.isin(np.subtract(variable.features, first), encoder.named())
         has_order = self._encoding.fields[variable.field].kind in ("date", "time", "bin")
-        most = min(_MOST_IN_ORDER if has_order else most, int(np.count_nonzero(counts)))
+        most = min(
+            _MOST_IN_ORDER if has_order and most > _FEW_CELLS else most,
+            int(np.count_nonzero(counts)),
+        )
         shown = np.argsort(-counts, kind="stable")[:most]
         return np.sort(shown) if has_order else shown
 
@@ -254,11 +264,11 @@ class _Decomposition:
         name = name.removeprefix(self._encoding.fields[variable.field].name)
         return name[1:] if name.startswith("=") else name.split(" ", 2)[2]
 
-    def _cells(self, variable: Variable, values: Array) -> tuple[Array, list[str]]:
+    def _cells(self, variable: Variable, values: Array, most: int) -> tuple[Array, list[str]]:
         """Each row's place along one side of a heat map, or -1, and the names of those places."""
         is_present = ~np.isnan(values)
         if variable.is_number:
-            shares = np.arange(_MOST_CELLS) / _MOST_CELLS
+            shares = np.arange(most) / most
             lows = (
                 np.unique(np.quantile(values[is_present], shares, method="lower"))
                 if is_present.any()
@@ -268,12 +278,23 @@ class _Decomposition:
             names = [f"from {encoder.shown(low)}" for low in lows.tolist()]
             return np.where(is_present, lows.searchsorted(values, "right") - 1, -1), names
         shown, places = (
-            self._shown_levels(variable, values, _MOST_CELLS),
+            self._shown_levels(variable, values, most),
             np.full(len(variable.features) + 1, -1),
         )
         places[shown] = np.arange(shown.size)
         names = [self._level_name(variable, variable.features[k]) for k in shown.tolist()]
         return places[np.where(is_present, values, -1).astype(int)], names
+
+
+def _margins(table: Array, means: list[Array]) -> list[Array]:
+    """For each of its axes but the last, the table's average over the others."""
+    found = []
+    for kept in range(len(means)):
+        rest = np.moveaxis(table, kept, -2)
+        for mean in means[:kept] + means[kept + 1 :]:
+            rest = np.tensordot(mean, rest, 1)
+        found.append(rest)
+    return found
 
 
 def _design(basis: Basis, values: Array) -> Any:

@@ -51,7 +51,7 @@ def terms_of(model: LinearModel) -> dict[str, list[str]]:
     expansion = model.expansion or Expansion(0)
     return {
         kind: [" × ".join(each.name for each in term) for term in expansion.terms(order)]
-        for order, kind in enumerate(("curves", "pairs"), 1)
+        for order, kind in enumerate(("curves", "pairs", "triples"), 1)
     }
 
 

@@ -53,7 +53,7 @@ def fit_lines(report: FitReport) -> Lines:
 def term_lines(terms: dict[str, Any]) -> Lines:
     return {
         kind: printable(f"{len(names)}: {', '.join(names)}", 1000)
-        for kind in ("curves", "pairs")
+        for kind in ("curves", "pairs", "triples")
         if (names := terms[kind])
     }
 

@@ -18,14 +18,14 @@ CURVE_INTERVALS, PAIR_INTERVALS = (4, 16, 64, 256), (8, 32)
 _KNOTS_BYTES = 14_000  # of one variable
 _CLOSEST_KNOTS = 1e-12  # of a standard deviation
 
-Pair = tuple[Variable, Variable]
+Interaction = tuple[Variable, ...]  # a pair or a triple
 
 
 class Terms(NamedTuple):
     """What to add to a table's features. The penalty shrinks a term more if its scale is lower."""
 
     curves: tuple[Variable, ...] = ()
-    pairs: tuple[Pair, ...] = ()
+    pairs: tuple[Interaction, ...] = ()  # and triples, which have only the coarse resolution
     curve_scale: float = 1.0
     pair_scale: float = 1.0
     resolutions: int = 3  # of a curve, from the coarsest
@@ -98,7 +98,8 @@ class Builder:
             resolutions = CURVE_INTERVALS[: terms.resolutions]
             grids += self._grids((curve,), resolutions, terms.curve_scale, terms.detail, growth)
         for pair in terms.pairs:
-            grids += self._grids(pair, PAIR_INTERVALS, terms.pair_scale, terms.detail, growth)
+            resolutions = PAIR_INTERVALS[:1] if pair[2:] else PAIR_INTERVALS
+            grids += self._grids(pair, resolutions, terms.pair_scale, terms.detail, growth)
         scales = terms.word_scale, terms.character_scale
         texts = tuple(Tfidf(first, end, scales[kind]) for first, end, kind in self.texts)
         if not grids and not texts:

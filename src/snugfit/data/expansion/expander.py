@@ -1,5 +1,6 @@
 """Making an expansion's features, in the buffer that holds the stored rows."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,10 +35,10 @@ class _Bases(NamedTuple):
 
 
 class _Grids(NamedTuple):
-    bases: Array  # two for each grid. A curve's second has one function, which is 1
+    bases: Array  # three for each grid. Those that it lacks have one function, which is 1
     entries: Array  # of each of those
-    starts: Array
     strides: Array
+    starts: Array
     scales: Array
 
 
@@ -47,13 +48,15 @@ class Expander:
         bases = list(dict.fromkeys(basis for grid in grids for basis in grid.bases))
         self._variables, self._bases = _tables(expansion, bases)
         places = {basis: place for place, basis in enumerate(bases)}
-        sides = [[*((places[x], x.entries) for x in grid.bases), (len(bases), 1)] for grid in grids]
-        table = np.array([each[:2] for each in sides], np.uint64).reshape(-1, 2, 2)
+        table = np.tile(np.array([[[len(bases)]], [[1]], [[0]]], np.uint64), (len(grids), 3))
+        for k, grid in enumerate(grids):
+            for side, basis in enumerate(grid.bases):
+                table[:, k, side] = places[basis], basis.entries, math.prod(grid.shape[side + 1 :])
         self._grids = _Grids(
-            table[..., 0].copy(),
-            table[..., 1].copy(),
+            table[0],
+            table[1],
+            table[2],
             np.array(expansion.starts[:-1], np.uint64),
-            np.array([(*grid.shape, 1)[1] for grid in grids], np.uint64),
             np.array([grid.scale for grid in grids], float),
         )
 
@@ -185,24 +188,28 @@ def _search(numbers: Array, edges: Array, count: Any, intervals: Array) -> None:
 def _add_grid(grids: _Grids, k: int, located: Any, count: int, made: Any) -> None:
     """Append its entries to those that each row has in `made`. A 0 is written over."""
     (cells, shares), (ends, indices, values) = located, made
-    first, second, stride = grids.bases[k, 0], grids.bases[k, 1], grids.strides[k]
-    start, scale = grids.starts[k], grids.scales[k]
-    up, across = grids.entries[k, 0], grids.entries[k, 1]
-    for row in range(count):
-        feature, at = start + cells[first, row] * stride + cells[second, row], ends[row]
-        upper, right = scale * shares[first, row], shares[second, row]
-        indices[at], values[at] = feature, (scale - upper) * (1 - right)
-        at += np.uint64(values[at] != 0)
-        if across > ONE:
-            indices[at], values[at] = feature + ONE, (scale - upper) * right
+    first, second, third = grids.bases[k, 0], grids.bases[k, 1], grids.bases[k, 2]
+    down, right = grids.strides[k, 0], grids.strides[k, 1]
+    has_lower, has_right = grids.entries[k, 0] > ONE, grids.entries[k, 1] > ONE
+    for layer in range(grids.entries[k, 2]):  # the third basis's functions
+        start, scale = grids.starts[k] + layer, grids.scales[k]
+        for row in range(count):
+            feature = start + cells[first, row] * down + cells[second, row] * right
+            feature, at = feature + cells[third, row], ends[row]
+            whole = scale * (shares[third, row] if layer else 1 - shares[third, row])
+            lower, share = whole * shares[first, row], shares[second, row]
+            indices[at], values[at] = feature, (whole - lower) * (1 - share)
             at += np.uint64(values[at] != 0)
-        if up > ONE:
-            indices[at], values[at] = feature + stride, upper * (1 - right)
-            at += np.uint64(values[at] != 0)
-            if across > ONE:
-                indices[at], values[at] = feature + stride + ONE, upper * right
+            if has_right:
+                indices[at], values[at] = feature + right, (whole - lower) * share
                 at += np.uint64(values[at] != 0)
-        ends[row] = at
+            if has_lower:
+                indices[at], values[at] = feature + down, lower * (1 - share)
+                at += np.uint64(values[at] != 0)
+                if has_right:
+                    indices[at], values[at] = feature + down + right, lower * share
+                    at += np.uint64(values[at] != 0)
+            ends[row] = at
 
 
 @large_kernel

@@ -47,7 +47,7 @@ class Basis(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """One resolution of a curve or a pair: a basis, or the product of two, times a scale."""
+    """One resolution of a curve, a pair or a triple: the product of its bases, times a scale."""
 
     bases: tuple[Basis, ...]
     scale: float
@@ -104,7 +104,7 @@ class Expansion:
         return list(dict.fromkeys(each for grid in self.grids for each in grid.variables))
 
     def terms(self, order: int) -> list[tuple[Variable, ...]]:
-        """The variables of each curve, whose order is 1, or of each pair."""
+        """The variables of each curve, whose order is 1, or of each pair or triple."""
         return list(dict.fromkeys(x.variables for x in self.grids if len(x.bases) == order))
 
     @functools.cached_property
@@ -143,7 +143,7 @@ class Expansion:
             all(0 <= feature < stored for feature in features)
             and len(set(features)) == len(features)
             and all(len(each.features) == 1 for each in variables if each.is_number)
-            and all(len(grid.bases) in (1, 2) for grid in grids)
+            and all(len(grid.bases) in (1, 2, 3) for grid in grids)
             and all((len(knots) > 1) == each.is_number for each, knots in bases)
             and all((np.diff(knots) > 0).all() for _, knots in bases)
             and all(0 <= first <= end <= stored for first, end, _ in texts)

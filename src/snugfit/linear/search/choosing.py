@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.expansion.building import CURVE_INTERVALS, Builder, Pair
+from snugfit.data.expansion.building import CURVE_INTERVALS, Builder, Interaction
 from snugfit.data.expansion.terms import Expansion
 from snugfit.data.source import Source
 from snugfit.data.store.reader import Store
@@ -25,7 +25,7 @@ from snugfit.runtime.progress import Progress
 
 LEAST_ROWS = 50
 _MOST_STEPS, _TIES = 8, 3  # in one direction
-_PAIRS_BY_ROUND = (4, 4, 8, 16)
+_ROUNDS = (2, "pairs", (4, 4, 8, 16)), (3, "triples", (2, 2, 4))  # how many each round adds
 # Shares of the loss. A step needs the first to count, and more features need the second.
 _NOISE, _LEAST_GAIN = 3e-4, 2e-3
 _RARE_SHARE = 0.05  # of the sample. A classifier's slopes do not depend on its classes' shares
@@ -115,34 +115,41 @@ class _FeatureSearch:
             finer = self._changed(self._best, resolutions=len(CURVE_INTERVALS))
             self._consider("finer curves", finer)
 
-    def choose_pairs(self, sample: Store) -> tuple[Pair, ...]:
-        """Returns those for all the rows. The folds have their own."""
+    def choose_pairs(self, sample: Store) -> tuple[Interaction, ...]:
+        """And then triples. Returns those for all the rows, while the folds have their own."""
 
         def without_features() -> Array:
-            return self._trials.run(self._first._replace(C=_NO_C * self._first.C)).slopes.sum(
-                axis=0
-            )
+            trial = self._trials.run(self._first._replace(C=_NO_C * self._first.C))
+            return trial.slopes.sum(axis=0)
 
         screen = Screen(sample, self._builder, self._best.slopes[0], without_features, self._job)
-        pairs: tuple[Pair, ...] = ()
-        for count in _PAIRS_BY_ROUND:
-            self._job.progress.stage(f"Choosing pairs: {len(pairs)} so far")
-            (terms, C, found), slopes = self._best.choice, self._best.slopes
-            if not (of_all := screen.best(slopes.sum(axis=0), count, terms.pairs + pairs)):
-                break
-            more = [
-                screen.best(x, count, terms.pairs + own) if found[1:] else of_all
-                for x, own in zip(slopes, found, strict=True)
-            ]
-            if not pairs:
-                terms = terms._replace(pair_scale=self._first_scale(terms.curve_scale))
-            trial = self._trials.run(Choice(terms, C, tuple(map(tuple.__add__, found, more))))
-            if not pairs or not self._is_better(trial):
-                trial = self._tuned(trial, "pair_scale", 2)
-            if not self._consider(f"pairs: {len(pairs + of_all)}", trial):
-                break
-            pairs += of_all
-        return pairs
+        chosen: tuple[Interaction, ...] = ()
+        for order, name, rounds in _ROUNDS:
+            self._job.progress.stage(f"Choosing {name}")
+            for count in rounds:
+                if not (more := self._more(screen, chosen, count, order, name)):
+                    break
+                chosen += more
+        return chosen
+
+    def _more(
+        self, screen: Screen, chosen: tuple[Interaction, ...], count: int, order: int, name: str
+    ) -> tuple[Interaction, ...]:
+        """Up to `count` interactions of this order, or none if they do not help."""
+        (terms, C, found), slopes = self._best.choice, self._best.slopes
+        if not (of_all := screen.best(slopes.sum(axis=0), count, terms.pairs + chosen, order)):
+            return ()
+        more = [
+            screen.best(x, count, terms.pairs + own, order) if found[1:] else of_all
+            for x, own in zip(slopes, found, strict=True)
+        ]
+        if not chosen:
+            terms = terms._replace(pair_scale=self._first_scale(terms.curve_scale))
+        trial = self._trials.run(Choice(terms, C, tuple(map(tuple.__add__, found, more))))
+        if not (chosen and self._is_better(trial)):
+            trial = self._tuned(trial, "pair_scale", 2)
+        step = f"{name}: {sum(len(each) == order for each in chosen + of_all)}"
+        return of_all if self._consider(step, trial) else ()
 
     def smoothed(self) -> Choice:
         if self._best.choice.terms.curves or any(self._best.choice.found):

@@ -1,13 +1,14 @@
-"""Ranking pairs of variables by what they could explain of a model's residuals."""
+"""Ranking pairs and triples of variables by what they could explain of a model's residuals."""
 
 import heapq
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.expansion.building import PAIR_INTERVALS, Builder, Pair
+from snugfit.data.expansion.building import PAIR_INTERVALS, Builder, Interaction
 from snugfit.data.expansion.terms import Basis, Variable
 from snugfit.data.expansion.variables import MOST_LEVELS, values_of
 from snugfit.data.store.reader import Store
@@ -17,6 +18,7 @@ from snugfit.runtime.kernels import kernel
 
 MOST_VARIABLES = 48  # as their pairs grow with the square
 _PRIOR_ROWS = 20  # whose curvature a cell gets beside its own, for the penalty
+_PAIRS_EXTENDED, _TRIPLE_CELLS = 8, 4096
 _SIDE = MOST_LEVELS + 1
 
 
@@ -47,7 +49,9 @@ class Screen:
         """
         variables = builder.variables
         with job.loading_kernels():
-            _sum_by_cell(none := np.empty(0, np.uint8), none, slopes[:0], np.zeros((0, 0, 0)))
+            _sum_by_cell(
+                np.empty(0, np.uint16), np.empty(0, np.uint8), slopes[:0], np.zeros((0, 0, 0))
+            )
         size = len(PAIR_INTERVALS) * sample.rows * min(len(variables), MOST_VARIABLES)
         job.budget.require(
             size + 4 * (8 * _SIDE**2 * slopes.shape[1] + slopes.nbytes), "screening pairs"
@@ -60,30 +64,43 @@ class Screen:
         if len(variables) > MOST_VARIABLES:
             slopes = unexplained()
             found, one = values_of(sample, variables, job), np.zeros(sample.rows, np.uint8)
-            gains = [_best_fit(own, [one], slopes).gain for own in map(cells, variables, found)]
+            gains = [_best_fit([own, [one]], slopes).gain for own in map(cells, variables, found)]
             variables = [variables[k] for k in np.sort(np.argsort(gains)[-MOST_VARIABLES:])]
         found = values_of(sample, variables, job)
         self._cells = dict(zip(variables, map(cells, variables, found), strict=True))
 
-    def best(self, slopes: Array, count: int, known: tuple[Pair, ...]) -> tuple[Pair, ...]:
-        """Up to `count` more. `slopes` has each row's slope for each score, then its curvature.
+    def best(
+        self, slopes: Array, count: int, known: tuple[Interaction, ...], order: int
+    ) -> tuple[Interaction, ...]:
+        """Up to `count` more of 2 or 3 variables. `slopes` ends with each row's curvature.
 
         What each explains is taken from the slopes, so that the next does not repeat it.
         """
-        slopes, taken, found = slopes.copy(), set(map(frozenset, known)), list[Pair]()
-        pairs = [x for x in itertools.combinations(self._cells, 2) if frozenset(x) not in taken]
+        slopes, found = slopes.copy(), list[Interaction]()
+        tried = itertools.combinations(self._cells, 2) if order == 2 else self._triples(known)
+        new = {frozenset(each): each for each in tried}
+        for each in known:
+            new.pop(frozenset(each), None)
+        pairs = list(new.values())
         # A gain seldom grows as others are taken, so only the top one is worked out again.
         heap = [(-np.inf, number, -1) for number in range(len(pairs))]
         while heap and heap[0][0] < 0 and len(found) < count:
             _, number, as_of = heapq.heappop(heap)
-            first, second = map(self._cells.__getitem__, pairs[number])
-            fit = _best_fit(first, second, slopes)
+            fit = _best_fit(list(map(self._cells.__getitem__, pairs[number])), slopes)
             if as_of == len(found):
                 found.append(pairs[number])
                 slopes[:, :-1] -= fit.steps[fit.first, fit.second] * slopes[:, -1:]
             else:
                 heapq.heappush(heap, (-fit.gain, number, len(found)))
         return tuple(found)
+
+    def _triples(self, known: tuple[Interaction, ...]) -> Iterator[Interaction]:
+        """Each of the first pairs with a third variable, unless that makes too many cells."""
+        sizes = {variable: int(cells[0].max()) + 1 for variable, cells in self._cells.items()}
+        pairs = [each for each in known if len(each) == 2 and sizes.keys() >= {*each}]
+        for pair, third in itertools.product(pairs[:_PAIRS_EXTENDED], sizes):
+            if third not in pair and math.prod(sizes[x] for x in (*pair, third)) <= _TRIPLE_CELLS:
+                yield (*pair, third)
 
 
 def _cells(basis: Basis, values: Array) -> Array:
@@ -93,9 +110,15 @@ def _cells(basis: Basis, values: Array) -> Array:
     return np.where(np.isnan(values), basis.size - 1, cells).astype(np.uint8)
 
 
-def _best_fit(first: list[Array], second: list[Array], slopes: Array) -> _Fit:
+def _best_fit(cells: list[list[Array]], slopes: Array) -> _Fit:
+    """Of two variables at either resolution, or of three at the coarse one."""
+    first, second, *third = cells
+    if third:
+        both = first[0].astype(np.uint16) * (int(second[0].max()) + 1) + second[0]
+        return _fit(both, third[0][0], slopes)
     resolutions = [(first[0], second[0]), (first[-1], second[-1])][: max(len(first), len(second))]
-    return max((_fit(*each, slopes) for each in resolutions), key=lambda fit: fit.gain)
+    fits = (_fit(a.astype(np.uint16), b, slopes) for a, b in resolutions)
+    return max(fits, key=lambda fit: fit.gain)
 
 
 def _fit(first: Array, second: Array, slopes: Array) -> _Fit:

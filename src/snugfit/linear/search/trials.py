@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.expansion.building import Builder, Pair, Terms
+from snugfit.data.expansion.building import Builder, Interaction, Terms
 from snugfit.data.expansion.terms import Variable
 from snugfit.data.expansion.variables import values_of
 from snugfit.data.label_sums import label_windows
@@ -38,7 +38,7 @@ class Choice(NamedTuple):
     terms: Terms
     C: float  # of the summed loss, so that it suits any number of rows
     # Beside the pairs of `terms`, each fold has those that its own training rows have shown.
-    found: tuple[tuple[Pair, ...], ...]
+    found: tuple[tuple[Interaction, ...], ...]
 
 
 class Trial(NamedTuple):
