@@ -1,12 +1,13 @@
 """Claims with an exposure and weights: snugfit's fit and standard errors beside glum's.
 
-python -m benchmarks.pricing snugfit|glum FILE MODEL OUT
+python -m benchmarks.pricing snugfit|tight|glum FILE MODEL OUT
 """
 
 import json
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,6 @@ from benchmarks.table import print_table
 _LEVELS = {"region": 22, "brand": 11, "area": 6, "fuel": 2, "power": 12, "occupation": 40}
 _NUMBERS = "driver_age", "vehicle_age", "bonus", "density"
 _TARGETS = {"poisson": "claims", "tweedie": "amount"}
-_TOL = 1e-12
 
 
 def beside_glum(folder: Path, rows: int, repeats: int) -> None:
@@ -25,7 +25,7 @@ def beside_glum(folder: Path, rows: int, repeats: int) -> None:
     table = []
     for model in _TARGETS:
         found = {}
-        for tool in ("snugfit", "glum"):
+        for tool in ("snugfit", "tight", "glum"):
             command = sys.executable, "-m", "benchmarks.pricing", tool, path, model, folder / tool
             runs = []
             for _ in range(repeats):
@@ -38,8 +38,9 @@ def beside_glum(folder: Path, rows: int, repeats: int) -> None:
                 [model, tool, *(f"{x:.1f}" for x in seconds[:2]), f"{seconds[2] / 1e6:.0f}"]
             )
             table[-1] += [f"{peak / 1e6:.0f}", ""]
-        ours, theirs = (np.array([found[x][name] for name in found["glum"]]) for x in found)
-        table[-2][-1] = ", ".join(f"{x:.0e}" for x in np.abs(ours / theirs - 1).max(axis=0))
+        *ours, theirs = (np.array([found[x][name] for name in found["glum"]]) for x in found)
+        for row, own in zip(table[-3:], ours, strict=False):
+            row[-1] = ", ".join(f"{x:.0e}" for x in np.abs(own / theirs - 1).max(axis=0))
     header = ["Model", "Tool", "Read and fit, s", "Standard errors, s", "Peak of the fit, MB"]
     header += ["Peak, MB", "Largest relative differences: coefficient, error"]
     print_table(f"{rows:,} policies from Parquet", header, table)
@@ -62,14 +63,14 @@ def _policies(path: Path, rows: int) -> None:
     frame.to_parquet(path)
 
 
-def _snugfit(path: str, model: str):
+def _snugfit(path: str, model: str, **tolerance: float):
     import snugfit
 
     others = [name for name in _TARGETS.values() if name != _TARGETS[model]]
     data = snugfit.Dataset(
         path, target=_TARGETS[model], weight="weight", exposure="years", ignore=others
     )
-    options = {"alpha": 0, "tol": _TOL, "memory_limit": "480MB"}
+    options = {"alpha": 0, "memory_limit": "480MB", **tolerance}
     power = 1.5 if model == "tweedie" else 1
     fitted = snugfit.TweedieRegressor(power=power, **options).fit(data)
     yield
@@ -100,7 +101,8 @@ def _glum(path: str, model: str):
 def main(tool: str, path: str, model: str, out: str) -> None:
     import resource
 
-    steps, start = {"snugfit": _snugfit, "glum": _glum}[tool](path, model), time.perf_counter()
+    tools = {"snugfit": _snugfit, "tight": partial(_snugfit, tol=1e-12), "glum": _glum}
+    steps, start = tools[tool](path, model), time.perf_counter()
     next(steps)
     fitted, peak = time.perf_counter(), 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     Path(out).write_text(json.dumps(next(steps)))
