@@ -7,7 +7,6 @@ import numpy as np
 from snugfit.data.offsets import Offset
 from snugfit.data.source import Source
 from snugfit.errors import InputError
-from snugfit.linear.objective.loss import LogLink
 from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
 
@@ -52,8 +51,8 @@ def offset_for(source: Source, settings: Settings, values: Array | None) -> Offs
 
 
 def _power(settings: Settings, kind: str) -> float | None:
-    loss = settings.loss_function()
-    if isinstance(loss, LogLink) and settings.loss != "tweedie_identity":
+    loss: Any = settings.loss_function()
+    if settings.has_log_link:
         return loss.variance_power
     if kind == "exposure":
         raise InputError(

@@ -90,7 +90,8 @@ def _scored(
 
         for scores, targets, row_weights, numbers in held_scores(shard, weights):
             found = scores + intercepts, targets, row_weights, numbers, numbers
-            yield Scored(*(each[source.is_used(numbers)] for each in found))
+            used = source.is_used(numbers)
+            yield Scored(*(each[used] for each in found))
         return
 
     def score(window: Window) -> Scored:

@@ -9,7 +9,7 @@ from typing import Any
 
 from snugfit.data.labels import Label
 from snugfit.errors import InputError
-from snugfit.linear.objective.loss import Loss
+from snugfit.linear.objective.loss import LogLink, Loss
 from snugfit.linear.objective.penalty import Penalty
 from snugfit.linear.objective.problem import FAMILIES, Family, Problem
 from snugfit.linear.objective.tweedie import loss_for
@@ -40,6 +40,10 @@ class Settings:
     @property
     def is_penalised(self) -> bool:
         return 0 < self.strength < math.inf
+
+    @property
+    def has_log_link(self) -> bool:
+        return isinstance(self.loss_function(), LogLink) and self.loss != "tweedie_identity"
 
     @property
     def weakness(self) -> float:

@@ -12,7 +12,6 @@ from snugfit.data.names import printable
 from snugfit.drawing.charts import Axis, curve_chart, heat_map
 from snugfit.drawing.page import bar, section, signed_bar, table
 from snugfit.linear.model import LinearModel
-from snugfit.linear.objective.loss import LogLink
 from snugfit.report.effects import MOST_CHARTED, Bars, Curve, Effect, HeatMap
 from snugfit.report.features import Feature
 
@@ -71,7 +70,7 @@ def feature_section(model: LinearModel, features: list[Feature]) -> str:
 def _meaning(model: LinearModel) -> str:
     if len(model.classes) == 2:
         return f"A positive effect points to {printable(show_label(model.classes[1]), 100)}."
-    if isinstance(model.predictor.loss, LogLink) and model.settings.loss != "tweedie_identity":
+    if model.settings.has_log_link:
         return "The score is the logarithm of the prediction, so an effect of 0.1 adds about 10%."
     return "A positive effect raises the score."
 
