@@ -28,7 +28,8 @@ from snugfit.data.libsvm import faults
 from snugfit.data.libsvm.parser import Fault, Parsed, parse
 from snugfit.data.source import MAX_INDEX
 from snugfit.data.store.format import HEADER, RECORD, TRAILER
-from snugfit.data.tables.dates import day_comes_first, parse_dates
+from snugfit.data.tables.date_spelling import day_comes_first
+from snugfit.data.tables.dates import parse_dates
 from snugfit.data.tables.numbers import parse_numbers
 from snugfit.data.tables.row_scanner import Syntax, last_row_end, split_rows
 from snugfit.data.tables.spelling import CellError, Spelling

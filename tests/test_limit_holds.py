@@ -27,10 +27,10 @@ def click_log(tmp_path_factory):
     path.unlink()
 
 
-def _under_the_least_limit(*arguments):
+def _under_the_least_limit(*arguments, tries=4):
     """Follow the refusals' advice, from just above what the kernels need to load."""
     limit = 195 * MB
-    for _ in range(4):
+    for _ in range(tries):
         ran = process.snugfit(*arguments, "--memory-limit", limit)
         assert ran.peak <= limit
         if not (advice := re.search(r"Raise the limit to (\d+)MB", ran.stderr)):
@@ -106,6 +106,29 @@ def test_every_command_keeps_to_a_tight_limit_on_many_threads(tmp_path, click_lo
     ]:
         _, limit = _under_the_least_limit(*arguments, "--threads", 16)
         assert limit < 330 * MB
+
+
+def test_a_refresh_and_the_reasons_for_predictions_keep_to_the_limit(tmp_path):
+    days, model = [clicks.csv_file(tmp_path, 60_000, seed) for seed in range(4)], tmp_path / "m"
+    process.snugfit("train", *days[:2], "--target", "click", "-C", 0.01, "--out", model).checked()
+    for arguments in [
+        ("refresh", model, *days[:3], "--out", model),
+        ("refresh", model, *days[1:], "--out", model),
+        ("predict", model, days[0], "--explain", "--out", tmp_path / "out.parquet"),
+    ]:
+        _, limit = _under_the_least_limit(*arguments, "--threads", 16, tries=7)
+        assert limit < 600 * MB
+
+
+def test_features_in_blocks_keep_to_a_limit_that_the_whole_matrix_passes(tmp_path, click_log):
+    script = """import snugfit, sys
+data = snugfit.Dataset(sys.argv[1])
+model = snugfit.LogisticRegression(C=0.01, tol=0.1, memory_limit="500MB").fit(data)
+print(sum(block.shape[0] for block in model.transform_blocks(data)))
+model.transform(data)"""
+    ran = process.run(sys.executable, "-c", script, click_log)
+    assert (int(ran.stdout), ran.peak <= 500 * MB) == (1_100_000, True)
+    assert "transform_blocks gives in parts" in ran.stderr
 
 
 def test_threads_leave_the_room_that_a_large_parquet_page_needs(tmp_path):

@@ -64,6 +64,15 @@ def test_an_old_model_and_store_keep_their_exposure_and_their_split_by_time():
     np.testing.assert_array_equal(model.predict(data.split(0.25)[1]), model.predict(data)[-30:])
 
 
+def test_an_old_state_gives_its_rows_its_levels_and_its_duals(tmp_path):
+    folder = shutil.copytree(VERSIONS[6], tmp_path / "copy")
+    old = snugfit.load(path := folder / "refreshed.model").report_
+    report = snugfit.refresh(path, folder / "later.csv", out=path, keep_old=True).report_
+    assert (report.refresh["kept"], report.refresh["new"], report.rows) == (2, 0, old.rows)
+    assert report.objective == pytest.approx(old.objective, rel=2e-6)
+    assert report.gap_by_pass[0] < 1e-3 < old.gap_by_pass[0]
+
+
 def test_an_old_checkpoint_of_a_table_goes_on_from_its_weights(tmp_path):
     """Its digest is of blocks that the table no longer gives. 903b45e found this optimum."""
     shutil.copy(VERSIONS[0] / "table.checkpoint", tmp_path / "fit.checkpoint")
@@ -137,6 +146,8 @@ def test_the_public_names():
     names = "Dataset ElasticNet ElasticNetCV GammaRegressor InputError Lasso LassoCV LinearSVC"
     names += " LinearSVR LogisticRegression LogisticRegressionCV MemoryLimitError PoissonRegressor"
     names += " QuantileRegressor Ridge RidgeCV TweedieRegressor"
-    names += " clear_cache convert fit_path inspect load write_predictions write_report"
+    names += (
+        " clear_cache convert export fit_path inspect load refresh write_predictions write_report"
+    )
     assert snugfit.__all__ == names.split()
     assert all(callable(getattr(snugfit, name)) for name in snugfit.__all__)

@@ -147,9 +147,12 @@ def test_a_job_that_forks_ends_in_the_child_too():
 
 def test_children_forked_all_through_a_first_fit_can_fit(orders):
     script = """
-import multiprocessing, sys, threading, time
+import faulthandler, multiprocessing, sys, threading, time
 from snugfit import Dataset, LogisticRegression
+faulthandler.enable()
 def fit():
+    if multiprocessing.parent_process():
+        faulthandler.dump_traceback_later(100, exit=True)
     LogisticRegression().fit(Dataset(sys.argv[1], target="late"))
 def keep_fitting():
     while not done:
@@ -161,7 +164,7 @@ try:
         time.sleep(0.013)
         (child := multiprocessing.get_context("fork").Process(target=fit, daemon=True)).start()
         child.join(120)
-        assert child.exitcode == 0
+        assert child.exitcode == 0, child.exitcode
 finally:
     done = True
 """

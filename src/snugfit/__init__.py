@@ -9,14 +9,15 @@ if TYPE_CHECKING:
     from snugfit.data.cache import clear_cache
     from snugfit.data.converting import convert
     from snugfit.data.dataset import Dataset
+    from snugfit.exporting.files import export
     from snugfit.linear.estimators.classifiers import LinearSVC, LogisticRegression
     from snugfit.linear.estimators.generalised import (
         GammaRegressor,
         PoissonRegressor,
         TweedieRegressor,
     )
-    from snugfit.linear.estimators.loading import load
     from snugfit.linear.estimators.path import fit_path
+    from snugfit.linear.estimators.refreshing import refresh
     from snugfit.linear.estimators.regressors import (
         ElasticNet,
         Lasso,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
         LogisticRegressionCV,
         RidgeCV,
     )
+    from snugfit.linear.loading import load
     from snugfit.report.html import write_report
     from snugfit.report.inspection import inspect
     from snugfit.report.predictions import write_predictions
@@ -55,9 +57,11 @@ __all__ = [
     "TweedieRegressor",
     "clear_cache",
     "convert",
+    "export",
     "fit_path",
     "inspect",
     "load",
+    "refresh",
     "write_predictions",
     "write_report",
 ]
@@ -81,9 +85,11 @@ _HOMES = {
     "TweedieRegressor": "linear.estimators.generalised",
     "clear_cache": "data.cache",
     "convert": "data.converting",
+    "export": "exporting.files",
     "fit_path": "linear.estimators.path",
     "inspect": "report.inspection",
-    "load": "linear.estimators.loading",
+    "load": "linear.loading",
+    "refresh": "linear.estimators.refreshing",
     "write_predictions": "report.predictions",
     "write_report": "report.html",
 }
@@ -92,6 +98,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
+    if _HOMES[name].startswith("linear.estimators"):
+        # Now, or a fit would grow the process by the solvers just before it states "+100MB".
+        importlib.import_module("snugfit.linear.estimators.jobs")
     return getattr(importlib.import_module(f"snugfit.{_HOMES[name]}"), name)
 
 

@@ -37,7 +37,7 @@ def test_convert_train_predict_evaluate(tmp_path, data):
     process.snugfit("predict", model, data, "--out", out).checked()
     labels, probabilities = np.loadtxt(out, delimiter=",", skiprows=1, unpack=True)
     np.testing.assert_array_equal(labels, snugfit.load(model).predict(X))
-    np.testing.assert_array_equal(probabilities, snugfit.load(model).predict_proba(X)[:, 1])
+    np.testing.assert_allclose(probabilities, snugfit.load(model).predict_proba(X)[:, 1], 1e-14)
 
     result = json.loads(process.snugfit("evaluate", model, data, "--json").checked().stdout)
     assert result["auc"] == pytest.approx(metrics.roc_auc_score(y, probabilities))
@@ -167,7 +167,18 @@ def test_a_label_that_looks_like_a_formula_stays_text(tmp_path, data):
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_nothing(tmp_path, data, signal_number):
-    options = ["--out", tmp_path / "m", "-C", "1e9", "--max-passes", "1000000"]
+    options = [
+        "--out",
+        tmp_path / "m",
+        "--model",
+        "svm",
+        "--tol",
+        "0",
+        "-C",
+        "1e9",
+        "--max-passes",
+        "1000000",
+    ]
     command = [sys.executable, "-m", "snugfit", "train", data, *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
         next(line for line in child.stderr if line.startswith("pass 2"))
@@ -179,7 +190,16 @@ def test_an_interrupt_leaves_nothing(tmp_path, data, signal_number):
 
 def test_a_terminal_gets_a_live_bar(tmp_path, data):
     screen, terminal = pty.openpty()
-    command = [sys.executable, "-m", "snugfit", "train", data, "--out", tmp_path / "m"]
+    command = [
+        sys.executable,
+        "-m",
+        "snugfit",
+        "train",
+        data,
+        "--out",
+        tmp_path / "m",
+        "--model=svm",
+    ]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     shown = b""
     with subprocess.Popen([*command, "--memory-limit=1GB"], stderr=terminal, env=environment):

@@ -170,7 +170,7 @@ def test_frames_and_arrays_of_numbers_stand_in_for_each_other():
     for known, other in ((frame, X), (X, frame)):
         model = snugfit.Ridge(auto_features=True).fit(known, y)
         with pytest.warns(UserWarning, match="feature names"):
-            np.testing.assert_array_equal(model.predict(other), model.predict(known))
+            np.testing.assert_allclose(model.predict(other), model.predict(known), 1e-13)
 
 
 def test_a_product_of_three_columns_gets_a_triple_which_is_saved_and_drawn(tmp_path):

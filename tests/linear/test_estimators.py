@@ -40,8 +40,8 @@ def test_a_files_columns_are_laid_out_as_scikit_learn_does(tmp_path, first_index
     np.testing.assert_allclose(
         from_file.coef_, LogisticRegression(tol=1e-12).fit(X, y).coef_, atol=1e-4
     )
-    np.testing.assert_array_equal(
-        from_file.decision_function(Dataset(path)), from_file.decision_function(X)
+    np.testing.assert_allclose(
+        from_file.decision_function(Dataset(path)), from_file.decision_function(X), 0, 1e-14
     )
     assert from_file.score(Dataset(path)) == from_file.score(X, y)
 

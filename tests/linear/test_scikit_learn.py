@@ -32,7 +32,15 @@ ESTIMATORS = [
 ]
 
 
+pytestmark = pytest.mark.in_memory
+
+
 def _expected_failures(estimator):
+    if isinstance(estimator, snugfit.GammaRegressor):
+        checks = "data_not_an_array", "general", "preserve_dtypes", "n_iter"
+        return {
+            f"check_transformer_{each}": "it fits labels of 0, despite the tags" for each in checks
+        }
     if getattr(estimator, "loss", "") not in ("hinge", "epsilon_insensitive"):
         return {}
     reason = "a loss with kinks is solved to its gap, and not to the last digit"

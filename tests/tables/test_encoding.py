@@ -237,7 +237,7 @@ def test_predictions_and_the_page_from_python(orders, tmp_path, capsys):
     assert list(written["prediction"]) == list(model.predict(orders))
     snugfit.write_report(model, orders, out=tmp_path / "r.html")
     assert f"AUC {model.evaluate(orders)['auc']:.4f}" in (tmp_path / "r.html").read_text()
-    model.set_params(verbose=1).predict(orders.assign(city="Atlantis"))
+    model.set_params(verbose=1).predict(Dataset(orders.assign(city="Atlantis")))
     assert 'In 100% of the rows, column "city"' in capsys.readouterr().err
 
 

@@ -182,13 +182,21 @@ def test_python_warns_of_amounts_as_classes_and_of_doubtful_penalties():
     assert not _caught(lambda: snugfit.fit_path(snugfit.Lasso(), X, y, strengths=2))
 
 
+def test_a_column_is_ignored_in_each_of_several_files(orders, tmp_path):
+    for name in "ab":
+        orders.to_csv(tmp_path / f"{name}.csv", index=False)
+    model = LogisticRegression().fit(Dataset(tmp_path, target="returned", ignore="note"))
+    assert model.report_.rows == 2 * len(orders)
+    assert not any("note" in name for name in model.get_feature_names_out())
+
+
 def test_python_warns_of_empty_columns_and_of_weights_that_go_unused(orders):
     frame = orders.assign(w=2.0, rare=orders["price"].where(orders.index < 9))
     model = LogisticRegression().fit(data := Dataset(frame, target="returned", weight="w"))
     assert not _caught(lambda: (model.evaluate(data), model.predict(frame.assign(rare=None))))
     assert "pass --weight w" in _caught(lambda: model.evaluate(frame))
     for name in ("price", "city", "placed", "note"):
-        assert f'No row has a value in "{name}",' in _caught(
+        assert f'In 100% of the rows, column "{name}" is missing' in _caught(
             partial(model.predict, frame.assign(**{name: None}))
         )
 

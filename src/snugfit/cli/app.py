@@ -11,6 +11,7 @@ import typer
 import snugfit
 from snugfit.cli import commands, watch
 from snugfit.cli.estimate import estimate
+from snugfit.cli.refresh import refresh
 from snugfit.cli.streams import guard_streams
 from snugfit.cli.train import train
 from snugfit.errors import InputError, MemoryLimitError
@@ -20,6 +21,8 @@ for command in (
     train,
     commands.predict,
     commands.evaluate,
+    refresh,
+    commands.export,
     commands.inspect,
     commands.convert,
     commands.cache,

@@ -40,6 +40,9 @@ def predict(
         list[str] | None,
         Option(metavar="COLUMNS", help="Copy these, such as an id, to the output."),
     ] = None,
+    explain: Annotated[
+        bool, Option("--explain", help="Add each column's contribution to the score.")
+    ] = False,
     memory_limit: MemoryLimit = "auto",
     threads: Threads = None,
     **options: Any,
@@ -52,7 +55,7 @@ def predict(
         from snugfit.linear.model_file import load_model
         from snugfit.report.predictions import predict_into
 
-        predict_into(out, load_model(model, job.budget), dataset, keep or [], job)
+        predict_into(out, load_model(model, job), dataset, keep or [], explain, job)
 
 
 @with_options(LABELS, READING)
@@ -71,7 +74,7 @@ def evaluate(
         from snugfit.linear.model_file import load_model
         from snugfit.report.summaries import aligned, metrics_lines
 
-        metrics = evaluation.evaluate(load_model(model, job.budget), dataset, None, job)
+        metrics = evaluation.evaluate(load_model(model, job), dataset, None, job)
     text = aligned(list(metrics_lines(metrics).items()))
     print(json.dumps(metrics | {"peak_memory": meter.peak()}) if as_json else text)
 
@@ -117,12 +120,30 @@ def inspect(
 
         if is_model(first.head(9)):
             facts, as_text = (
-                inspection.model_facts(load_model(first.path, job.budget)),
+                inspection.model_facts(load_model(first.path, job)),
                 summaries.model_text,
             )
         else:
             facts, as_text = inspection.data_facts(dataset, job), summaries.data_text
     print(json.dumps(facts) if as_json else as_text(facts))
+
+
+def export(
+    model: ModelFile,
+    out: Annotated[Path, Option(metavar="FILE", help="Its name ends in .onnx or .sql.")],
+    table: Annotated[str, Option(metavar="NAME", help="What the query reads.")] = "data",
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="The query copies this, such as an id.")
+    ] = None,
+) -> None:
+    """Write a model, with its encoding, as ONNX or as one SQL query."""
+    from snugfit.exporting.files import export_model
+    from snugfit.linear.model_file import load_model
+
+    check_writable(out, inputs=[model])
+    for warning in export_model(load_model(model), out, table, keep or []):
+        print(f"warning: {warning}", file=sys.stderr)
+    print(f"Wrote {out} ({format_size(out.stat().st_size)}).", file=sys.stderr)
 
 
 def cache(clear: Annotated[bool, Option("--clear", help="Delete it.")] = False) -> None:

@@ -20,7 +20,7 @@ from snugfit.cli.options import (
     with_options,
 )
 from snugfit.cli.running import running
-from snugfit.data.dataset import Dataset, files_of
+from snugfit.data.dataset import Dataset, files_of, share_of
 from snugfit.data.formats import TABLE_SUFFIXES, is_store
 from snugfit.errors import InputError
 from snugfit.runtime.files import check_writable
@@ -44,6 +44,9 @@ def train(
     checkpoint: Annotated[
         Path | None, Option(metavar="DIR", help="Save each pass here, and go on from there.")
     ] = None,
+    refreshable: Annotated[
+        bool, Option("--refreshable", help="Keep the rows' state beside the model, for `refresh`.")
+    ] = False,
     memory_limit: MemoryLimit = "auto",
     device: Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to fit.")] = "auto",
     device_memory_limit: Annotated[
@@ -61,11 +64,15 @@ def train(
     check_model_options(chosen)
     if summary and any([chosen["auto_features"], *map(options.get, ("curve", "pair", "tfidf"))]):
         raise InputError("Curves, pairs and TF-IDF have no standard errors. Use --report instead.")
-    if out.suffix.lower() in (*TABLE_SUFFIXES, ".parquet"):
-        raise InputError(f"--out is for the model, and {out} is a table's name. Choose another.")
+    check_model_name(out)
     if report and report.resolve() == out.resolve():
         raise InputError(f"--out and --report are both {out}. Give each its own file.")
     training, held_out = _split(Dataset(data, client=scheduler, **options), validation)
+    if refreshable and (scheduler or share_of(training) or is_store(files_of(training))):
+        raise InputError(
+            "--refreshable needs whole files, and cannot take a store, --scheduler or a share for "
+            "--validation. Drop it, and let the first refresh read the files."
+        )
     inputs = [file.path for each in (training, held_out) if each for file in files_of(each)]
     for path in filter(None, (out, report)):
         check_writable(path, inputs)
@@ -104,6 +111,10 @@ def train(
         lines |= summaries.term_lines(terms_of(fitted)) | summaries.fit_lines(fitted.report)
         result |= terms_of(fitted)
         try:
+            if refreshable:
+                from snugfit.linear.refreshing import refresh
+
+                refresh.refresh(fitted, refresh.Request(training, out, out), job)
             if report:
                 from snugfit.report.html import quality_of, write_page
 
@@ -132,6 +143,11 @@ def train(
     if fitted.report.feature_search:
         texts.insert(0, summaries.steps_text(fitted.report.feature_search))
     print(json.dumps(result) if as_json else "\n\n".join(texts))
+
+
+def check_model_name(out: Path) -> None:
+    if out.suffix.lower() in (*TABLE_SUFFIXES, ".parquet"):
+        raise InputError(f"--out is for the model, and {out} is a table's name. Choose another.")
 
 
 def _split(data: Dataset, validation: str | None) -> tuple[Dataset, Dataset | None]:

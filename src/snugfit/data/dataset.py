@@ -20,6 +20,7 @@ Column = str | int
 Columns = Column | Iterable[Column] | None
 
 _MOST_WORDS, _MOST_CHARACTERS = 4, 8  # in an n-gram
+_MAX_LEVELS = range(300, 2_000_001)  # from enough for all of a column's bins
 _LISTS = (
     "categorical",
     "numeric",
@@ -79,6 +80,8 @@ class Dataset:
         Text also has a feature for each run of so many characters.
     tfidf : bool, default=False
         Weigh text's features by TF-IDF. Otherwise each is present or absent.
+    max_levels : int, default=10000
+        A category with more levels than this is hashed. Only one that is not can be exported.
     missing : text or list of texts
         Further spellings of a missing value.
     not_missing : text or list of texts
@@ -122,6 +125,7 @@ class Dataset:
     ngrams: int = 1
     char_ngrams: int | None = None
     tfidf: bool = False
+    max_levels: int | None = None
     missing: str | Iterable[str] | None = None
     not_missing: str | Iterable[str] | None = None
     keep_case: bool = False
@@ -166,6 +170,11 @@ class Dataset:
             given = getattr(self, name)
             if given not in range(least, most + 1) and (name, given) != ("char_ngrams", None):
                 raise InputError(f"{name} is {given!r}. Give a whole number, {least} to {most}.")
+        if self.max_levels is not None and self.max_levels not in _MAX_LEVELS:
+            raise InputError(
+                f"max_levels is {self.max_levels!r}. Give a whole number, "
+                f"{_MAX_LEVELS[0]} to {_MAX_LEVELS[-1]:,}."
+            )
         for first, second in (("offset", "exposure"), ("time", "group")):
             if None not in (getattr(self, first), getattr(self, second)):
                 raise InputError(f"Both {first} and {second} are given. Choose one.")
@@ -271,6 +280,13 @@ def stated_options(data: Dataset) -> dict[str, Any]:
 
 def files_of(data: Dataset) -> list[InputFile]:
     return find_files(data.source, data._found) if isinstance(data.source, list) else []
+
+
+def with_files(data: Dataset, files: list[InputFile]) -> Dataset:
+    """The same options, for some of its files."""
+    (data := copy.copy(data)).source = [key := object()]
+    data._found = {key: files}
+    return data
 
 
 def forget_urls(data: object) -> None:

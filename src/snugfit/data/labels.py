@@ -28,15 +28,14 @@ class LabelCensus:
         if self.overflowed:
             return
         distinct, counts = np.unique(labels, return_counts=True)
-        for label, count in zip(distinct.tolist(), counts.tolist(), strict=True):
-            if label != label:
-                continue
-            if label not in self.counts:
-                if len(self.counts) == MAX_DISTINCT:
-                    self.overflowed = True
-                    return
-                self.first_places[label] = place_of(int((labels == label).argmax()))
-            self.counts[label] = self.counts.get(label, 0) + count
+        found = {x: n for x, n in zip(distinct.tolist(), counts.tolist(), strict=True) if x == x}
+        if new := [label for label in found if label not in self.counts]:
+            room = MAX_DISTINCT - len(self.counts)
+            self.overflowed, places = len(new) > room, np.unique(labels, return_index=True)[1]
+            firsts = dict(zip(distinct.tolist(), places.tolist(), strict=True))
+            self.first_places |= {label: place_of(firsts[label]) for label in new[:room]}
+        known = self.first_places.keys()
+        self.counts |= {x: self.counts.get(x, 0) + n for x, n in found.items() if x in known}
 
     def merge(self, later: "LabelCensus", within: str = "") -> None:
         """Count further rows, whose places are `within` something."""

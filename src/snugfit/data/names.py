@@ -43,6 +43,17 @@ class Header:
             )
         return positions[0] if positions else None
 
+    def require(self, names: list[str], why_needed: str) -> list[int]:
+        """The position of each. No two get the same, unless they are the same name."""
+        taken, found = {self.find(name) for name in names if self.has_exactly(name)}, []
+        for name in names:
+            position = self.find(name)
+            if position is None or (position in taken and not self.has_exactly(name)):
+                raise self.absent(name, why_needed)
+            taken.add(position)
+            found.append(position)
+        return found
+
     def absent(self, name: str, why_needed: str) -> InputError:
         near = difflib.get_close_matches(name, self.names, 1, 0.7)
         hint = (

@@ -1,11 +1,13 @@
 """A known term in each row's score, fitted as other targets and weights without it."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from snugfit.data.rows import Rows
 from snugfit.memory.arrays import Array
+
+if TYPE_CHECKING:
+    from snugfit.data.rows import Rows
 
 
 class Offset(NamedTuple):
@@ -19,10 +21,10 @@ class Offset(NamedTuple):
     entry: int = 0  # the place in each of a table's rows of the entry that holds it
     values: Array | None = None  # or else the caller's, by row
 
-    def of(self, rows: Rows, count: int) -> Array | float:
+    def of(self, rows: "Rows", count: int) -> Array | float:
         return 1.0 if rows.values is None else rows.values[self.entries(rows, count)]
 
-    def entries(self, rows: Rows, count: int) -> Array:
+    def entries(self, rows: "Rows", count: int) -> Array:
         return rows.offsets[:count].astype(np.int64) + self.entry
 
     @np.errstate(over="ignore", invalid="ignore")  # which the labels' moments then show

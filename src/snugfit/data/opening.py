@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from snugfit.data import cache, skipped
 from snugfit.data.converting import parse_into
@@ -24,14 +24,14 @@ from snugfit.data.dataset import (
     stated_options,
 )
 from snugfit.data.encoding.schema import Encoding
-from snugfit.data.expansion.terms import Expansion
 from snugfit.data.formats import is_store, is_table
 from snugfit.data.inputs import describe
 from snugfit.data.source import Source
 from snugfit.data.splits import settle_share
 from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
-from snugfit.data.unnamed import as_table, as_unnamed, is_dense_array, takes_arrays
+from snugfit.data.trained import Trained
+from snugfit.data.unnamed import as_table, as_unnamed, is_dense_array
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
@@ -39,16 +39,6 @@ from snugfit.runtime.forks import loading_lock
 from snugfit.runtime.job import Job
 
 _DASK_BYTES = 80 * MB
-
-
-class Trained(NamedTuple):
-    """How a model's training data was read. New data is read the same way."""
-
-    encoding: Encoding | None
-    first_index: int | None
-    features: int
-    expansion: Expansion | None = None
-    name: str = "the model"
 
 
 @contextmanager
@@ -75,7 +65,7 @@ def open_source(
             if y is not None or weights is not None:
                 raise InputError("A Dataset holds its own labels and weights. Pass it alone.")
             source: Source = _open_dataset(X, labelled, trained, job)
-        elif is_dense_array(X) and (searched or (encoding and takes_arrays(encoding))):
+        elif is_dense_array(X) and (searched or (encoding and encoding.takes_arrays)):
             source = _open_as_table(X, y, weights, labelled, trained, job)
         elif y is not None and _needs_encoding(X, trained, searched):
             data = for_search(Dataset(X)) if searched else Dataset(X)
@@ -199,7 +189,9 @@ def _open_dataset(data: Dataset, labelled: bool, trained: Trained | None, job: J
             raise InputError(
                 f"{store.name} is encoded otherwise than the model's data. Pass the original files."
             )
-        _number_from(store, data.zero_based, trained, job)
+        if store.libsvm_has_index_0 is not None:
+            facts = store.name, store.libsvm_has_index_0, store.columns, data.zero_based
+            store.count_from(first_index_of(*facts, trained, job))
     except InputError:
         store.close()
         raise
@@ -258,28 +250,33 @@ def _variant(data: Dataset) -> list[object]:
     return [options, [file.name for file in files_of(data)], is_for_search(data)]
 
 
-def _number_from(store: Store, zero_based: bool | None, trained: Trained | None, job: Job) -> None:
-    """Settle which LIBSVM index is column 0."""
-    if store.libsvm_has_index_0 is None:
-        return
-    if store.libsvm_has_index_0 and zero_based is False:
-        raise InputError(f"{store.name} has the index 0, so it is not one-based. Drop the option.")
+def first_index_of(
+    name: str,
+    has_index_0: bool,
+    columns: int,
+    zero_based: bool | None,
+    trained: Trained | None,
+    job: Job,
+) -> int:
+    """The LIBSVM index that is column 0. `columns` is one more than the largest."""
+    if has_index_0 and zero_based is False:
+        raise InputError(f"{name} has the index 0, so it is not one-based. Drop the option.")
     known = trained.first_index if trained else None
     if zero_based is not None:
         first = 0 if zero_based else 1
         if known not in (None, first):
             job.progress.note(
-                f"Index {first} of {store.name} is taken for the column that had index {known} "
+                f"Index {first} of {name} is taken for the column that had index {known} "
                 "in training. If they are numbered alike, drop the option."
             )
     elif known is not None:
         first = known  # a guess from this file alone may differ from the model's
     else:
-        first = 0 if store.libsvm_has_index_0 else 1
-        if trained and first == 1 and store.columns - 1 != trained.features:
+        first = 0 if has_index_0 else 1
+        if trained and first == 1 and columns - 1 != trained.features:
             raise InputError(
-                f"{store.name} has neither the index 0 nor {trained.features} as its last, and the "
+                f"{name} has neither the index 0 nor {trained.features} as its last, and the "
                 "model was trained on arrays, so its first column may be index 0 or index 1. "
                 "Pass --zero-based or --one-based (in Python, Dataset's zero_based)."
             )
-    store.count_from(first)
+    return first

@@ -20,14 +20,9 @@ def is_dense_array(X: Any) -> bool:
     return not (others or hasattr(X, "tocsr"))
 
 
-def takes_arrays(encoding: Encoding) -> bool:
-    """Whether it was learned from numbers alone, with the labels given apart."""
-    return not encoding.target.field.name and all(x.kind == "numeric" for x in encoding.fields)
-
-
 def as_unnamed(X: Any, encoding: Encoding) -> Any:
     """A frame goes by position, if the encoding was learned from an array."""
-    has_names = encoding.columns != _names(len(encoding.fields)) or not takes_arrays(encoding)
+    has_names = encoding.columns != _names(len(encoding.fields)) or not encoding.takes_arrays
     if (
         has_names
         or not is_frame(X)

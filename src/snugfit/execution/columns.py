@@ -39,6 +39,12 @@ class Moments(NamedTuple):
     means: Array
     norms: Array  # of the features less their means. Exactly 0 for a constant
 
+    @classmethod
+    def of_ones(cls, rows: float, counts: Array) -> "Moments":
+        """Their squares and their sums are their counts."""
+        means = counts / rows
+        return cls(rows, counts, means, np.sqrt(counts * (1 - means)))
+
 
 class Survey(NamedTuple):
     """Of a shard that has a GPU, which answers later questions from this without reading a row."""
@@ -85,10 +91,8 @@ def moments(source: Source, executor: Executor) -> Moments:
         row=_ROW_BYTES, solver=2 * vector, shard=each + 2 * vector * (not ones), thread=each
     )._replace(message=each, load_kernels=load_column_kernels)
     with executor.open(lambda _: needs, 0, f"a look at {source.features:,} features") as (_, run):
-        if ones:  # their squares and their sums are their counts
-            rows, counts = run(_Counts())
-            means = counts / rows
-            return Moments(rows, counts, means, np.sqrt(counts * (1 - means)))
+        if ones:
+            return Moments.of_ones(*run(_Counts()))
         shifts = run(SampleMeans())
         rows, counts, squares, means = run(SquaresAbout(shifts, with_sums=True))
         means /= rows

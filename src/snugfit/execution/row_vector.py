@@ -1,5 +1,6 @@
 """One number for each row of a source, in memory or on disk."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,25 @@ class RowVector:
             whole = self._read(block)
             whole[places] = values[part]
             self._write(block, whole)
+
+    def fill(self, stretches: Iterable[Array]) -> None:
+        """Those of consecutive rows, from the first on."""
+        start = 0
+        for values in stretches:
+            if self._file:
+                self._file.write(start, values)
+            else:
+                self._values[start : start + values.size] = values
+            start += values.size
+
+    def stretches(self, size: int, first: int = 0) -> Iterator[Array]:
+        """Those of the rows from `first` on, so many at a time."""
+        for start in range(first, self._source.rows, size):
+            if not self._file:
+                yield self._values[start : start + size]
+                continue
+            self._file.read(start, values := np.empty(min(size, self._source.rows - start)))
+            yield values
 
     def _read(self, blocks: Array) -> Array:
         starts, sizes = self._starts[blocks], self._source.block_rows[blocks]

@@ -15,7 +15,7 @@ from snugfit.data.source import Source
 from snugfit.errors import InputError
 from snugfit.linear import measures
 from snugfit.linear.model import LinearModel, encoded_labels
-from snugfit.linear.prediction import Scored, score_windows
+from snugfit.linear.prediction import Scored, drift_of, score_windows
 from snugfit.linear.targets import require_numbers
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
@@ -49,7 +49,8 @@ def metrics_of(
         metrics = _of_classifier(model, source, job, curves)
     else:
         metrics = _of_regression(model, source, job)
-    return metrics | ({"skipped_rows": dict(source.skipped)} if source.skipped else {})
+    others = {"skipped_rows": dict(source.skipped), "drift": drift_of(model, source, job)}
+    return metrics | {name: found for name, found in others.items() if found}
 
 
 def require_one_target(model: LinearModel) -> None:

@@ -21,7 +21,7 @@ from snugfit.linear.offsets import offset_for
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.driver import Driver
 from snugfit.linear.solvers.placement import DeviceRequest, Placement
-from snugfit.linear.solvers.task import Stopping, Task, Workspace
+from snugfit.linear.solvers.task import Handover, Stopping, Task, Workspace
 from snugfit.linear.targets import Output, Targets
 from snugfit.linear.years import fill_in_years
 from snugfit.memory import meter
@@ -56,6 +56,7 @@ class Order(NamedTuple):
     settings: Settings
     outputs: list[Output]
     start: LinearModel | None = None
+    handover: Handover | None = None
 
 
 def fit(training: Training, settings: Settings, job: Job) -> LinearModel:
@@ -150,7 +151,6 @@ class Fitter(NamedTuple):
         groups = [self._tasks(order, coef) for order, coef in zip(orders, coefs, strict=True)]
         driver = Driver([task for tasks in groups for task in tasks], self.workspace, checkpoint)
         driver.solve()
-        meter.return_freed_memory()
         alone = driver.gap_by_pass if len(orders) == 1 else None
         for order, coef in zip(orders, coefs, strict=True):
             fill_in_years(coef, order.outputs[0].view, self.workspace)
@@ -170,6 +170,7 @@ class Fitter(NamedTuple):
             # With a class absent, the rows are spread out afterwards.
             own = coef[scores[0] : scores[0] + 1] if len(scores) == 1 else coef[: len(scores)]
             task = Task(problem, view, stopping, own, np.zeros(len(scores)))
+            task.handover = order.handover
             if start and (start.intercept[scores] > _ABSENT_CLASS_SCORE).all():
                 own[:] = start.coef[scores].clip(0 if settings.positive else -np.inf)
                 task.intercept[:] = start.intercept[scores] * settings.fit_intercept

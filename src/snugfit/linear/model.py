@@ -1,14 +1,16 @@
 """A fitted linear model and the account of its fit. Needs no scikit-learn."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.encoding.schema import Encoding
+from snugfit.data.encoding.schema import Encoding, Units
 from snugfit.data.expansion.terms import Expansion
-from snugfit.data.labels import Label
-from snugfit.data.opening import Trained
+from snugfit.data.labels import Label, show_label
+from snugfit.data.records.small import SmallReader
+from snugfit.data.trained import Trained
 from snugfit.errors import InputError
 from snugfit.linear.objective.loss import Loss
 from snugfit.linear.settings import Settings
@@ -44,6 +46,8 @@ class FitReport:
     had_offsets: bool = False  # or exposures, as an array beside X
     # Of `auto_features`: what each step tried, its held-out loss, and whether it was kept.
     feature_search: list[dict[str, Any]] | None = field(default=None, repr=False)
+    # Of a refresh: its `state`, the files that were `kept`, `new` and `dropped`, and `new_levels`.
+    refresh: dict[str, Any] | None = None
 
 
 class Predictor(NamedTuple):
@@ -65,6 +69,9 @@ class Predictor(NamedTuple):
         if self.classes:
             return np.array(self.classes)[self.class_places(scores)]
         return self.loss.predictions(scores)
+
+    def scores(self, scores: Array) -> Array:
+        return scores
 
     def probabilities(self, scores: Array) -> Array:
         return self.loss.probabilities(scores)
@@ -94,11 +101,43 @@ class LinearModel:
     def trained(self) -> Trained:
         return Trained(self.encoding, self.first_index, self.coef.shape[1], self.expansion)
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether its penalty may hold the weight of a feature that it has seen at 0."""
+        return bool(self.settings.l1_ratio or self.settings.positive)
+
+    @cached_property
+    def units(self) -> Units:
+        return self.encoding.units() if self.encoding else Units()
+
+    @cached_property
+    def small_reader(self) -> SmallReader:
+        return SmallReader(self.trained, self.column_names)
+
     def in_original_units(self) -> tuple[Array, Array]:
         """The coefficients and the intercept."""
         if self.encoding:
             return self.encoding.to_original_units(self.coef, self.intercept)
         return self.coef, self.intercept
+
+    @property
+    def result_names(self) -> list[str]:
+        """Of the columns in which its predictions are written."""
+        if not self.classes:
+            several = len(self.coef) > 1
+            return [f"prediction_{k}" for k in range(len(self.coef))] if several else ["prediction"]
+        name = "probability" if self.has_probabilities else "score"
+        by_class = [f"{name}_{show_label(label)}" for label in self.classes]
+        return ["prediction", *(by_class if len(by_class) > 2 else [name])]
+
+    @property
+    def written_classes(self) -> list[Label]:
+        """Whole numbers are written as integers."""
+        whole = all(
+            isinstance(label, float) and label.is_integer() and abs(label) < 2**53
+            for label in self.classes
+        )
+        return list(map(int, self.classes)) if whole else self.classes
 
     def feature_name(self, feature: int) -> str:
         if self.encoding and self.expansion and feature >= self.expansion.stored:

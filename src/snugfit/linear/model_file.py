@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import safetensors
@@ -15,11 +16,12 @@ from snugfit.errors import InputError
 from snugfit.linear.model import FitReport, LinearModel
 from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
-from snugfit.memory.budget import Budget
 from snugfit.runtime.files import PathLike, write_atomically
-from snugfit.runtime.job import TYPICAL_WORK_BYTES
 
-VERSION = 5
+if TYPE_CHECKING:
+    from snugfit.runtime.job import Job
+
+VERSION = 6
 _COPIES_WHILE_LOADING = 2  # the mapped file, and the arrays made from it
 
 
@@ -72,12 +74,12 @@ def is_model(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"
 
 
-def load_model(path: PathLike, budget: Budget | None = None) -> LinearModel:
+def load_model(path: PathLike, job: "Job | None" = None) -> LinearModel:
     Path(path).open("rb").close()  # for the system's own words on a missing file or a folder
     try:
-        if budget:
-            budget.require(
-                _loading_bytes(Path(path)), f"the model {path}", later=TYPICAL_WORK_BYTES
+        if job:
+            job.budget.require(
+                _loading_bytes(Path(path)), f"the model {path}", later=job.later_bytes
             )
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -98,6 +100,14 @@ def load_model(path: PathLike, budget: Budget | None = None) -> LinearModel:
             f"{path} is not a snugfit model, or is cut short. "
             "Give the file that `snugfit train --out` or `save` wrote."
         ) from error
+
+
+def state_of(path: Path) -> str | None:
+    """The name of the state that the model in this file has, if it is a model and has one."""
+    faults = FileNotFoundError, safetensors.SafetensorError, KeyError, TypeError, ValueError
+    with suppress(*faults), safetensors.safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["description"])["report"]["refresh"]["state"]
+    return None
 
 
 def _loading_bytes(path: Path) -> int:

@@ -1,14 +1,19 @@
 """Which models take an offset, and where a fit finds it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from snugfit.data.offsets import Offset
-from snugfit.data.source import Source
 from snugfit.errors import InputError
 from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
+
+if TYPE_CHECKING:
+    from snugfit.data.source import Source
+
+
+NAME_THE_COLUMN = "Name the column instead, as in Dataset(..., exposure=...) or offset=...."
 
 
 def given_offsets(settings: Settings, offset: Any, exposure: Any) -> Array | None:
@@ -31,23 +36,23 @@ def given_offsets(settings: Settings, offset: Any, exposure: Any) -> Array | Non
     return values if exposure is None else np.log(values, dtype=float)
 
 
-def offset_for(source: Source, settings: Settings, values: Array | None) -> Offset | None:
+def offset_for(source: "Source", settings: Settings, values: Array | None) -> Offset | None:
     """The caller's `values`, or else a table's column."""
     if values is not None:
         if source.worker_room or source.share or source.has_labels_as_cells:
-            raise InputError(
-                "Name the column instead, as in Dataset(..., exposure=...) or offset=...."
-            )
-        if values.size != source.rows:
-            raise InputError(
-                f"X has {source.rows} rows, but the offset or exposure has {values.size}."
-            )
+            raise InputError(NAME_THE_COLUMN)
+        require_one_each(values, source.rows)
         return Offset(_power(settings, "offset"), values=values)
     if not source.encoding or source.encoding.offset_feature is None:
         return None
     # A row begins with an entry for each numeric field, and the offset's follows those.
     kinds = [field.kind for field in source.encoding.fields]
     return Offset(_power(settings, kinds[-1]), kinds.count("numeric"))
+
+
+def require_one_each(offsets: Array, rows: int) -> None:
+    if offsets.size != rows:
+        raise InputError(f"X has {rows} rows, but the offset or exposure has {offsets.size}.")
 
 
 def _power(settings: Settings, kind: str) -> float | None:

@@ -89,10 +89,10 @@ class Budget:
     def reserve(self, least: int, purpose: str, *, most: int = 0, later: int = 0) -> Iterator[int]:
         """Hold at least `least` bytes, and up to `most` if there is room. Yields the amount."""
         with _ledger:
-            if self._room() < most:
+            if (room := self._room()) < max(least, most):
                 meter.return_freed_memory()
-            # An earlier reservation that is in use counts twice, so room can be below 0.
-            room = self.require(least, purpose, later=later) if least else max(0, self._room())
+                # An earlier reservation that is in use counts twice, so room can be below 0.
+                room = self.require(least, purpose, later=later) if least else max(0, self._room())
             granted = min(room, max(least, most))
             self._reserved += granted
             self.largest_least = max(self.largest_least, least)

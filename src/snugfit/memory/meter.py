@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+import io
 import os
 import re
 import resource
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import psutil
 
 _STATUS = Path("/proc/self/status")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+_NO_LIMIT = 2**62  # cgroup v1 has a number above this for none
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 # The controller's name in /proc/self/cgroup (empty in cgroup v2), then its files of limits and
 # of usage, then the entries of memory.stat that count page cache, which the kernel can take back.
@@ -47,9 +50,11 @@ def peak() -> int:
 
 def return_freed_memory() -> None:
     """Hand back what glibc keeps after `free`, so that it no longer counts as resident."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):
+    if hasattr(libc := _library(None), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+_library = functools.cache(ctypes.CDLL)
 
 
 def available() -> int:
@@ -57,28 +62,34 @@ def available() -> int:
     return min([int(psutil.virtual_memory().available), *_container_headrooms()])
 
 
-def _container_headrooms() -> list[int]:
-    headrooms = []
-    for line in _read(_CGROUP_MEMBERSHIP).splitlines():
+def _container_headrooms() -> Iterator[int]:
+    for limit_file, usage_file, cache_entries in _limit_files(
+        _CGROUP_ROOT, _read(_CGROUP_MEMBERSHIP)
+    ):
+        if (limit := _read(limit_file)).isdigit() and int(limit) < _NO_LIMIT:
+            stat = _read(limit_file.with_name("memory.stat"))
+            cache = sum(map(int, re.findall(rf"^{cache_entries} (\d+)", stat, re.MULTILINE)))
+            yield max(0, int(limit) - int(_read(usage_file) or resident()) + cache)
+
+
+@functools.cache
+def _limit_files(root: Path, membership: str) -> list[tuple[Path, Path, str]]:
+    found = []
+    for line in membership.splitlines():
         _, controller, path = line.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
-        limit_files, usage_file, cache_entries = _CGROUP_FILES[controller]
+        names, usage, cache_entries = _CGROUP_FILES[controller]
         # Any ancestor may hold the limit, and a container may see only its own group, as root.
         group = Path(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = _CGROUP_ROOT / controller / ancestor
-            limits = (_read(folder / name) for name in limit_files.split())
-            for limit in filter(str.isdigit, limits):
-                stat = _read(folder / "memory.stat")
-                cache = sum(map(int, re.findall(rf"^{cache_entries} (\d+)", stat, re.MULTILINE)))
-                usage = int(_read(folder / usage_file) or resident())
-                headrooms.append(max(0, int(limit) - usage + cache))
-    return headrooms
+        for folder in (root / controller / each for each in (group, *group.parents)):
+            files = filter(_read, (folder / name for name in names.split()))
+            found += [(each, folder / usage, cache_entries) for each in files]
+    return found
 
 
 def _read(path: Path) -> str:
     """Empty if the file is missing or hidden, as many are in a sandbox such as gVisor."""
-    with suppress(OSError):
-        return path.read_text(errors="surrogateescape").strip()
+    with suppress(OSError), io.FileIO(path) as file:
+        return file.readall().decode(errors="surrogateescape").strip()
     return ""

@@ -1,7 +1,10 @@
 """The other calls that only Linux has. Elsewhere, hints do nothing."""
 
 import os
+import resource
 import tempfile
+
+_MANY_FILES = 200
 
 
 def usable_cores() -> int:
@@ -27,3 +30,11 @@ def nameless_file() -> int:
 
 
 OPEN_FILES = "/proc/self/fd/"  # where a file without a name has a path
+
+
+def allow_open_files(count: int) -> None:
+    """So many are about to be open. If they are many, allow as many as the system lets us."""
+    if count >= _MANY_FILES:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
+        )

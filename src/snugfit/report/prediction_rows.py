@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import closing
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,32 +11,41 @@ import pyarrow.compute as pc
 from snugfit.data import cache
 from snugfit.data.converting import load_table_reader
 from snugfit.data.dataset import Dataset, client_of, files_of, kept_stores, share_of
+from snugfit.data.encoding import drift
 from snugfit.data.expansion.expander import Expander, load_expansion_kernels
 from snugfit.data.formats import is_store
-from snugfit.data.labels import show_label
 from snugfit.data.names import quoted
 from snugfit.data.opening import note_unpredicted, open_source
 from snugfit.data.products import load_products, times
 from snugfit.data.rows import Layout
+from snugfit.data.scanning import as_sparse
 from snugfit.data.source import Block, slice_block
 from snugfit.data.tables.arrow_runtime import plain_allocator
 from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.cells import Cells, Texts, as_strings
 from snugfit.data.tables.writing import write_csv, write_parquet
 from snugfit.errors import InputError
+from snugfit.linear.explaining import in_steps, reading_rows
 from snugfit.linear.model import LinearModel
-from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
+from snugfit.report.result_columns import ResultColumns
 from snugfit.runtime.job import Job
 
 _WRITING_BYTES = 16 * MB
 _SCORES_AT_ONCE, _ENTRIES_AT_ONCE = 2**16, 2**19
 
 
+class Wanted(NamedTuple):
+    """Beside the predictions."""
+
+    keep: list[str]  # columns of the data, to copy in front of them
+    explains: bool = False
+
+
 def write_rows(
-    model: LinearModel, data: Dataset, keep: list[str], out: BinaryIO, parquet: bool, job: Job
+    model: LinearModel, data: Dataset, wanted: Wanted, out: BinaryIO, parquet: bool, job: Job
 ) -> None:
-    """`keep` names columns of `data` to copy in front of the predictions."""
+    keep = wanted.keep
     is_table = model.encoding and not is_store(files_of(data))
     if keep and not is_table:
         raise InputError("--keep copies columns from a table, and this data is not one. Drop it.")
@@ -44,24 +53,29 @@ def write_rows(
         raise InputError("keep needs every row, so the Dataset cannot be one side of a split.")
     needs_store = share_of(data) or client_of(data) or data.float16 or kept_stores(data)
     is_direct = keep or (is_table and not needs_store)
-    batches = _of_table(model, data, keep, job) if is_direct else _of_source(model, data, job)
+    batches = (_of_table if is_direct else _of_source)(model, data, wanted, job)
     with plain_allocator(), closing(batches):
         (write_parquet if parquet else write_csv)(batches, out)
 
 
-def _of_source(model: LinearModel, data: Dataset, job: Job) -> Generator[Any]:
-    from snugfit.linear.prediction import score_windows  # with SciPy, which a table does without
+def _of_source(model: LinearModel, data: Dataset, wanted: Wanted, job: Job) -> Generator[Any]:
+    from snugfit.linear.prediction import drift_of, score_windows  # which import SciPy
 
-    names, spare = _result_names(model), (_WRITING_BYTES, _WRITING_BYTES)
-    with (
-        open_source(data, None, job, labelled=False, trained=model.trained) as source,
-        score_windows([model], source, job, spare=spare) as (windows, _),
-    ):
-        for window in windows:
-            yield _batch(model, [], window.scores, names)
+    spare = _WRITING_BYTES, _WRITING_BYTES
+    with open_source(data, None, job, labelled=False, trained=model.trained) as source:
+        drift_of(model, source, job)
+        columns = ResultColumns(model, wanted.explains, source.layout.dense)
+        if wanted.explains:
+            with reading_rows(model, source, job, _WRITING_BYTES, "contributions") as blocks:
+                for rows in (each for block in blocks for each in in_steps(block, columns.cells)):
+                    yield pa.table(columns.explained(rows), columns.names)
+            return
+        with score_windows([model], source, job, spare=spare) as (windows, _):
+            for window in windows:
+                yield pa.table(columns.of_scores(window.scores), columns.names)
 
 
-def _of_table(model: LinearModel, data: Dataset, keep: list[str], job: Job) -> Generator[Any]:
+def _of_table(model: LinearModel, data: Dataset, wanted: Wanted, job: Job) -> Generator[Any]:
     """Each batch is scored as it is read, so the table is read once and needs no store."""
     assert model.encoding is not None
     stamp = cache.settled_stamp(files := files_of(data))
@@ -69,9 +83,12 @@ def _of_table(model: LinearModel, data: Dataset, keep: list[str], job: Job) -> G
     from snugfit.data.encoding.applying import conversion_for_model
 
     table, conversion = conversion_for_model(data, model.encoding, labelled=False)
-    kept = list(dict.fromkeys(name for given in keep for name in table.resolve(given, "--keep")))
+    results = ResultColumns(model, wanted.explains, is_dense=False)
+    kept = list(
+        dict.fromkeys(name for given in wanted.keep for name in table.resolve(given, "--keep"))
+    )
     table.require(kept, "which --keep names")
-    if clash := set(kept) & set(names := _result_names(model)):
+    if clash := set(kept) & set(results.names):
         raise InputError(
             f"--keep names {quoted(clash.pop())}, which the output has too. Rename it."
         )
@@ -86,7 +103,8 @@ def _of_table(model: LinearModel, data: Dataset, keep: list[str], job: Job) -> G
         load_products(layout, {min(2, len(model.coef))})
     with job.budget.reserve(model.coef.nbytes, "the weights", later=job.later_bytes):
         weights = np.ascontiguousarray(model.coef.T)
-    step = -(-_SCORES_AT_ONCE // len(model.coef))
+    tally = drift.Tally(model.encoding, None if model.is_sparse else model.coef[0])
+    step = -(-_SCORES_AT_ONCE // results.cells)
     if model.expansion:
         step = min(step, -(-_ENTRIES_AT_ONCE // max(1, model.expansion.row_entries)))
 
@@ -101,12 +119,17 @@ def _of_table(model: LinearModel, data: Dataset, keep: list[str], job: Job) -> G
             for start in range(0, block.size, step):
                 some = slice_block(block, start, min(block.size, start + step))
                 rows = some.rows._replace(offsets=some.rows.offsets.view(np.uint64))
+                tally.add(some.rows)
                 rows = expander.expanded(rows) if expander else rows
-                scores = times(rows, some.size, weights) + model.intercept
-                yield _batch(model, [x.slice(start, step) for x in cells], scores, [*kept, *names])
+                if wanted.explains:
+                    own = results.explained(as_sparse(rows))
+                else:
+                    own = results.of_scores(times(rows, some.size, weights) + model.intercept)
+                yield pa.table([*(x.slice(start, step) for x in cells), *own], kept + results.names)
     cache.require_unchanged(files, stamp)
     note_unpredicted(conversion.skipped, job)
-    for warning in conversion.warnings:
+    moved = drift.warnings_of(tally.findings(model.encoding), model.encoding)
+    for warning in conversion.warnings + moved:
         job.progress.warn(warning)
 
 
@@ -116,28 +139,3 @@ def _plain(cells: Cells) -> Any:
         strings = as_strings(cells)
         return pc.if_else(pc.is_in(strings, pa.array(["", " "])), None, strings)
     return as_strings(cells) if pa.types.is_dictionary(cells.type) else cells
-
-
-def _result_names(model: LinearModel) -> list[str]:
-    if not model.classes:
-        several = len(model.coef) > 1
-        return [f"prediction_{k}" for k in range(len(model.coef))] if several else ["prediction"]
-    name = "probability" if model.has_probabilities else "score"
-    by_class = [f"{name}_{show_label(label)}" for label in model.classes]
-    return ["prediction", *(by_class if len(by_class) > 2 else [name])]
-
-
-def _batch(model: LinearModel, kept: list[Any], scores: Array, names: list[str]) -> Any:
-    if not model.classes:
-        return pa.table([*kept, *model.predictor.predictions(scores).T], names)
-    whole = all(
-        isinstance(label, float) and label.is_integer() and abs(label) < 2**53
-        for label in model.classes
-    )
-    classes = pa.array(list(map(int, model.classes)) if whole else model.classes)
-    numbers = (
-        model.predictor.probabilities(scores)[:, -len(model.coef) :]
-        if model.has_probabilities
-        else scores
-    )
-    return pa.table([*kept, classes.take(model.predictor.class_places(scores)), *numbers.T], names)

@@ -34,20 +34,22 @@ _NOT_WRITTEN = (
 )
 
 
-def write_predictions(model: Any, data: Any, *, out: PathLike, keep: Columns = None) -> None:
+def write_predictions(
+    model: Any, data: Any, *, out: PathLike, keep: Columns = None, explain: bool = False
+) -> None:
     """Write what `snugfit predict` does, for a fitted estimator and a `Dataset` or a frame."""
     fitted, data = model_of(model), Dataset(data) if is_frame(data) or is_stream(data) else data
     if not isinstance(data, Dataset):
         raise InputError("This takes a Dataset or a frame. For arrays, call the model's predict.")
     with start_job(model.memory_limit, model.n_jobs, reader_bytes=reader_bytes(data)) as job:
         try:
-            predict_into(Path(out), fitted, data, as_list(keep), job)
+            predict_into(Path(out), fitted, data, as_list(keep), explain, job)
         finally:
             forget_urls(data)
 
 
 def predict_into(
-    out: Path | None, model: LinearModel, data: Dataset, keep: list[str], job: Job
+    out: Path | None, model: LinearModel, data: Dataset, keep: list[str], explain: bool, job: Job
 ) -> None:
     """Parquet if the name of `out` says so, and otherwise CSV. None is standard output."""
     suffix = out.suffix.lower() if out else ""
@@ -58,7 +60,7 @@ def predict_into(
     if out:
         check_writable(out, inputs=[file.path for file in files_of(data)])
     job.budget.require(arrow_import_bytes(), "PyArrow", later=job.later_bytes)
-    from snugfit.report.prediction_rows import write_rows
+    from snugfit.report.prediction_rows import Wanted, write_rows
 
     with write_atomically(out) if out else nullcontext(sys.stdout.buffer) as file:
-        write_rows(model, data, keep, file, suffix in (".parquet", ".pq"), job)
+        write_rows(model, data, Wanted(keep, explain), file, suffix in (".parquet", ".pq"), job)

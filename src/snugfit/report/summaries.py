@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from snugfit.data.labels import Label, show_label
-from snugfit.data.names import printable
+from snugfit.data.names import listed, printable, quoted
 from snugfit.data.skipped import described
 from snugfit.linear.evaluation import Metrics
 from snugfit.linear.model import FitReport
@@ -40,6 +40,13 @@ def fit_lines(report: FitReport) -> Lines:
         "passes": f"{report.passes}, in {report.seconds:.1f} s",
         "peak memory": " of ".join(map(format_size, (report.peak_memory, report.memory_limit))),
     }
+    if account := report.refresh:
+        dropped = f"{len(names := account['dropped'])} dropped" + f" ({listed(names)})" * bool(
+            names
+        )
+        lines["files"] = f"{account['kept']} kept, {account['new']} new, {dropped}"
+        if counts := account["new_levels"]:
+            lines["new levels"] = ", ".join(f"{n:,} in {quoted(x)}" for x, n in counts.items())
     if report.route:
         lines["route"] = printable(f"{report.route} ({report.route_reason})")
     if report.device_reason:

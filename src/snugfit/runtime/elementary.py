@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.runtime.kernels import exact, in_kernels
+from snugfit.runtime.formulas import in_kernels, shared_formula
 
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # the first has 32 bits
 _EXP_SERIES = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
@@ -51,7 +51,7 @@ def log1p(x: Any) -> Any:
     return log(rounded) + (x - (rounded - 1)) / rounded
 
 
-@exact
+@shared_formula
 def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
     total = 0.0
     for coefficient in coefficients:
@@ -59,6 +59,6 @@ def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
     return total
 
 
-@exact
+@shared_formula
 def _two_to(power: Any) -> Any:
     return np.int64((power + 1023) << 52).view(np.float64)

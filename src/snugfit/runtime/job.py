@@ -35,13 +35,17 @@ class Job:
     budget: Budget
     threads: int
     progress: Progress
-    spill_dir: Path
+    spill_to: PathLike | None
     timeline: Timeline
     later_bytes: int  # a guess at what the work will take, for the advice in an early refusal
     bytes_to_working_set: int = 0  # so far
     _said_compiling: bool = False
     _numba_ready: ClassVar[bool] = False
     _absent_compiler_bytes: ClassVar[int] = _COMPILER_IMPORT_BYTES
+
+    @property
+    def spill_dir(self) -> Path:
+        return Path(self.spill_to) if self.spill_to else cache_folder()
 
     def advance(self, share: float) -> None:
         """This share of the current stage is done."""
@@ -104,7 +108,6 @@ def start_job(
             startup = FIRST_KERNEL_BYTES + (0 if "numba" in sys.modules else NUMBA_IMPORT_BYTES)
             later = COMPILE_BYTES + SECOND_COMPILE_BYTES + later_bytes
             budget.require(startup, "snugfit's kernels", later=later)
-        folder = Path(spill_dir) if spill_dir else cache_folder()
         progress = progress or Progress()
         progress.begin(budget.limit.ceiling)
-        yield Job(budget, threads, progress, folder, timeline, later_bytes)
+        yield Job(budget, threads, progress, spill_dir, timeline, later_bytes)

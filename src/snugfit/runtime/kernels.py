@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from llvmlite import ir
@@ -17,13 +17,19 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, overload
 
 from snugfit.runtime.forks import wait_for_compiler
+from snugfit.runtime.formulas import Choice, Function, add_compiler
 from snugfit.runtime.kernel_cache import KernelCache
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}, "no_cfunc_wrapper": True}
-_MARKS_OF_KERNELS = b"@kernel", b"@large_kernel", b"@inlined", b"@exact", b"def step("
+_MARKS_OF_KERNELS = (
+    b"@kernel",
+    b"@large_kernel",
+    b"@inlined",
+    b"@exact",
+    b"@shared_formula",
+    b"def step(",
+)
 
 wait_for_compiler(global_compiler_lock)
 # Finalisers take LLVM's lock on any thread and under any other lock, so a fork cannot wait for it.
@@ -70,29 +76,9 @@ def exact(function: Function) -> Function:
     return inlined(function, fastmath=False)
 
 
-def in_kernels(function: Function, choose: Callable[..., Callable[..., Any]]) -> Function:
-    """Let kernels call `function`. They run, just as it is written, `choose(*argument_types)`."""
+@add_compiler
+def _declare(function: Callable[..., Any], choose: Choice) -> None:
     overload(function, _OPTIONS | {"fastmath": False, "forceinline": True}, strict=False)(choose)
-    return function
-
-
-def shared_formula(function: Function) -> Function:
-    """A plain function, for arrays and for a GPU's compiler, that kernels can call too."""
-    return in_kernels(function, lambda *_: function)
-
-
-def compiled_method(name: str) -> Callable[..., Any]:
-    """For kernels to call a named tuple's method. Choosing by type keeps them in the disk cache."""
-    return in_kernels(
-        lambda owner, *numbers: getattr(owner, name)(*numbers),
-        lambda owner, *_: getattr(owner.instance_class, name),
-    )
-
-
-@inlined
-def shrink(value: float, low: float, high: float) -> float:
-    """How far `value` lies beyond the range from `low` to `high`."""
-    return value - min(max(value, low), high)
 
 
 @intrinsic

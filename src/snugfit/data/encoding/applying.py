@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -11,8 +11,9 @@ from snugfit.data.encoding.assembly import RowEncoder
 from snugfit.data.encoding.keys import Tokens, places_among
 from snugfit.data.encoding.mismatches import Mismatches
 from snugfit.data.encoding.missing import literal_words, rules_for
+from snugfit.data.encoding.new_levels import NewLevels
 from snugfit.data.encoding.ngrams import growth_of
-from snugfit.data.encoding.rows import RowReader
+from snugfit.data.encoding.rows import ReadRows, RowReader
 from snugfit.data.encoding.schema import Encoding, Field, Target
 from snugfit.data.encoding.values import Reading, option
 from snugfit.data.labels import show_label
@@ -24,6 +25,7 @@ from snugfit.data.tables.header import Expected
 from snugfit.data.tables.spelling import Spelling
 from snugfit.data.tables.table import Table
 from snugfit.errors import InputError, NoRowsError
+from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 from snugfit.runtime.threads import Result
 
@@ -36,6 +38,7 @@ class Conversion:
     split: Field | None
     reading: Reading
     skip_unlabelled: bool
+    new_levels: NewLevels | None = None  # gives features to levels that the encoding lacks
     skipped: Counter[str] = dataclasses.field(default_factory=Counter)  # once it has run
     warnings: list[str] = dataclasses.field(default_factory=list)
 
@@ -55,16 +58,22 @@ class Conversion:
         )
         encoder, mismatches = RowEncoder(encoding), Mismatches(encoding, columns)
 
-        def encode(batch: Batch) -> list[Result]:
+        def encode(batch: Batch) -> Iterable[Result]:
             if not (rows := reader.read(batch)):
                 return []
-            batch, values, labels, weights, split_keys, *_ = rows
-            keyed = encoder.features_of(Tokens.of_matrix(values.keys, values.kinds.keys))
-            keyed = keyed.reshape(values.keys.shape)
+            keyed = encoder.features_of(Tokens.of_matrix(rows.values.keys, encoder.kinds.keys))
             if not self.reading.learning:
-                mismatches.check(batch, values, keyed)
+                mismatches.check(rows.batch)
+            # New levels are numbered in the order of the rows, and so by the caller's thread.
+            results = finished(rows, keyed.reshape(rows.values.keys.shape))
+            return results if self.new_levels else list(results)
+
+        def finished(rows: ReadRows, keyed: Array) -> Iterator[Result]:
+            batch, values, labels, weights, split_keys, names, _ = rows
+            if self.new_levels:
+                self.new_levels.number(values.keys, values.kinds.keys, names, keyed)
             labels = self._numbered(labels, batch, reader)
-            return [finish(batch, Block(encoder.rows(values, keyed), labels, weights, split_keys))]
+            yield finish(batch, Block(encoder.rows(values, keyed), labels, weights, split_keys))
 
         job.progress.stage(f"Encoding {table.name}")
         has_rows = False
@@ -80,7 +89,8 @@ class Conversion:
             raise NoRowsError(
                 f"{table.name} has no rows to read. Check that it was written to its end."
             )
-        self.skipped, self.warnings = batches.skipped, self.warnings + mismatches.warnings()
+        self.skipped = batches.skipped
+        self.warnings = [*self.warnings, *mismatches.warnings.values()]
 
     def _numbered(self, labels: Any, batch: Batch, reader: RowReader) -> Any:
         """Labels that are words, as their places among the classes."""

@@ -5,15 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugfit.data.encoding.encoders import NOTHING, Calendar, Hashed
-from snugfit.data.encoding.keys import (
-    GOLDEN,
-    MISSING,
-    Tokens,
-    high_bits,
-    salted,
-    slot_of,
-    table_for,
-)
+from snugfit.data.encoding.hashing import high_bits, salted, slot_of, table_for
+from snugfit.data.encoding.keys import GOLDEN, MISSING, Tokens
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.encoding.values import Kinds, Values
 from snugfit.data.rows import Rows

@@ -14,6 +14,7 @@ from snugfit.data.encoding.applying import Conversion
 from snugfit.data.encoding.assembly import RowEncoder, places_in, realigned
 from snugfit.data.encoding.keys import places_among
 from snugfit.data.encoding.learning import Survey, open_table, survey
+from snugfit.data.encoding.new_levels import NewLevels
 from snugfit.data.encoding.rows import ReadRows, label_rules
 from snugfit.data.encoding.schema import Encoding, Field, Target
 from snugfit.data.encoding.values import Values
@@ -133,8 +134,8 @@ def write_converted(
     with closing(conversion.map(finish, table, job)) as found:
         _append(counted(found), out)
     named = census.renamed(dict(enumerate(conversion.encoding.target.labels)))
-    fields = conversion.encoding, conversion.split
-    _finish(out, job, *fields, named, float16, conversion.skipped, conversion.warnings)
+    facts = named, float16, conversion.skipped, conversion.warnings
+    _finish(out, job, conversion.encoding, conversion.split, *facts, conversion.new_levels)
 
 
 def _stored(block: Block, place: Places, float16: bool) -> Block:
@@ -158,14 +159,16 @@ def _finish(
     float16: bool,
     skipped: Counter[str],
     warnings: list[str],
+    new_levels: NewLevels | None = None,
 ) -> None:
+    """A store with new levels has no encoding of its own, since its model's will go on growing."""
     job.budget.require(encoding.working_bytes, "the table's levels")
     out.finish(
         dense=False,
-        columns=encoding.starts[-1],
+        columns=new_levels.stored if new_levels else encoding.starts[-1],
         labels=census,
         label_names=None if census.first_missing else encoding.target.labels or None,
-        encoding=encoding,
+        encoding=None if new_levels else encoding,
         float16=float16,
         split_by=split.split_by if split else None,
         skipped=skipped,

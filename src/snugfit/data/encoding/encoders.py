@@ -4,8 +4,10 @@ import calendar
 import dataclasses
 import functools
 import math
+import unicodedata
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +15,25 @@ from snugfit.data.encoding.keys import OF_CHARACTERS, scrambled
 from snugfit.memory.arrays import Array
 
 NOTHING = -1  # in place of a feature, for a value that has none
+TRUTHS = [("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")]
 
 
-class Encoder(Protocol):
+class Encoder(ABC):
     @property
+    @abstractmethod
     def width(self) -> int: ...
 
+    @property
+    def hole(self) -> int:
+        """The feature that marks a missing value."""
+        return self.width - 1
+
+    @abstractmethod
     def feature_name(self, column: str, feature: int) -> str: ...
+
+
+def normalised(level: str) -> str:
+    return unicodedata.normalize("NFKC", level).strip() if not level.isascii() else level
 
 
 def _nearest(seen: list[int], values: Array) -> Array:
@@ -33,7 +47,7 @@ def number_keys(count: int) -> list[int]:
 
 
 @dataclass
-class Standardised:
+class Standardised(Encoder):
     """Feature 0 is the number in standard deviations from its mean; feature 1 marks a hole."""
 
     mean: float
@@ -49,7 +63,7 @@ class Standardised:
 
 
 @dataclass
-class Binned:
+class Binned(Encoder):
     """There is a bin for 0, and two for each doubling of 1 + |x| on either side.
 
     Each that was `seen` in training is a feature, and stands for the others nearest to it. The
@@ -67,7 +81,7 @@ class Binned:
     @classmethod
     def bins(cls, numbers: Array) -> Array:
         # By comparison, since a logarithm may round either way at the edge of a bin.
-        steps = np.minimum(np.searchsorted(_bin_edges(), np.abs(numbers)), cls.MOST)
+        steps = np.minimum(np.searchsorted(bin_edges(), np.abs(numbers)), cls.MOST)
         signed = cls.MOST + np.where(numbers < 0, -steps, steps)
         return np.where(np.isnan(numbers), cls.HOLE, signed)
 
@@ -76,7 +90,7 @@ class Binned:
         steps = abs(number - cls.MOST)
         if number == cls.HOLE or steps == 0:
             return "missing" if steps else "0"
-        low, high = _bin_edges()[steps - 1 : steps + 1]
+        low, high = bin_edges()[steps - 1 : steps + 1]
         return f"{low:.4g} to {high:.4g}" if number > cls.MOST else f"-{high:.4g} to -{low:.4g}"
 
     def lookup(self) -> tuple[list[int], Any]:
@@ -88,12 +102,12 @@ class Binned:
 
 
 @functools.cache
-def _bin_edges() -> Array:
+def bin_edges() -> Array:
     return np.array([math.ldexp(math.sqrt(1 + k % 2), k // 2) - 1 for k in range(Binned.MOST + 1)])
 
 
 @dataclass
-class Clock:
+class Clock(Encoder):
     """One feature for each hour of the day, then one for a hole."""
 
     width = 25
@@ -106,7 +120,7 @@ class Clock:
 
 
 @dataclass
-class Calendar:
+class Calendar(Encoder):
     """A hole, or one feature each for the month, day, weekday, hour and year.
 
     A year counts as the nearest of the `seen_years`. Before version 3, a model had none, and a
@@ -119,6 +133,7 @@ class Calendar:
     seen_years: list[int] = dataclasses.field(default_factory=list)
     trend: list[int] = dataclasses.field(default_factory=list)  # its first hour and its last
     MONTH, DAY, WEEKDAY, HOUR, YEAR = 1, 13, 44, 51, 75
+    hole = 0
 
     @property
     def width(self) -> int:
@@ -132,7 +147,7 @@ class Calendar:
             zip(("month", "day", "weekday", "hour", "year"), bounds, bounds[1:], strict=False)
         )
 
-    def trend_of(self, hours: Array) -> Array:
+    def trend_of(self, hours: Any) -> Any:
         first, last = self.trend
         return (2 * hours - first - last) / max(1, last - first)
 
@@ -164,11 +179,11 @@ class Calendar:
 
 
 @dataclass
-class OneHot:
+class OneHot(Encoder):
     """One feature for each level, then one for a hole. Any other level has none."""
 
     keys: list[int]
-    levels: list[str]
+    levels: list[str]  # as they were first written. Before version 6 they were normalised
     synonyms: list[list[int]] = dataclasses.field(default_factory=list)  # a key and its feature
 
     @property
@@ -185,11 +200,11 @@ class OneHot:
     def feature_name(self, column: str, feature: int) -> str:
         if feature == len(self.keys):
             return f"{column} is missing"
-        return f"{column}={self.levels[feature]}"
+        return f"{column}={normalised(self.levels[feature])}"
 
 
 @dataclass
-class Hashed:
+class Hashed(Encoder):
     """Levels or words share `buckets` features; one more marks a hole. Some lend their names.
 
     With `characters`, the second half of the buckets is for runs of those.
@@ -226,7 +241,7 @@ class Hashed:
             return f"{column} in bucket {feature}"
         is_run = self.characters and feature >= self.buckets // 2
         verb = " contains " if is_run else " has " if self.words else "="
-        return f"{column}{verb}{self._names[feature]}"
+        return f"{column}{verb}{normalised(self._names[feature])}"
 
 
 ENCODERS: dict[str, type[Any]] = {

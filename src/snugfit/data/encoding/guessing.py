@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from snugfit.data.dataset import Dataset, as_list
 from snugfit.data.encoding.options import FeatureOptions
-from snugfit.data.encoding.quantities import CODE
 from snugfit.data.encoding.sampling import Sample, Sampler
 from snugfit.data.encoding.schema import OFFSETS, CellRules, Field
 from snugfit.data.names import listed, quoted
 from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.cells import is_date_type, is_number_type
-from snugfit.data.tables.dates import hours_of_day, match_date, match_time, utc_offset
-from snugfit.data.tables.numbers import quantity
+from snugfit.data.tables.date_spelling import match_date, match_time, utc_offset
+from snugfit.data.tables.dates import hours_of_day
+from snugfit.data.tables.number_spelling import CODE, quantity
 from snugfit.data.tables.shapes import shapes_of
 from snugfit.data.tables.table import Table
 from snugfit.errors import InputError

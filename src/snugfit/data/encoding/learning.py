@@ -19,7 +19,7 @@ from snugfit.data.encoding.missing import literal_words, rules_to_learn
 from snugfit.data.encoding.ngrams import growth_of
 from snugfit.data.encoding.profiles import Column, Profile
 from snugfit.data.encoding.rows import ReadRows, RowReader
-from snugfit.data.encoding.schema import OFFSETS, Encoding, Field, Target
+from snugfit.data.encoding.schema import OFFSETS, Baseline, Encoding, Field, Target
 from snugfit.data.encoding.values import Reading, option
 from snugfit.data.names import quoted
 from snugfit.data.tables.batch import Batch
@@ -44,7 +44,7 @@ class Survey:
         self.fields, self.rules = fields, rules_to_learn(data)
         self._literal, self._skips = literal_words(self.rules, data), data.skip_unlabelled
         self.profile, self.labels = (
-            Profile(len(fields.features), fields.options.has_ngrams),
+            Profile(len(fields.features), fields.options.has_ngrams, data.max_levels),
             LabelProfile(),
         )
         self.skipped = Counter[str]()
@@ -96,6 +96,7 @@ class Survey:
 
     def encoding(self, table: Table, target: Target | None = None) -> Encoding:
         """`target` is for labels that are not in the table."""
+        rows = self.profile.rows
         return Encoding(
             self.fields.features,
             self.encoders(),
@@ -106,7 +107,10 @@ class Survey:
             None if table.has_header else table.width,
             table.dialect,
             self.fields.weight,
-            [2 * column.holes < self.profile.rows for column in self.columns],
+            [
+                Baseline(rows, x.holes / rows, min(1.0, x.single_levels / rows), x.range)
+                for x in self.columns
+            ],
             self.fields.options.pairs,
             self.fields.split,
         )

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from snugfit.data.encoding.keys import GOLDEN, Names, Tokens, high_bits, salted, slot_of, table_for
+from snugfit.data.encoding.hashing import high_bits, salted, slot_of, table_for
+from snugfit.data.encoding.keys import GOLDEN, Names, Tokens
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined, kernel
 

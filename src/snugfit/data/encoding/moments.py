@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.encoding.encoders import Standardised
-from snugfit.data.encoding.keys import key_of_number
+from snugfit.data.encoding.keys import scrambled
 from snugfit.data.encoding.sketches import HyperLogLog, note_key
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import exact, kernel
@@ -97,7 +97,7 @@ def _add(numbers: Array, fields: Array, classes: Array, state: tuple[Array, ...]
             highs[field, side] = max(highs[field, side], number)
             if not fractions:
                 fractions = np.float64(number != np.floor(number))
-                note_key(registers, field, key_of_number(np.float64(number).view(np.uint64)))
+                note_key(registers, field, scrambled(np.float64(number).view(np.uint64)))
         own[_COUNT], own[_FIRST], own[_LAST] = count, first, last
         own[_FRACTIONS], own[_FALLS] = fractions, falls
         own[_SUM], own[_SUM_ERROR], own[_SQUARES], own[_SQUARES_ERROR] = sums

@@ -11,6 +11,7 @@ import numpy as np
 
 from snugfit.data.encoding import texts
 from snugfit.data.encoding.encoders import (
+    TRUTHS,
     Binned,
     Calendar,
     Clock,
@@ -18,6 +19,7 @@ from snugfit.data.encoding.encoders import (
     Hashed,
     OneHot,
     Standardised,
+    normalised,
     number_keys,
 )
 from snugfit.data.encoding.keys import MISSING, Names, Tokens, is_missing
@@ -29,11 +31,10 @@ from snugfit.data.encoding.sketches import SmallestKeys
 from snugfit.data.encoding.values import Values
 from snugfit.memory.arrays import Array
 
-ONE_HOT_LEVELS = 10_000  # a column with more is hashed
+ONE_HOT_LEVELS = 10_000  # by default, a column with more is hashed
 NAMED_LEVELS = 2000  # of a hashed column, the first seen, which are mostly the frequent ones
 NAMED_NGRAMS = 30_000  # the same, of a text with n-grams or TF-IDF
 ID_SHARE = 0.9  # of distinct values, allowing for the error of the count
-_TRUTHS = [("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")]
 _NAMED_LEVEL_BYTES, _LEVEL_BYTES = 130, 60
 # From about 1950 or 1990 to 2070: Excel's days, 20240131, and Unix's seconds and milliseconds.
 _DATES_AS_NUMBERS = (18e3, 62e3), (195e5, 207e5), (6e8, 3.2e9), (6e11, 3.2e12)
@@ -51,6 +52,8 @@ class Column(NamedTuple):
     looks_like_id: bool = False
     gives_away_target: bool = False
     may_count_time: bool = False  # whether its numbers all lie where dates as numbers do
+    single_levels: int = 0  # that only one row has, or a bound on that
+    range: tuple[float, float] | None = None
 
 
 class Vocabulary:
@@ -85,9 +88,10 @@ class Vocabulary:
 
 
 class Profile:
-    def __init__(self, fields: int, has_ngrams: bool) -> None:
+    def __init__(self, fields: int, has_ngrams: bool, max_levels: int | None) -> None:
         self.rows, words = 0, NAMED_NGRAMS if has_ngrams else ONE_HOT_LEVELS
-        self.categories, self._words = Vocabulary(fields), Vocabulary(fields, words, words)
+        self.categories = Vocabulary(fields, max_levels or ONE_HOT_LEVELS)
+        self._words = Vocabulary(fields, words, words)
         self._numbers = Moments(fields)
         self._present = np.zeros(fields, int)  # words, or dates
         self._word_holes = np.zeros(fields, int)
@@ -176,7 +180,8 @@ class Profile:
         gives_away = own.parts_classes and own.count > rows / 2
         is_time = any(low <= own.low <= own.high <= high for low, high in _DATES_AS_NUMBERS)
         signs = is_id, gives_away, is_time
-        return Column(lambda _: own.encoder(), summary, rows - own.count, rows, 0, *signs)
+        column = Column(lambda _: own.encoder(), summary, rows - own.count, rows, 0, *signs)
+        return column._replace(range=(own.low, own.high) if own.count else None)
 
     def _of_dates(self, field: int, years: list[int], has_trend: bool) -> Column:
         present, has_hours = int(self._present[field]), bool(self._has_hours[field])
@@ -209,9 +214,8 @@ class Profile:
         holes = int(own.rows[is_hole].sum() + self.categories.levels.late_holes[field])
         if own.overflowed:
             levels, summary = max(own.distinct, ONE_HOT_LEVELS), f"{own.count} levels, hashed"
-            return Column(
-                partial(own.hashed, levels, False, False), summary, holes, rows, levels, is_id
-            )
+            hashed = partial(own.hashed, levels, False, False)
+            return Column(hashed, summary, holes, rows, levels, is_id, single_levels=own.distinct)
         first, other = own.rows.T
         gives_away = own.distinct <= rows / 10 and not np.minimum(first, other).any()
         gives_away = gives_away and first.any() and other.any()
@@ -231,7 +235,8 @@ class Profile:
             )
             encoder.synonyms = _synonyms(encoder.levels) if kind == "categorical" else []
             summary = f"{keys.size:,} levels, one-hot"
-        return Column(lambda _: encoder, summary, holes, rows, 0, is_id, bool(gives_away))
+        column = Column(lambda _: encoder, summary, holes, rows, 0, is_id, bool(gives_away))
+        return column._replace(single_levels=int((first + other == 1).sum()))
 
 
 class _List(NamedTuple):
@@ -269,13 +274,14 @@ def _lists(vocabulary: Vocabulary) -> Callable[[int], _List]:
 
 def one_hot(keys: list[int], levels: list[str]) -> OneHot:
     """In an order that does not depend on the order of the rows."""
-    order = sorted(range(len(levels)), key=lambda k: (levels[k].lower(), levels[k]))
+    names = list(map(normalised, levels))
+    order = sorted(range(len(levels)), key=lambda k: (names[k].lower(), names[k]))
     return OneHot([keys[k] for k in order], [levels[k] for k in order])
 
 
 def _synonyms(levels: list[str]) -> list[list[int]]:
     """A column of true and false may be served as 1 and 0, or as yes and no."""
-    sides = [next((x for x in _TRUTHS if level.lower() in x), None) for level in levels[:3]]
+    sides = [next((x for x in TRUTHS if level.lower() in x), None) for level in levels[:3]]
     if not all(sides) or len(set(sides)) < len(levels):
         return []
     return [[key, place] for place, side in enumerate(sides) for key in _spellings(side)]

@@ -1,6 +1,5 @@
 """Cells of any type as numbers, dates and hours. One that does not fit raises `CellError`."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,18 +12,18 @@ from snugfit.data.encoding import texts
 from snugfit.data.encoding.schema import CellRules
 from snugfit.data.tables.cells import Cells, as_texts, bytes_in, is_date_type, is_number_type
 from snugfit.data.tables.dates import HOURS, hours_of_day, parse_dates
-from snugfit.data.tables.numbers import (
+from snugfit.data.tables.number_spelling import (
+    CODE,
+    LARGEST_NUMBER,
+    NO_PERCENT_SIGN,
     NOT_A_NUMBER,
-    parse_numbers,
+    numeric_markers,
     plain_mark,
-    quantity,
-    short_numbers,
 )
+from snugfit.data.tables.numbers import parse_numbers, short_numbers
 from snugfit.data.tables.spelling import AmbiguousCellError, CellError, Spelling
 from snugfit.memory.arrays import Array
 
-CODE = re.compile(r"0[0-9]+|[0-9]{16,}|\+[0-9]{10,}")  # digits that stand for no quantity
-LARGEST_NUMBER = 1e150  # its square must stay finite
 _UTC_OFFSET = r"(:[0-9.]+)(Z|[-+][0-9:]+)$"
 
 
@@ -66,12 +65,11 @@ def numbers(
             values[suspects], places = np.nan, suspects[places]
             with _among(places):
                 values[places], is_bare[places] = _written(strings, spelling, units[places // rows])
-    for marker in _numeric_markers(rules, spelling):
+    for marker in numeric_markers(rules.missing, spelling):
         values = np.where(values == marker, np.nan, values)
     if (in_percent := units == "%").any():
-        complaint = "which has no % sign, in a column of percentages. Write it with one"
         is_bare &= in_percent.repeat(rows) & (np.abs(values) > 0)
-        _refuse_any(is_bare, AmbiguousCellError(complaint))
+        _refuse_any(is_bare, AmbiguousCellError(NO_PERCENT_SIGN))
     _refuse_any(np.abs(values) > LARGEST_NUMBER, CellError("which is too large"))
     whole = values[suspects]
     suspects = suspects[(whole >= 1) & (whole == np.floor(whole)) & guessed[suspects // rows]]
@@ -98,14 +96,6 @@ def _written(strings: Any, spelling: Spelling, units: Array) -> tuple[Array, Any
         raise
     _refuse_any((found != "") & (found != units), CellError(NOT_A_NUMBER))
     return values, found == ""
-
-
-def _numeric_markers(rules: CellRules, spelling: Spelling) -> Iterator[float]:
-    for marker in rules.missing:
-        if found := quantity(marker):
-            yield float(found.by_mark.get(spelling.decimal or ".") or min(found.by_mark.values()))
-        elif re.fullmatch("-?inf(inity)?", marker):
-            yield float(marker)
 
 
 def dates(cells: Cells, spelling: Spelling, rules: CellRules, zones: Array) -> Array:

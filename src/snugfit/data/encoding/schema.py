@@ -11,6 +11,7 @@ import numpy as np
 
 from snugfit.data.encoding.encoders import ENCODERS, Binned, Encoder, Standardised
 from snugfit.data.labels import Label
+from snugfit.data.matrices import SparseRows
 from snugfit.memory.arrays import Array
 
 JSON_GROWTH = 6  # bytes of Python objects and text for each byte of a saved encoding
@@ -80,6 +81,31 @@ class SavedDialect(NamedTuple):
     quotes: bool | None = None
 
 
+class Baseline(NamedTuple):
+    """What a field was like in training, for new data to be compared with."""
+
+    rows: int  # 0 before version 6, whose shares are only upper bounds
+    missing: float  # as a share of the rows
+    unseen: float  # the share that new rows of the same kind are likely to have, at most
+    range: tuple[float, float] | None = None  # of a number
+
+
+class Units(NamedTuple):
+    """The standardised features, which ascend, and what each was shifted and divided by."""
+
+    features: Array = np.empty(0, int)
+    means: Array = np.empty(0)
+    scales: Array = np.empty(0)
+
+    def unscaled(self, rows: SparseRows) -> SparseRows:
+        """With each number as its distance from the mean, in the column's own unit."""
+        if not self.features.size:
+            return rows
+        places = self.features[:-1].searchsorted(rows.indices)
+        scales = np.where(self.features[places] == rows.indices, self.scales[places], 1.0)
+        return SparseRows(rows.offsets, rows.indices, rows.values * scales)
+
+
 @dataclass
 class Encoding:
     fields: list[Field]
@@ -92,8 +118,7 @@ class Encoding:
     headerless_width: int | None
     dialect: SavedDialect = dataclasses.field(default=SavedDialect(), compare=False)
     weight: Field | None = dataclasses.field(default=None, compare=False)
-    # For each field, whether most rows had a value.
-    is_filled: list[bool] = dataclasses.field(default_factory=list, compare=False)
+    baselines: list[Baseline] = dataclasses.field(default_factory=list, compare=False)
     pairs: list[list[int]] = dataclasses.field(default_factory=list)  # of fields, the user's
     split: Field | None = dataclasses.field(default=None, compare=False)  # the time or the group
 
@@ -110,6 +135,11 @@ class Encoding:
     def working_bytes(self) -> int:
         """What it takes to index the levels, and to write them as JSON or read them back."""
         return _BYTES_PER_LEVEL * sum(len(getattr(each, "levels", ())) for each in self.encoders)
+
+    @property
+    def takes_arrays(self) -> bool:
+        """Whether it was learned from numbers alone, with the labels given apart."""
+        return not self.target.field.name and all(x.kind == "numeric" for x in self.fields)
 
     @property
     def offset_feature(self) -> int | None:
@@ -154,6 +184,10 @@ class Encoding:
         """What each standardised feature was divided by."""
         return {feature: encoder.scale for feature, encoder in self._standardised()}
 
+    def units(self) -> "Units":
+        found = np.reshape([(k, x.mean, x.scale) for k, x in self._standardised()], (-1, 3))
+        return Units(found[:, 0].astype(int), found[:, 1], found[:, 2])
+
     def _standardised(self) -> list[tuple[int, Standardised]]:
         pairs = zip(self.starts, self.encoders, strict=False)
         return [(start, encoder) for start, encoder in pairs if isinstance(encoder, Standardised)]
@@ -182,10 +216,21 @@ class Encoding:
             saved["headerless_width"],
             SavedDialect(*saved.get("dialect", ())),
             Field.from_json(saved["weight"]) if saved.get("weight") else None,
-            saved.get("is_filled", []),
+            _baselines(saved),
             saved.get("pairs", []),
             Field.from_json(saved["split"]) if saved.get("split") else None,
         )
+
+
+def _baselines(saved: dict[str, Any]) -> list[Baseline]:
+    if "baselines" in saved:
+        found = zip(saved["baselines"], saved["fields"], strict=True)
+        return [Baseline(rows, a, b, span and tuple(span)) for (rows, a, b, span), _ in found]
+    is_filled = saved.get("is_filled") or [False] * len(saved["fields"])
+    return [
+        Baseline(0, 0.5 if filled else 1.0, 0.5 if name == "one_hot" else 1.0)
+        for filled, (name, _) in zip(is_filled, saved["encoders"], strict=True)
+    ]
 
 
 def _parameters(instance: Any) -> dict[str, Any]:

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from snugfit.data.encoding.keys import MISSING, NOT_ASCII, hash_texts, hash_words, is_missing
+from snugfit.data.encoding.hashing import NOT_ASCII, hash_texts, hash_words
+from snugfit.data.encoding.keys import MISSING, is_missing
 from snugfit.data.encoding.schema import CellRules
 from snugfit.data.tables.cells import Cells, Texts, as_strings, as_texts, bytes_in
 from snugfit.memory.arrays import Array
@@ -22,12 +23,12 @@ def _is_ascii(strings: Any) -> bool:
     return bool(bytes_in(as_texts(strings)).max(initial=0) < 128)
 
 
-def trimmed(cells: Cells) -> Any:
-    """Strings without padding or nulls, in one Unicode form."""
+def trimmed(cells: Cells, *, as_written: bool = False) -> Any:
+    """Strings without padding or nulls, in one Unicode form unless they stay `as_written`."""
     texts = as_strings(cells)
     texts = texts.fill_null("") if texts.null_count else texts
     if not _is_ascii(texts):
-        return pc.utf8_trim_whitespace(pc.utf8_normalize(texts, "NFKC"))
+        return pc.utf8_trim_whitespace(texts if as_written else pc.utf8_normalize(texts, "NFKC"))
     is_padded = bytes_in(as_texts(texts)).min(initial=255) <= ord(" ")
     return pc.ascii_trim_whitespace(texts) if is_padded else texts
 

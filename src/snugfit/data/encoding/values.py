@@ -114,13 +114,14 @@ class Columns:
                 raise self._unreadable(batch, which.tolist()) from None
         return found
 
-    def names(self, batch: Batch, cells: Array) -> Any:
+    def names(self, batch: Batch, cells: Array, *, as_written: bool = False) -> Any:
         """The texts of some cells, by their places in a matrix."""
         fields, rows = np.divmod(cells, batch.size)
         groups, places = batch.slots[self.places[fields]].T
         found = [
             texts.trimmed(
-                texts.as_levels(each.take((places * batch.size + rows)[groups == number]))
+                texts.as_levels(each.take((places * batch.size + rows)[groups == number])),
+                as_written=as_written,
             )
             for number, each in enumerate(batch.groups)
             if number in groups
@@ -192,7 +193,7 @@ class FieldReader:
         def names(cells: Array) -> Any:
             fields, rows = np.divmod(cells, batch.size)
             plain, first_cross = len(self._categories.fields), len(keys) - len(crosses)
-            found = [self._categories.names(batch, cells[fields < plain])]
+            found = [self._categories.names(batch, cells[fields < plain], as_written=True)]
             found.append(
                 pa.repeat("", np.count_nonzero((plain <= fields) & (fields < first_cross)))
             )
@@ -248,7 +249,7 @@ def _as_category(part: Columns, batch: Batch) -> tuple[Array, Names]:
 
     def names(rows: Array) -> Any:
         if kind == "categorical":
-            found = part.names(batch, rows)
+            found = part.names(batch, rows, as_written=True)
         else:
             show = Binned.label if kind == "bin" else lambda value: str(value).removesuffix(".0")
             found = pa.array(map(show, values[rows]), pa.string())

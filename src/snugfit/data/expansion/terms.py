@@ -107,6 +107,18 @@ class Expansion:
         """The variables of each curve, whose order is 1, or of each pair or triple."""
         return list(dict.fromkeys(x.variables for x in self.grids if len(x.bases) == order))
 
+    def knots_of(self, variable: Variable) -> list[float]:
+        """Of all its bases."""
+        bases = (basis for grid in self.grids for basis in grid.bases)
+        return sorted(
+            {knot for basis in bases if basis.variable == variable for knot in basis.knots}
+        )
+
+    def range_of(self, variable: Variable) -> tuple[float, float]:
+        """What a number with a curve is clipped to."""
+        knots = self.knots_of(variable)
+        return knots[0], knots[-1]
+
     @functools.cached_property
     def digest(self) -> str:
         """It leaves out the IDF, which follows from the rows."""

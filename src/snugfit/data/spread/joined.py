@@ -11,6 +11,7 @@ from snugfit.data.labels import LabelCensus
 from snugfit.data.offsets import Offset
 from snugfit.data.rows import Layout
 from snugfit.data.source import Block, Runs, Source
+from snugfit.data.store.chain import Chain
 from snugfit.data.store.reader import Store
 from snugfit.memory.arrays import Array
 
@@ -71,29 +72,25 @@ class Part(NamedTuple):
         self.store.close()
 
 
-class Joined(Source):
+class Joined(Chain):
     """Its rows have the numbers that they have in the whole of the data."""
 
     def __init__(self, parts: list[Part], first_rows: list[int], common: Common) -> None:
         self.name, self.layout, self.features, self.first_index, self.weighted = common[:5]
         self._parts, self._starts, self.split_by = parts, first_rows, parts[0].store.split_by
-        self._stores = [part.store for part in parts]
-        self._owners = np.repeat(np.arange(len(parts)), [len(part.blocks) for part in parts])
-        self._blocks = np.concatenate([part.blocks for part in parts])
+        super().__init__([part.store for part in parts], [part.blocks for part in parts])
+        self.resident_bytes = 0  # a worker leaves its rows to the page cache
         sizes = [part.store.block_rows[part.blocks] for part in parts]
-        self.block_rows = np.concatenate(sizes)
-        self.block_entries = np.concatenate([p.store.block_entries[p.blocks] for p in parts])
         self.first_rows = np.concatenate(
             [first + rows.cumsum() - rows for first, rows in zip(first_rows, sizes, strict=True)]
         )
-        self.read_bytes = max(store.read_bytes for store in self._stores)
         self.labels = LabelCensus()
         # A table's parts name their labels alike. Each part of an array has only its own.
         self._names: list[Array | None] = [None] * len(parts)
         if common.is_table:
-            self.label_names = self._stores[0].label_names
+            self.label_names = self.stores[0].label_names
         else:
-            lists = (store.label_names for store in self._stores)
+            lists = (store.label_names for store in self.stores)
             self._names = [None if each is None else np.array(each.tolist()) for each in lists]
         self.follow(common)
 
@@ -112,27 +109,15 @@ class Joined(Source):
         return Joined([Part(store, own)], [first], self._common)
 
     def read(self, block: int) -> Block:
-        owner = self._owners[block]
-        found, names = self._stores[owner].read(int(self._blocks[block])), self._names[owner]
+        found, names = super().read(block), self._names[self._owners[block]]
         return found if names is None else found._replace(labels=names[found.labels])
 
     def locate(self, blocks: Array) -> Iterator[Runs]:
-        for owner, own in self._by_owner(blocks):
-            if self._names[owner] is None:
-                yield from self._stores[owner].locate(self._blocks[own])
-            else:
-                yield from super().locate(own)
+        has_names = any(each is not None for each in self._names)
+        return Source.locate(self, blocks) if has_names else super().locate(blocks)
 
-    def prefetch(self, blocks: Array) -> None:
-        for owner, own in self._by_owner(blocks):
-            self._stores[owner].prefetch(self._blocks[own])
-
-    def _by_owner(self, blocks: Array) -> list[tuple[int, Array]]:
-        runs = np.split(blocks, np.flatnonzero(np.diff(self._owners[blocks])) + 1)
-        return [(int(self._owners[run[0]]), run) for run in runs if run.size]
-
-    def read_so_far(self) -> int:
-        return sum(store.bytes_from_disk for store in self._stores)
+    def keep_resident(self, size: int) -> None:
+        super().keep_resident(0)
 
     def close(self) -> None:
         for each in self.kept.values():

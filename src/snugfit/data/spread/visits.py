@@ -51,8 +51,8 @@ def reduce_with(peers: Peers, request: bytes) -> Total:
     source.follow(asked.common)
     source.all_reduce = peers.all_reduce if asked.first_rows[1:] else None
     with worker.job_on(peers.worker, asked.terms, len(request)) as (job, notes):
-        before, result = source.read_so_far(), asked.work(source, job)
-        read = source.read_so_far() - before
+        before, result = source.bytes_from_disk, asked.work(source, job)
+        read = source.bytes_from_disk - before
         with job.budget.awaiting_others():
             for below in peers.results_below():
                 result, read = asked.combine(result, below.result), read + below.bytes_read

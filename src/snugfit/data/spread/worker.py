@@ -2,7 +2,6 @@
 
 import gc
 import pickle
-import resource
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -17,12 +16,12 @@ from snugfit.data.spread import peers
 from snugfit.errors import MemoryLimitError
 from snugfit.memory import heap, meter
 from snugfit.memory.limits import Limit, LimitSetting, format_size
+from snugfit.memory.system import allow_open_files
 from snugfit.runtime.job import Job, start_job
 from snugfit.runtime.progress import WARNING, Progress
 
 VERSION = sys.modules["snugfit"].__version__
 _BELOW_THE_SPILL = 0.95
-_MANY_PARTS = 200
 
 _kept: dict[str, dict[object, Any]] = {}  # by client's key
 _limits: dict[str, int] = {}
@@ -93,10 +92,7 @@ def keep(key: str, name: object, source: Any) -> None:
     if earlier := _kept.setdefault(key, {}).get(name):
         earlier.close()
     _kept[key][name] = source
-    if len(_kept[key]) == _MANY_PARTS:  # each is an open file
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
-        )
+    allow_open_files(len(_kept[key]))
     if key in _released:
         release(key)
 

@@ -9,7 +9,7 @@ from snugfit.data.rows import Rows
 from snugfit.data.source import Block, Runs
 from snugfit.memory.arrays import Array
 
-VERSION = 3
+VERSION = 4
 HEADER = struct.Struct("<8sQ")  # magic, version
 TRAILER = struct.Struct("<QQQ")  # where the index starts, blocks, checksum from there to here
 
@@ -76,7 +76,7 @@ def encode(block: Block) -> tuple[bytes, list[int]]:
     return b"".join(parts), [0 if s is None else 1 + TYPES[1:].index(s.dtype) for s in sections]
 
 
-def decode(payload: Array, rows: int, entries: int, types: list[int]) -> Block:
+def decode(payload: Any, rows: int, entries: int, types: list[int]) -> Block:
     """Views into `payload`."""
     sections: list[Array | None] = []
     at = 0

@@ -1,10 +1,7 @@
 """Reading a store. Every block is checked before a kernel sees it."""
 
-import itertools
 import json
 import os
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,7 +11,8 @@ import xxhash
 from snugfit.data.encoding.schema import JSON_GROWTH, Encoding
 from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout, kernel_type
-from snugfit.data.source import BLOCK_ENTRIES, LOCATED_BYTES, MAX_INDEX, Block, Runs, Source
+from snugfit.data.source import BLOCK_ENTRIES, MAX_INDEX, Block
+from snugfit.data.store.blocks import StoredBlocks
 from snugfit.data.store.format import (
     ALIGNMENT,
     HEADER,
@@ -23,7 +21,6 @@ from snugfit.data.store.format import (
     VERSION,
     decode,
     record_type,
-    sections,
     upgraded,
 )
 from snugfit.errors import InputError
@@ -36,14 +33,13 @@ class DamagedStoreError(InputError):
     pass
 
 
-class Store(Source):
+class Store(StoredBlocks):
     def __init__(self, path: Path, budget: Budget, file: BinaryIO | None = None) -> None:
         """An open `file` is read in place of `path`, and closed with the store."""
         self.path = path
         self.name = str(path)
         self.remedy = "Convert the data again."
         self._file = file or path.open("rb", buffering=0)
-        self._counting = threading.Lock()
         try:
             self._describe(*self._read_footer(budget))
         except BaseException as error:
@@ -53,7 +49,6 @@ class Store(Source):
             if isinstance(error, KeyError | IndexError | TypeError | ValueError):
                 raise self._damaged("its description makes no sense") from error
             raise
-        self.keep_resident(0)
 
     def _read_footer(self, budget: Budget) -> tuple[Array, int, dict[str, Any]]:
         descriptor = self._file.fileno()
@@ -81,11 +76,8 @@ class Store(Source):
         return upgraded(index), start, json.loads(footer[index.nbytes :])
 
     def _describe(self, index: Array, blocks_end: int, description: dict[str, Any]) -> None:
-        self._index = index
-        self._bounds = np.append(index["start"].astype(np.int64), blocks_end)
+        self._lay_out(index, np.append(index["start"].astype(np.int64), blocks_end))
         self._inspected = np.zeros(index.size, bool)
-        self.block_rows = index["rows"].astype(np.int64)
-        self.block_entries = index["entries"].astype(np.int64)
         sizes = np.diff(self._bounds)
         self.columns = self.features = int(description["columns"])
         if (
@@ -96,12 +88,9 @@ class Store(Source):
             or not 0 <= self.columns <= MAX_INDEX + 1
         ):
             raise ValueError
-        self.read_bytes = int(sizes.max())
-        self.disk_bytes = blocks_end
         value_types = [TYPES[code] for code in np.unique(index["types"][:, 2]) if code]
         value_type = kernel_type(np.result_type(*value_types)) if value_types else None
         self.layout = Layout(bool(description["dense"]), value_type)
-        self.resident_bytes = blocks_end
         self.libsvm_has_index_0: bool | None = description["libsvm_has_index_0"]
         self.weighted = bool(index["types"][:, 4].any())
         self.float16 = description["float16"]
@@ -139,67 +128,30 @@ class Store(Source):
         self.first_index = first_index
         self.features = max(0, self.columns - first_index)
 
+    def records(self, blocks: range) -> tuple[Array, Array]:
+        """Their part of the index, and their sizes."""
+        return self._index[blocks], np.diff(self._bounds)[blocks]
+
     def content_digest(self) -> str:
         digest = xxhash.xxh3_128(self._index["checksum"].tobytes())
         digest.update(repr((self.first_index, self.share)).encode())
         return digest.hexdigest()
 
-    def keep_resident(self, size: int) -> None:
-        # A mirror of the file's start. Windows are drawn at random, so any part saves as much.
-        self._mirrored = int(np.searchsorted(self._bounds[1:], size, "right"))
-        self._mirror = np.empty(self._bounds[self._mirrored] if self._mirrored else 0, np.uint8)
-        self._in_mirror = np.zeros(self._index.size, bool)
+    def fetch(self, block: int, out: Any) -> None:
+        start, checksum, entries, rows, types = self._index.item(block)
+        count = os.preadv(self._file.fileno(), [out], start)
+        if count < len(out) or xxhash.xxh3_64_intdigest(out) != checksum:
+            raise self._damaged(f"block {block} fails its checksum")
+        if not self._inspected[block]:
+            try:
+                self._inspect(decode(out, rows, entries, types.tolist()), entries)
+            except (IndexError, ValueError) as error:
+                raise self._damaged(f"block {block} makes no sense") from error
+            self._inspected[block] = True
 
-    def prefetch(self, blocks: Array) -> None:
-        blocks = blocks[~self._in_mirror[blocks]]
-        for start, size in zip(*self._extents(blocks).tolist(), strict=True):
-            will_read(self._file.fileno(), start, size)
-
-    def read(self, block: int) -> Block:
-        payload, places = self._load(np.array([block]))
-        return self._decode(payload[places[0] :], block)
-
-    def locate(self, blocks: Array) -> Iterator[Runs]:
-        records, is_read = self._index[blocks], blocks >= self._mirrored
-        reads = (self._extents(blocks)[1] * is_read).cumsum() // LOCATED_BYTES
-        kinds = np.column_stack([records["types"], is_read, reads])
-        changes = np.flatnonzero((kinds[1:] != kinds[:-1]).any(axis=1)) + 1
-        for start, end in itertools.pairwise([0, *changes.tolist(), blocks.size]):
-            yield sections(*self._load(blocks[start:end]), records[start:end])
-
-    def _load(self, blocks: Array) -> tuple[Array, Array]:
-        """Bytes that hold these blocks, all or none of which are mirrored, and where they start."""
-        starts, sizes = self._extents(blocks)
-        is_mirrored = blocks[0] < self._mirrored
-        payload = self._mirror if is_mirrored else np.empty(sizes.sum(), np.uint8)
-        places = starts if is_mirrored else sizes.cumsum() - sizes
-        wanted, view, descriptor = ~self._in_mirror[blocks], payload.data, self._file.fileno()
-        table = np.array([blocks, starts, places, places + sizes])[:, wanted].tolist()
-        checksums = self._index["checksum"][blocks[wanted]].tolist()
-        for block, start, low, high, checksum in zip(*table, checksums, strict=True):
-            count = os.preadv(descriptor, [part := view[low:high]], start)
-            if count < high - low or xxhash.xxh3_64_intdigest(part) != checksum:
-                raise self._damaged(f"block {block} fails its checksum")
-            if not self._inspected[block]:
-                self._decode(payload[low:high], block)
-        self._in_mirror[blocks] = is_mirrored
-        with self._counting:
-            self.bytes_from_disk += int(sizes[wanted].sum())
-        return payload, places
-
-    def _extents(self, blocks: Array) -> Array:
-        return np.array([starts := self._bounds[blocks], self._bounds[blocks + 1] - starts])
-
-    def _decode(self, payload: Array, block: int) -> Block:
-        _, _, entries, rows, types = self._index[block].item()
-        try:
-            decoded = decode(payload, rows, entries, types.tolist())
-            if not self._inspected[block]:
-                self._inspect(decoded, entries)
-                self._inspected[block] = True
-        except (IndexError, ValueError) as error:
-            raise self._damaged(f"block {block} makes no sense") from error
-        return decoded
+    def announce(self, block: int) -> None:
+        start, end = self._bounds[block : block + 2].tolist()
+        will_read(self._file.fileno(), start, end - start)
 
     def fileno(self) -> int:
         return self._file.fileno()

@@ -1,96 +1,28 @@
-"""Dates and times of day as people write them."""
+"""Many dates or times of day at once, as people write them."""
 
 import re
-import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from snugfit.data.tables.date_spelling import (
+    COMPACT,
+    COUNTS,
+    EITHER_OF_TWO_DAYS,
+    MAY_START_WITH_YEAR,
+    MONTH_NUMBERS,
+    full_year,
+    match_date,
+    match_time,
+    may_start_with_year,
+)
 from snugfit.data.tables.shapes import Shapes, shapes_of
 from snugfit.data.tables.spelling import AmbiguousCellError, CellError, Spelling
 from snugfit.memory.arrays import Array
 
 HOURS = np.dtype("M8[h]")
-
-_MONTHS = "january february march april may june july august september october november december"
-_MONTH_NUMBERS = {
-    name[:length]: number for number, name in enumerate(_MONTHS.split(), 1) for length in (3, 4, 9)
-}
-_DAY, _YEAR, _MONTH_NAME = (
-    r"(?P<day>\d\d?)(?:st|nd|rd|th)?",
-    r"(?P<year>\d{4}|\d\d)",
-    r"(?P<month>[a-z]{3,9})\.?",
-)
-_TIME = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::[0-6]\d(?:[.,]\d+)?)? ?(?P<half>[ap]m)?"
-_TIME_OF_DAY = re.compile(_TIME, re.ASCII)
-_UTC_OFFSET = re.compile(
-    r":\d\d(?:[.,]\d+)? ?(?:[ap]m ?)?"
-    r"(?:z|utc|gmt|(?:utc|gmt)?(?P<sign>[-+])(?P<hours>[01]\d):?(?P<minutes>[0-5]\d)?)$",
-    re.IGNORECASE,
-)
-_COMPACT = re.compile(r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)", re.ASCII)
-_COUNTS = {  # what is counted in seconds, and from when
-    r"[0-9]{5}([.,][0-9]*)?": (86400.0, -25569 * 86400),  # Excel's days
-    r"[0-9]{9,10}(\.[0-9]*)?": (1.0, 0),
-    r"[0-9]{12,13}": (0.001, 0),
-}
-_DATES = [
-    re.compile(
-        rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?{date}"
-        rf"(?:(?:t|,? +| at |:){_TIME} ?(?:z|[a-z]{{3,4}})? ?(?:[-+]\d\d(?::?\d\d)?)?)?",
-        re.ASCII,
-    )
-    for date in (
-        r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
-        rf"(?P<first>\d\d?)(?P<mark>[-/])(?P<second>\d\d?)[-/]{_YEAR}",
-        r"(?P<first>\d\d?)(?P<mark>\.) ?(?P<second>\d\d?)\. ?(?P<year>\d{4})",
-        r"(?P<first>\d\d)(?P<mark>\.)(?P<second>\d\d)\.(?P<year>\d\d)",
-        rf"{_DAY}\.?[-/ ]?{_MONTH_NAME},?[-/ ]?{_YEAR}",
-        rf"{_MONTH_NAME} {_DAY},? {_YEAR}",
-    )
-]
-
-
-def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).lower().split())
-
-
-def match_date(text: str) -> re.Match[str] | None:
-    plain = _plain(text)
-    for pattern in _DATES:
-        if (match := pattern.fullmatch(plain)) and (
-            (month := match.groupdict().get("month", "1")).isdigit() or month in _MONTH_NUMBERS
-        ):
-            return match
-    return None
-
-
-def match_time(text: str) -> re.Match[str] | None:
-    return _TIME_OF_DAY.fullmatch(_plain(text))
-
-
-def utc_offset(text: str) -> int | None:
-    """In minutes, if a time is written with one."""
-    if not (found := _UTC_OFFSET.search(text.strip())):
-        return None
-    minutes = 60 * int(found["hours"] or 0) + int(found["minutes"] or 0)
-    return -minutes if found["sign"] == "-" else minutes
-
-
-def day_comes_first(text: str) -> bool | None:
-    """None unless `text` is a date that can be read in only one order."""
-    match = match_date(text)
-    if not match or "first" not in match.groupdict() or _may_start_with_year(match.groupdict()):
-        return None
-    first, second = int(match["first"]), int(match["second"])
-    return first > 12 if min(first, second) <= 12 < max(first, second) else None
-
-
-def _may_start_with_year(fields: dict[str, Any]) -> bool:
-    """As 24-01-31 may. With slashes or dots, that order is too rare to doubt every date for."""
-    return fields.get("mark") == "-" and len(fields["year"]) == len(fields["first"]) == 2
 
 
 class _Matches(NamedTuple):
@@ -146,20 +78,20 @@ def hours_of_day(strings: Any) -> Array:
 def parse_dates(strings: Any, spelling: Spelling) -> Array:
     """To the hour, by the clock as it is written. Also 20240131, Excel's days and Unix times."""
     shapes = shapes_of(strings)
-    found = _Matches(shapes, [_COMPACT.fullmatch(x) or match_date(x) for x in shapes.patterns])
+    found = _Matches(shapes, [COMPACT.fullmatch(x) or match_date(x) for x in shapes.patterns])
     year, (month, day), hour = (
         *found.numbers("year"),
         _months_and_days(found, spelling),
         found.hours(),
     )
     is_short = found.each(lambda fields: len(fields.get("year", "")) == 2)
-    year += is_short * np.where(year < 69, 2000, 1900)  # as POSIX has it
+    year = np.where(is_short, full_year(year), year)
     months = (12 * (year - 1970) + month - 1).astype("M8[M]")
     days = months.astype("M8[D]") + (day - 1)
     times = days.astype(HOURS) + hour
     is_sound = (year > 0) & (month > 0) & (month <= 12) & (hour >= 0)
     is_sound &= days.astype("M8[M]") == months
-    for pattern, (seconds, origin) in _COUNTS.items():
+    for pattern, (seconds, origin) in COUNTS.items():
         counts = [bool(re.fullmatch(pattern, each)) for each in shapes.patterns]
         if (which := np.array(counts)[shapes.codes]).any():
             numbers = pc.replace_substring(strings.filter(which), ",", ".").cast(pa.float64())
@@ -174,20 +106,13 @@ def parse_dates(strings: Any, spelling: Spelling) -> Array:
 
 def _months_and_days(found: _Matches, spelling: Spelling) -> tuple[Array, Array]:
     month, day, first, second = found.numbers("month", "day", "first", "second")
-    month += found.each(lambda fields: _MONTH_NUMBERS.get(fields.get("month"), 0))
+    month += found.each(lambda fields: MONTH_NUMBERS.get(fields.get("month"), 0))
     day_first: Any = spelling.day_first
     if day_first is None:
-        if (doubted := found.each(_may_start_with_year)).any():
-            raise AmbiguousCellError(
-                "which may start with its year. If so, write the year in full; "
-                "if not, pass --day-first or --month-first",
-                doubted.argmax(),
-            )
+        if (doubted := found.each(may_start_with_year)).any():
+            raise AmbiguousCellError(MAY_START_WITH_YEAR, doubted.argmax())
         has_dots = found.each(lambda fields: fields.get("mark") == ".")
         if (doubted := ~has_dots & (first != second) & (np.maximum(first, second) <= 12)).any():
-            raise AmbiguousCellError(
-                "which could be either of two days. Pass --day-first or --month-first",
-                doubted.argmax(),
-            )
+            raise AmbiguousCellError(EITHER_OF_TWO_DAYS, doubted.argmax())
         day_first = np.where(has_dots, second <= 12, first > 12)
     return month + np.where(day_first, second, first), day + np.where(day_first, first, second)

@@ -17,7 +17,7 @@ from snugfit.data.tables.batch import Batch, Places
 from snugfit.data.tables.cells import Texts
 from snugfit.data.tables.dialect import find_dialect, spelling_of
 from snugfit.data.tables.header import Expected
-from snugfit.data.tables.numbers import quantity
+from snugfit.data.tables.number_spelling import quantity
 from snugfit.data.tables.part import BATCH_CELLS, Part, Piece
 from snugfit.data.tables.row_scanner import Fault, Split, Syntax, last_row_end, lines_in, split_rows
 from snugfit.errors import InputError

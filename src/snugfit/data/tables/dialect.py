@@ -16,9 +16,9 @@ from snugfit.data.chunks import NOT_TEXT
 from snugfit.data.dataset import Dataset
 from snugfit.data.names import folded
 from snugfit.data.tables import header
-from snugfit.data.tables.dates import day_comes_first
+from snugfit.data.tables.date_spelling import day_comes_first
 from snugfit.data.tables.header import Expected, Row
-from snugfit.data.tables.numbers import quantity
+from snugfit.data.tables.number_spelling import quantity
 from snugfit.data.tables.shapes import shapes_of
 from snugfit.data.tables.spelling import Spelling
 from snugfit.errors import InputError

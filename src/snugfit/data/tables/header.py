@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from snugfit.data.encoding.schema import SavedDialect
 from snugfit.data.names import folded
-from snugfit.data.tables.numbers import quantity
+from snugfit.data.tables.number_spelling import quantity
 from snugfit.errors import InputError
 
 MAX_TITLE_ROWS = 100

@@ -1,74 +1,22 @@
-"""Numbers as people write them."""
+"""Many numbers at once, as people write them."""
 
 import re
-import unicodedata
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from snugfit.data.tables.cells import Texts, as_strings, as_texts, bytes_in
+from snugfit.data.tables.number_spelling import plain_mark, plainly
 from snugfit.data.tables.shapes import shapes_of
-from snugfit.data.tables.spelling import AmbiguousCellError, CellError, Spelling
+from snugfit.data.tables.spelling import CellError, Spelling
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import exact, inlined, kernel
 
-_QUANTITY = re.compile(
-    r"(?P<open>\()?(?P<sign>[-+])?\s*(?P<prefix>[$€£¥₹])?\s*(?P<sign2>-)?"
-    r"(?P<digits>[.,]?[0-9](?:[0-9.,' ]*[0-9])?\.?)(?P<power>[eE][-+]?[0-9]+)?"
-    r"\s*(?P<suffix>%|[$€£¥₹]|°?[^\W\d_][^\W\d]{0,7}(?:/\w{1,3})?)?(?P<trailing>-)?(?(open)\))"
-)
-_GROUPED = r"[1-9][0-9]{{0,2}}(?:(?:,[0-9]{{2}})*[{}' ][0-9]{{3}})+"  # 1,234,567 or 12,34,567
-_BY_MARK = {
-    mark: re.compile(rf"(?:{_GROUPED.format(group)}|[0-9]*)(?:[{mark}][0-9]*)?")
-    for mark, group in ((".", ","), (",", "."))
-}
-NOT_A_NUMBER = "which is not a finite number"
 _ONE = np.uint64(1)
 _SPACE, _PLUS, _MINUS, _ZERO = b" +-0"
 _EXACT_DIGITS = 15  # these and their power of ten are exact, so one division rounds correctly
 _POWERS = 10.0 ** np.arange(_EXACT_DIGITS + 1)
-
-
-class Quantity(NamedTuple):
-    by_mark: dict[str, str]  # for each decimal mark under which it is well formed, as Python has it
-    unit: str
-
-
-def quantity(text: str) -> Quantity | None:
-    plain = (
-        unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\u2019", "'")
-    )
-    if not (match := _QUANTITY.fullmatch(plain.strip())):
-        return None
-    sign = "-" * bool(match["open"] or match["sign"] == "-" or match["sign2"] or match["trailing"])
-    unit = (match["prefix"] or "") + (match["suffix"] or "")
-    by_mark = {
-        mark: sign
-        + re.sub(f"[^0-9{mark}]", "", match["digits"]).replace(",", ".")
-        + (match["power"] or "")
-        for mark, pattern in _BY_MARK.items()
-        if pattern.fullmatch(match["digits"]) and match["digits"].count(mark) <= 1
-    }
-    return Quantity(by_mark, unit) if by_mark else None
-
-
-def _plainly(text: str, spelling: Spelling) -> tuple[str, str]:
-    """The number as Python writes it, and its unit."""
-    if not (found := quantity(text)):
-        raise CellError(NOT_A_NUMBER)
-    readings = found.by_mark
-    mark = spelling.decimal or (
-        "." if "." in text and not spelling.doubt_points and "." in readings else None
-    )
-    if mark is None and len(set(readings.values())) > 1:
-        raise AmbiguousCellError(
-            f"which could be {float(readings['.']):g} or {float(readings[',']):g}. "
-            'Pass --decimal "." or --decimal ","'
-        )
-    if mark is not None and mark not in readings:
-        raise CellError(f'which is not a number if the decimal mark (--decimal) is "{mark}"')
-    return readings[mark] if mark else next(iter(readings.values())), found.unit
 
 
 def parse_numbers(strings: Any, spelling: Spelling) -> tuple[Array, Array]:
@@ -77,7 +25,7 @@ def parse_numbers(strings: Any, spelling: Spelling) -> tuple[Array, Array]:
     templates, units = [], []
     for code, pattern in enumerate(patterns):
         try:
-            number, unit = _plainly(pattern, spelling)
+            number, unit = plainly(pattern, spelling)
         except CellError as error:
             error.cell = int((codes == code).argmax())
             raise _in_its_own_digits(error, strings[error.cell].as_py(), spelling) from None
@@ -94,16 +42,11 @@ def parse_numbers(strings: Any, spelling: Spelling) -> tuple[Array, Array]:
 
 def _in_its_own_digits(error: CellError, text: str, spelling: Spelling) -> CellError:
     try:
-        _plainly(text, spelling)
+        plainly(text, spelling)
     except CellError as own:
         own.cell = error.cell
         return own
     return error
-
-
-def plain_mark(spelling: Spelling) -> str:
-    """The decimal mark that is beyond doubt, if any."""
-    return spelling.decimal or ("" if spelling.doubt_points else ".")
 
 
 def short_numbers(texts: Texts, spelling: Spelling) -> Array:

@@ -135,16 +135,11 @@ class Table:
 
     def require(self, names: list[str], why_needed: str) -> None:
         for _, header, _ in self._members:
-            taken = {header.find(name) for name in names if header.has_exactly(name)}
-            for name in names:
-                position = header.find(name)
-                if position is None or (position in taken and not header.has_exactly(name)):
-                    raise header.absent(name, why_needed)
-                taken.add(position)
+            header.require(names, why_needed)
 
     def refuse_others(self, known: list[str]) -> None:
         """A column that only a later file has would otherwise be lost without a word."""
-        known_names = Header([*known, *self._idle_partitions], self.name)
+        known_names = Header(list({*known, *self._idle_partitions}), self.name)
         for part, header, _ in self._members[1:]:
             for name in filter(None, header.names):
                 if known_names.find(name) is None:

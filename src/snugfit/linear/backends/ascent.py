@@ -20,7 +20,8 @@ from snugfit.data.rows import (
 from snugfit.linear.objective.loss import step
 from snugfit.linear.objective.problem import Problem
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel, prefetch, shrink
+from snugfit.runtime.formulas import shrink
+from snugfit.runtime.kernels import inlined, kernel, prefetch
 
 # Later rows undo part of each step, so a longer one saves passes. Above 0.5, it still ascends.
 _CURVATURE_SHARE = 0.7

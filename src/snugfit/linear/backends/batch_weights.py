@@ -16,7 +16,8 @@ import numpy as np
 
 from snugfit.data.rows import ONE
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import exact, inlined, kernel, shrink
+from snugfit.runtime.formulas import shrink
+from snugfit.runtime.kernels import exact, inlined, kernel
 from snugfit.runtime.reproducible import offset_for, plus_terms
 from snugfit.runtime.team import meet, team_size
 
@@ -64,6 +65,9 @@ class Model(NamedTuple):
     last: Array  # each weight's latest change
     moves: Array  # each weight's change since the last extrapolation
     partial: Array  # sums over each chunk
+    # Empty, or the parts of C Σ a and of v that this pass adds evenly. They are taken out before it
+    # if the rows' steps are expected to cancel them, so that the weights need not move for either.
+    deferred: Array
     scalars: Array  # each thread keeps a copy of these two
     tiers: Array
 
@@ -191,6 +195,7 @@ def _force(
     totals = model.sums[0, 1:]
     if thread == 0:
         model.partial[0, 6], model.sums[0, 0] = model.sums[0, 0], _offset(given, 1.0, 0.0)
+        model.partial[0, 6] += model.deferred[0] / given.batches if model.deferred.size else 0.0
     for chunk in range(thread, features.due[top], threads):
         number = features.chunk_tiers[chunk]
         tier, pace = model.tiers[thread, number], (1 << number) / given.batches
@@ -201,6 +206,7 @@ def _force(
             proximal, (low, high) = scale * norm * norm, _zone(given, norm)
             weight = _weight(model.table[k], model.centres[k])
             slope, change = min(max(model.slopes[k], low), high), totals[k]
+            change += pace * model.deferred[k + ONE] if model.deferred.size else 0.0
             model.correlations[k] = correlation = model.correlations[k] + change
             force = correlation - slope - given.l2 * weight
             level = weight * (proximal + given.l2) + slope + change + pace * force - mean * lag

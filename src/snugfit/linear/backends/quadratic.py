@@ -6,7 +6,8 @@ import numpy as np
 import scipy.linalg
 
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import kernel, shrink
+from snugfit.runtime.formulas import shrink
+from snugfit.runtime.kernels import kernel
 
 _MOST_ROUNDS = 60
 

@@ -3,14 +3,14 @@
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import (
+    _check_feature_names_in,
     check_is_fitted,
     check_random_state,
     column_or_1d,
@@ -18,27 +18,26 @@ from sklearn.utils.validation import (
 )
 
 from snugfit.data.dataset import client_of, is_dask, is_frame
-from snugfit.data.formats import reader_bytes
-from snugfit.data.opening import open_source
+from snugfit.data.records.small import as_records
 from snugfit.data.tensors import off_the_gpu
-from snugfit.data.unnamed import as_unnamed, is_dense_array, takes_arrays
+from snugfit.data.unnamed import as_unnamed, is_dense_array
 from snugfit.errors import InputError
-from snugfit.linear import coefficients, evaluation, fitting
-from snugfit.linear.cross_validation import Search, cross_validate
+from snugfit.linear.contributions import Contributions
 from snugfit.linear.estimators.plain import fitted_attributes, plain_estimator
 from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.model_file import save_model
 from snugfit.linear.objective.problem import FAMILIES
-from snugfit.linear.offsets import offset_for
-from snugfit.linear.prediction import score_windows, scoring_in_place
-from snugfit.linear.search.choosing import fit_with_search
-from snugfit.linear.settings import Settings, checked, checked_flag
-from snugfit.linear.solvers.placement import DeviceRequest
+from snugfit.linear.offsets import NAME_THE_COLUMN, require_one_each
+from snugfit.linear.serving import ResultOf, SmallCall, squeezed
+from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import LimitSetting
 from snugfit.runtime.files import PathLike
-from snugfit.runtime.job import TYPICAL_FIT_BYTES, Job, start_job
-from snugfit.runtime.progress import PlainLines
+from snugfit.runtime.forks import loading_lock
+
+if TYPE_CHECKING:
+    from snugfit.linear.coefficients import Summary
+    from snugfit.linear.fitting import Training
 
 Class = TypeVar("Class", bound=type)
 
@@ -94,7 +93,7 @@ def parameters(estimator: Class) -> Class:
 
 
 @parameters
-class LinearEstimator(BaseEstimator):
+class LinearEstimator(TransformerMixin, BaseEstimator):
     _: dataclasses.KW_ONLY
     tol: float = 1e-4
     fit_intercept: bool = True
@@ -116,32 +115,62 @@ class LinearEstimator(BaseEstimator):
         return self._finish(self._fit(self._training(X, y, sample_weight)), X)
 
     def predict(self, X: Any) -> Array:
-        """The class or the number of each row."""
+        """The class or the number of each row. X may also be a dict, or a list of dicts."""
         return self._collect(X, Predictor.predictions)
 
-    def evaluate(self, X: Any, y: Any = None) -> evaluation.Metrics:
+    def explain(self, X: Any) -> Contributions:
+        """What each column adds to each row's score: `values`, and the names of its `columns`.
+
+        The last column is the intercept, so `values.sum(axis=1)` is the score, x·w + b.
+        """
+        if call := self._small_call(X):
+            return call.contributions()
+        with _jobs().new_data(self, model := self._current_model(), X) as (source, job):
+            return _jobs().explaining.explain(model, source, job)
+
+    def transform(self, X: Any) -> Any:
+        """The features that `coef_` multiplies, as a sparse matrix with a row for each row."""
+        if call := self._small_call(X):
+            return call.features()
+        with _jobs().new_data(self, model := self._current_model(), X) as (source, job):
+            return _jobs().explaining.features(model, source, job)
+
+    def transform_blocks(self, X: Any) -> Iterator[Any]:
+        """As `transform`, some consecutive rows at a time, for data of any size."""
+        if call := self._small_call(X):
+            yield call.features()
+            return
+        with _jobs().new_data(self, model := self._current_model(), X) as (source, job):
+            yield from _jobs().explaining.feature_blocks(model, source, job)
+
+    def evaluate(self, X: Any, y: Any = None) -> dict[str, Any]:
         """What `snugfit evaluate` prints, holding nothing per row beyond the limit."""
         model = self._current_model()
         self._note_feature_names(X, reset=False)
-        with self._job(X) as job:
-            return evaluation.evaluate(model, X, off_the_gpu(y), job)
+        with _jobs().job_of(self, X) as job:
+            return _jobs().evaluation.evaluate(model, X, off_the_gpu(y), job)
 
-    def summary(self, X: Any, y: Any = None, sample_weight: Any = None) -> coefficients.Summary:
+    def summary(self, X: Any, y: Any = None, sample_weight: Any = None) -> "Summary":
         """The coefficients against base levels, with standard errors. Pass what `fit` was given."""
         return self._summary(X, y, sample_weight, None)
 
-    def _summary(self, X: Any, y: Any, weights: Any, offsets: Array | None) -> coefficients.Summary:
+    def _summary(self, X: Any, y: Any, weights: Any, offsets: Array | None) -> "Summary":
         model = self._current_model()
         self._note_feature_names(X, reset=False)
         for warning in model.summary_warnings("alpha=0 or C=np.inf"):
             warnings.warn(warning, UserWarning, stacklevel=3)
-        with self._job(X) as job:
-            return coefficients.summarise(
+        with _jobs().job_of(self, X) as job:
+            return _jobs().coefficients.summarise(
                 model, X, off_the_gpu(y), off_the_gpu(weights), job, offsets
             )
 
-    def get_feature_names_out(self) -> Array:
-        """What each of `coef_` stands for, such as "carrier=UA" or "date on Monday"."""
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """What each of `coef_` stands for, such as "carrier=UA" or "date on Monday".
+
+        `input_features`, which a pipeline passes, name the columns of an array.
+        """
+        if input_features is not None and not self._current_model().encoding:
+            return _check_feature_names_in(self, input_features)
         model = self._current_model()
         return np.array(list(map(model.feature_name, range(model.coef.shape[1]))), object)
 
@@ -161,18 +190,8 @@ class LinearEstimator(BaseEstimator):
         tags.target_tags.positive_only = all(loss.least_target >= 0 for loss in losses)
         return tags
 
-    def _fit(self, training: fitting.Training) -> LinearModel:
-        settings = self._settings()
-        is_chosen = isinstance(settings.strength, str) and settings.strength == "auto"
-        with self._job(training.X) as job:
-            if checked_flag("auto_features", getattr(self, "auto_features", False)):
-                if self.max_iter == type(self).max_iter:  # which suits a plain fit
-                    settings = dataclasses.replace(settings, max_iter=Settings.max_iter)
-                return fit_with_search(training, settings, job)
-            if is_chosen:
-                settings = checked(dataclasses.replace(settings, strength=1.0))
-                return cross_validate(training, settings, Search.of_strength(settings), job)
-            return fitting.fit(training, settings, job)
+    def _fit(self, training: "Training") -> LinearModel:
+        return _jobs().fit(self, training, self._settings())
 
     def _settings(self) -> Settings:
         """From the parameters that have the names of its fields."""
@@ -183,7 +202,7 @@ class LinearEstimator(BaseEstimator):
             del given["max_iter"]
         return Settings(self._family, strength=getattr(self, family.strength, 1.0), **given)
 
-    def _training(self, X: Any, y: Any, weights: Any) -> fitting.Training:
+    def _training(self, X: Any, y: Any, weights: Any) -> "Training":
         y, weights = off_the_gpu(y), off_the_gpu(weights)
         on_workers = client_of(X) and is_dask(y) and y.ndim == 1
         if y is not None and not on_workers and not np.ma.is_masked(y):
@@ -191,8 +210,7 @@ class LinearEstimator(BaseEstimator):
         warm = getattr(self, "warm_start", False) and hasattr(self, "coef_")
         start = self._current_model() if warm else None
         seed = check_random_state(self.random_state).randint(2**31)
-        device = DeviceRequest(self.device, self.device_memory_limit)
-        return fitting.Training(X, y, weights, seed, self.checkpoint, start, device)
+        return _jobs().training_of(self, X, y, weights, seed, start)
 
     def _finish(self, model: LinearModel, X: Any, *, on_a_path: bool = False) -> Self:
         self._note_feature_names(X, reset=True)
@@ -206,16 +224,11 @@ class LinearEstimator(BaseEstimator):
             warnings.warn(warning, UserWarning, stacklevel=3)
         return self
 
-    def _job(self, X: Any) -> AbstractContextManager[Job]:
-        progress = PlainLines() if self.verbose else None
-        sizes = reader_bytes(X), TYPICAL_FIT_BYTES
-        return start_job(self.memory_limit, self.n_jobs, progress, self.spill_dir, *sizes)
-
     def _adopt(self, model: LinearModel) -> None:
         self._model = model
         for name, value in fitted_attributes(model).items():
             setattr(self, name, value)
-        if model.encoding and (model.column_names or takes_arrays(model.encoding)):
+        if model.encoding and (model.column_names or model.encoding.takes_arrays):
             self.n_features_in_ = len(model.column_names or model.encoding.fields)
         self.gap_, self.report_ = model.report.gap, model.report
 
@@ -229,36 +242,40 @@ class LinearEstimator(BaseEstimator):
         return dataclasses.replace(self._model, coef=coef, intercept=intercept)
 
     def _note_feature_names(self, X: Any, *, reset: bool) -> None:
+        if type(X) is np.ndarray and not hasattr(self, "feature_names_in_"):
+            return  # there is nothing to note, and scikit-learn takes long to find that out
         # An encoding matches columns by name itself, unless they or its own have none.
         encoding = None if reset else self._model.encoding
-        if not encoding or (takes_arrays(encoding) and is_dense_array(as_unnamed(X, encoding))):
+        if not encoding or (encoding.takes_arrays and is_dense_array(as_unnamed(X, encoding))):
             X = X._meta if is_dask(X) and is_frame(X) else X
             validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
 
-    def _collect(
-        self, X: Any, result_of: Callable[[Predictor, Array], Array], offsets: Array | None = None
-    ) -> Array:
-        model = self._current_model()
-        self._note_feature_names(X, reset=False)
-        one_row = result_of(model.predictor, np.zeros((1, len(model.coef))))
-        trained = model.trained._replace(name=type(self).__name__)
-        with (
-            self._job(X) as job,
-            open_source(X, None, job, labelled=False, trained=trained) as source,
-        ):
-            if offsets is not None:
-                source.offset = offset_for(source, model.settings, offsets)
-            size = one_row.nbytes * source.used_rows
-            with (
-                scoring_in_place(source, job, DeviceRequest(self.device, self.device_memory_limit)),
-                score_windows([model], source, job, spare=(size, size)) as (windows, _),
-            ):
-                results = np.empty((source.used_rows, *one_row.shape[1:]), one_row.dtype)
-                done = 0
-                for scores, *_ in windows:
-                    results[done : done + len(scores)] = result_of(model.predictor, scores)
-                    done += len(scores)
-        return results[:, 0] if results.shape[1:] == (1,) else results
+    def _small_call(self, X: Any) -> SmallCall | None:
+        if "_model" not in vars(self):
+            check_is_fitted(self)
+        coef = np.asarray(self.coef_, float)
+        call = SmallCall.of(self._model, coef.reshape(-1, coef.shape[-1]), self.intercept_, X)
+        if type(X) is np.ndarray or not as_records(X):
+            self._note_feature_names(X, reset=False)
+        return call
+
+    def _collect(self, X: Any, result_of: ResultOf, offsets: Array | None = None) -> Array:
+        if not (call := self._small_call(X)):
+            return squeezed(_jobs().collect(self, self._current_model(), X, result_of, offsets))
+        scores, encoding = call.scores(), self._model.encoding
+        if offsets is not None:
+            if encoding and encoding.target.field.name:
+                raise InputError(NAME_THE_COLUMN)
+            require_one_each(offsets, len(scores))
+            scores += offsets[:, np.newaxis]
+        return squeezed(result_of(self._model.predictor, scores))
+
+
+def _jobs() -> Any:
+    """A model that is loaded to answer small calls never imports this."""
+    with loading_lock:
+        from snugfit.linear.estimators import jobs
+    return jobs
 
 
 @parameters
@@ -270,7 +287,7 @@ class Searching(LinearEstimator):
 class LinearClassifier(ClassifierMixin, LinearEstimator):
     def decision_function(self, X: Any) -> Array:
         """x·w + b for each row and class. With two, above 0 means the second of `classes_`."""
-        return self._collect(X, lambda _, scores: scores)
+        return self._collect(X, Predictor.scores)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Accuracy. A `Dataset` or a table's frame brings its own labels."""

@@ -2,17 +2,19 @@
 
 import warnings
 from dataclasses import KW_ONLY, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from sklearn.metrics import d2_tweedie_score
+from sklearn.utils.validation import check_is_fitted
 
 from snugfit.data.tensors import off_the_gpu
-from snugfit.linear.coefficients import Summary
 from snugfit.linear.estimators.base import LinearRegressor, Searching, parameters
 from snugfit.linear.model import Predictor
 from snugfit.linear.offsets import given_offsets
 from snugfit.linear.settings import Settings, checked
 from snugfit.memory.arrays import Array
+
+if TYPE_CHECKING:
+    from snugfit.linear.coefficients import Summary
 
 
 @parameters
@@ -44,7 +46,10 @@ class GeneralisedRegressor(LinearRegressor, Searching):
 
     def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Array:
         """The mean of each row. If `fit` had an exposure and this has none, it is for 1 of that."""
-        offsets = self._offsets(self._current_model().settings, offset, exposure)
+        offsets = None
+        if offset is not None or exposure is not None:
+            check_is_fitted(self)
+            offsets = self._offsets(self._model.settings, offset, exposure)
         return self._collect(X, Predictor.predictions, offsets)
 
     def summary(
@@ -55,7 +60,7 @@ class GeneralisedRegressor(LinearRegressor, Searching):
         *,
         offset: Any = None,
         exposure: Any = None,
-    ) -> Summary:
+    ) -> "Summary":
         """The coefficients against base levels, with standard errors. Pass what `fit` was given."""
         offsets = self._offsets(self._current_model().settings, offset, exposure)
         return self._summary(X, y, sample_weight, offsets)
@@ -70,6 +75,8 @@ class GeneralisedRegressor(LinearRegressor, Searching):
         exposure: Any = None,
     ) -> Any:
         """D², the share of the deviance that is explained. A `Dataset` brings its own labels."""
+        from sklearn.metrics import d2_tweedie_score  # which a prediction does without
+
         if all(each is None for each in (y, sample_weight, offset, exposure)):
             metrics = self.evaluate(X, y)
             return metrics.get("d2", metrics["r2"])

@@ -6,6 +6,7 @@ from sklearn.base import clone
 
 from snugfit.errors import InputError
 from snugfit.linear.estimators.base import LinearEstimator
+from snugfit.linear.estimators.jobs import job_of
 from snugfit.linear.fitting import Order, open_fitter
 from snugfit.linear.paths import fit_in_groups, grid
 from snugfit.linear.settings import checked
@@ -33,7 +34,7 @@ def fit_path(
     if getattr(estimator, "auto_features", False):
         raise InputError("auto_features chooses one strength, so it has no path. Turn it off.")
     settings, training = checked(estimator._settings()), estimator._training(X, y, sample_weight)
-    with estimator._job(X) as job, open_fitter(training, settings, job) as fitter:
+    with job_of(estimator, X) as job, open_fitter(training, settings, job) as fitter:
         (path,) = grid(fitter, settings, strengths, [settings.l1_ratio], eps)
         (outputs,) = fitter.targets.outputs([None])
         groups = fit_in_groups(fitter, [Order(each, outputs) for each in path])

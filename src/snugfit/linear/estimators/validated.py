@@ -19,6 +19,7 @@ from snugfit.linear.cross_validation import Search, cross_validate
 from snugfit.linear.estimators.base import LinearEstimator, LinearRegressor, parameters
 from snugfit.linear.estimators.classifiers import LogisticClassifier
 from snugfit.linear.estimators.folds import folds_of, scoring_of
+from snugfit.linear.estimators.jobs import job_of
 from snugfit.linear.estimators.regressors import SparseRegressor
 from snugfit.linear.fitting import Training
 from snugfit.linear.model import LinearModel
@@ -36,7 +37,7 @@ class _Validated(LinearEstimator):
         params = params and process_routing(self, "fit", **params).splitter.split
         settings = replace(self._settings(), l1_ratio=0.0)  # the search has the ratios
         training = self._training(X, y, sample_weight)
-        with self._job(X) as job:
+        with job_of(self, X) as job:
             model = cross_validate(training, settings, self._search(training, job, params), job)
         return self._finish(model, X)
 

@@ -13,7 +13,7 @@ import numpy as np
 from snugfit.linear.objective.loss import LARGEST_SCORE, TINY, LogLink, Slopes
 from snugfit.memory.arrays import Array
 from snugfit.runtime.elementary import exp, log, where
-from snugfit.runtime.kernels import shared_formula
+from snugfit.runtime.formulas import shared_formula
 
 
 class Power(NamedTuple):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from snugfit.linear.objective.loss import RowLoss, Slopes
-from snugfit.linear.objective.proximal import smoothed_ramp
+from snugfit.linear.objective.ramp import smoothed_ramp
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import shrink
+from snugfit.runtime.formulas import shrink
 
 
 class Tolerance(NamedTuple):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from snugfit.linear.objective.loss import NoParameters, RowLoss, Slopes
-from snugfit.linear.objective.proximal import smoothed_ramp
+from snugfit.linear.objective.ramp import smoothed_ramp
 from snugfit.memory.arrays import Array
 
 

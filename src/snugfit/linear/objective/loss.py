@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import compiled_method
+from snugfit.runtime.formulas import compiled_method
 
 TINY = np.finfo(np.float64).tiny
 NO_WIDTH = 1e-100  # of smoothing. At 0, a loss would have no slope at its corner

@@ -11,24 +11,12 @@ from typing import Any
 import numpy as np
 
 from snugfit.linear.objective.loss import TINY, RowLoss, Slopes, step
+from snugfit.linear.objective.ramp import smoothed_ramp
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import kernel
 
 REACH = 0.1  # of the width: the curvature is the mean over so much of the score to each side
 TO_BOUNDARY = 0.9  # of the way to 0 or 1: the furthest that a step takes a multiplier
-
-
-def smoothed_ramp(z: Array, width: float) -> tuple[Array, Array, Array]:
-    """max(0, z) as max over p of pz + width·log(4p(1 - p)), with its two derivatives.
-
-    These are an interior-point method's barriers, on which Newton's method is safe at any width.
-    """
-    size = np.abs(z)
-    root = np.sqrt(z * z + 4 * width * width)
-    minor = 2 * width / (root + size + 2 * width)  # the smaller of p and 1 - p
-    spread = minor * (1 - minor)
-    slope = np.where(z > 0, 1 - minor, minor)
-    return slope * z + width * np.log(4 * spread), slope, spread / root
 
 
 def interior_slopes(

@@ -5,7 +5,7 @@ import numpy as np
 from snugfit.linear.objective.epsilon_insensitive import Tolerance
 from snugfit.linear.objective.loss import RowLoss, Slopes
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import shrink
+from snugfit.runtime.formulas import shrink
 
 
 class SquaredEpsilonInsensitive(Tolerance, RowLoss):

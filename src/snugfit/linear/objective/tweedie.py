@@ -10,7 +10,7 @@ from snugfit.linear.objective.compound_poisson import Power
 from snugfit.linear.objective.loss import TINY, LogLink, Slopes
 from snugfit.memory.arrays import Array
 from snugfit.runtime.elementary import where
-from snugfit.runtime.kernels import shared_formula
+from snugfit.runtime.formulas import shared_formula
 
 _NEAR_0 = 1e-20  # in place of an exponent of 0, where the deviance is a limit
 _OF_FISHERS = 0.1

@@ -14,11 +14,12 @@ from snugfit.errors import InputError, MemoryLimitError
 from snugfit.execution.columns import sample_norms
 from snugfit.execution.shard import StateLostError
 from snugfit.linear.objective.bounds import Bounds
-from snugfit.linear.solvers import routes
+from snugfit.linear.solvers import in_memory, routes
 from snugfit.linear.solvers.dual.gpu.solver import open_gpu_dual_ascent
 from snugfit.linear.solvers.dual.solver import open_dual_ascent
 from snugfit.linear.solvers.newton.solver import open_newton
 from snugfit.linear.solvers.task import OVERFLOW, Task, Workspace, log
+from snugfit.memory import meter
 from snugfit.memory.arrays import Array
 from snugfit.runtime.checkpoint import Checkpoint, Fill, State
 
@@ -48,6 +49,14 @@ class Driver:
         self.gap_by_pass: list[float] = []  # of the task that is furthest from its optimum
 
     def solve(self) -> None:
+        if in_memory.solve_in_memory(self._tasks, self._workspace):
+            self._workspace.placement.choose(self._workspace.source, self._workspace.encode, 0.0)
+            for task in self._tasks:
+                task.route, task.route_reason, task.finished = routes.NEWTON, in_memory.REASON, True
+                task.gap_by_pass.append(task.gap)
+            self.gap_by_pass.append(max(task.gap for task in self._tasks))
+            self._workspace.job.progress.passed(1, self.gap_by_pass[-1])
+            return
         self._norms = sample_norms(self._workspace.source, self._workspace.executor)
         if not math.isfinite(self._norms.mean_square):
             raise InputError(OVERFLOW)
@@ -65,6 +74,7 @@ class Driver:
                     if losses[len(self.gap_by_pass)] == MOST_LOSSES:
                         raise InputError(KEEPS_LOSING.format(self._workspace.source.name)) from None
                     log.debug("The solver's state is lost. It goes on from the best weights.")
+        meter.return_freed_memory()
 
     def _run(self, solver: Solver) -> None:
         job = self._workspace.job

@@ -8,14 +8,14 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from snugfit.data.source import Source
 from snugfit.data.windows import LabelEncoder, LabelWindow
 from snugfit.errors import InputError
-from snugfit.execution.executor import Executor
+from snugfit.execution.executor import Executor, Runner
 from snugfit.execution.gpu.budget import aligned
 from snugfit.linear.objective.bounds import FLOAT32_ROUNDING, Bounds
 from snugfit.linear.objective.loss import TINY
@@ -68,6 +68,11 @@ class View:
     def total_weight(self) -> float:
         return float(self.typical_weights.sum())
 
+    def mean_target(self, scores: int) -> Array:
+        """With several scores, each class's share."""
+        targets, shares = self.typical_targets, self.typical_weights / self.total_weight
+        return shares @ (targets[:, None] if scores == 1 else np.eye(scores)[targets.astype(int)])
+
     def of(self, window: LabelWindow) -> tuple[Array, Array]:
         targets, weights = self.by_class(window.targets, window.weights)
         if self.targets_of:
@@ -95,6 +100,20 @@ def device_bytes_of(views: list[View]) -> tuple[int, int]:
     )
     fixed = sum(aligned(8 * each.size) for each in tables.values() if each is not None)
     return fixed + aligned(1) * len(targets | counts), 8 * len(targets) + 4 * len(counts)
+
+
+class Handover(Protocol):
+    """Carries dual ascent from one fit to the next. It is for a task that is alone, on the CPU."""
+
+    def survey(self, task: "Task", workspace: Workspace) -> Any:
+        """The features that are `Occurring`."""
+
+    def start(self, number: int, run: Runner) -> float | None:
+        """Set the task's duals and its replica, and return their rounding so far. Or else None."""
+
+    def finish(
+        self, number: int, run: Runner, columns: Array, end: Any, rounded: float
+    ) -> None: ...
 
 
 class Stopping(NamedTuple):
@@ -126,6 +145,7 @@ class Task:
     finished: bool = False
     route: str = ""  # the last that it took
     route_reason: str = ""
+    handover: Handover | None = None
 
     @property
     def latest(self) -> Bounds:
@@ -192,9 +212,7 @@ class Task:
 def null_model(problem: Problem, view: View) -> NullModel:
     targets = view.typical_targets
     shares = view.typical_weights / view.total_weight
-    mean = shares @ (
-        targets[:, None] if problem.scores == 1 else np.eye(problem.scores)[targets.astype(int)]
-    )
+    mean = view.mean_target(problem.scores)
     intercept = problem.loss.best_constant(mean) if problem.fit_intercept else 0 * mean
     scores = np.tile(intercept, targets.size if problem.scores == 1 else (targets.size, 1))
     loss = float(shares @ problem.loss.value(targets, scores))

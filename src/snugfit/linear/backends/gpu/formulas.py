@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from snugfit.linear.objective import proximal
+from snugfit.linear.objective import proximal, ramp
 from snugfit.linear.objective.loss import RowLoss
 
 _METHODS = ("value", "dual_value", "step", "slopes")
@@ -30,7 +30,7 @@ class Formulas:
         names = _METHODS + _IF_NOT_SMOOTH * (not loss.is_smooth)
         functions = {name: getattr(type(loss), name) for name in names}
         functions |= {
-            each.__name__: each for each in (proximal.smoothed_ramp, proximal.primal_dual_terms)
+            each.__name__: each for each in (ramp.smoothed_ramp, proximal.primal_dual_terms)
         }
         compiled = {name: _compiled(each, dtype) for name, each in functions.items()}
         compiled["primal_value"] = compiled.pop("value")  # a name that Triton's constants have

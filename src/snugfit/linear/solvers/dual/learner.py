@@ -42,6 +42,7 @@ _STEP_HEADROOM = 8  # times the first pass's steps, up to which sums keep their 
 _PASSES_TO_JUDGE = 6  # the pace is that of up to this many passes, after as many again
 _ROUNDING_GAP = 1e-12  # a gap below this that has stopped falling is rounding
 _ROWS_AT_ONCE = 2**18
+_NEAR_PROBE = 1e-3  # for the first certificate of duals that are near their optimum
 
 
 @dataclass(eq=False)
@@ -60,6 +61,7 @@ class Learner:
         self._probe, self._margin, self._rounded = 0.5, 0.0, 0.0
         self._threshold = -math.inf  # of the working set's candidates
         self._may_recentre = not (self._problem.penalty.l2 or self._subproblem)
+        self._is_resuming = False
         self._recentred = 0  # passes since the L1 penalty's centre left 0
 
     def constants(self, rows: float) -> Constants:
@@ -80,18 +82,27 @@ class Learner:
 
     def start(self) -> None:
         task = self.task
-        if task.warm:
+        if task.handover and (found := task.handover.start(self._number, self._run)) is not None:
+            self._rounded, self._probe, self._is_resuming = found, _NEAR_PROBE, True
+        elif task.warm:
             self._start_at(task.coef[0], float(task.intercept[0]), has_duals=False)
         else:
             self._on_replicas(
                 Replica.move_to, Iterate(task.coef[0, :0], task.null_model.intercept[0])
             )
 
+    def hand_over(self) -> None:
+        if self.task.handover and (self.task.finished or self.task.passes_left <= 1):
+            end = self._columns, self._read(Replica.iterate), self._rounded
+            self.task.handover.finish(self._number, self._run, *end)
+
     def request(self) -> Request:
         task, batches, passes = self.task, self._batches, len(self.task.gap_by_pass)
         scale = 1 if (smooth := self._problem.loss.is_smooth) else _NON_SMOOTH_THETA
         theta = _THETA if smooth and self._problem.penalty.l2 else _UNDAMPED_THETA
         thetas = scale * np.minimum(theta * 2.0 ** np.arange(batches.bit_length()) / batches, 1)
+        if self._is_resuming and not passes:  # the weights are so near that steps are mostly noise
+            thetas[1:] = scale
         count, phase = divmod(passes - _FIRST_EXTRAPOLATION, _EXTRAPOLATION_PERIOD)
         solves = self._subproblem and self._threshold < math.inf
         extrapolates = count >= 0 and smooth and not (phase or solves)

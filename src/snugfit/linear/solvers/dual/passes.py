@@ -77,6 +77,8 @@ class Sweep(Pass[list[Sums]]):
     def run(self, shard: Shard) -> list[Sums]:
         steppers = [_Stepper(request, shard) for request in self.requests]
         sweep(shard, list(steppers), self.batches, self.seed, shard.kept(Start))
+        for request in self.requests:
+            shard.kept(request.number).end_pass()
         return [stepper.sums() for stepper in steppers]
 
     def combine(self, first: list[Sums], second: list[Sums]) -> list[Sums]:

@@ -37,6 +37,7 @@ class Replica:
             np.zeros(count, np.float32),
             np.zeros(count, np.float32),
             np.zeros((features.chunk_tiers.size, 8)),
+            np.zeros(0, np.float32),
             np.zeros(threads, SCALARS),
             np.zeros((threads, features.due.size), TIER),
         )
@@ -55,6 +56,23 @@ class Replica:
             model.correlations[:], model.last[:] = correlations, 0
             np.clip(correlations, self.given.low, self.given.high, out=model.slopes)
             np.copysign(np.inf, coef, out=model.slopes, where=coef != 0)
+
+    def defer(self, parts: Array) -> None:
+        """For the next pass, as `Model.deferred` describes."""
+        self.model = self.model._replace(deferred=parts)
+        self.model.scalars["total"] -= parts[0]
+        self.model.correlations[:] -= parts[1:]
+
+    def end_pass(self) -> None:
+        model = self.model
+        if not model.deferred.size:
+            return
+        self.model = model._replace(deferred=np.zeros(0, np.float32))
+        model.tiers["theta"] = 0  # they were for that pass alone
+        if self.given.low == self.given.high:
+            # It began about as near the optimum as its noise has left it, so midway is nearer.
+            model.table["change"] /= 2
+            model.scalars["intercept"] = (model.scalars["intercept"] + self.given.intercept) / 2
 
     def iterate(self) -> Iterate:
         intercept, total, *_ = self.model.scalars[0].tolist()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snugfit.data.source import BLOCK_ROWS, Source
-from snugfit.execution.columns import RowNorms, moments
+from snugfit.execution.columns import Moments, RowNorms, moments
 from snugfit.execution.executor import Runner
 from snugfit.execution.footprint import LEAST_WINDOW_BYTES, Footprint
 from snugfit.linear.backends.ascent import load_ascent_kernels
@@ -59,6 +59,7 @@ class DualAscent:
         replies = self._run(Sweep([each.request() for each in learners], self._batches, seed))
         for learner in learners:
             learner.learn(replies.pop(0))
+            learner.hand_over()
 
     def snapshot(self) -> tuple[State, Iterator[Array]]:
         states, vectors = zip(*(learner.snapshot() for learner in self._learners), strict=True)
@@ -80,7 +81,7 @@ def open_dual_ascent(
     with workspace.job.loading_kernels():
         for task in tasks if selects else ():
             load_ascent_kernels(task.problem, source.layout)
-    found = occurring(tasks[0], workspace)
+    found = (tasks[0].handover.survey if tasks[0].handover else occurring)(tasks[0], workspace)
     plan_for = partial(_plan, tasks, workspace, found.columns.size, selects)
     with executor.open(plan_for, room, workspace.purpose) as (plan, run):
         tasks = tasks[: plan.tasks]
@@ -103,8 +104,8 @@ def open_dual_ascent(
             learners.clear()  # their memory is the next solver's
 
 
-def occurring(task: Task, workspace: Workspace) -> Occurring:
-    sums = moments(workspace.source, workspace.executor)
+def occurring(task: Task, workspace: Workspace, known: Moments | None = None) -> Occurring:
+    sums = known or moments(workspace.source, workspace.executor)
     count = int(np.count_nonzero(sums.counts))
     later = replica.FEATURE_BYTES * count
     with workspace.job.budget.reserve(SORTING_BYTES * count, workspace.purpose, later=later):

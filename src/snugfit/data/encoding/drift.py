@@ -1,0 +1,143 @@
+"""Which columns of new data have moved from the training data, as its encoded rows show."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from snugfit.data.encoding.encoders import Hashed, OneHot, Standardised
+from snugfit.data.encoding.schema import Baseline, Encoding
+from snugfit.data.names import quoted
+from snugfit.memory.arrays import Array
+
+LEAST_ROWS = 20
+COUNTED_ENTRIES = 500_000  # past about so many, the shares come from a sample of the rows
+_AT_ONCE = 2**17
+COUNTING_BYTES = 48 * _AT_ONCE
+_LEAST_CHANGE, _STANDARD_ERRORS = 0.05, 4
+_ROUNDING = 1e-3  # of a number's size, which float16 may have moved it by
+_MOST_WARNINGS = 10
+
+Finding = dict[str, Any]  # the column, what has moved, its share of the rows, and training's
+
+
+class Tally:
+    """Counts of stored features, by field."""
+
+    def __init__(self, encoding: Encoding, weights: Array | None = None) -> None:
+        """A hashed level whose bucket has none of the `weights` counts as unseen."""
+        encoders, self._starts = encoding.encoders, np.array(encoding.starts)
+        self._weights, self._entries_so_far = weights, 0.0
+        self._holes = self._starts[:-1] + [each.hole for each in encoders]
+        self._is_number = np.array([isinstance(each, Standardised) for each in encoders])
+        self._ranges = np.array(list(map(_range_of, encoders, encoding.baselines))).T
+        self.rows = self.spread = 0.0  # the second is the sum of the counted rows' squared weights
+        self.entries, self.holes, self.weightless, self.outside = np.zeros((4, len(encoders)))
+        self.lows, self.highs = np.full((2, len(encoders)), [[np.inf], [-np.inf]])
+
+    def add(self, rows: tuple[Array, Any, Array | None], share: float = 1.0) -> None:
+        """Up to a `share` of the rows are counted, and ever fewer of later ones, each for more."""
+        offsets, indices, values = rows
+        size, entries = offsets.size - 1, int(offsets[-1]) + 1
+        self._entries_so_far += share * entries
+        share *= min(COUNTED_ENTRIES / self._entries_so_far, _AT_ONCE / (share * entries), 1)
+        taken = math.ceil(size * share)
+        indices = indices[: offsets[taken]]
+        values = np.ones(indices.size) if values is None else values[: indices.size]
+        is_known = indices < self._starts[-1]  # a refresh's new levels come after all the fields
+        indices, values = indices[is_known], values[is_known]
+        fields = self._starts.searchsorted(indices, "right") - 1
+
+        def count(which: Array | slice) -> Array:
+            return np.bincount(fields[which], minlength=self.holes.size) * (size / max(1, taken))
+
+        self.rows += size
+        self.spread += size * size / max(1, taken)
+        self.entries += count(slice(None))
+        self.holes += count(is_hole := indices == self._holes[fields])
+        if self._weights is not None:
+            self.weightless += count((self._weights[indices] == 0) & ~is_hole)
+        numbers = np.flatnonzero(self._is_number[fields] & ~is_hole)
+        own, values = fields[numbers], values[numbers]
+        self.outside += count(
+            numbers[(values < self._ranges[0, own]) | (values > self._ranges[1, own])]
+        )
+        np.minimum.at(self.lows, own, values)
+        np.maximum.at(self.highs, own, values)
+
+    def plus(self, other: Self) -> Self:
+        for name in ("rows", "spread", "entries", "holes", "weightless", "outside"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.lows, self.highs = (
+            np.minimum(self.lows, other.lows),
+            np.maximum(self.highs, other.highs),
+        )
+        return self
+
+    def findings(self, encoding: Encoding) -> list[Finding]:
+        """The largest moves first."""
+        found, counted = [], self.rows**2 / max(1, self.spread)
+        for k, (field, encoder, usual) in enumerate(
+            zip(encoding.fields, encoding.encoders, encoding.baselines, strict=True)
+        ):
+            moves = [
+                ("missing", self.holes[k], usual.missing),
+                ("out of range", self.outside[k], 0),
+            ]
+            if isinstance(encoder, OneHot):
+                moves.append(("unseen", self.rows - self.entries[k], usual.unseen))
+            elif isinstance(encoder, Hashed) and not encoder.words:
+                moves.append(("unseen", self.weightless[k], usual.unseen))
+            for kind, count, expected in moves if self.rows >= LEAST_ROWS else ():
+                share = float(count / self.rows)
+                either_way = kind == "missing" and usual.rows
+                change = abs(share - expected) if either_way else share - expected
+                samples = (share, counted), (expected, usual.rows or COUNTED_ENTRIES)
+                if change > _LEAST_CHANGE and _deviance(*samples) > _STANDARD_ERRORS**2:
+                    facts = {"column": field.name, "kind": kind, "share": share}
+                    facts["training_share"] = float(expected) if usual.rows else None
+                    found.append((change, facts))
+        return [facts for _, facts in sorted(found, key=lambda each: -each[0])]
+
+
+def warnings_of(findings: list[Finding], encoding: Encoding) -> list[str]:
+    baselines = {
+        x.name: usual for x, usual in zip(encoding.fields, encoding.baselines, strict=True)
+    }
+    found = [_warning(each, baselines[each["column"]]) for each in findings[:_MOST_WARNINGS]]
+    more = len(findings) - _MOST_WARNINGS
+    return found + [f"There are {more:,} smaller drifts, which `evaluate` lists."] * (more > 0)
+
+
+def _warning(finding: Finding, usual: Baseline) -> str:
+    start = f"In {finding['share']:.0%} of the rows, column {quoted(finding['column'])}"
+    if finding["kind"] == "unseen":
+        return (
+            f"{start} has a value that the model has not seen, which adds nothing. Check that it "
+            "is written as in training, or refresh the model."
+        )
+    if finding["kind"] == "missing":
+        before = f"{usual.missing:.0%}" if usual.rows else "less than half"
+        return f"{start} is missing, against {before} in training."
+    assert usual.range is not None
+    low, high = usual.range
+    return f"{start} lies outside its range in training, {low:.6g} to {high:.6g}. Check its unit."
+
+
+def _range_of(encoder: Any, usual: Baseline) -> tuple[float, float]:
+    """Of a number's standardised values."""
+    if not usual.range:
+        return -math.inf, math.inf
+    low, high = ((each - encoder.mean) / encoder.scale for each in usual.range)
+    return low - _ROUNDING * abs(low), high + _ROUNDING * abs(high)
+
+
+def _deviance(*samples: tuple[float, float]) -> float:
+    """The G statistic, for whether these shares, each of so many rows, come from one."""
+    pooled = sum(share * rows for share, rows in samples) / sum(rows for _, rows in samples)
+    return 2 * sum(
+        rows * own * math.log(own / max(common, 1e-300))
+        for share, rows in samples
+        for own, common in ((share, pooled), (1 - share, 1 - pooled))
+        if own > 0
+    )

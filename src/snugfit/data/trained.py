@@ -1,0 +1,16 @@
+"""What a model asks of new data."""
+
+from typing import NamedTuple
+
+from snugfit.data.encoding.schema import Encoding
+from snugfit.data.expansion.terms import Expansion
+
+
+class Trained(NamedTuple):
+    """How a model's training data was read. New data is read the same way."""
+
+    encoding: Encoding | None
+    first_index: int | None
+    features: int
+    expansion: Expansion | None = None
+    name: str = "the model"

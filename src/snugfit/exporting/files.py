@@ -1,0 +1,77 @@
+"""`export`: a model, with its encoding, as a file that needs no snugfit."""
+
+from datetime import timedelta, timezone
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from snugfit.data.dataset import as_list
+from snugfit.data.encoding.schema import Field
+from snugfit.data.names import quoted
+from snugfit.errors import InputError
+from snugfit.exporting import sql
+from snugfit.exporting.formula import formula_of
+from snugfit.linear.model import LinearModel, model_of
+from snugfit.runtime.files import PathLike, check_writable, write_atomically
+from snugfit.runtime.messages import warn
+
+
+def export(model: Any, *, out: PathLike, table: str = "data", keep: Any = None) -> None:
+    """Write a fitted estimator as ONNX or as one SQL query, by the ending of `out`.
+
+    Both take raw columns. The query reads them from `table`, which may be "schema.table", and
+    copies the columns that `keep` names. docs/production.md has the inputs and the outputs.
+    """
+    for warning in export_model(model_of(model), Path(out), table, as_list(keep)):
+        warn(warning)
+
+
+def export_model(model: LinearModel, out: Path, table: str, keep: list[str]) -> list[str]:
+    """Returns warnings."""
+    is_sql = out.suffix.lower() == ".sql"
+    if not is_sql and out.suffix.lower() != ".onnx":
+        raise InputError(f"{out} ends in neither .onnx nor .sql. Choose a name that does.")
+    if not is_sql and (keep or table != "data"):
+        raise InputError("--table and --keep are for SQL. Drop them, or export to a .sql file.")
+    if not np.isfinite(model.coef).all():
+        raise InputError("The model has weights that are not finite. Fit it again.")
+    check_writable(out)
+    contents = _as_sql(model, table, keep) if is_sql else _as_onnx(model)
+    with write_atomically(out) as file:
+        file.write(contents)
+    return _warnings(model)
+
+
+def _as_sql(model: LinearModel, table: str, keep: list[str]) -> bytes:
+    if not model.encoding and np.count_nonzero(model.coef.any(axis=0)) > sql.MOST_COLUMNS:
+        raise sql.too_wide()
+    formula = formula_of(model, takes_matrix=False)
+    return sql.query(model, formula, table, list(dict.fromkeys(keep))).encode()
+
+
+def _as_onnx(model: LinearModel) -> bytes:
+    if not find_spec("onnx"):
+        raise InputError("This needs ONNX. Install it: pip install 'snugfit[onnx]'.")
+    from snugfit.exporting.onnx_graph import serialised
+
+    return serialised(model, formula_of(model, takes_matrix=True))
+
+
+def _warnings(model: LinearModel) -> list[str]:
+    found = [
+        f"The exported model takes the hours of {quoted(field.name)} as they are written. "
+        f"Give them by the training data's clock, {_clock(field)}. In a database, set the "
+        "session's time zone to that."
+        for field in (model.encoding.fields if model.encoding else ())
+        if field.kind == "date" and (field.unit or field.utc_offsets)
+    ]
+    if model.report.had_offsets:
+        found.append("The model was fitted with an array of offsets, which the export lacks.")
+    return found
+
+
+def _clock(field: Field) -> str:
+    offsets = (str(timezone(timedelta(minutes=each))) for each in field.utc_offsets)
+    return field.unit or " or ".join(offsets)

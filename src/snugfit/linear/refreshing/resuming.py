@@ -1,0 +1,245 @@
+"""Dual ascent from where the last refresh left it.
+
+The rows that stay keep their duals. So v = C Σ a x needs only the terms of the rows that leave and
+of those that arrive, whose duals are their losses' slopes. One Newton step, with the Hessian's
+diagonal alone, then takes the weights most of the way, and no row that stays has yet been read.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from snugfit.data.rows import score_rows, sum_rows
+from snugfit.data.source import Source
+from snugfit.data.windows import Window
+from snugfit.execution.columns import Moments, moments
+from snugfit.execution.executor import Pass, Runner, ThreadExecutor
+from snugfit.execution.footprint import WINDOW_BYTES, Footprint
+from snugfit.execution.row_vector import RowVector
+from snugfit.execution.shard import Shard
+from snugfit.linear.objective.penalty import inner
+from snugfit.linear.refreshing.duals import ROWS_AT_ONCE, SavedDuals, Sums, write_duals
+from snugfit.linear.solvers.dual.features import Occurring
+from snugfit.linear.solvers.dual.passes import load_scoring_kernels
+from snugfit.linear.solvers.dual.replica import Iterate
+from snugfit.linear.solvers.dual.solver import occurring
+from snugfit.linear.solvers.task import Task, Workspace
+from snugfit.memory.arrays import Array
+
+_SMOOTHING = 0.01  # of the null model's loss, for the slopes of a loss that has a corner
+_ROW_BYTES, _FEATURE_BYTES = 96, 64  # the second for one that occurs
+
+
+class Earlier(NamedTuple):
+    """The last refresh's duals, and how the rows and the features have changed since."""
+
+    saved: SavedDuals
+    kept: list[range]  # of its rows, which come first now
+    dropped: list[range]
+    changed: Source | None  # the rows that were dropped, and then the new ones
+    new_features: range  # before which its features keep their numbers, and after which they move
+
+    def columns(self) -> Array:
+        """The features of its sums, by their numbers now."""
+        columns, new = self.saved.columns(), self.new_features
+        return columns + np.uint32(len(new)) * (columns >= new.start)
+
+
+class _Start(NamedTuple):
+    iterate: Iterate
+    deferred: Array
+    rounded: float
+    duals: Iterator[Array]
+
+
+class Resumption:
+    """A task's `Handover`. Afterwards, `facts` describe the file that it wrote, if it wrote one."""
+
+    def __init__(self, earlier: Earlier | None, path: Path, stack: ExitStack) -> None:
+        self._earlier, self._path, self._stack = earlier, path, stack
+        self._start: _Start | None = None
+        self.facts: dict[str, Any] | None = None
+
+    def survey(self, task: Task, workspace: Workspace) -> Occurring:
+        earlier, self._earlier, self._C = self._earlier, None, task.problem.C
+        if not earlier:
+            return self._surveyed(task, workspace)
+        source, budget, facts = workspace.source, workspace.job.budget, earlier.saved.facts
+        source.resident_bytes = 0  # so few passes do not repay a mirror of the stores
+        later = _FEATURE_BYTES * facts["features"]
+        with budget.reserve(8 * source.features + later, workspace.purpose):
+            coef = np.zeros(source.features)
+            coef[earlier.columns()] = earlier.saved.sums().coef
+        change, duals = _changes(earlier, task, workspace, coef, self._stack)
+        with budget.reserve(later, workspace.purpose):
+            old, columns = earlier.saved.sums(), earlier.columns()
+            change.correlations[columns] += old.correlations
+            change.counts[columns] += old.counts
+            del old, columns
+        if facts["rows"] and source.layout.value_type is None:
+            found = self._counted(task, workspace, facts["rows"] + change.sums[0], change.counts)
+        else:
+            found = self._surveyed(task, workspace)
+        C, curvature = task.problem.C, task.row_curvature(found.rows)
+        if task.problem.loss.is_smooth and change.sums[2] > 0:
+            curvature = C * change.sums[2] / change.sums[3]
+        with budget.reserve(_FEATURE_BYTES * found.columns.size, workspace.purpose):
+            sums = C * change.correlations[found.columns], C * (facts["total"] + change.sums[1])
+            start = Iterate(coef[found.columns], facts["intercept"], *sums)
+            del coef, change
+            stepped = _stepped(start, found, task, curvature)
+        stretches = itertools.chain(earlier.saved.duals(earlier.kept), duals)
+        self._start = _Start(*stepped, facts["rounded"] * C**2, stretches)
+        return found
+
+    def start(self, number: int, run: Runner) -> float | None:
+        start, self._start = self._start, None
+        if not start:
+            return None
+        run(_Starting(number, start))
+        return start.rounded
+
+    def finish(
+        self, number: int, run: Runner, columns: Array, end: Iterate, rounded: float
+    ) -> None:
+        assert end.correlations is not None
+        correlations = np.divide(end.correlations, self._C, out=end.correlations)
+        sums = Sums(end.coef, correlations, self._counts, columns)
+        self.facts = write_duals(self._path, sums, run(_Duals(number))) | {
+            "intercept": end.intercept,
+            "total": end.total / self._C,
+            "rounded": rounded / self._C**2,
+            "rows": self._rows,
+        }
+
+    def _surveyed(self, task: Task, workspace: Workspace) -> Occurring:
+        """By a pass. Where every value is 1, the next survey will need only the counts."""
+        known = moments(workspace.source, workspace.executor)
+        found = occurring(task, workspace, known)
+        self._rows = float(known.rows) * (workspace.source.layout.value_type is None)
+        self._counts = known.counts[found.columns]
+        return found
+
+    def _counted(self, task: Task, workspace: Workspace, rows: float, counts: Array) -> Occurring:
+        size = _FEATURE_BYTES * int(np.count_nonzero(counts))
+        with workspace.job.budget.reserve(size, workspace.purpose):
+            columns = np.flatnonzero(counts).astype("u4") if size else np.zeros(1, "u4")
+            known = Moments.of_ones(rows, counts[columns])
+        found = occurring(task, workspace, known)
+        self._rows, self._counts = float(rows), known.counts[found.columns]
+        return found._replace(columns=columns[found.columns])
+
+
+def _stepped(
+    start: Iterate, found: Occurring, task: Task, curvature: float
+) -> tuple[Iterate, Array]:
+    """Also what the rows will take from C Σ a and from v, once their duals have followed the step.
+
+    `curvature` is that of a row's term of the objective, on average.
+    """
+    problem, (coef, intercept, correlations, total) = task.problem, start
+    assert correlations is not None
+    means, diagonal = found.means.astype(float), curvature * found.norms.astype(float) ** 2
+    shift = total * problem.fit_intercept
+    levels = correlations + diagonal * coef - shift * means
+    levels -= levels.clip(*problem.penalty.dead_zone)
+    rates = diagonal + problem.penalty.l2
+    new = np.divide(levels, rates, out=np.zeros(coef.size), where=rates > 0)
+    if problem.fit_intercept:
+        intercept += total / (curvature * found.rows) - inner(means, new - coef)
+    deferred = np.append(shift, diagonal * (new - coef) + shift * means).astype(np.float32)
+    return Iterate(new, intercept, correlations, total), deferred
+
+
+class _Change(NamedTuple):
+    correlations: Array
+    counts: Array
+    sums: Array  # the changes of the rows and of Σ a; the new rows' curvature, and their number
+
+    @classmethod
+    def none(cls, features: int) -> "_Change":
+        return cls(
+            np.full(features, 0.0), np.full(features, 0.0), np.zeros(4)
+        )  # touched, to be counted
+
+
+def _changes(
+    earlier: Earlier,
+    task: Task,
+    workspace: Workspace,
+    coef: Array,
+    stack: ExitStack,
+) -> tuple[_Change, Iterator[Array]]:
+    """Also the new rows' duals."""
+    source, job = earlier.changed, workspace.job
+    if not source:
+        job.budget.require(4 * coef.nbytes, workspace.purpose)
+        return _Change.none(coef.size), iter(())
+    duals = stack.enter_context(closing(RowVector(source, job.spill_dir)))
+    duals.fill(earlier.saved.duals(earlier.dropped))
+    dropped, vectors = sum(map(len, earlier.dropped)), 2 * coef.nbytes
+    needs = Footprint(WINDOW_BYTES, _ROW_BYTES, shard=vectors, thread=vectors)
+    needs = needs._replace(load_kernels=partial(load_scoring_kernels, []))
+    job.progress.stage("Reading what has changed")
+    work = _Changes(task, coef, earlier.saved.facts["intercept"], duals, dropped)
+    change = ThreadExecutor(source, workspace.encode, job).run_once(work, needs, workspace.purpose)
+    return change, duals.stretches(ROWS_AT_ONCE, dropped)
+
+
+@dataclass
+class _Changes(Pass[_Change]):
+    task: Task
+    coef: Array
+    intercept: float
+    duals: RowVector
+    dropped: int  # the first so many rows
+
+    def run(self, shard: Shard) -> _Change:
+        return shard.reduce(self._sum, self.combine, shard.rows_per_sum)
+
+    def combine(self, first: _Change, second: _Change) -> _Change:
+        for ours, theirs in zip(first, second, strict=True):
+            ours += theirs
+        return first
+
+    @np.errstate(all="ignore")
+    def _sum(self, windows: Iterator[Window]) -> _Change:
+        task, change = self.task, _Change.none(self.coef.size)
+        width = _SMOOTHING * (task.null_model.loss or 1.0)
+        for window in windows:
+            (targets, weights), duals = task.view.of(window), self.duals.read(window)
+            signs = np.where(window.row_numbers() < self.dropped, -1.0, 1.0)
+            if (is_new := (signs > 0) & (weights > 0)).any():
+                score_rows(window.rows, self.coef, self.intercept, scores := np.empty(window.count))
+                slopes = task.problem.loss.slopes(targets, scores, width)
+                self.duals.write(window, duals := np.where(is_new, slopes.duals, duals))
+                change.sums[2:] += (weights * slopes.curvature)[is_new].sum(), is_new.sum()
+            sum_rows(window.rows, terms := signs * weights * duals, change.correlations)
+            sum_rows(window.rows, used := signs * (window.weights > 0), change.counts)
+            change.sums[:2] += used.sum(), terms.sum()
+        return change
+
+
+@dataclass
+class _Starting(Pass[None]):
+    number: int
+    start: _Start
+
+    def run(self, shard: Shard) -> None:
+        shard.row_vector(self.number).fill(self.start.duals)
+        shard.kept(self.number).move_to(self.start.iterate)
+        shard.kept(self.number).defer(self.start.deferred)
+
+
+@dataclass
+class _Duals(Pass[Iterator[Array]]):
+    number: int
+
+    def run(self, shard: Shard) -> Iterator[Array]:
+        return shard.row_vector(self.number).stretches(ROWS_AT_ONCE)
