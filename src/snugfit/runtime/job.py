@@ -1,5 +1,6 @@
 """One call's limit, threads and progress, handed down to every layer that does its work."""
 
+import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -108,6 +109,8 @@ def start_job(
             startup = FIRST_KERNEL_BYTES + (0 if "numba" in sys.modules else NUMBA_IMPORT_BYTES)
             later = COMPILE_BYTES + SECOND_COMPILE_BYTES + later_bytes
             budget.require(startup, "snugfit's kernels", later=later)
+            with loading_lock:  # now, before a model or the data has taken its room
+                importlib.import_module("snugfit.runtime.kernels")
         progress = progress or Progress()
         progress.begin(budget.limit.ceiling)
         yield Job(budget, threads, progress, spill_dir, timeline, later_bytes)
