@@ -1,5 +1,6 @@
 """Each engine's answer is compared with that of the table reader and the kernels."""
 
+import datetime
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -156,6 +157,40 @@ def test_a_value_that_cannot_be_read_gives_no_prediction(run, engine, column, va
             run(model, frame)
     else:
         assert run(model, frame).isna().to_numpy().tolist() == [[x] * 2 for x in (0, 1, 0)]
+
+
+@pytest.mark.parametrize("engine", ENGINES[1:])
+def test_only_text_in_the_form_of_a_number_is_one(run, engine):
+    model = snugfit.Ridge().fit(Dataset(pd.DataFrame({"x": [0.5, 2], "y": [1, 4]}), target="y"))
+    sound = ["1", "-1.5", "+.5", "2.", "1e3", "1.5E-2", "-1e+2", "\t7\t"]
+    others = ["10-20", "2020-01-01", "e", "e5", "1e", "1e-", "1.234.567", "1e2.5", "1e2e3", "--1"]
+    found = run(model, pd.DataFrame({"x": sound + others + ["+", "1+"]})).iloc[:, 0].astype(float)
+    expected = np.array(list(map(float, sound))) * model.coef_[0] + model.intercept_
+    np.testing.assert_allclose(found[: len(sound)], expected)
+    assert found[len(sound) :].isna().all()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_few_times_of_day_are_known_with_a_type_too(run, engine):
+    frame = pd.DataFrame({"x": ["9:00", "10:30", "5:05 PM"] * 30, "y": [0, 10, 20] * 30})
+    model = snugfit.Ridge().fit(Dataset(frame, target="y"))
+    typed = pd.DataFrame({"x": [datetime.time(9), datetime.time(10, 30), datetime.time(17, 5)]})
+    for found in (
+        model.predict(typed.to_dict("records")),
+        model.predict(Dataset(typed)),
+        run(model, typed.astype(str) + (" " if engine == "onnx" else "\t"))
+        .iloc[:, 0]
+        .astype(float),
+    ):
+        np.testing.assert_allclose(found, model.predict(frame[:3]))
+
+
+def test_spellings_of_numbers_that_an_export_lacks_draw_warnings(tmp_path):
+    (path := tmp_path / "a.csv").write_text("x;rate;y\n" + "1.000,5;5%;1\n12,5;7%;2\n" * 20)
+    with pytest.warns(UserWarning, match="exported model") as caught:
+        snugfit.export(snugfit.Ridge().fit(Dataset(path, target="y")), out=tmp_path / "a.sql")
+    assert "decimal commas" in str(caught[-2].message)
+    assert '"rate" without a unit' in str(caught[-1].message)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

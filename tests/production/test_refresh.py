@@ -171,6 +171,43 @@ def test_a_model_without_its_state_needs_its_old_files(model, days, tmp_path):
     assert_optimal(snugfit.refresh(copy, days[:4], out=copy), days[:4])
 
 
+def test_a_name_that_is_used_again_is_refused_if_old_rows_are_kept(model, days, tmp_path):
+    day(9).to_csv(days[2], index=False)
+    pd.read_csv(days[0]).to_csv(packed := tmp_path / "day0.csv.gz", index=False)
+    for again in (days[2], packed):
+        with pytest.raises(InputError, match=r"also called .*day[02]\.csv\. .*rename the file"):
+            snugfit.refresh(model, again, out=model, keep_old=True)
+
+
+def test_a_renamed_model_keeps_its_state(model, days, tmp_path):
+    backup, before = model.rename(tmp_path / "backup"), Folder(model).names()
+    with pytest.raises(InputError, match="--keep-old"):
+        snugfit.refresh(backup, days[3], out=model)
+    assert Folder(model).names() == before
+    assert_optimal(snugfit.refresh(backup, days[3], out=model, keep_old=True), days[:4])
+
+
+def test_what_would_make_another_model_is_refused(model, days, tmp_path):
+    new = day(3).assign(other=lambda frame: ~frame.late.astype(bool))
+    with pytest.raises(InputError, match=r'column "late", and a refresh cannot put "other"'):
+        snugfit.refresh(model, Dataset(new, target="other"), out=model, keep_old=True)
+    with pytest.raises(InputError, match="parameters have changed"):
+        snugfit.refresh(snugfit.load(model).set_params(C=9), days[:4], out=model)
+    X, y = problem(sparse=True)
+    old, new = (write_libsvm(tmp_path / f"{x}.svm", X, np.where(y > 0, 1, x)) for x in (0, -1))
+    with pytest.raises(InputError, match='class "-1", which the model has not'):
+        snugfit.refresh(snugfit.LinearSVC().fit(Dataset(old)), [old, new], out=tmp_path / "svm")
+
+
+def test_many_new_levels_draw_one_warning(model, days):
+    for number in (3, 4):
+        day(3).assign(shop=777, age=lambda x: x.age[::-1].values).to_csv(days[number], index=False)
+    with pytest.warns(UserWarning, match="has a new level") as caught:
+        snugfit.refresh(model, days[:5], out=model)
+    (warning,) = (str(x.message) for x in caught if '"shop"' in str(x.message))
+    assert 'day3.csv: In 100% of the rows, column "shop"' in warning
+
+
 def contents(model):
     paths = [model, *Folder(model).path.iterdir()]
     return {path.name: path.read_bytes() for path in paths if path.name != "lock"}

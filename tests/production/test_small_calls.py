@@ -230,3 +230,26 @@ def test_a_pipeline_may_still_ask_for_frames():
     X, y = labelled("numbers")
     pipeline = make_pipeline(StandardScaler(), snugfit.Ridge()).set_output(transform="pandas")
     assert pipeline.fit(X, y).score(X, y) > 0.5
+
+
+def test_a_column_may_have_the_name_of_an_attribute_of_tables():
+    frame = pd.DataFrame({"column_names": [1.0, 2, 3], "b": [0.0, 1, 5]})
+    for training in (frame, frame.assign(b=list("xyz"))):
+        model = snugfit.Ridge().fit(training, [1, 2, 4])
+        assert model.predict(training).mean() == pytest.approx(7 / 3, 1e-4)
+
+
+def test_weights_of_another_width_are_not_broadcast():
+    model = snugfit.Ridge().fit(X := np.eye(3), [1, 2, 4])
+    model.coef_ = np.array([2.0])
+    with pytest.raises(ValueError, match="3 features"):
+        model.predict(X)
+
+
+def test_a_pickle_holds_no_caches_and_may_lack_baselines():
+    model = snugfit.Ridge().fit(Dataset(orders(), **options_for("cost")))
+    expected = model.predict(records := as_records(NEW))
+    del model._model.encoding.baselines
+    saved = pickle.dumps(model)
+    assert b"RecordEncoder" not in saved
+    np.testing.assert_array_equal(pickle.loads(saved).predict(records), expected)

@@ -14,6 +14,7 @@ from snugfit.data.encoding.schema import Field
 from snugfit.data.names import quoted
 from snugfit.data.records.cells import CellReader, combined
 from snugfit.data.records.fields import part_key
+from snugfit.data.tables.date_spelling import typed_times
 from snugfit.errors import InputError
 from snugfit.exporting.columns import Columns, spellings
 from snugfit.exporting.expressions import ABSENT, Node, apply, lookup, table_of, where
@@ -55,6 +56,7 @@ class Categories:
                 raise _too_long(field, level)
         truths = (x for side in TRUTHS for word in side for x in (word, word.title(), word.upper()))
         words = [x for level in (*encoder.levels, *truths) for x in self._spellings(field, level)]
+        words += [x for level in encoder.levels if encoder.synonyms for x in typed_times(level)]
         features = {}
         for word in sorted({*words, *self._columns.missing_words}):
             key = self._cells.key(word)

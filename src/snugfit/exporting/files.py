@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.dataset import as_list
-from snugfit.data.encoding.schema import Field
+from snugfit.data.encoding.schema import OFFSETS, Field
 from snugfit.data.names import quoted
 from snugfit.errors import InputError
 from snugfit.exporting import sql
@@ -16,6 +16,8 @@ from snugfit.exporting.formula import formula_of
 from snugfit.linear.model import LinearModel, model_of
 from snugfit.runtime.files import PathLike, check_writable, write_atomically
 from snugfit.runtime.messages import warn
+
+_NUMBERS = ("numeric", "bin", *OFFSETS)
 
 
 def export(model: Any, *, out: PathLike, table: str = "data", keep: Any = None) -> None:
@@ -67,6 +69,18 @@ def _warnings(model: LinearModel) -> list[str]:
         for field in (model.encoding.fields if model.encoding else ())
         if field.kind == "date" and (field.unit or field.utc_offsets)
     ]
+    fields = model.encoding.fields if model.encoding else []
+    numbers = [x for each in fields for x in each.parts or [each] if x.kind in _NUMBERS]
+    if numbers and model.encoding and model.encoding.decimal == ",":
+        found.append(
+            "The training data had decimal commas, and the exported model reads 1.234 as a little "
+            "over 1. Give it numbers, or text with decimal points and no mark between thousands."
+        )
+    if with_units := dict.fromkeys(quoted(x.name) for x in numbers if x.unit):
+        found.append(
+            f"The exported model takes {', '.join(with_units)} without a unit. "
+            "Give 12 for 12% or $12."
+        )
     if model.report.had_offsets:
         found.append("The model was fitted with an array of offsets, which the export lacks.")
     return found

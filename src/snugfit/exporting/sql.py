@@ -17,7 +17,14 @@ from snugfit.linear.model import LinearModel
 _MOST_JOINS, _MOST_DEPTH, _MOST_TERMS, MOST_COLUMNS = 40, 6, 30, 1600
 _MOST_CASES = 12  # a longer table is joined
 _LEAST_POWER = -700.0  # PostgreSQL takes an underflow for an error
-_TEXT = "coalesce(trim(CAST(source.{} AS TEXT)), '')"
+_TEXT = "coalesce(trim(CAST(source.{} AS TEXT), ' \t\n\r'), '')"
+# SQLite casts any text, by as much of its start as makes a number. So its form is checked first.
+_IS_NUMBER = (
+    "ltrim(replace(replace(substr({0}, 2), 'e-', 'e0'), 'e+', 'e0'), '0123456789.e') = '' "
+    "AND ltrim(substr(ltrim({0}, '+-.') || 'x', 1, 1), '0123456789') = '' "
+    "AND rtrim({0}, 'e+-') = {0} "
+    "AND {0} NOT LIKE '%.%.%' AND {0} NOT LIKE '%e%.%' AND {0} NOT LIKE '%e%e%'"
+)
 _TEMPLATES = {
     "-": "({} - {})",
     "*": "({} * {})",
@@ -203,9 +210,8 @@ class _Query:
             cases = (f" WHEN {x} THEN {_label(y)}" for x, y in zip(scores, data, strict=True))
             return _Expression.of([f"CASE {top}{''.join(cases)} END"], *parts)
         if operator in ("like", "among"):
-            test = (
-                f"IN ({', '.join(map(literal, data))})" if operator == "among" else f"LIKE '{data}'"
-            )
+            is_like = operator == "like"
+            test = f"LIKE {literal(data)}" if is_like else f"IN ({', '.join(map(literal, data))})"
             return _Expression.of([f"({parts[0].texts[0]} {test})"], parts[0])
         return self._applied(_TEMPLATES[operator].format, parts)
 
@@ -233,7 +239,7 @@ class _Query:
         name, words = text.texts[0], ", ".join(map(literal, missing))
         number = (
             f"CASE WHEN {name} IN ({words}, 'nan') THEN {literal(ABSENT)} "
-            f"WHEN ltrim({name}, '0123456789+-.e') = '' THEN CAST({name} AS DOUBLE PRECISION) "
+            f"WHEN {_IS_NUMBER.format(name)} THEN CAST({name} AS DOUBLE PRECISION) "
             f"WHEN {name} = 'true' THEN 1 WHEN {name} = 'false' THEN 0 END"
         )
         return self._named(_Expression.of([number], text))

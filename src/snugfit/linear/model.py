@@ -89,6 +89,9 @@ class LinearModel:
     encoding: Encoding | None = None  # if trained on a table. `coef` is for its standardised values
     expansion: Expansion | None = None  # if it has curves, pairs or TF-IDF
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}  # and no caches
+
     @property
     def has_probabilities(self) -> bool:
         return self.predictor.loss.probabilities is not None
@@ -160,7 +163,8 @@ class LinearModel:
                 f"The fit stopped after {report.passes} passes with a gap of {report.gap:.2g}, "
                 f"above the tolerance of {tol:g}. {advice}"
             )
-        if report.cross_validation and (gap := report.cross_validation["gap"]) > tol:
+        folds = None if report.refresh else report.cross_validation  # a refresh fits none
+        if folds and (gap := folds["gap"]) > tol:
             found.append(
                 f"A fold's fit stopped with a gap of {gap:.2g}, above the tolerance of {tol:g}. "
                 f"Leave out the weakest penalties, or raise {more_passes}."

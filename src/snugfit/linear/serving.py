@@ -25,7 +25,9 @@ class SmallCall(NamedTuple):
 
     @classmethod
     def of(cls, model: LinearModel, coef: Array, intercept: Array, X: Any) -> "SmallCall | None":
-        """None if X needs a job."""
+        """None if X needs a job, which also says what is wrong with weights of another width."""
+        if coef.shape[1] != model.coef.shape[1]:
+            return None
         rows = model.small_reader.read(X, None if model.is_sparse else coef[0])
         return None if rows is None else cls(model, coef, intercept, rows)
 
@@ -48,9 +50,7 @@ class SmallCall(NamedTuple):
     def contributions(self) -> Contributions:
         explainer, units = Explainer(self.model), self.model.units
         if not (self.model.encoding or isinstance(self.rows, np.ndarray)):
-            return explainer.of_sparse(
-                self.features(), self.coef, self.intercept + 0 * self.coef[:, 0]
-            )
+            return explainer.of_sparse(self.features(), self.coef, self._constant)
         found = [
             explainer.dense(units.unscaled(x), self.coef, self._constant) for x in self._pieces
         ]
@@ -100,7 +100,7 @@ class PredictOnly:
             return call
         raise InputError(
             "With predict_only, X must be a dict, a list of dicts, a frame of up to "
-            f"{MOST_CELLS:,} features in all or a matrix of up to {MOST_NUMBERS:,} finite numbers, "
+            f"{MOST_CELLS:,} cells or a matrix of up to {MOST_NUMBERS:,} finite numbers, "
             "with the model's columns. Load the model without it to take more, or to be told what "
             "is wrong with X."
         )

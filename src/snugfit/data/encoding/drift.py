@@ -1,6 +1,7 @@
 """Which columns of new data have moved from the training data, as its encoded rows show."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -24,8 +25,14 @@ Finding = dict[str, Any]  # the column, what has moved, its share of the rows, a
 class Tally:
     """Counts of stored features, by field."""
 
-    def __init__(self, encoding: Encoding, weights: Array | None = None) -> None:
-        """A hashed level whose bucket has none of the `weights` counts as unseen."""
+    def __init__(
+        self, encoding: Encoding, weights: Array | None = None, arrivals: Sequence[int] = ()
+    ) -> None:
+        """A hashed level whose bucket has none of the `weights` counts as unseen.
+
+        `arrivals` has the field of each known level that a refresh has numbered after all fields.
+        """
+        self._arrivals = np.array(arrivals, int)
         encoders, self._starts = encoding.encoders, np.array(encoding.starts)
         self._weights, self._entries_so_far = weights, 0.0
         self._holes = self._starts[:-1] + [each.hole for each in encoders]
@@ -44,9 +51,11 @@ class Tally:
         taken = math.ceil(size * share)
         indices = indices[: offsets[taken]]
         values = np.ones(indices.size) if values is None else values[: indices.size]
-        is_known = indices < self._starts[-1]  # a refresh's new levels come after all the fields
+        is_known = indices < self._starts[-1] + self._arrivals.size
         indices, values = indices[is_known], values[is_known]
         fields = self._starts.searchsorted(indices, "right") - 1
+        is_later = indices >= self._starts[-1]
+        fields[is_later] = self._arrivals[indices[is_later] - self._starts[-1]]
 
         def count(which: Array | slice) -> Array:
             return np.bincount(fields[which], minlength=self.holes.size) * (size / max(1, taken))
@@ -100,17 +109,21 @@ class Tally:
         return [facts for _, facts in sorted(found, key=lambda each: -each[0])]
 
 
-def warnings_of(findings: list[Finding], encoding: Encoding) -> list[str]:
+def warnings_of(findings: list[Finding], encoding: Encoding, is_refresh: bool = False) -> list[str]:
     baselines = {
         x.name: usual for x, usual in zip(encoding.fields, encoding.baselines, strict=True)
     }
-    found = [_warning(each, baselines[each["column"]]) for each in findings[:_MOST_WARNINGS]]
+    found = [
+        _warning(each, baselines[each["column"]], is_refresh) for each in findings[:_MOST_WARNINGS]
+    ]
     more = len(findings) - _MOST_WARNINGS
     return found + [f"There are {more:,} smaller drifts, which `evaluate` lists."] * (more > 0)
 
 
-def _warning(finding: Finding, usual: Baseline) -> str:
+def _warning(finding: Finding, usual: Baseline, is_refresh: bool) -> str:
     start = f"In {finding['share']:.0%} of the rows, column {quoted(finding['column'])}"
+    if finding["kind"] == "unseen" and is_refresh:
+        return f"{start} has a new level. Check that it is written as in the earlier files."
     if finding["kind"] == "unseen":
         return (
             f"{start} has a value that the model has not seen, which adds nothing. Check that it "

@@ -29,6 +29,7 @@ from snugfit.data.encoding.rows import ReadRows
 from snugfit.data.encoding.schema import OFFSETS, Field
 from snugfit.data.encoding.sketches import SmallestKeys
 from snugfit.data.encoding.values import Values
+from snugfit.data.tables.date_spelling import typed_times
 from snugfit.memory.arrays import Array
 
 ONE_HOT_LEVELS = 10_000  # by default, a column with more is hashed
@@ -280,7 +281,12 @@ def one_hot(keys: list[int], levels: list[str]) -> OneHot:
 
 
 def _synonyms(levels: list[str]) -> list[list[int]]:
-    """A column of true and false may be served as 1 and 0, or as yes and no."""
+    """Times of day may be served with a type, and true and false as 1 and 0, or yes and no."""
+    if levels and all(map(typed_times, levels)):
+        places = {word: k for k, level in enumerate(levels) for word in typed_times(level)}
+        words = sorted(places.keys() - set(levels))
+        keys = texts.keys_of(words, keep_case=True).tolist()
+        return [[key, places[word]] for key, word in zip(keys, words, strict=True)]
     sides = [next((x for x in TRUTHS if level.lower() in x), None) for level in levels[:3]]
     if not all(sides) or len(set(sides)) < len(levels):
         return []

@@ -122,6 +122,14 @@ class Encoding:
     pairs: list[list[int]] = dataclasses.field(default_factory=list)  # of fields, the user's
     split: Field | None = dataclasses.field(default=None, compare=False)  # the time or the group
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "baselines" not in state:  # it was pickled before models had them
+            self.baselines = []
+            described = self.to_json() | {"is_filled": vars(self).pop("is_filled", None)}
+            del described["baselines"]
+            self.baselines = _baselines(described)
+
     @functools.cached_property
     def starts(self) -> list[int]:
         """Each field's first feature, then the number of features."""

@@ -87,7 +87,7 @@ class SmallReader:
     def _of_frame(self, X: Any) -> list[Record] | None:
         if not _is_small_frame(X, MOST_CELLS):
             return None
-        names = list(map(str, getattr(X, "column_names", None) or X.columns))
+        names = list(map(str, _names_of(X)))
         if len(set(names)) < len(names):
             return None
         if hasattr(X, "iloc"):
@@ -106,7 +106,7 @@ class SmallReader:
     def _matrix(self, X: Any) -> Array | Pieces | None:
         features = self._trained.features
         if _is_small_frame(X, MOST_NUMBERS):
-            is_named_alike = self._names in (None, list(getattr(X, "column_names", X.columns)))
+            is_named_alike = self._names in (None, _names_of(X))
             return _numbers(np.asarray(X), features) if is_named_alike else None
         if type(X) is np.ndarray or getattr(X, "format", None) != "csr":
             return _numbers(X, features)
@@ -157,6 +157,11 @@ def _is_small_frame(X: Any, most: int) -> bool:
     if library not in ("pandas", "polars", "pyarrow") or not hasattr(type(X), "shape"):
         return False
     return len(X.shape) == 2 and 0 < X.shape[0] * X.shape[1] <= most
+
+
+def _names_of(frame: Any) -> list[Any]:
+    """Its type is asked, since pandas gives each column as an attribute."""
+    return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
 
 
 def _has_one_spelling(value: Any) -> bool:

@@ -67,6 +67,16 @@ def match_time(text: str) -> re.Match[str] | None:
     return _TIME_OF_DAY.fullmatch(_plain(text))
 
 
+def typed_times(text: str) -> list[str]:
+    """How Python, Arrow and databases write this time of day, if it is one in whole seconds."""
+    if not (found := match_time(text)) or re.search("[.,]", text):
+        return []
+    hour, half, seconds = int(found["hour"]), found["half"], [*re.findall(r"\d+", text), "00"][2]
+    hour = hour % 12 + 12 * (half == "pm") if half else hour
+    whole = f"{hour:02}:{found['minute']}:{seconds}"
+    return [whole, *(f"{whole}.{'0' * digits}" for digits in (3, 6, 9))]
+
+
 def utc_offset(text: str) -> int | None:
     """In minutes, if a time is written with one."""
     if not (found := _UTC_OFFSET.search(text.strip())):

@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from snugfit.data.dataset import Dataset
 from snugfit.data.formats import reader_bytes
+from snugfit.errors import InputError
 from snugfit.linear.estimators.base import LinearEstimator
 from snugfit.linear.estimators.loading import estimator_of
 from snugfit.linear.model import model_of
@@ -47,6 +48,12 @@ def refresh(
         if not path:
             stopping = {"tol": model.tol, "max_iter": model.max_iter or old.settings.max_iter}
             old = replace(old, settings=checked(replace(old.settings, **stopping)))
+            was_chosen = old.report.cross_validation or old.report.feature_search
+            if not was_chosen and checked(replace(model._settings(), **stopping)) != old.settings:
+                raise InputError(
+                    "The estimator's parameters have changed since its fit, and a refresh keeps "
+                    "those of the fit. Set them back, or fit it again."
+                )
         fitted = refreshing.refresh(old, request, job)
     for warning in fitted.shortfalls("max_iter"):
         warnings.warn(warning, ConvergenceWarning, stacklevel=2)

@@ -52,12 +52,12 @@ class SavedDuals:
             return Sums(*(np.fromfile(file, kind, self._features) for kind in _TYPES))
 
     def columns(self) -> Array:
-        """The last of the `sums` alone."""
+        """The features that the saved sums are for."""
         offset = self.sums_bytes - 4 * self._features
         return np.fromfile(self._path, _TYPES[-1], self._features, offset=offset)
 
     def duals(self, spans: Iterable[range]) -> Iterator[Array]:
-        """Those of these rows, some at a time."""
+        """The saved duals of these rows, some at a time."""
         for span in spans:
             for start in span[::ROWS_AT_ONCE]:
                 count = min(ROWS_AT_ONCE, span.stop - start)

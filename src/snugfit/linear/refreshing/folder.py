@@ -93,14 +93,16 @@ class Folder:
                 with (other / name).open("rb") as source, write_atomically(self / name) as file:
                     shutil.copyfileobj(source, file)
 
-    def keep_only(self, name: str | None) -> None:
-        """Delete all but that state's files. One that cannot be read keeps them all."""
+    def names(self) -> set[str]:
+        return {path.name for path in self.path.iterdir() if _NAME.fullmatch(path.name)}
+
+    def keep_only(self, name: str | None, others: set[str]) -> None:
+        """Delete all but that state's files and `others`. An unreadable state keeps them all."""
         with suppress(InputError):
             state = self.read(name) or State()
             kept = {name, state.duals and state.duals["file"], *(x.store for x in state.parts)}
-            for path in self.path.iterdir():
-                if _NAME.fullmatch(path.name) and path.name not in kept:
-                    path.unlink()
+            for each in self.names() - kept - others:
+                (self / each).unlink()
         remove_abandoned(self.path)
 
     @contextmanager

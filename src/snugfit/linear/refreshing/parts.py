@@ -18,12 +18,13 @@ from snugfit.data.encoding.schema import Baseline, Encoding
 from snugfit.data.inputs import InputFile
 from snugfit.data.labels import LabelCensus
 from snugfit.data.libsvm.convert import convert_libsvm
+from snugfit.data.names import quoted
 from snugfit.data.rows import Layout
 from snugfit.data.scanning import tally_of
 from snugfit.data.store.chain import Chain
 from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
-from snugfit.errors import NoRowsError
+from snugfit.errors import InputError, NoRowsError
 from snugfit.linear.refreshing.folder import REMEDY, Folder, Part, new_name
 from snugfit.linear.refreshing.window import digest_of
 from snugfit.runtime.files import write_atomically
@@ -48,6 +49,7 @@ def parse_parts(
     writers = _of_table(data, files, levels, job) if levels else _of_libsvm(data, files, job)
     for place, (name, write) in enumerate(writers):
         part = Part(name, new_name("store"), 0, None, [], None, [])
+        known = levels.arrivals if levels else []
         try:
             with write_atomically(folder / part.store) as out:
                 write(StoreWriter(out))
@@ -63,7 +65,7 @@ def parse_parts(
             cache.require_unchanged([file], [stamps[place]])
         with closing(open_part(part.store, folder, job)) as store:
             part.rows = store.rows
-            part.columns = _surveyed(store, name, levels.first, job) if levels else []
+            part.columns = _surveyed(store, name, levels, known, job) if levels else []
         yield part
 
 
@@ -83,19 +85,32 @@ def _of_table(
     from snugfit.data.encoding.convert import write_converted
 
     whole, conversion = conversion_for_model(data, levels.first, labelled=True)
+    for given, own in [
+        (conversion.target and conversion.target.field, levels.first.target.field),
+        (conversion.weight, levels.first.weight),
+    ]:
+        if not (given and own and own.name and whole.has(own.name)):
+            continue  # the column may have been renamed
+        if given.name not in whole.resolve(own.name, "the model"):
+            raise InputError(
+                f"The model was fitted with the column {quoted(own.name)}, and a refresh cannot "
+                f"put {quoted(given.name)} in its place. Drop that option, or train anew."
+            )
     for place in range(len(files) or 1):
-        table, own = whole.of_files([place]), dataclasses.replace(conversion, new_levels=levels)
+        table, its = whole.of_files([place]), dataclasses.replace(conversion, new_levels=levels)
         table.name = files[place].name if files else whole.name
-        yield table.name, functools.partial(write_converted, own, data.float16, table, job=job)
-        for warning in own.warnings:
+        yield table.name, functools.partial(write_converted, its, data.float16, table, job=job)
+        for warning in its.warnings:
             job.progress.warn(warning)
 
 
-def _surveyed(store: Store, name: str, encoding: Encoding, job: Job) -> list[list[float | None]]:
-    """For a `Part`. It warns of drift, other than of levels, since those get features."""
-    tally = tally_of(store, drift.Tally(encoding), job)
-    findings = [each for each in tally.findings(encoding) if each["kind"] != "unseen"]
-    for warning in drift.warnings_of(findings, encoding):
+def _surveyed(
+    store: Store, name: str, levels: NewLevels, known: list[int], job: Job
+) -> list[list[float | None]]:
+    """Each field's missing share and range. It warns of drift from the `known` arrivals."""
+    encoding = levels.first
+    tally = tally_of(store, drift.Tally(encoding, arrivals=known), job)
+    for warning in drift.warnings_of(tally.findings(encoding), encoding, is_refresh=True):
         job.progress.warn(f"{name}: {warning}")
     found = np.array([tally.holes / tally.rows, tally.lows, tally.highs]).T.tolist()
     return [[x if math.isfinite(x) else None for x in each] for each in found]

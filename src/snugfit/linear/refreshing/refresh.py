@@ -15,6 +15,8 @@ from snugfit.data.dataset import Dataset, client_of, files_of, forget_urls, shar
 from snugfit.data.encoding.new_levels import NewLevels
 from snugfit.data.encoding.schema import Field
 from snugfit.data.formats import is_store, is_table
+from snugfit.data.labels import show_label
+from snugfit.data.names import quoted
 from snugfit.data.opening import first_index_of
 from snugfit.data.store.reader import Store
 from snugfit.errors import InputError
@@ -47,9 +49,12 @@ def refresh(model: LinearModel, request: Request, job: Job) -> LinearModel:
     _check(model, request)
     folder = Folder(request.out)
     with folder.locked(), ExitStack() as stack:
-        stack.callback(lambda: folder.keep_only(state_of(request.out)))  # whichever is there then
+        spared = folder.names()  # a failure deletes only what it has written itself
+        stack.callback(lambda: folder.keep_only(state_of(request.out), spared))
         stack.callback(forget_urls, request.data)
-        return _Refresh(model, request, folder, job, stack).run()
+        fitted = _Refresh(model, request, folder, job, stack).run()
+        spared.clear()
+        return fitted
 
 
 def _check(model: LinearModel, request: Request) -> None:
@@ -73,7 +78,7 @@ def _check(model: LinearModel, request: Request) -> None:
             request.out.exists() and not request.out.is_file()
         ),
     }
-    for message in filter(faults.get, faults):
+    if message := next(filter(faults.get, faults), None):
         raise InputError(message)
 
 
@@ -83,8 +88,10 @@ class _Refresh:
     ) -> None:
         self._model, self._request, self._folder = model, request, folder
         self._job, self._stack = job, stack
-        self._old_folder = Folder(request.path or request.out)
         name = (model.report.refresh or {}).get("state")
+        # A model that was renamed, as for a backup, has left its state beside `out`.
+        is_here = name in folder.names()
+        self._old_folder = folder if is_here else Folder(request.path or request.out)
         self._old = self._old_folder.read(name) or State()
         self._levels = None
         if model.encoding:
@@ -180,6 +187,16 @@ class _Refresh:
     ) -> tuple[LinearModel, dict[str, Any] | None]:
         settings, job = self._model.settings, self._job
         targets = Targets(source, settings, job, None)
+        if new := [x for x in targets.classes if x not in start.classes]:
+            raise InputError(
+                f"The data has the class {quoted(show_label(new[0]))}, which the model has not. "
+                "Write the labels as in training, or train anew."
+            )
+        if gone := [x for x in start.classes if x not in targets.classes]:
+            job.progress.warn(
+                f"No row has the class {quoted(show_label(gone[0]))} any more, so the model loses "
+                "it, and its predictions have fewer columns."
+            )
         # What a row's dual means, and what it counts for in a sum, depends on these.
         identity = [targets.classes, settings.loss, settings.power, settings.quantile]
         identity += [json.dumps(settings.class_weight), source.first_index]
@@ -237,6 +254,7 @@ class _Refresh:
         report = dataclasses.replace(
             fitted.report,
             refresh=account,
+            cross_validation=model.report.cross_validation,
             feature_search=model.report.feature_search,
             seconds=self._job.timeline.elapsed,
         )

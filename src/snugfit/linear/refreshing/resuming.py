@@ -119,7 +119,7 @@ class Resumption:
         }
 
     def _surveyed(self, task: Task, workspace: Workspace) -> Occurring:
-        """By a pass. Where every value is 1, the next survey will need only the counts."""
+        """Measure the features in a pass. If every value is 1, their counts save the next one."""
         known = moments(workspace.source, workspace.executor)
         found = occurring(task, workspace, known)
         self._rows = float(known.rows) * (workspace.source.layout.value_type is None)
@@ -139,7 +139,7 @@ class Resumption:
 def _stepped(
     start: Iterate, found: Occurring, task: Task, curvature: float
 ) -> tuple[Iterate, Array]:
-    """Also what the rows will take from C Σ a and from v, once their duals have followed the step.
+    """The iterate after a Newton step, and what C Σ a and v will lose as the duals follow it.
 
     `curvature` is that of a row's term of the objective, on average.
     """
@@ -176,7 +176,7 @@ def _changes(
     coef: Array,
     stack: ExitStack,
 ) -> tuple[_Change, Iterator[Array]]:
-    """Also the new rows' duals."""
+    """What the rows that leave and arrive do to the sums, and the duals of those that arrive."""
     source, job = earlier.changed, workspace.job
     if not source:
         job.budget.require(4 * coef.nbytes, workspace.purpose)

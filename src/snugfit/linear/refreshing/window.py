@@ -1,6 +1,7 @@
 """Which of the named files a model has rows of already, and which of its files have left."""
 
 import hashlib
+import re
 from typing import NamedTuple
 
 import xxhash
@@ -14,7 +15,6 @@ class Change(NamedTuple):
     kept: list[Part]  # in their old order
     dropped: list[Part]
     new: list[InputFile]
-    replaced: int  # of the dropped, how many have only been written anew
 
 
 def digest_of(file: InputFile) -> str | None:
@@ -25,6 +25,11 @@ def digest_of(file: InputFile) -> str | None:
         digest = hashlib.file_digest(contents, xxhash.xxh3_128)  # type: ignore[call-overload]
     digest.update(ascii([name for name in file.folder.parts if "=" in name]).encode())
     return digest.hexdigest()
+
+
+def _names_of(file: InputFile | Part) -> set[str]:
+    """What it may still be called after its folder has moved, or it has been compressed."""
+    return {re.sub(r"\.(gz|bz2|zst|zip)$", "", str(x)) for x in (file.name, file.identity)}
 
 
 def change_of(old: list[Part], files: list[InputFile], keep_old: bool | None) -> Change:
@@ -48,14 +53,20 @@ def change_of(old: list[Part], files: list[InputFile], keep_old: bool | None) ->
             continue
         found[place] = part = unclaimed.pop(place)
         part.name, part.identity, part.stamp = file.name, file.identity, list(file.stamp())
-    rewritten = {file.identity for file in new} - {None}
-    replaced = {k for k, part in unclaimed.items() if part.identity in rewritten}
+    rewritten = {x for file in new if file.identity for x in _names_of(file)}
+    replaced = {k for k, part in unclaimed.items() if part.identity and _names_of(part) & rewritten}
+    if keep_old and replaced:
+        raise InputError(
+            f"The model has other rows from a file that was also called {old[min(replaced)].name}. "
+            "If the new rows are to be added to those, rename the file. If they replace them, name "
+            "all the files without --keep-old (in Python, keep_old)."
+        )
     if keep_old:
-        found |= {k: unclaimed.pop(k) for k in unclaimed.keys() - replaced}
+        found, unclaimed = found | unclaimed, {}
     elif keep_old is None and 2 * (left := len(unclaimed) - len(replaced)) > len(old):
         raise InputError(
             f"{left} of the model's {len(old)} files are not among those named, such as "
             f"{old[min(unclaimed.keys() - replaced)].name}. Pass --keep-old to keep their rows, or "
             "--drop-old to drop them (in Python, keep_old)."
         )
-    return Change([found[k] for k in sorted(found)], list(unclaimed.values()), new, len(replaced))
+    return Change([found[k] for k in sorted(found)], list(unclaimed.values()), new)
