@@ -195,7 +195,9 @@ def test_spellings_of_numbers_that_an_export_lacks_draw_warnings(tmp_path):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("columns", [4, thorough(1200)])
-def test_a_model_of_a_frame_of_numbers(run, columns):
+def test_a_model_of_a_frame_of_numbers(run, engine, columns):
+    if engine == "postgres":
+        columns = min(columns, 1000)  # a row of its tables holds 8160 bytes
     X, y = labelled("numbers", features=columns, rows=100)
     frame = pd.DataFrame(X).add_prefix("a'")
     model = snugfit.Ridge().fit(frame, np.column_stack([y, -y]))
