@@ -1,0 +1,3 @@
+from tests.manual.dry_run import enter_clone
+
+enter_clone()
