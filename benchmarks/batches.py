@@ -14,7 +14,7 @@ import numpy as np
 import snugfit
 from snugfit.data.rows import Rows
 from snugfit.linear.backends import quadratic
-from snugfit.linear.backends.ascent import Batch, Live, ascend, scores_of
+from snugfit.linear.backends.ascent import Live, MiniBatch, ascend, scores_of
 from snugfit.linear.objective.hinge import Hinge
 from snugfit.linear.objective.problem import Problem
 from snugfit.linear.solvers.dual.working_set import priorities
@@ -51,7 +51,7 @@ def hinge(X, y, count: int, effort: float = EFFORTS[0], regroup: bool = False) -
         for picks in np.array_split(order, count):
             part = X[picks] if regroup else X[picks[0] : picks[-1] + 1]
             rows = Rows(np.arange(0, part.size + 1, X.shape[1], dtype="u8"), None, part.reshape(-1))
-            batch, target = Batch(rows, y[picks], np.ones(picks.size), duals[picks]), None
+            batch, target = MiniBatch(rows, y[picks], np.ones(picks.size), duals[picks]), None
             for _ in range(_MOST_ROUNDS):
                 priority = priorities(Hinge(), batch, scores_of(batch, live))
                 if (left := priority[priority > 0].sum()) <= (target := target or effort * left):

@@ -20,7 +20,7 @@ from benchmarks import fashion
 from benchmarks.table import print_table
 from snugfit.data.opening import open_source
 from snugfit.data.windows import Window, WindowShape, in_order, shuffled
-from snugfit.linear.backends.ascent import Batch, Live, ascend, load_ascent_kernels
+from snugfit.linear.backends.ascent import Live, MiniBatch, ascend, load_ascent_kernels
 from snugfit.linear.objective.hinge import Hinge
 from snugfit.linear.objective.problem import Problem
 from snugfit.linear.solvers.dual import solver
@@ -68,7 +68,7 @@ def _windows(store, X, y, regroup: bool, epochs: int, patience: float, seed: int
             for chosen in shuffled(blocks, len(sequence), rng) if regroup else sequence:
                 window.fill(chosen)
                 numbers = window.row_numbers()
-                batch = Batch(window.rows, window.targets, window.weights, duals[numbers])
+                batch = MiniBatch(window.rows, window.targets, window.weights, duals[numbers])
                 for _ in range(epochs):
                     ascend(PROBLEM, batch, rng.permutation(window.count), live, 0.0)
                 duals[numbers] = batch.duals

@@ -25,7 +25,7 @@ import xxhash
 import snugfit
 from snugfit.data.encoding.texts import trimmed
 from snugfit.data.libsvm import faults
-from snugfit.data.libsvm.parser import Fault, Parsed, parse
+from snugfit.data.libsvm.parser import Parsed, ParseFault, parse
 from snugfit.data.source import MAX_INDEX
 from snugfit.data.store.format import HEADER, RECORD, TRAILER
 from snugfit.data.tables.date_spelling import day_comes_first
@@ -74,8 +74,8 @@ def libsvm(rng, _folder):
     out = Parsed.for_text(len(text))
     rows, whole_lines, fault, detail = parse(np.frombuffer(text, np.uint8), MAX_INDEX, out)
     expected, bad_line = _libsvm_by_rule(text)
-    assert (None if fault == Fault.NONE else whole_lines) == bad_line, text
-    assert fault == Fault.NONE or faults.describe(fault, text, detail)
+    assert (None if fault == ParseFault.NONE else whole_lines) == bad_line, text
+    assert fault == ParseFault.NONE or faults.describe(fault, text, detail)
     found = [
         (repr(label), dict(zip(out.indices[a:b].tolist(), out.values[a:b].tolist(), strict=True)))
         for label, a, b in zip(

@@ -17,7 +17,7 @@ import pytest
 
 import snugfit
 from benchmarks import process
-from snugfit.data.libsvm.parser import Fault
+from snugfit.data.libsvm.parser import ParseFault
 from snugfit.data.store import format as store_format
 from snugfit.data.store import writer
 from snugfit.runtime.job import Job, start_job
@@ -173,7 +173,7 @@ def test_ctrl_c_inside_a_kernel_stays_an_interrupt():
 
     @numba.njit
     def interrupted(number):
-        return send(number), Fault.NONE  # as the parser's does, this result runs Python code
+        return send(number), ParseFault.NONE  # as the parser's does, this result runs Python code
 
     with pytest.raises(KeyboardInterrupt), start_job():
         interrupted(int(signal.SIGINT))

@@ -15,12 +15,12 @@ import snugfit.jax
 from benchmarks import process
 from snugfit.jax import comparing, devices
 from snugfit.jax.accumulation import accumulated
-from snugfit.jax.probe import Probe, Unproven
+from snugfit.jax.probe import LossProbe, Unproven
 from snugfit.jax.rematerialisation import rematerialised
-from snugfit.jax.rows import Rows
+from snugfit.jax.rows import BatchRows
 from snugfit.jax.sampling import samples
 from snugfit.jax.sharding import shardings_of
-from snugfit.jax.tracing import Trace
+from snugfit.jax.tracing import TracedLoss
 
 ON_A_CPU = jax.default_backend() == "cpu"
 UNSEEN = devices.UNSEEN_ON_A_CPU * ON_A_CPU
@@ -234,7 +234,7 @@ def test_a_candidate_that_the_compiler_refuses_does_not_fit(monkeypatch):
 
 
 def _probe(loss_fn, params, batch):
-    return Probe(loss_fn, params, batch, devices.Budget((params, batch), "auto"))
+    return LossProbe(loss_fn, params, batch, devices.JaxBudget((params, batch), "auto"))
 
 
 def _with_backward(change):
@@ -291,7 +291,7 @@ def test_a_split_that_is_right_is_allowed(loss_fn, tolerance):
     params, batch = linear()
     batch["keys"] = jax.random.split(jax.random.key(0), 12)
     split = _probe(loss_fn, params, batch).split(loss_fn, None)
-    in_parts = accumulated(loss_fn, Rows.of(batch), shardings_of(params), 5, split)
+    in_parts = accumulated(loss_fn, BatchRows.of(batch), shardings_of(params), 5, split)
     (ours, _), found = jax.jit(in_parts)(params, batch)
     (theirs, _), wanted = jax.jit(jax.value_and_grad(loss_fn, has_aux=True))(params, batch)
     assert_same((ours, found), (theirs, wanted), tolerance)
@@ -354,12 +354,14 @@ def test_a_sketch_tells_an_array_from_its_rearrangements():
 
 def test_the_probe_sees_ranking_and_padding_by_any_token():
     params, batch = problem(tokens=64)
-    rows = Rows.of(batch)
-    assert Trace(_ranking_loss, params, batch, rows).ranks_rows()
-    within_rows = Trace(lambda *both: jnp.sort(losses(*both))[:, -8:].mean(), params, batch, rows)
+    rows = BatchRows.of(batch)
+    assert TracedLoss(_ranking_loss, params, batch, rows).ranks_rows()
+    within_rows = TracedLoss(
+        lambda *both: jnp.sort(losses(*both))[:, -8:].mean(), params, batch, rows
+    )
     assert not within_rows.ranks_rows()
     padded = jnp.where(batch["mask"], batch["ids"] + 1, 999)[1:]
-    lengths = (next(samples(padded, Rows.of(padded), 2)) != 999).sum(1)
+    lengths = (next(samples(padded, BatchRows.of(padded), 2)) != 999).sum(1)
     assert lengths[1] - lengths[0] > 30
 
 

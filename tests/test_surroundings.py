@@ -255,7 +255,10 @@ def test_without_a_page_map_no_changed_page_is_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "_PAGEMAP", tmp_path / "missing")
     np.zeros(10_000).tofile(tmp_path / "zeros")
     mapped, own = np.memmap(tmp_path / "zeros", float, "c"), np.ones(10_000)
-    spans = [pages.Span(each.ctypes.data, each.ctypes.data + each.nbytes) for each in (mapped, own)]
+    spans = [
+        pages.AddressRange(each.ctypes.data, each.ctypes.data + each.nbytes)
+        for each in (mapped, own)
+    ]
     assert list(map(pages.resident_bytes, spans)) == [0, own.nbytes]
     mapped[:] = 1
     pages.drop_unchanged(spans[0])

@@ -68,7 +68,7 @@ def test_indices_of_every_length_up_to_the_end_of_the_text(digits):
     for pair in (f"{index}:1", f"{index:010}:1", f"{index}:1 #padding"):
         text = np.frombuffer(f"1 {pair}\n".encode(), np.uint8)
         rows, _, fault, _ = parser.parse(text, 2**31 - 1, out := parser.Parsed.for_text(text.size))
-        assert (rows, fault, out.indices[0]) == (1, parser.Fault.NONE, index)
+        assert (rows, fault, out.indices[0]) == (1, parser.ParseFault.NONE, index)
 
 
 def test_a_shuffled_line_longer_than_a_chunk(tmp_path):

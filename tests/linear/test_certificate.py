@@ -8,7 +8,7 @@ import pytest
 from sklearn.exceptions import ConvergenceWarning
 
 import snugfit
-from snugfit.linear.objective.certificate import Piece, Scored, certify, group_sums
+from snugfit.linear.objective.certificate import FeatureSlice, ScoredRows, certify, group_sums
 from snugfit.linear.objective.loss import step
 from snugfit.linear.objective.problem import LOSSES, Problem
 from tests.helpers import MARGIN_LOSSES, objective, problem, reference_optimum
@@ -74,8 +74,8 @@ def test_the_dual_bound_holds_for_duals_that_ignore_the_intercept(loss, seed):
         new = step(LOSSES[loss](), y[row], X[row] @ coef, duals[row], C * X[row] @ X[row])
         coef += C * (new - duals[row]) * X[row]
         duals[row] = new
-    rows, bounds = Scored(y, np.full(y.size, C), X @ coef, duals), {}
-    piece = Piece(coef[:, None], C * (duals @ X)[:, None], np.linalg.norm(X, axis=0))
+    rows, bounds = ScoredRows(y, np.full(y.size, C), X @ coef, duals), {}
+    piece = FeatureSlice(coef[:, None], C * (duals @ X)[:, None], np.linalg.norm(X, axis=0))
     for intercept in (False, True):
         stated = Problem(LOSSES[loss](), C, intercept)
         sums = group_sums(stated.loss, rows, 0.5, False, np.array([0, rows.costs.size]))[0]

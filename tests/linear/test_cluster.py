@@ -256,7 +256,7 @@ def test_a_worker_that_closes_before_it_reaches_a_peer_counts_as_lost(client):
     closing, other, _ = client.cluster.workers.values()
     client.retire_workers([closing.address], close_workers=True)
     client.sync(closing.finished)
-    call = peers.Call("a call", [closing.address, other.address], None, b"")
+    call = peers.Collective("a call", [closing.address, other.address], None, b"")
     with pytest.raises(ConnectionError):
         next(peers.Peers(closing, call, 0).results_below())
 

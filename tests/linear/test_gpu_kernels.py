@@ -15,11 +15,11 @@ from benchmarks.gpu_counts import atomics
 from snugfit.execution.footprint import Footprint
 from snugfit.execution.gpu import budget, device
 from snugfit.linear.backends.gpu.formulas import formulas_of
-from snugfit.linear.fitting import Training, open_fitter
+from snugfit.linear.fitting import TrainingData, open_fitter
 from snugfit.linear.objective.problem import LOSSES
-from snugfit.linear.solvers.newton.gradient_pass import Entry, GradientPass
-from snugfit.linear.solvers.newton.hessian import Columns, HessianRequest
-from snugfit.linear.solvers.newton.points import Request
+from snugfit.linear.solvers.newton.gradient_pass import GradientPass, TaskRequest
+from snugfit.linear.solvers.newton.hessian import Centring, HessianRequest
+from snugfit.linear.solvers.newton.points import PointRequest
 from snugfit.linear.solvers.placement import DeviceRequest
 from snugfit.runtime.job import start_job
 from tests.helpers import MARGIN_LOSSES, labelled, loss_named
@@ -51,7 +51,7 @@ def test_a_losss_formulas_are_the_hosts(name, dtype, error):
     targets += loss.least_target > 0
     scores, curvatures = rng.normal(0, 2, 256), rng.lognormal(0, 1, 256)
     duals = loss.slopes(targets, rng.normal(0, 2, 256), 0.1).duals
-    numbers = torch.zeros(9, 256, dtype=dtype, device=device.Device().place)
+    numbers = torch.zeros(9, 256, dtype=dtype, device=device.CudaDevice().place)
     numbers[:4] = torch.tensor(np.array([targets, scores, duals, curvatures]))
     device.launch(_apply, (1,), numbers, formulas_of(loss, dtype))
     steps = [loss.step(*each) for each in zip(targets, scores, duals, curvatures, strict=True)]
@@ -64,14 +64,16 @@ def _answer(name, X, y, on, hessian, exact=True):
     """Of one pass at a random point."""
     case, rng = CASES[name], np.random.default_rng(1)
     settings = case.estimator(**case.parameters)._settings()
-    training = Training(X, y, np.arange(y.size) % 3, device=DeviceRequest(on))
+    training = TrainingData(X, y, np.arange(y.size) % 3, device=DeviceRequest(on))
     with start_job() as job, open_fitter(training, settings, job) as fitter:
         ((view, scores, _),), features = fitter.targets.outputs([None])[0], X.shape[1]
         problem, _ = settings.problem(view.total_weight, len(scores))
-        columns = Columns(rng.normal(size=features), *rng.uniform(1, 9, (2, features)))
+        columns = Centring(rng.normal(size=features), *rng.uniform(1, 9, (2, features)))
         variables = rng.normal(0, 0.2, (len(scores), features + 1))
-        request = Request(variables, 0.1, 0.01, hessian(variables), 0, False, exact)
-        question = GradientPass([Entry(0, problem, view, request)], [], columns, y.size, 0, exact)
+        request = PointRequest(variables, 0.1, 0.01, hessian(variables), 0, False, exact)
+        question = GradientPass(
+            [TaskRequest(0, problem, view, request)], [], columns, y.size, 0, exact
+        )
         needs = Footprint(row=999, row_vectors=3, repeats=True, device=10**7)
         return fitter.workspace.executor.run_once(question, needs, "")
 

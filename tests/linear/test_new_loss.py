@@ -7,9 +7,9 @@ import pytest
 from sklearn import linear_model, metrics
 
 import snugfit
-from snugfit.linear.cross_validation import Search, cross_validate
+from snugfit.linear.cross_validation import PenaltyGrid, cross_validate
 from snugfit.linear.estimators.base import LinearRegressor, parameters
-from snugfit.linear.fitting import Training
+from snugfit.linear.fitting import TrainingData
 from snugfit.linear.objective.loss import TINY, NoParameters, RowLoss, Slopes
 from snugfit.linear.objective.problem import FAMILIES, Family
 from snugfit.runtime.job import start_job
@@ -78,8 +78,8 @@ def test_it_fits_predicts_and_evaluates_as_scikit_learn_does(amounts):
 def test_it_is_cross_validated_on_its_own_deviance(amounts):
     X, y = amounts
     with start_job() as job:
-        search = Search([1e-3, 1e3], [0.0], 3)
-        model = cross_validate(Training(X, y), GammaRegressor()._settings(), search, job)
+        search = PenaltyGrid([1e-3, 1e3], [0.0], 3)
+        model = cross_validate(TrainingData(X, y), GammaRegressor()._settings(), search, job)
     account = model.report.cross_validation
     assert (account["scoring"], model.settings.strength) == (Gamma.usual_scoring, 1e-3)
     of_the_mean = metrics.mean_gamma_deviance(y, np.full(y.size, y.mean()))

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import snugfit.nn
-from snugfit.nn.tracing.operators import Call
+from snugfit.nn.tracing.operators import OperatorCall
 from snugfit.nn.training.batches import moved
 from tests.nn import comparing as c
 from tests.nn import hostile
@@ -294,7 +294,7 @@ def test_a_trial_sends_no_index_that_is_out_of_range_to_the_device(monkeypatch, 
     def loss_fn(model, batch):
         return pick(model(batch[0]) @ batch[1].T, batch[2])
 
-    refused, check = [], Call.check_indices
+    refused, check = [], OperatorCall.check_indices
 
     def noting(call):
         try:
@@ -303,7 +303,7 @@ def test_a_trial_sends_no_index_that_is_out_of_range_to_the_device(monkeypatch, 
             refused.append(call.name)
             raise
 
-    monkeypatch.setattr(Call, "check_indices", noting)
+    monkeypatch.setattr(OperatorCall, "check_indices", noting)
     batch = moved((*pairs(), torch.arange(128).flip(0)), DEVICE)
     plan = c.assert_same_steps(perceptron().to(DEVICE), loss_fn, [batch], c.CHECKPOINTED)
     assert refused

@@ -20,7 +20,7 @@ import snugfit.nn
 from benchmarks import process
 from benchmarks.fine_tunes import FineTune
 from snugfit.memory.limits import parse_size
-from snugfit.nn.search.constraints import Budget
+from snugfit.nn.search.constraints import StepBudget
 from snugfit.nn.trainers.earlier_calls import EarlierCalls
 from tests.helpers import thorough
 from tests.nn import comparing as c
@@ -235,7 +235,7 @@ def test_calls_that_did_not_fit_side_by_side_are_planned_together_from_the_next_
 
 def test_accumulated_batches_are_not_calls_before_one_backward_pass():
     stashes = mock.Mock(evict=lambda _: setattr(stashes.kept_bytes, "return_value", 0))
-    decision = mock.Mock(room=0, budget=Budget(0, 0, 0, 0, 0), prediction=mock.Mock(growth=1))
+    decision = mock.Mock(room=0, budget=StepBudget(0, 0, 0, 0, 0), prediction=mock.Mock(growth=1))
     for left, repeats in ((10, 1), (100, 4)):  # of the 100 that a call saves
         calls = EarlierCalls(stashes)
         for number in range(4):

@@ -8,11 +8,11 @@ from snugfit.cli.options import Group, option
 from snugfit.errors import InputError
 
 if TYPE_CHECKING:
-    from snugfit.linear.cross_validation import Search
+    from snugfit.linear.cross_validation import PenaltyGrid
     from snugfit.linear.settings import Settings
 
 
-class Model(StrEnum):
+class ModelName(StrEnum):
     logistic = "logistic"
     svm = "svm"
     svr = "svr"
@@ -25,7 +25,7 @@ class Model(StrEnum):
     quantile = "quantile"
 
 
-_L1_RATIOS = {Model.lasso: 1.0, Model.elasticnet: 0.5, Model.quantile: 1.0}
+_L1_RATIOS = {ModelName.lasso: 1.0, ModelName.elasticnet: 0.5, ModelName.quantile: 1.0}
 _ONLY_FOR = {
     "C": "logistic svm svr",
     "alpha": "ridge lasso elasticnet poisson gamma tweedie quantile",
@@ -44,7 +44,9 @@ def _of_model(kind: Any, *flags: str, default: Any = None, **details: Any) -> tu
 
 
 MODEL: Group = {
-    "model": _of_model(Model, default=Model.logistic, help="What to fit. The default is logistic."),
+    "model": _of_model(
+        ModelName, default=ModelName.logistic, help="What to fit. The default is logistic."
+    ),
     "C": _of_model(float | None, "-C", metavar="X", help="Inverse strength of the penalty: 1."),
     "alpha": _of_model(float | None, metavar="X", help="Strength of a regression's penalty: 1."),
     "l1_ratio": _of_model(float | None, metavar="X", help="The penalty's share that is L1."),
@@ -109,13 +111,13 @@ def settings_of(given: dict[str, Any], tol: float, max_passes: int) -> "Settings
     return dataclasses.replace(usual, **{k: v for k, v in chosen.items() if v is not None})
 
 
-def search_of(given: dict[str, Any], settings: "Settings") -> "Search":
-    from snugfit.linear.cross_validation import Search
+def search_of(given: dict[str, Any], settings: "Settings") -> "PenaltyGrid":
+    from snugfit.linear.cross_validation import PenaltyGrid
 
     if not given["strengths"]:
-        return Search.of_strength(settings, given["cv"])
+        return PenaltyGrid.of_strength(settings, given["cv"])
     strengths = [_number(each, "--strengths 0.01,0.1,1") for each in given["strengths"].split(",")]
-    return Search(strengths, [settings.l1_ratio], given["cv"])
+    return PenaltyGrid(strengths, [settings.l1_ratio], given["cv"])
 
 
 def _class_weight(text: str | None) -> Any:

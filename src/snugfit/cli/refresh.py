@@ -55,7 +55,7 @@ def refresh(
 
         old = load_model(model, job)
         settings = dataclasses.replace(old.settings, max_iter=max_passes or old.settings.max_iter)
-        request = refreshing.Request(dataset, model, out, keep_old)
+        request = refreshing.RefreshRequest(dataset, model, out, keep_old)
         fitted = refreshing.refresh(dataclasses.replace(old, settings=settings), request, job)
     for warning in fitted.shortfalls("--max-passes"):
         print(f"warning: {warning}", file=sys.stderr)

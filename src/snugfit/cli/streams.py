@@ -8,7 +8,7 @@ from typing import Any
 _STDOUT = 1
 
 
-class _Output(io.FileIO):
+class _StandardStream(io.FileIO):
     """After a failed write it discards the rest. Only the loss of results is an error."""
 
     def write(self, data: Any) -> int:
@@ -32,7 +32,7 @@ def guard_streams() -> None:
 
 
 def _guarded(usual: Any, descriptor: int) -> io.TextIOWrapper:
-    raw = _Output(descriptor, "w", closefd=False)
+    raw = _StandardStream(descriptor, "w", closefd=False)
     if usual is None:
         return io.TextIOWrapper(raw, errors="backslashreplace")
     return io.TextIOWrapper(

@@ -89,7 +89,7 @@ def train(
         if held_out and held_out.source != training.source:
             check_validation(training, held_out, job)
         settings = settings_of(chosen, tol, max_passes)
-        rows = fitting.Training(
+        rows = fitting.TrainingData(
             training,
             seed=seed,
             checkpoint=checkpoint,
@@ -114,7 +114,7 @@ def train(
             if refreshable:
                 from snugfit.linear.refreshing import refresh
 
-                refresh.refresh(fitted, refresh.Request(training, out, out), job)
+                refresh.refresh(fitted, refresh.RefreshRequest(training, out, out), job)
             if report:
                 from snugfit.report.html import quality_of, write_page
 

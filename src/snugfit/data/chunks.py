@@ -19,7 +19,7 @@ _BYTES_PER_LONG_LINE_BYTE = 8
 _LONG_LINE_ALLOWANCE = 24 * MB  # within what readers reserve for any chunk
 
 
-class Chunk(NamedTuple):
+class TextChunk(NamedTuple):
     text: bytes | None  # None: the next row is longer than MAX_LINE_BYTES
     file_position: int
 
@@ -34,7 +34,7 @@ def whole_rows(
     pieces: Iterator[tuple[bytes, int]],
     budget: Budget | None,
     find_cut: Callable[[bytes], int] = after_last_line,
-) -> Iterator[Chunk]:
+) -> Iterator[TextChunk]:
     """Each chunk ends with a line break, and the last gets one if the file has none.
 
     Without a `budget`, the caller finds the room for long rows.
@@ -43,10 +43,10 @@ def whole_rows(
     for piece, position in pieces:
         text = unfinished + piece
         if cut := find_cut(text):
-            yield Chunk(text[:cut], position)
+            yield TextChunk(text[:cut], position)
         unfinished = text[cut:]
         if len(unfinished) > MAX_LINE_BYTES:
-            yield Chunk(None, position)
+            yield TextChunk(None, position)
             return
         size = _BYTES_PER_LONG_LINE_BYTE * (len(unfinished) + CHUNK_BYTES) - _LONG_LINE_ALLOWANCE
         if budget and size > 0:
@@ -55,7 +55,7 @@ def whole_rows(
             later = 2 * _BYTES_PER_LONG_LINE_BYTE * MAX_LINE_BYTES - size
             budget.require(size, purpose, later=later, wait=False)
     if unfinished:
-        yield Chunk(unfinished + b"\n", position)
+        yield TextChunk(unfinished + b"\n", position)
 
 
 def read_pieces(

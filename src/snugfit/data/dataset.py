@@ -36,7 +36,7 @@ _LISTS = (
 )
 
 
-class Share(NamedTuple):
+class SplitSide(NamedTuple):
     """One side of a split."""
 
     held_out: float
@@ -139,7 +139,7 @@ class Dataset:
     zero_based: bool | None = None
     float16: bool = False
     client: Any = None
-    _share: Share | None = field(default=None, init=False)
+    _share: SplitSide | None = field(default=None, init=False)
     _for_search: bool = field(default=False, init=False)
     # What has been read of a source that cannot simply be read again. A split's sides share it.
     _found: dict[Any, Any] = field(default_factory=dict, init=False)
@@ -198,7 +198,7 @@ class Dataset:
         if self._share:
             raise InputError("This Dataset is one side of a split, and cannot be split again.")
         rest, held = copy.copy(self), copy.copy(self)
-        rest._share, held._share = Share(held_out, False), Share(held_out, True)
+        rest._share, held._share = SplitSide(held_out, False), SplitSide(held_out, True)
         return rest, held
 
     def __repr__(self) -> str:
@@ -311,7 +311,7 @@ def is_for_search(data: Dataset) -> bool:
     return data._for_search
 
 
-def share_of(data: Dataset) -> Share | None:
+def share_of(data: Dataset) -> SplitSide | None:
     return data._share
 
 

@@ -17,17 +17,17 @@ LABELS_AT_ONCE = 2**15
 _ROW_BYTES = 64
 
 
-class Moments(NamedTuple):
+class LabelMoments(NamedTuple):
     totals: Array  # of the weights
     origin: Array  # which keeps the digits of targets that are large and close together
     sums: Array
     squares: Array
 
-    def plus(self, other: "Moments") -> "Moments":
+    def plus(self, other: "LabelMoments") -> "LabelMoments":
         shift, totals = other.origin - self.origin, other.totals[:, np.newaxis]
         squares = self.squares + other.squares + shift * (2 * other.sums + totals * shift)
         sums = self.sums + other.sums + totals * shift
-        return Moments(self.totals + other.totals, self.origin, sums, squares)
+        return LabelMoments(self.totals + other.totals, self.origin, sums, squares)
 
 
 class LabelSums(NamedTuple):
@@ -43,14 +43,14 @@ class LabelSums(NamedTuple):
         return totals
 
     @np.errstate(over="ignore", invalid="ignore")
-    def moments(self, least: float, source: Source, job: Job) -> Moments:
+    def moments(self, least: float, source: Source, job: Job) -> LabelMoments:
         found = None
         for numbers, labels, weights in self._weighted(source, job):
             targets = of_rows(self.columns, labels, numbers).reshape(labels.size, -1)
             require_range(source, numbers, targets, least)
             origin = found.origin if found else targets[0].copy()
             sums = (np.einsum("fi,ik", weights, (targets - origin) ** power) for power in (1, 2))
-            own = Moments(weights.sum(axis=1), origin, *sums)
+            own = LabelMoments(weights.sum(axis=1), origin, *sums)
             found = found.plus(own) if found else own
         assert found is not None
         return found

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from snugfit.data.dataset import Share
+from snugfit.data.dataset import SplitSide
 from snugfit.data.encoding.keys import scrambled
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.expansion.expander import LAYOUT, Expander
@@ -72,7 +72,7 @@ class Source(ABC):
         {}
     )  # a table's rows that were left out, by reason
     warnings: Sequence[str] = ()  # from when the table was read
-    share: Share | None = None  # if only one side of a split is to be used
+    share: SplitSide | None = None  # if only one side of a split is to be used
     split_by: str | None = None  # "time" or "group", if blocks have split keys
     first_held_out = 0.0  # the least split key that is, in a split by time or by group
     offset: Offset | None = None  # that windows take out of the rows

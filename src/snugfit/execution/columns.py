@@ -33,20 +33,20 @@ class RowNorms(NamedTuple):
     square_of_mean: float
 
 
-class Moments(NamedTuple):
+class FeatureMoments(NamedTuple):
     rows: float
     counts: Array  # of each feature's stored entries
     means: Array
     norms: Array  # of the features less their means. Exactly 0 for a constant
 
     @classmethod
-    def of_ones(cls, rows: float, counts: Array) -> "Moments":
+    def of_ones(cls, rows: float, counts: Array) -> "FeatureMoments":
         """Their squares and their sums are their counts."""
         means = counts / rows
         return cls(rows, counts, means, np.sqrt(counts * (1 - means)))
 
 
-class Survey(NamedTuple):
+class FeatureSums(NamedTuple):
     """Of a shard that has a GPU, which answers later questions from this without reading a row."""
 
     rows: float
@@ -75,7 +75,7 @@ def sample_norms(source: Source, executor: Executor) -> RowNorms:
 
 
 def survey(source: Source, executor: Executor) -> int:
-    """Leave a `Survey` with each GPU. Returns the bytes that one takes."""
+    """Leave a `FeatureSums` with each GPU. Returns the bytes that one takes."""
     size = _SURVEY_VECTORS * 8 * source.features
     needs = Footprint(WINDOW_BYTES, _ROW_BYTES, shard=2 * size, thread=size, device=1)
     needs = needs._replace(load_kernels=load_column_kernels)
@@ -83,7 +83,7 @@ def survey(source: Source, executor: Executor) -> int:
     return size
 
 
-def moments(source: Source, executor: Executor) -> Moments:
+def moments(source: Source, executor: Executor) -> FeatureMoments:
     """From one pass over all the rows."""
     vector, ones = 8 * source.features, source.layout.value_type is None
     each = vector * (1 if ones else 3)
@@ -92,14 +92,16 @@ def moments(source: Source, executor: Executor) -> Moments:
     )._replace(message=each, load_kernels=load_column_kernels)
     with executor.open(lambda _: needs, 0, f"a look at {source.features:,} features") as (_, run):
         if ones:
-            return Moments.of_ones(*run(_Counts()))
+            return FeatureMoments.of_ones(*run(_Counts()))
         shifts = run(SampleMeans())
         rows, counts, squares, means = run(SquaresAbout(shifts, with_sums=True))
         means /= rows
         np.copyto(means, shifts, where=squares == 0)
         shifts -= means
         squares -= np.minimum(rows * shifts * shifts, (1 - 1e-9) * squares)
-        return Moments(rows, np.broadcast_to(counts, means.size), means, np.sqrt(squares, squares))
+        return FeatureMoments(
+            rows, np.broadcast_to(counts, means.size), means, np.sqrt(squares, squares)
+        )
 
 
 class _Surveying(Pass[None]):
@@ -110,17 +112,19 @@ class _Surveying(Pass[None]):
         is_in_place = shard.source.tensor is not None
         shifts = survey.first_row(shard) if is_in_place else SampleMeans().run(shard)[1]
         found = survey.squares_about(shard, shifts) or SquaresAbout(shifts, True).run(shard)
-        shard.source.gpu.kept[Survey] = Survey(float(found[0]), found[1], shifts, *found[2:])
+        shard.source.gpu.kept[FeatureSums] = FeatureSums(
+            float(found[0]), found[1], shifts, *found[2:]
+        )
 
 
 class _AboutFeatures(Pass[Result]):
     @np.errstate(over="ignore", invalid="ignore")
     def run_on_gpu(self, shard: Shard) -> Result:
-        known = shard.source.gpu.kept.get(Survey)
+        known = shard.source.gpu.kept.get(FeatureSums)
         return self._from(known) if known else self.run(shard)
 
     @abstractmethod
-    def _from(self, known: Survey) -> Result: ...
+    def _from(self, known: FeatureSums) -> Result: ...
 
 
 class _Averaged(_AboutFeatures[tuple[int, Array]]):
@@ -144,7 +148,7 @@ class _SampleNorms(_Averaged):
             squares = entries if used is None else np.einsum("i,i", used, used, dtype=np.float64)
             return 1, np.array([squares / sample.count, np.einsum("i,i", means, means)])
 
-    def _from(self, known: Survey) -> tuple[int, Array]:
+    def _from(self, known: FeatureSums) -> tuple[int, Array]:
         means = known.sums / max(1, known.rows)
         return 1, np.array([known.squares_about(0.0).sum() / max(1, known.rows), means @ means])
 
@@ -161,11 +165,11 @@ class SampleMeans(_Averaged):
             about_first.add(sample.rows, used)
             return 1, np.where(about_first.result() == 0, first, _means(sample, source.features))
 
-    def _from(self, known: Survey) -> tuple[int, Array]:
+    def _from(self, known: FeatureSums) -> tuple[int, Array]:
         return 1, np.where(known.squares == 0, known.shifts, known.sums / max(1, known.rows))
 
 
-class _Sums(_AboutFeatures[list[Array]]):
+class _SumsPass(_AboutFeatures[list[Array]]):
     def combine(self, first: list[Array], second: list[Array]) -> list[Array]:
         for ours, theirs in zip(first, second, strict=True):
             ours += theirs
@@ -178,7 +182,7 @@ class _Sums(_AboutFeatures[list[Array]]):
     def _of(self, source: Source, windows: Iterator[Window]) -> list[Array]: ...
 
 
-class _Counts(_Sums):
+class _Counts(_SumsPass):
     def _of(self, source: Source, windows: Iterator[Window]) -> list[Array]:
         rows, counts = np.zeros(()), np.zeros(source.features)
         for window in windows:
@@ -186,12 +190,12 @@ class _Counts(_Sums):
             rows += used.sum()
         return [rows, counts]
 
-    def _from(self, known: Survey) -> list[Array]:
+    def _from(self, known: FeatureSums) -> list[Array]:
         return [np.array(known.rows), known.sums.copy()]
 
 
 @dataclass
-class SquaresAbout(_Sums):
+class SquaresAbout(_SumsPass):
     """The rows, each feature's stored entries, Σ (x - shift)², and perhaps Σ x."""
 
     shifts: Array
@@ -206,7 +210,7 @@ class SquaresAbout(_Sums):
                 sum_rows(window.rows, used, sums)
         return [np.array(squares.weight), np.asarray(squares.stored), squares.result(), sums]
 
-    def _from(self, known: Survey) -> list[Array]:
+    def _from(self, known: FeatureSums) -> list[Array]:
         sums = known.sums[: known.sums.size * self.with_sums].copy()
         return [np.array(known.rows), known.stored.copy(), known.squares_about(self.shifts), sums]
 

@@ -16,7 +16,7 @@ from snugfit.data.records.cells import CellReader, combined
 from snugfit.data.records.fields import part_key
 from snugfit.data.tables.date_spelling import typed_times
 from snugfit.errors import InputError
-from snugfit.exporting.columns import Columns, spellings
+from snugfit.exporting.columns import InputColumns, spellings
 from snugfit.exporting.expressions import ABSENT, Node, apply, lookup, table_of, where
 from snugfit.memory.arrays import Array
 
@@ -24,7 +24,7 @@ _BINS = {Binned.label(number): number for number in range(Binned.HOLE)}
 _MOST_CUTS = 10_000  # of a cross's level into its parts
 
 
-class Choice(NamedTuple):
+class KeyedFeatures(NamedTuple):
     """A row has the feature of its key, which is numbered within its field, or none."""
 
     key: Node
@@ -38,18 +38,20 @@ class Choice(NamedTuple):
 
 
 class Categories:
-    def __init__(self, columns: Columns, cells: CellReader, keep_case: bool) -> None:
+    def __init__(self, columns: InputColumns, cells: CellReader, keep_case: bool) -> None:
         self._columns, self._cells, self._keeps_case = columns, cells, keep_case
 
-    def choice(self, field: Field, encoder: Any) -> Choice:
+    def choice(self, field: Field, encoder: Any) -> KeyedFeatures:
         if field.kind == "cross":
             return self._of_cross(field, encoder)
         if field.kind == "categorical":
             return self._of_levels(field, encoder)
         hole = Binned.HOLE if field.kind == "bin" else ABSENT
-        return Choice(self._key(field), dict(enumerate(encoder.lookup()[1])) | {hole: encoder.hole})
+        return KeyedFeatures(
+            self._key(field), dict(enumerate(encoder.lookup()[1])) | {hole: encoder.hole}
+        )
 
-    def _of_levels(self, field: Field, encoder: OneHot) -> Choice:
+    def _of_levels(self, field: Field, encoder: OneHot) -> KeyedFeatures:
         by_key = dict(zip(*encoder.lookup(), strict=True))
         for key, level in zip(encoder.keys, encoder.levels, strict=True):
             if self._cells.key(level) != key:
@@ -61,9 +63,9 @@ class Categories:
         for word in sorted({*words, *self._columns.missing_words}):
             key = self._cells.key(word)
             features[word] = by_key.get(key, NOTHING if key & 1 else encoder.hole)
-        return Choice(self._key(field), features)
+        return KeyedFeatures(self._key(field), features)
 
-    def _of_cross(self, field: Field, encoder: OneHot) -> Choice:
+    def _of_cross(self, field: Field, encoder: OneHot) -> KeyedFeatures:
         """Each part's values are numbered from 1, and those numbers are the digits of one key."""
         levels = [
             self._parts_of(field, *each) for each in zip(encoder.keys, encoder.levels, strict=True)
@@ -80,14 +82,14 @@ class Categories:
             if part.kind == "categorical":
                 found = _with_synonyms(found)
             rows = stride * np.arange(len(codes) + 1.0)[:, np.newaxis]
-            digits.append(Choice(self._key(part), found).of(rows, rows[0]))
+            digits.append(KeyedFeatures(self._key(part), found).of(rows, rows[0]))
             numbers += [stride * codes[key] for key in keys]
             if (stride := stride * len(rows)) > 2**53:
                 raise InputError(
                     f"The cross {quoted(field.name)} has too many combinations to export. "
                     "Train with a cross of fewer columns."
                 )
-        return Choice(apply("sum", *digits), {x: k for k, x in enumerate(numbers.tolist())})
+        return KeyedFeatures(apply("sum", *digits), {x: k for k, x in enumerate(numbers.tolist())})
 
     def _parts_of(self, field: Field, key: int, level: str) -> tuple[Any, ...]:
         """A value of each column. The level joins them by colons, which they may hold too."""

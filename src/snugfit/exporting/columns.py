@@ -15,7 +15,7 @@ from snugfit.exporting.expressions import ABSENT, Node, among, apply, like, wher
 _DAYS_BEFORE_1970 = 719_469  # from the year 0, which is taken to begin in March
 
 
-class Date(NamedTuple):
+class DateParts(NamedTuple):
     """A missing one has the parts of 1970-01-01."""
 
     is_missing: Node
@@ -26,7 +26,7 @@ class Date(NamedTuple):
     days: Node  # since 1970
 
 
-class Columns:
+class InputColumns:
     """Each is read once, however many fields use it."""
 
     def __init__(self, missing: frozenset[str], missing_numbers: frozenset[float]) -> None:
@@ -65,7 +65,7 @@ class Columns:
         self.require(apply("abs", number) < 2 * ABSENT, column, "a finite number")
         return number
 
-    def _date(self, column: str) -> Date:
+    def _date(self, column: str) -> DateParts:
         _, text, is_missing = self._texts(column)
         is_iso = like(text, "____-__-__", "____-__-_____:__%") & ~like(text, "%am%", "%pm%")
         safe = where(is_iso, text, "1970-01-01")
@@ -75,7 +75,7 @@ class Columns:
         is_early = month < 3
         since, months = where(is_early, year - 1, year), where(is_early, month + 9, month - 3)
         days = since * 365 + since // 4 - since // 100 + since // 400 + (months * 153 + 2) // 5
-        return Date(is_missing, year, month, day, hour, days + day - _DAYS_BEFORE_1970)
+        return DateParts(is_missing, year, month, day, hour, days + day - _DAYS_BEFORE_1970)
 
     def _hour(self, column: str) -> Node:
         """ABSENT if it is missing."""

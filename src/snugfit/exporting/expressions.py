@@ -28,7 +28,7 @@ class Node:
     | year, month, day, hour | | Of an ISO 8601 text |
     | clock | | The number before the text's first colon |
     | position | Knots | The number's place among them, from 0, clipped and linear in between |
-    | lookup | A `Table` | The key's row |
+    | lookup | A `LookupTable` | The key's row |
     | sum, all, any, not, -, *, /, <, floor, abs, log, exp, where | | As usual |
     """
 
@@ -76,7 +76,7 @@ class Node:
 Operand = Node | float | str | Array
 
 
-class Table(NamedTuple):
+class LookupTable(NamedTuple):
     keys: list[Any]  # texts, or numbers
     rows: Array
     default: Array  # for any other key
@@ -108,13 +108,13 @@ def clip(node: Node, low: float, high: float) -> Node:
     return where(node < low, low, where(node > high, high, node))
 
 
-def table_of(keys: Sequence[Any] | Array, rows: Array, default: Array) -> Table:
+def table_of(keys: Sequence[Any] | Array, rows: Array, default: Array) -> LookupTable:
     """Without the keys that have the default."""
     kept = np.flatnonzero((rows != default).any(axis=1)).tolist()
-    return Table([keys[k] for k in kept], rows[kept], default)
+    return LookupTable([keys[k] for k in kept], rows[kept], default)
 
 
-def lookup(key: Node, table: Table) -> Node:
+def lookup(key: Node, table: LookupTable) -> Node:
     return apply("lookup", key, data=table)
 
 

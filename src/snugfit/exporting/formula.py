@@ -12,8 +12,8 @@ from snugfit.data.expansion.terms import Basis, Expansion, Variable
 from snugfit.data.names import listed
 from snugfit.data.records.cells import CellReader
 from snugfit.errors import InputError
-from snugfit.exporting.categories import Categories, Choice
-from snugfit.exporting.columns import Columns, is_absent
+from snugfit.exporting.categories import Categories, KeyedFeatures
+from snugfit.exporting.columns import InputColumns, is_absent
 from snugfit.exporting.expressions import (
     Formula,
     Node,
@@ -36,7 +36,7 @@ def formula_of(model: LinearModel, *, takes_matrix: bool) -> Formula:
         return _TableFormula(model, model.encoding).whole()
     if takes_matrix and not model.column_names:
         return Formula(apply("product", data=model.coef) + model.intercept, [])
-    columns, terms = Columns(_NULLS, frozenset()), []
+    columns, terms = InputColumns(_NULLS, frozenset()), []
     for k in (
         range(model.coef.shape[1]) if model.column_names else np.flatnonzero(model.coef.any(0))
     ):
@@ -66,12 +66,12 @@ def _refuse_hashed(encoding: Encoding) -> None:
 class _TableFormula:
     def __init__(self, model: LinearModel, encoding: Encoding) -> None:
         self._model, self._encoding, cells = model, encoding, CellReader(encoding)
-        self._columns = Columns(cells.missing, cells.missing_numbers)
+        self._columns = InputColumns(cells.missing, cells.missing_numbers)
         self._categories = Categories(self._columns, cells, encoding.rules.keep_case)
         self._expansion = expansion = model.expansion or Expansion(encoding.starts[-1])
         self._clips = {x.features[0]: expansion.range_of(x) for (x,) in expansion.terms(1)}
         self._numbers: dict[int, tuple[Node, Node]] = {}  # by feature: is it missing, and its value
-        self._choices: dict[int, list[Choice]] = {}  # by field
+        self._choices: dict[int, list[KeyedFeatures]] = {}  # by field
         self._positions: dict[Basis, tuple[Node, Node | None]] = {}
 
     def whole(self) -> Formula:
@@ -117,7 +117,7 @@ class _TableFormula:
         value = where(is_sound, value, 1)
         return apply("log", value) if is_exposure else value
 
-    def _of_calendar(self, field: Field, encoder: Calendar) -> list[Choice]:
+    def _of_calendar(self, field: Field, encoder: Calendar) -> list[KeyedFeatures]:
         date, before = self._columns.date(field.name), encoder.first_year - 1
         parts: list[tuple[Node, int, Any]] = [
             (date.month, 1, range(Calendar.MONTH, Calendar.DAY)),
@@ -127,7 +127,9 @@ class _TableFormula:
             (date.hour, 0, range(Calendar.HOUR, Calendar.YEAR)),
         ]
         return [
-            Choice(where(date.is_missing, -1, key), dict(enumerate(map(int, features), first)))
+            KeyedFeatures(
+                where(date.is_missing, -1, key), dict(enumerate(map(int, features), first))
+            )
             for key, first, features in parts[: 4 + encoder.has_hours]
         ]
 

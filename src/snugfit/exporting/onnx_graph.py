@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from snugfit.data.names import quoted
 from snugfit.errors import InputError
-from snugfit.exporting.expressions import ABSENT, Formula, Node, Table
+from snugfit.exporting.expressions import ABSENT, Formula, LookupTable, Node
 from snugfit.linear.model import LinearModel
 
 _OPSETS, _IR_VERSION = {"": 20, "ai.onnx.ml": 4}, 9  # the first that split and match texts
@@ -175,7 +175,7 @@ class _Graph:
                 found[f"{day:02}{between}{hour:02}"] = day, hour
             rows = np.array(list(found.values()), float)[:, [int(part == "hour")]]
             key = self._piece(self._piece(text, "-", 2, most=2), ":", 0, most=1)
-            return self._lookup(key, Table(list(found), rows, np.array([99.0])))
+            return self._lookup(key, LookupTable(list(found), rows, np.array([99.0])))
         piece = self._piece(text, ":" if part == "clock" else "-", int(part == "month"), most=2)
         return self._column(self.add("Cast", piece, to=TensorProto.DOUBLE))
 
@@ -202,7 +202,7 @@ class _Graph:
             default_tensor=_tensor([len(keys)]),
         )
 
-    def _lookup(self, key: str, table: Table) -> str:
+    def _lookup(self, key: str, table: LookupTable) -> str:
         if not table.keys:
             return self._constant(table.default)
         rows = self._constant(np.vstack([table.rows, table.default]))

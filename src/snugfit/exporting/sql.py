@@ -10,7 +10,7 @@ import numpy as np
 
 from snugfit.data.names import quoted
 from snugfit.errors import InputError
-from snugfit.exporting.expressions import ABSENT, Formula, Node, Table, apply, uses_in, where
+from snugfit.exporting.expressions import ABSENT, Formula, LookupTable, Node, apply, uses_in, where
 from snugfit.linear.model import LinearModel
 
 # SQLite joins up to 64 tables and parses to a depth of 100, and PostgreSQL selects 1664 columns.
@@ -127,7 +127,7 @@ class _Query:
     def __init__(self, outputs: dict[str, Node]) -> None:
         self._uses, self._steps = uses_in(outputs.values()), [_Step()]
         self._last_read: dict[str, int] = {}
-        self._tables: dict[int, tuple[str, Table]] = {}
+        self._tables: dict[int, tuple[str, LookupTable]] = {}
         self._written: dict[Node, _Expression] = {}
         self._joins = 0
         self._outputs = {name: self._named(self._write(x)).texts[0] for name, x in outputs.items()}
@@ -244,7 +244,7 @@ class _Query:
         )
         return self._named(_Expression.of([number], text))
 
-    def _lookup(self, key: _Expression, table: Table) -> _Expression:
+    def _lookup(self, key: _Expression, table: LookupTable) -> _Expression:
         defaults = list(map(literal, table.default))
         if not table.keys:
             return _Expression(tuple(defaults))
@@ -289,7 +289,7 @@ def _label(label: Any) -> str:
     return str(label).upper() if isinstance(label, int) else literal(label)
 
 
-def _values(name: str, table: Table) -> str:
+def _values(name: str, table: LookupTable) -> str:
     """Materialised, it would hide from PostgreSQL that its keys are distinct."""
     rows = [
         list(map(literal, (key, *row)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from snugfit.jax.rows import Rows
+from snugfit.jax.rows import BatchRows
 from snugfit.jax.sharding import constrained
 
 LossFunction = Callable[[Any, Any], Any]  # inside the package, it returns (loss, aux)
@@ -15,7 +15,7 @@ Count = Callable[[Any], Any]
 Reduction = str | int  # a name, or the axis to concatenate along
 
 
-class Split(NamedTuple):
+class Accumulation(NamedTuple):
     """How the results of micro-batches make up those of the batch."""
 
     weight: Count | None  # of their losses. Without one, the losses add up
@@ -31,7 +31,7 @@ class Stack(NamedTuple):
 
 
 def accumulated(
-    loss_fn: LossFunction, rows: Rows, shardings: Any, most: int, split: Split
+    loss_fn: LossFunction, rows: BatchRows, shardings: Any, most: int, split: Accumulation
 ) -> LossFunction:
     """`jax.value_and_grad(loss_fn, has_aux=True)`, on at most `most` rows at a time."""
 
@@ -47,7 +47,7 @@ def accumulated(
 
 
 def micro_batched(
-    loss_fn: LossFunction, rows: Rows, shardings: Any, most: int, count: Count | None
+    loss_fn: LossFunction, rows: BatchRows, shardings: Any, most: int, count: Count | None
 ) -> LossFunction:
     """A function for `(loss, stacks), gradients`, whose accumulators have `shardings`."""
 
@@ -83,7 +83,7 @@ def micro_batched(
     return run
 
 
-def reduced(how: Reduction, stacks: list[Stack], leaf: int, rows: Rows) -> Any:
+def reduced(how: Reduction, stacks: list[Stack], leaf: int, rows: BatchRows) -> Any:
     """One leaf of the batch's auxiliary outputs, from those of its micro-batches."""
     parts = [jax.tree.leaves(each.aux)[leaf] for each in stacks]
     if isinstance(how, int):

@@ -12,7 +12,7 @@ from snugfit.memory.limits import AUTO_SHARE, MB, LimitSetting, ceiling_of
 UNSEEN_ON_A_CPU = 32 * MB  # its runtime's scratch space, which the analysis leaves out
 
 
-class Budget:
+class JaxBudget:
     """A limit on each of the devices that run a function of `arguments`.
 
     Every device runs the same program on shards of the same size, so the one with the least `room`

@@ -6,7 +6,7 @@ import jax
 
 from snugfit.jax.accumulation import Count, LossFunction
 from snugfit.jax.checking import check_arrays, check_donation, check_loss, check_optimizer
-from snugfit.jax.search import Planner
+from snugfit.jax.search import GradientPlanner
 from snugfit.jax.sharding import is_on_a_mesh, shardings_of
 from snugfit.memory.limits import LimitSetting
 
@@ -34,7 +34,9 @@ def plan(
 
         return jax.jit(planned, out_shardings=(None, shardings_of(params)))
 
-    return Planner(_with_aux(loss_fn), build, (params, batch), device_memory_limit).plan(count)
+    return GradientPlanner(_with_aux(loss_fn), build, (params, batch), device_memory_limit).plan(
+        count
+    )
 
 
 def plan_step(
@@ -87,7 +89,7 @@ def plan_step(
         )
 
     with_aux = loss_fn if has_aux else _with_aux(loss_fn)
-    step = Planner(with_aux, build, arguments, device_memory_limit).plan(count)
+    step = GradientPlanner(with_aux, build, arguments, device_memory_limit).plan(count)
     if jax.tree.leaves(shardings) and not is_on_a_mesh((params, opt_state)):
         # `optimizer.init` leaves its counters off the mesh. They come back on it, as another type.
         step.lower(*step.eval_shape(*arguments)[:2], batch).compile()

@@ -8,13 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from snugfit.jax.accumulation import Count, LossFunction, Reduction, Split, micro_batched, reduced
+from snugfit.jax.accumulation import (
+    Accumulation,
+    Count,
+    LossFunction,
+    Reduction,
+    micro_batched,
+    reduced,
+)
 from snugfit.jax.comparing import agree, relative_error, sketch
-from snugfit.jax.devices import Budget
-from snugfit.jax.rows import Rows
+from snugfit.jax.devices import JaxBudget
+from snugfit.jax.rows import BatchRows
 from snugfit.jax.sampling import are_alike, on_host, samples
 from snugfit.jax.sharding import shardings_of
-from snugfit.jax.tracing import Dependence, Trace, calls_back, coarsest_epsilon
+from snugfit.jax.tracing import Dependence, TracedLoss, calls_back, coarsest_epsilon
 
 _LEAST_NOISE, _MOST_NOISE = 2e-5, 2**-6  # relative; the most is two steps of bfloat16
 _LOSS_SCALES = (1.0, 1.0, 4096.0)  # a large one sets off any clipping in the backward pass
@@ -28,12 +35,12 @@ class Unproven(Exception):
         self.room = room
 
 
-class Probe:
+class LossProbe:
     """The trials of one loss function, which returns `(loss, aux)`. They stay within `budget`."""
 
-    def __init__(self, loss_fn: LossFunction, params: Any, batch: Any, budget: Budget) -> None:
+    def __init__(self, loss_fn: LossFunction, params: Any, batch: Any, budget: JaxBudget) -> None:
         self._loss_fn, self._params, self._batch, self._budget = loss_fn, params, batch, budget
-        self._rows, self._jaxpr = Rows.of(batch), jax.make_jaxpr(loss_fn)(params, batch).jaxpr
+        self._rows, self._jaxpr = BatchRows.of(batch), jax.make_jaxpr(loss_fn)(params, batch).jaxpr
         self._noise = min(max(_LEAST_NOISE, 2 * coarsest_epsilon(self._jaxpr)), _MOST_NOISE)
 
     def check_rematerialised(self, again: LossFunction) -> None:
@@ -52,7 +59,7 @@ class Probe:
         if not all(agree(plain[0], other[0], self._noise) for plain, other in results):
             raise Unproven("that changes the gradients")
 
-    def split(self, loss_fn: LossFunction, count: Count | None) -> Split:
+    def split(self, loss_fn: LossFunction, count: Count | None) -> Accumulation:
         """The rules by which two micro-batches give their batch's results, or `Unproven`."""
         rows = self._rows
         if rows.count(self._batch) <= rows.shards:
@@ -62,9 +69,9 @@ class Probe:
         except (TypeError, ValueError) as error:
             raise Unproven(f"the loss fails on another number of rows ({error})") from None
 
-    def _split(self, loss_fn: LossFunction, count: Count | None) -> Split:
+    def _split(self, loss_fn: LossFunction, count: Count | None) -> Accumulation:
         rows, shardings = self._rows, shardings_of(self._params)
-        trace = Trace(self._loss_fn, self._params, self._batch, rows)
+        trace = TracedLoss(self._loss_fn, self._params, self._batch, rows)
         if trace.ranks_rows():
             raise Unproven("the loss function sorts or ranks across the rows")
         if self._is_real() and are_alike(self._batch, rows):
@@ -91,12 +98,12 @@ class Probe:
                     self._reduction(name, each, [(p[1][k], q[1][k]) for p, q in results])
                     for k, (name, each) in enumerate(candidates.items())
                 ]
-                return Split(rule, reductions)
+                return Accumulation(rule, reductions)
         raise Unproven(
             "that changes the result. Give `count` for padding, and a random key for each row"
         )
 
-    def _candidates(self, trace: Trace, count: Count | None) -> dict[str, list[Reduction]]:
+    def _candidates(self, trace: TracedLoss, count: Count | None) -> dict[str, list[Reduction]]:
         """By the name of each leaf of aux, the reductions that its type and its trace allow."""
         leaves = jax.tree.leaves_with_path(
             jax.eval_shape(self._loss_fn, self._params, self._batch)[1]
@@ -104,7 +111,9 @@ class Probe:
         if not leaves:
             return {}
         means: list[Reduction] = ["mean"]
-        if count and any(Trace(lambda _, b: count(b), (), self._batch, self._rows).dependences()):
+        if count and any(
+            TracedLoss(lambda _, b: count(b), (), self._batch, self._rows).dependences()
+        ):
             means.append("weighted mean")
         found: dict[str, list[Reduction]] = {}
         facts = zip(leaves, trace.growing_axes()[1:], trace.dependences()[1:], strict=True)

@@ -11,7 +11,7 @@ import numpy as np
 from snugfit.jax.sharding import constrained, flatten, row_shards, shardings_of, unflatten
 
 
-class Rows(NamedTuple):
+class BatchRows(NamedTuple):
     """Which of a batch's leaves have a row for each example. The others are kept whole."""
 
     has_rows: list[bool]
@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     shards: int  # along the rows
 
     @classmethod
-    def of(cls, batch: Any) -> "Rows":
+    def of(cls, batch: Any) -> "BatchRows":
         lengths = [np.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)]
         usual = statistics.mode([each for each in lengths if each] or [(1,)])
         has_rows, shardings = [each == usual for each in lengths], shardings_of(batch)

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from snugfit.jax.rows import Rows
+from snugfit.jax.rows import BatchRows
 
 _RANDOM_SAMPLES = 6
 
 
-def samples(batch: Any, rows: Rows, per_shard: int) -> Iterator[Any]:
+def samples(batch: Any, rows: BatchRows, per_shard: int) -> Iterator[Any]:
     """First the least padded rows beside the most padded, then random ones, in both orders.
 
     Micro-batches that are padded alike would hide a wrong weighting.
@@ -27,7 +27,7 @@ def samples(batch: Any, rows: Rows, per_shard: int) -> Iterator[Any]:
             yield _taken(batch, rows, picks[::-1, ::-1].ravel())
 
 
-def are_alike(batch: Any, rows: Rows) -> bool:
+def are_alike(batch: Any, rows: BatchRows) -> bool:
     return all((leaf == leaf[0]).all() for leaf in map(on_host, rows.leaves(batch)))
 
 
@@ -36,7 +36,7 @@ def on_host(array: Any) -> Any:
     return np.asarray(jax.random.key_data(array) if _is_key(array) else array)
 
 
-def _filled(batch: Any, rows: Rows) -> Any:
+def _filled(batch: Any, rows: BatchRows) -> Any:
     filled = np.zeros(rows.count(batch))
     for leaf in (on_host(each).reshape(filled.size, -1) for each in rows.leaves(batch)):
         # Padding is 0 or less, or a run of any one value.
@@ -45,7 +45,7 @@ def _filled(batch: Any, rows: Rows) -> Any:
     return filled
 
 
-def _taken(batch: Any, rows: Rows, picks: Any) -> Any:
+def _taken(batch: Any, rows: BatchRows, picks: Any) -> Any:
     def take(leaf: Any) -> Any:
         few = on_host(leaf)[picks]  # on the devices, that would gather the shards
         if _is_key(leaf):

@@ -8,18 +8,18 @@ import jax
 import numpy as np
 
 from snugfit.errors import InputError, MemoryLimitError
-from snugfit.jax.accumulation import Count, LossFunction, Split, accumulated
-from snugfit.jax.devices import Budget
-from snugfit.jax.probe import Probe, Unproven
+from snugfit.jax.accumulation import Accumulation, Count, LossFunction, accumulated
+from snugfit.jax.devices import JaxBudget
+from snugfit.jax.probe import LossProbe, Unproven
 from snugfit.jax.rematerialisation import rematerialised
-from snugfit.jax.rows import Rows
+from snugfit.jax.rows import BatchRows
 from snugfit.jax.sharding import shardings_of
 from snugfit.memory.limits import MB, LimitSetting, format_size
 
 _SLACK = MB  # in a suggested limit, for the small arrays that come and go before the next try
 
 
-class Planner:
+class GradientPlanner:
     """Chooses how to compute `jax.value_and_grad(loss_fn, has_aux=True)` inside a larger function.
 
     `build` makes that jitted function from a candidate. Of its `arguments`, the first is the
@@ -34,17 +34,23 @@ class Planner:
         limit: LimitSetting,
     ) -> None:
         self._losses = {False: loss_fn, True: rematerialised(loss_fn)}
-        self._build, self._arguments, self._budget = build, arguments, Budget(arguments, limit)
-        self._rows = Rows.of(arguments[-1])
+        self._build, self._arguments, self._budget = (
+            build,
+            arguments,
+            JaxBudget(arguments, limit),
+        )
+        self._rows = BatchRows.of(arguments[-1])
         self._whole = self._rows.count(arguments[-1])
-        self._split = Split(None, [])
+        self._split = Accumulation(None, [])
         self._compiled: dict[tuple[int, bool], tuple[Any, float]] = {}
 
     def plan(self, count: Count | None) -> Any:
         """The first candidate that fits, or `MemoryLimitError`."""
         if self._fits(self._whole, False):
             return self._planned(self._whole, False)
-        probe = Probe(self._losses[False], self._arguments[0], self._arguments[-1], self._budget)
+        probe = LossProbe(
+            self._losses[False], self._arguments[0], self._arguments[-1], self._budget
+        )
         reasons, trial_room = {}, math.inf
         is_proven = is_refuted = False
         for again in (False, True):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
 
 from snugfit.jax.accumulation import LossFunction
-from snugfit.jax.rows import Rows
+from snugfit.jax.rows import BatchRows
 
 _RANKING = {"sort": "dimension", "top_k": "axis", "approx_top_k": "reduction_dimension"}
 # What may follow a reduction over the rows. A trial judges these, and the guards of a count.
@@ -31,10 +31,10 @@ class Dependence(enum.IntEnum):
     NONLINEAR = 3  # in what was reduced, as a perplexity is
 
 
-class Trace:
+class TracedLoss:
     """A function of `(params, batch)`, traced on its batch and on one with twice the rows."""
 
-    def __init__(self, function: LossFunction, params: Any, batch: Any, rows: Rows) -> None:
+    def __init__(self, function: LossFunction, params: Any, batch: Any, rows: BatchRows) -> None:
         batches = batch, rows.resized(batch, 2 * rows.count(batch))
         self._jaxprs = [jax.make_jaxpr(function)(params, each).jaxpr for each in batches]
         self._has_rows = [False] * len(jax.tree.leaves(params)) + rows.has_rows

@@ -14,7 +14,7 @@ from snugfit.data.splits import Fold, folds_in
 from snugfit.errors import InputError
 from snugfit.execution.columns import sample_norms
 from snugfit.linear import measures
-from snugfit.linear.fitting import Fitter, Order, Training, open_fitter
+from snugfit.linear.fitting import FitRequest, Fitter, TrainingData, open_fitter
 from snugfit.linear.leave_one_out import left_out
 from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.paths import fit_in_groups, grid, typical_C
@@ -41,7 +41,7 @@ _SCORER_COPIES = 6  # of the held-out scores and labels
 Scorer = Callable[[Predictor, Array, Array, Array | None], float]
 
 
-class Search(NamedTuple):
+class PenaltyGrid(NamedTuple):
     strengths: Any  # a list, or their number. None goes on until the best lies between two others
     l1_ratios: list[float]
     folds: int | list[Fold] | None  # None leaves one row out, and is for ridge
@@ -50,19 +50,23 @@ class Search(NamedTuple):
     or_fewer: bool = False  # folds, if there are too few times or groups
 
     @staticmethod
-    def of_strength(settings: Settings, folds: int | None = None) -> "Search":
+    def of_strength(settings: Settings, folds: int | None = None) -> "PenaltyGrid":
         """For the penalty of `settings`, without a grid from the user."""
         strengths = _STRENGTHS_WITH_L1 if settings.l1_ratio else None
-        return Search(strengths, [settings.l1_ratio], folds or DEFAULT_FOLDS, or_fewer=not folds)
+        return PenaltyGrid(
+            strengths, [settings.l1_ratio], folds or DEFAULT_FOLDS, or_fewer=not folds
+        )
 
 
-def cross_validate(training: Training, settings: Settings, search: Search, job: Job) -> LinearModel:
+def cross_validate(
+    training: TrainingData, settings: Settings, search: PenaltyGrid, job: Job
+) -> LinearModel:
     """The model of all the rows at the best penalty. Its report has the scores."""
     with open_fitter(training, settings := checked(settings), job) as fitter:
         return best_on_folds(fitter, settings, search)
 
 
-def best_on_folds(fitter: Fitter, settings: Settings, search: Search) -> LinearModel:
+def best_on_folds(fitter: Fitter, settings: Settings, search: PenaltyGrid) -> LinearModel:
     source, job = fitter.workspace.source, fitter.workspace.job
     scoring = search.scoring or settings.loss_function().usual_scoring
     score: Callable[[list[Settings]], tuple[Array, float]]
@@ -134,7 +138,7 @@ def _by_folds(
     """Each candidate's score on each fold, and the largest gap of those fits."""
     (source, encode, job, *_), gap = fitter.workspace, 0.0
     outputs = fitter.targets.outputs([fold.train for fold in folds])
-    orders = [Order(settings, each) for settings in candidates for each in outputs]
+    orders = [FitRequest(settings, each) for settings in candidates for each in outputs]
     scores = np.empty(len(orders))
     for places, models in fit_in_groups(fitter, orders):
         gap = max(gap, *(model.report.gap for model in models))

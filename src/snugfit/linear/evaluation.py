@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.data.label_sums import LabelSums, Moments, require_range
+from snugfit.data.label_sums import LabelMoments, LabelSums, require_range
 from snugfit.data.labels import show_label
 from snugfit.data.names import listed
 from snugfit.data.opening import open_source
@@ -137,7 +137,9 @@ def check_labels(model: LinearModel, source: Source, job: Job) -> None:
     _check_kind_of_labels(model, source)
     if not model.classes:
         sums = LabelSums(partial(encoded_labels, classes=[]), None, 1, [None])
-        source.reduce(partial(sums.moments, model.predictor.loss.least_target), Moments.plus, job)
+        source.reduce(
+            partial(sums.moments, model.predictor.loss.least_target), LabelMoments.plus, job
+        )
 
 
 def _check_kind_of_labels(model: LinearModel, source: Source) -> None:

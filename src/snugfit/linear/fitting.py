@@ -20,7 +20,7 @@ from snugfit.linear.model import FitReport, LinearModel
 from snugfit.linear.offsets import offset_for
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.solvers.driver import Driver
-from snugfit.linear.solvers.placement import DeviceRequest, Placement
+from snugfit.linear.solvers.placement import DeviceChoice, DeviceRequest
 from snugfit.linear.solvers.task import Handover, Stopping, Task, Workspace
 from snugfit.linear.targets import Output, Targets
 from snugfit.linear.years import fill_in_years
@@ -37,7 +37,7 @@ _LATER_BYTES = 24  # for each feature, that a survey of them takes beyond those 
 _LEFT_BY_A_FIT = 16 * MB  # its kernels and its threads' memory
 
 
-class Training(NamedTuple):
+class TrainingData(NamedTuple):
     """What to learn from: a `Dataset`, or arrays."""
 
     X: Any
@@ -50,7 +50,7 @@ class Training(NamedTuple):
     offsets: Array | None = None
 
 
-class Order(NamedTuple):
+class FitRequest(NamedTuple):
     """One model to fit."""
 
     settings: Settings
@@ -59,7 +59,7 @@ class Order(NamedTuple):
     handover: Handover | None = None
 
 
-def fit(training: Training, settings: Settings, job: Job) -> LinearModel:
+def fit(training: TrainingData, settings: Settings, job: Job) -> LinearModel:
     """A fit that stops short says so in its report only."""
     settings = checked(settings)
     with open_fitter(training, settings, job) as fitter:
@@ -68,7 +68,7 @@ def fit(training: Training, settings: Settings, job: Job) -> LinearModel:
 
 @contextmanager
 def open_fitter(
-    training: Training,
+    training: TrainingData,
     settings: Settings,
     job: Job,
     search: Callable[[Source, Targets], Expansion | None] | None = None,
@@ -85,7 +85,7 @@ def open_fitter(
         y = columns[:, 0]
     on_workers = bool(client_of(training.X))
     with (
-        closing(Placement(training.device, job, on_workers=on_workers)) as placement,
+        closing(DeviceChoice(training.device, job, on_workers=on_workers)) as placement,
         open_source(training.X, y, job, weights=training.weights, searched=bool(search)) as source,
     ):
         source.offset = offset_for(source, settings, training.offsets)
@@ -112,7 +112,7 @@ def _named_terms(source: Source, targets: Targets, job: Job) -> Expansion | None
 class Fitter(NamedTuple):
     workspace: Workspace
     targets: Targets
-    training: Training
+    training: TrainingData
 
     @property
     def model_bytes(self) -> int:
@@ -135,9 +135,13 @@ class Fitter(NamedTuple):
                 else None
             )
             checkpoint = Checkpoint(path, self._identity(settings), old_features)
-        return self.fit([Order(settings, self.targets.outputs([None])[0], start)], checkpoint)[0]
+        return self.fit([FitRequest(settings, self.targets.outputs([None])[0], start)], checkpoint)[
+            0
+        ]
 
-    def fit(self, orders: list[Order], checkpoint: Checkpoint | None = None) -> list[LinearModel]:
+    def fit(
+        self, orders: list[FitRequest], checkpoint: Checkpoint | None = None
+    ) -> list[LinearModel]:
         """The models share passes, as far as the limit allows."""
         source, job, scores = self.workspace.source, self.workspace.job, self.targets.scores
         purpose = f"{len(orders) * scores:,} × {source.features:,} weights"
@@ -160,7 +164,7 @@ class Fitter(NamedTuple):
             for order, coef, tasks in zip(orders, coefs, groups, strict=True)
         ]
 
-    def _tasks(self, order: Order, coef: Array) -> list[Task]:
+    def _tasks(self, order: FitRequest, coef: Array) -> list[Task]:
         settings, tasks = order.settings, []
         stopping = Stopping(settings.tol, settings.max_iter)
         start = order.start if order.start and order.start.coef.shape == coef.shape else None
@@ -181,7 +185,7 @@ class Fitter(NamedTuple):
 
     def _model(
         self,
-        order: Order,
+        order: FitRequest,
         coef: Array,
         tasks: list[Task],
         gap_by_pass: list[float],

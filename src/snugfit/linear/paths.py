@@ -14,7 +14,7 @@ from snugfit.errors import InputError
 from snugfit.execution.executor import Pass
 from snugfit.execution.footprint import Footprint
 from snugfit.execution.shard import Shard
-from snugfit.linear.fitting import Fitter, Order
+from snugfit.linear.fitting import FitRequest, Fitter
 from snugfit.linear.model import LinearModel
 from snugfit.linear.objective.loss import NO_WIDTH
 from snugfit.linear.objective.problem import Problem
@@ -72,7 +72,7 @@ def typical_C(settings: Settings, output: Output, rows: int) -> float:
 
 
 def fit_in_groups(
-    fitter: Fitter, orders: list[Order]
+    fitter: Fitter, orders: list[FitRequest]
 ) -> Iterator[tuple[list[int], list[LinearModel]]]:
     """Yield places in `orders` and their models, from the strongest penalty to the weakest."""
     source, budget = fitter.workspace.source, fitter.workspace.job.budget

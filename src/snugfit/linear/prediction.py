@@ -17,7 +17,7 @@ from snugfit.execution.footprint import Footprint
 from snugfit.execution.gpu.budget import ALIGNMENT
 from snugfit.execution.shard import Shard
 from snugfit.linear.model import LinearModel
-from snugfit.linear.solvers.placement import DeviceRequest, Placement
+from snugfit.linear.solvers.placement import DeviceChoice, DeviceRequest
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.runtime.blas import BUFFER_BYTES
@@ -86,7 +86,7 @@ def drift_of(model: LinearModel, source: Source, job: Job) -> list[drift.Finding
 def scoring_in_place(source: Source, job: Job, request: DeviceRequest) -> Iterator[None]:
     """In the block, rows that the caller has on a GPU are scored there."""
     request = DeviceRequest("cpu") if source.tensor is None else request
-    with closing(Placement(request, job)) as placement:
+    with closing(DeviceChoice(request, job)) as placement:
         placement.start(source, None, fits=False)
         yield
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from snugfit.data.label_sums import LABELS_AT_ONCE, Counts, LabelSums, Moments, of_rows
+from snugfit.data.label_sums import LABELS_AT_ONCE, Counts, LabelMoments, LabelSums, of_rows
 from snugfit.data.labels import MAX_DISTINCT, Label, LabelCensus, show_label
 from snugfit.data.names import folded, listed, quoted
 from snugfit.data.source import Source
@@ -93,7 +93,7 @@ class Targets:
         """Each fold's weight, and its targets' means and deviations."""
         work = partial(self._sums(folds).moments, self._loss.least_target)
         with np.errstate(over="ignore", invalid="ignore"):
-            totals, origin, sums, squares = self._source.reduce(work, Moments.plus, self._job)
+            totals, origin, sums, squares = self._source.reduce(work, LabelMoments.plus, self._job)
         if not totals.all():
             raise InputError("The weights are all zero. Give at least one row a weight above zero.")
         if not np.isfinite(squares).all():

@@ -27,14 +27,14 @@ def fill_in_years(coef: Array, view: View, workspace: Workspace) -> None:
             continue
         executor, needs = executor_for(source, encode, job), Footprint(row=60, thread=8 * 10**6)
         if (
-            trained := features[executor.run_once(_Trained(view, features), needs, "the years")]
+            trained := features[executor.run_once(_Occurrence(view, features), needs, "the years")]
         ).size:
             nearest = np.abs(features[:, np.newaxis] - trained).argmin(axis=1)
             coef[:, features] = coef[:, trained[nearest]]
 
 
 @dataclass
-class _Trained(Pass[Array]):
+class _Occurrence(Pass[Array]):
     """Whether any row with weight has each of some features, which ascend."""
 
     view: View

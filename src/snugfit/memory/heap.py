@@ -19,7 +19,7 @@ _libc = ctypes.CDLL(None)
 _libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
 _libc.free.restype, _libc.free.argtypes = None, [ctypes.c_void_p]
 _libc.realloc.restype, _libc.realloc.argtypes = ctypes.c_void_p, [ctypes.c_void_p, ctypes.c_size_t]
-_holes: list[pages.Span] = []  # that `_widen` has made, which last as long as the process
+_holes: list[pages.AddressRange] = []  # that `_widen` has made, which last as long as the process
 IS_GLIBC = hasattr(_libc, "gnu_get_libc_version")
 
 
@@ -67,7 +67,7 @@ def _widen(size: int) -> None:
     _libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
     if block and stop:
         _libc.realloc(stop, 1)  # it stays, or the hole would be given back as the heap's top
-        _holes.append(pages.Span(block, block + size))
+        _holes.append(pages.AddressRange(block, block + size))
     _libc.free(block)
 
 

@@ -16,19 +16,19 @@ _PAGEMAP = Path("/proc/self/pagemap")
 _libc = ctypes.CDLL(None)
 
 
-class Span(NamedTuple):
+class AddressRange(NamedTuple):
     start: int
     end: int
 
-    def widened(self, by: int, within: "Span") -> "Span":
-        return Span(max(self.start - by, within.start), min(self.end + by, within.end))
+    def widened(self, by: int, within: "AddressRange") -> "AddressRange":
+        return AddressRange(max(self.start - by, within.start), min(self.end + by, within.end))
 
 
-def file_mappings(pattern: bytes = b"") -> list[Span]:
+def file_mappings(pattern: bytes = b"") -> list[AddressRange]:
     """Those in whose line of /proc/self/maps the pattern is found."""
     lines = Path("/proc/self/maps").read_bytes().splitlines()
     return [
-        Span(*(int(edge, 16) for edge in addresses.split(b"-")))
+        AddressRange(*(int(edge, 16) for edge in addresses.split(b"-")))
         for addresses, _, _, _, inode, *_ in (x.split() for x in lines if re.search(pattern, x))
         if int(inode)
     ]
@@ -41,7 +41,7 @@ def drop_library(name: str) -> None:
             drop_unchanged(span)
 
 
-def resident_bytes(span: Span) -> int:
+def resident_bytes(span: AddressRange) -> int:
     if (flags := _flags(span)) is None:  # the cautious guess: a file's pages are still to be read
         is_mapped = any(each.start <= span.start < each.end for each in file_mappings())
         return 0 if is_mapped else span.end - span.start
@@ -49,7 +49,7 @@ def resident_bytes(span: Span) -> int:
     return min(pages * mmap.PAGESIZE, span.end - span.start)
 
 
-def changed_pages(span: Span) -> Array:
+def changed_pages(span: AddressRange) -> Array:
     """The addresses of those in a private mapping of a file that now exist nowhere else."""
     if (flags := _flags(span)) is None:  # any may be, so none can be dropped
         return np.arange(span.start - span.start % mmap.PAGESIZE, span.end, mmap.PAGESIZE)
@@ -57,34 +57,34 @@ def changed_pages(span: Span) -> Array:
     return (span.start // mmap.PAGESIZE + np.flatnonzero(changed)) * mmap.PAGESIZE
 
 
-def drop_unchanged(span: Span) -> None:
+def drop_unchanged(span: AddressRange) -> None:
     changed = changed_pages(span)
     starts, ends = np.append(span.start, changed + mmap.PAGESIZE), np.append(changed, span.end)
     for start, end in np.column_stack([starts, ends])[starts < ends].tolist():
-        drop(Span(start, end))
+        drop(AddressRange(start, end))
 
 
-def drop(span: Span) -> None:
+def drop(span: AddressRange) -> None:
     """The pages stop counting as resident, and are read from their file when next touched."""
     _advise(span, mmap.MADV_DONTNEED)
 
 
-def keep_small(span: Span) -> None:
+def keep_small(span: AddressRange) -> None:
     """Touching a page of this new file maps little else, so reading it takes memory slowly."""
     _advise(span, mmap.MADV_RANDOM)
 
 
-def prefer_huge(span: Span, *, wanted: bool = True) -> None:
+def prefer_huge(span: AddressRange, *, wanted: bool = True) -> None:
     """One fault then brings in 2MB, where the kernel has transparent huge pages."""
     _advise(span, mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE)
 
 
-def _advise(span: Span, advice: int) -> None:
+def _advise(span: AddressRange, advice: int) -> None:
     start = span.start - span.start % mmap.PAGESIZE
     _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(span.end - start), advice)
 
 
-def _flags(span: Span) -> Array | None:
+def _flags(span: AddressRange) -> Array | None:
     """None where the kernel does not tell, as under gVisor."""
     first, end = span.start // mmap.PAGESIZE, -(-span.end // mmap.PAGESIZE)
     with suppress(OSError), _PAGEMAP.open("rb", buffering=0) as table:

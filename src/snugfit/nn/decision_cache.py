@@ -49,7 +49,7 @@ class _Outline(NamedTuple):
         return most
 
 
-class _Entry(NamedTuple):
+class _CachedDecision(NamedTuple):
     batch: _Outline
     decision: Decision
     is_plain: bool  # in every process
@@ -60,7 +60,9 @@ class _Entry(NamedTuple):
 class DecisionCache:
     def __init__(self, planner: Planner, runner: Runner, findings: Findings) -> None:
         self._planner, self._training, self._device = planner, runner.training, runner.device
-        self._entries: dict[int, _Entry] = {}  # by numbers that are the same in all processes
+        self._entries: dict[
+            int, _CachedDecision
+        ] = {}  # by numbers that are the same in all processes
         self._numbers, self._workers = itertools.count(), 0
         self._modes: object = None
         self._accumulates = False
@@ -91,7 +93,7 @@ class DecisionCache:
             if nearest.is_plain or sum(sizes) >= _LEAST_SHARE_TO_REUSE * totals[best]:
                 return nearest.decision
         elif extended := self._extended(batch, outline, repeats):
-            entry = _Entry(outline, extended, extended.is_plain, None, repeats)
+            entry = _CachedDecision(outline, extended, extended.is_plain, None, repeats)
             self._entries[next(self._numbers)] = entry
             return extended
         if isinstance(batch, ModuleCall):
@@ -123,7 +125,7 @@ class DecisionCache:
             for number, entry in self._entries.items()
             if all(gather(self.findings.allow(entry.decision.strategy)))
         }
-        entry = _Entry(outline, decision, all(gather(decision.is_plain)), traces, repeats)
+        entry = _CachedDecision(outline, decision, all(gather(decision.is_plain)), traces, repeats)
         self._entries[next(self._numbers)] = entry
         return decision
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from snugfit.errors import InputError
 from snugfit.nn.costs.model import Prediction, predict
-from snugfit.nn.costs.timeline import Category, Timeline
+from snugfit.nn.costs.timeline import Category, StepTimeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.search.explanation import name_of, table
 from snugfit.nn.tracing.trace import NEVER
@@ -94,7 +94,7 @@ def estimate_of(workload: Workload, batch: Any) -> Estimate:
 def _by_module(plain: Prediction, workload: Workload) -> dict[str, int]:
     training, moment, sizes = workload.training, plain.moment, Counter[str]()
     trace, storages = plain.trace, plain.trace.storages
-    died = Timeline(workload, trace).last_uses()
+    died = StepTimeline(workload, trace).last_uses()
     graded = trace.weights["ready"] != NEVER
     of_weights = trace.weights["size"] * (1 + (graded & (trace.weights["ready"] <= moment)))
     of_weights += workload.optimizer.state * graded

@@ -9,7 +9,7 @@ from snugfit.memory.limits import MB
 from snugfit.nn.costs.model import Prediction, predict
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.estimation import Estimate, estimate_of
-from snugfit.nn.search.constraints import Budget, Findings, static_obstacles
+from snugfit.nn.search.constraints import Findings, StepBudget, static_obstacles
 from snugfit.nn.search.explanation import explain, refusal
 from snugfit.nn.search.search import Search, decide
 from snugfit.nn.techniques.registry import TECHNIQUES
@@ -40,7 +40,7 @@ def outlook(training: Training, batch: Any, device_type: str, ceiling: int) -> O
         batch_bytes(batch) / workload.rows,
     )
     spare = hardware.margin + 2 * batch_bytes(batch)
-    budget = Budget(ceiling, held, held + hardware.runtime_bytes, spare, math.inf)
+    budget = StepBudget(ceiling, held, held + hardware.runtime_bytes, spare, math.inf)
     findings = Findings(dropped=static_obstacles(workload))
     decision = decide(tracer, workload, findings, lambda: budget)
     unsplit = findings.dropping({each: "" for each in TECHNIQUES if each.splits_batch})

@@ -9,7 +9,7 @@ from snugfit.nn import internals
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.running.fusion import COMPILER_BYTES
 from snugfit.nn.running.runner import Runner
-from snugfit.nn.search.constraints import Budget, Findings, Verdict, static_obstacles
+from snugfit.nn.search.constraints import Findings, StepBudget, Verdict, static_obstacles
 from snugfit.nn.search.decision import Decision
 from snugfit.nn.search.search import decide
 from snugfit.nn.techniques.micro_batches import MicroBatches
@@ -42,7 +42,7 @@ class Planner:
         tracer = Tracer(self._training, batch, device.place.type, self._check_tracing)
         workload, held = Workload.of(tracer), device.held()
 
-        def measure() -> Budget:
+        def measure() -> StepBudget:
             """A trial may offload what has passed the limit, but that does not undo it."""
             budget = self.budget(workload, batch, findings)
             return budget._replace(held=max(held, budget.held))
@@ -120,7 +120,7 @@ class Planner:
                 findings = findings.adding(verdict, strategy)
         return findings.dropping(dict.fromkeys({*tried} - fullest.kinds, "it does not apply"))
 
-    def budget(self, workload: Workload, batch: Any, findings: Findings) -> Budget:
+    def budget(self, workload: Workload, batch: Any, findings: Findings) -> StepBudget:
         training, device, held = self._training, self._device, self._device.held()
         weights = training.weights()
         gradients = [weight.grad for weight in weights if weight.grad is not None]
@@ -134,7 +134,7 @@ class Planner:
         spare += sum(each.nbytes for each in workload.changed_tensors())  # to start again
         tier = device.tier.share_of([*priced, *self._runner.stored_gradients()])
         offloadable, saved = device.tier.free_bytes() + tier, self._runner.stashes.kept_bytes()
-        return Budget(device.ceiling(), held, base, spare, offloadable, saved)
+        return StepBudget(device.ceiling(), held, base, spare, offloadable, saved)
 
     def stepped(self) -> None:
         self._left, self._compiler = _LEFT_AFTER_A_STEP, self._compiler // 8

@@ -17,7 +17,7 @@ from snugfit.nn.planner import Planner
 from snugfit.nn.running.runner import Runner
 from snugfit.nn.search.constraints import Findings
 from snugfit.nn.search.explanation import explain
-from snugfit.nn.stepping import Stepper
+from snugfit.nn.stepping import PlannedStep
 from snugfit.nn.training.batches import moved, refuse_a_loader
 from snugfit.nn.training.training import LossFunction, Training
 from snugfit.runtime.files import PathLike
@@ -71,7 +71,7 @@ class Plan:
         self._training, self._device, self._held = training, device, device.held()
         self._runner = Runner(training, device)
         self._planner = Planner(self._runner)
-        self._stepper = Stepper(self._runner, self._planner, findings or Findings())
+        self._stepper = PlannedStep(self._runner, self._planner, findings or Findings())
         self._is_closed, self._guard = False, Guard(training.model, device, self._runner.stashes)
         try:
             with self._guard.phase("planning", guards_calls=False):

@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 _FIRST_SHORTFALL, _MOST_SHORTFALL = 0.1, 0.5  # of a plan that ran out of memory. It doubles
 
 
-class Stepper:
+class PlannedStep:
     decision: Decision  # for the latest batch
     _before: Snapshot  # the step that is under way
 

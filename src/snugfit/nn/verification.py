@@ -13,7 +13,7 @@ from snugfit.nn.costs.model import predict
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.running.runner import Runner
 from snugfit.nn.running.trial import Outcome, Trial
-from snugfit.nn.search.constraints import Budget, Findings, Verdict
+from snugfit.nn.search.constraints import Findings, StepBudget, Verdict
 from snugfit.nn.techniques.registry import TECHNIQUES, in_order
 from snugfit.nn.techniques.strategy import Kind, Strategy, Technique
 from snugfit.nn.tracing.trace import Trace
@@ -52,7 +52,7 @@ class Verifier:
         workload: Workload,
         strategy: Strategy,
         findings: Findings,
-        measure: Callable[[], Budget],
+        measure: Callable[[], StepBudget],
     ) -> None:
         self._runner, self._gather, self._measure = runner, runner.training.group.gather, measure
         self._dropped, self._tracer, self._whole = findings.dropped, tracer, workload

@@ -15,7 +15,7 @@ from snugfit.data.encoding.new_levels import NewLevels
 from snugfit.data.encoding.ngrams import growth_of
 from snugfit.data.encoding.rows import ReadRows, RowReader
 from snugfit.data.encoding.schema import Encoding, Field, Target
-from snugfit.data.encoding.values import Reading, option
+from snugfit.data.encoding.values import ReadingOptions, option
 from snugfit.data.labels import show_label
 from snugfit.data.names import listed
 from snugfit.data.source import Block
@@ -36,7 +36,7 @@ class Conversion:
     target: Target | None
     weight: Field | None
     split: Field | None
-    reading: Reading
+    reading: ReadingOptions
     skip_unlabelled: bool
     new_levels: NewLevels | None = None  # gives features to levels that the encoding lacks
     skipped: Counter[str] = dataclasses.field(default_factory=Counter)  # once it has run
@@ -131,7 +131,7 @@ def conversion_for_model(
     others = [each.name for each in (target and field, weight, split) if each]
     rules = rules_for(encoding.rules.missing, data, encoding.rules.keep_case)
     columns = list(dict.fromkeys([*encoding.columns, *others]))
-    reading = Reading(columns, rules, False, literal_words(rules, data))
+    reading = ReadingOptions(columns, rules, False, literal_words(rules, data))
     conversion = Conversion(encoding, target, weight, split, reading, data.skip_unlabelled)
     if labelled and not weight and encoding.weight and table.has(encoding.weight.name):
         conversion.warnings.append(

@@ -9,7 +9,7 @@ from snugfit.data.encoding.keys import Tokens
 from snugfit.data.encoding.levels import Levels
 from snugfit.data.encoding.profiles import one_hot
 from snugfit.data.encoding.schema import Field, Target
-from snugfit.data.encoding.values import Columns, option
+from snugfit.data.encoding.values import FieldGroup, option
 from snugfit.data.labels import MAX_DISTINCT, Label, LabelCensus
 from snugfit.data.names import quoted
 from snugfit.data.tables.batch import Batch
@@ -23,7 +23,7 @@ class LabelProfile:
         self._words = Levels(1, MAX_DISTINCT)
         self._booleans = False
 
-    def add(self, labels: Array, batch: Batch, column: Columns | None) -> Array:
+    def add(self, labels: Array, batch: Batch, column: FieldGroup | None) -> Array:
         """Returns 0 for the rows that have the first label seen, and 1 for the rest."""
         if column and labels.dtype == np.uint64:
             self._booleans = pa.types.is_boolean(batch.column(column.places[0]).type)

@@ -31,7 +31,7 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
 
-class _Kept(NamedTuple):
+class _PendingBatch(NamedTuple):
     """A batch that waits for the encoding. Codes stand for its keys."""
 
     values: Values
@@ -67,7 +67,7 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
     def keep(found: Survey, rows: ReadRows, codes: Array) -> None:
         values, place = rows.values._replace(keys=codes), rows.batch.place
         is_hashed = found.profile.categories.levels.overflowed[values.kinds.keys]
-        kept = _Kept(
+        kept = _PendingBatch(
             values, is_hashed, rows.labels, rows.weights, rows.split_keys, place, Counter()
         )
         spool.add((kept, found.profile.rows, 2 * sum(each.keys.size for each in values.words)))
@@ -87,7 +87,7 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
             census = found.labels.named_census(encoding.target.field)
         del found, tokens, codes
 
-        def encode(kept: _Kept) -> Block:
+        def encode(kept: _PendingBatch) -> Block:
             values, labels = realigned(kept.values, encoder.kinds), kept.labels
             is_hashed = kept.is_hashed[places_in(kept.values.kinds.keys, encoder.kinds.keys)]
             keyed = encoder.features_of_codes(values.keys, is_hashed, of_code)

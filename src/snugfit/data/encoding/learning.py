@@ -20,7 +20,7 @@ from snugfit.data.encoding.ngrams import growth_of
 from snugfit.data.encoding.profiles import Column, Profile
 from snugfit.data.encoding.rows import ReadRows, RowReader
 from snugfit.data.encoding.schema import OFFSETS, Baseline, Encoding, Field, Target
-from snugfit.data.encoding.values import Reading, option
+from snugfit.data.encoding.values import ReadingOptions, option
 from snugfit.data.names import quoted
 from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.batches import Batches
@@ -50,8 +50,10 @@ class Survey:
         self.skipped = Counter[str]()
 
     @property
-    def reading(self) -> Reading:
-        return Reading(self.fields.columns, self.rules, True, self._literal, self.fields.guessed)
+    def reading(self) -> ReadingOptions:
+        return ReadingOptions(
+            self.fields.columns, self.rules, True, self._literal, self.fields.guessed
+        )
 
     def reader(self) -> RowReader:
         fields = self.fields

@@ -6,7 +6,7 @@ import pyarrow as pa
 from snugfit.data.encoding import texts
 from snugfit.data.encoding.assembly import RowEncoder
 from snugfit.data.encoding.keys import Tokens
-from snugfit.data.encoding.moments import Moments
+from snugfit.data.encoding.moments import RunningMoments
 from snugfit.data.encoding.profiles import Vocabulary
 from snugfit.data.encoding.schema import CellRules, Encoding, Field, Target
 from snugfit.data.encoding.sketches import HyperLogLog
@@ -51,4 +51,4 @@ def load_kernels(job: Job, *, learning: bool, text: bool) -> None:
             tokens = Tokens.of_matrix(np.ones((1, 1), np.uint64), np.zeros(1, int))
             Vocabulary(1).add(tokens, cells.take)
             HyperLogLog(1).add(tokens)
-            Moments(0).add(numbers, no_fields, np.empty(0, np.uint8))
+            RunningMoments(0).add(numbers, no_fields, np.empty(0, np.uint8))

@@ -15,7 +15,7 @@ from snugfit.runtime.kernels import exact, kernel
 _COUNT, _FIRST, _LAST, _SUM, _SUM_ERROR, _SQUARES, _SQUARES_ERROR, _FRACTIONS, _FALLS = range(9)
 
 
-class Moments:
+class RunningMoments:
     def __init__(self, fields: int) -> None:
         self._sums = np.zeros((fields, _FALLS + 1))
         self.lows, self.highs = (
@@ -28,7 +28,7 @@ class Moments:
         state = self._sums, self.lows, self.highs, self.whole_numbers.registers
         _add(np.require(numbers, requirements="W"), fields, classes, state)
 
-    def merge(self, later: "Moments", *, swapped: bool) -> None:
+    def merge(self, later: "RunningMoments", *, swapped: bool) -> None:
         ours, theirs = self._sums.T, later._sums.T.copy()
         has_both = (ours[_COUNT] > 0) & (theirs[_COUNT] > 0)
         shift = has_both * (theirs[_FIRST] - ours[_FIRST])

@@ -24,7 +24,7 @@ from snugfit.data.encoding.encoders import (
 )
 from snugfit.data.encoding.keys import MISSING, Names, Tokens, is_missing
 from snugfit.data.encoding.levels import Levels
-from snugfit.data.encoding.moments import Moments
+from snugfit.data.encoding.moments import RunningMoments
 from snugfit.data.encoding.rows import ReadRows
 from snugfit.data.encoding.schema import OFFSETS, Field
 from snugfit.data.encoding.sketches import SmallestKeys
@@ -93,7 +93,7 @@ class Profile:
         self.rows, words = 0, NAMED_NGRAMS if has_ngrams else ONE_HOT_LEVELS
         self.categories = Vocabulary(fields, max_levels or ONE_HOT_LEVELS)
         self._words = Vocabulary(fields, words, words)
-        self._numbers = Moments(fields)
+        self._numbers = RunningMoments(fields)
         self._present = np.zeros(fields, int)  # words, or dates
         self._word_holes = np.zeros(fields, int)
         self._earliest, self._latest = np.full(fields, _LATEST), np.full(fields, -_LATEST)

@@ -7,7 +7,7 @@ import numpy as np
 from snugfit.data import skipped
 from snugfit.data.encoding.keys import Names, is_missing
 from snugfit.data.encoding.schema import CellRules, Field, Target
-from snugfit.data.encoding.values import Columns, FieldReader, Reading, Values, option
+from snugfit.data.encoding.values import FieldGroup, FieldReader, ReadingOptions, Values, option
 from snugfit.data.tables.batch import Batch
 from snugfit.memory.arrays import Array
 
@@ -29,17 +29,17 @@ class RowReader:
         target: Target | None,
         weight: Field | None,
         split: Field | None,
-        reading: Reading,
+        reading: ReadingOptions,
         skip_unlabelled: bool,
     ) -> None:
         self._fields, self._skips = FieldReader(fields, reading), skip_unlabelled
         plain = reading._replace(literal=frozenset(), guessed=frozenset())
-        self._weight = Columns([weight], plain) if weight else None
-        self._split = Columns([split], plain) if split else None
+        self._weight = FieldGroup([weight], plain) if weight else None
+        self._split = FieldGroup([split], plain) if split else None
         self.target = None
         if target:
             rules = label_rules(reading.rules, target, reading.literal)
-            self.target = Columns([target.field], plain._replace(rules=rules, labels=True))
+            self.target = FieldGroup([target.field], plain._replace(rules=rules, labels=True))
 
     def read(self, batch: Batch) -> ReadRows | None:
         """None if no row is left. Those that are left out are counted in `batch`."""

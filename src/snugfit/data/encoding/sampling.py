@@ -12,7 +12,7 @@ from snugfit.data.encoding.keys import MISSING, Tokens
 from snugfit.data.encoding.levels import Levels
 from snugfit.data.encoding.schema import CellRules, Field
 from snugfit.data.encoding.sketches import HyperLogLog
-from snugfit.data.encoding.values import Columns, Reading
+from snugfit.data.encoding.values import FieldGroup, ReadingOptions
 from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.cells import Cells, is_date_type
 from snugfit.memory.arrays import Array
@@ -36,11 +36,13 @@ class Sampler:
     def __init__(self, names: list[str], rules: CellRules) -> None:
         self._most = max(20, min(SAMPLE_VALUES, SAMPLE_CELLS // len(names)))
         self._rows = SAMPLE_ROWS * self._most // SAMPLE_VALUES
-        self._reading = Reading(names, CellRules(rules.missing, keep_case=True), learning=True)
+        self._reading = ReadingOptions(
+            names, CellRules(rules.missing, keep_case=True), learning=True
+        )
         self._wait_for(names)
 
     def _wait_for(self, names: list[str]) -> None:
-        self._empty = Columns([Field(name, "categorical") for name in names], self._reading)
+        self._empty = FieldGroup([Field(name, "categorical") for name in names], self._reading)
 
     @property
     def is_done(self) -> bool:

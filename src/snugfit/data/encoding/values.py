@@ -49,7 +49,7 @@ class Values(NamedTuple):
     words: list[Tokens]
 
 
-class Reading(NamedTuple):
+class ReadingOptions(NamedTuple):
     """How cells are read."""
 
     columns: list[str]  # of the batches
@@ -60,10 +60,10 @@ class Reading(NamedTuple):
     labels: bool = False
 
 
-class Columns:
+class FieldGroup:
     """Some fields, each of which is one column, and all of which are read alike."""
 
-    def __init__(self, fields: list[Field], reading: Reading) -> None:
+    def __init__(self, fields: list[Field], reading: ReadingOptions) -> None:
         places = {name: place for place, name in enumerate(reading.columns)} if fields else {}
         self.fields, self._reading = fields, reading
         self.places = np.array([places[field.name] for field in fields], int)
@@ -167,17 +167,19 @@ def option(flag: str, value: str) -> str:
 
 
 class FieldReader:
-    def __init__(self, fields: list[Field], reading: Reading) -> None:
-        def of_kind(kind: str) -> Columns:
-            return Columns([field for field in fields if field.kind == kind], reading)
+    def __init__(self, fields: list[Field], reading: ReadingOptions) -> None:
+        def of_kind(kind: str) -> FieldGroup:
+            return FieldGroup([field for field in fields if field.kind == kind], reading)
 
         self.kinds, self._rules = Kinds.of(fields), reading.rules
         self._categories, self._bins, self._hours = map(of_kind, _KEYED[:3])
         self._numbers, self._dates, self._texts = map(of_kind, ("numeric", "date", "text"))
         in_a_cross = reading._replace(literal=frozenset(), guessed=frozenset())
-        self._offsets = [Columns([each], in_a_cross) for each in fields if each.kind in OFFSETS]
+        self._offsets = [FieldGroup([each], in_a_cross) for each in fields if each.kind in OFFSETS]
         self._crosses = [
-            [Columns([part], in_a_cross) for part in field.parts] for field in fields if field.parts
+            [FieldGroup([part], in_a_cross) for part in field.parts]
+            for field in fields
+            if field.parts
         ]
 
     def read(self, batch: Batch) -> tuple[Values, Names, list[Names]]:
@@ -217,7 +219,7 @@ class FieldReader:
         return ngrams.tokens(cells, self._rules, [self._texts.fields[k] for k in which])
 
 
-def _offsets(column: Columns, batch: Batch) -> Array:
+def _offsets(column: FieldGroup, batch: Batch) -> Array:
     numbers, is_exposure = column.numbers(batch)[0], column.fields[0].kind == "exposure"
     if not (sound := numbers > 0 if is_exposure else ~np.isnan(numbers)).all():
         complaint = "which is no offset. Give every row a number"
@@ -231,7 +233,7 @@ def _number_keys(numbers: Array, holes: Array) -> Array:
     return np.where(holes, np.uint64(MISSING), scrambled(numbers.astype(np.int64).view(np.uint64)))
 
 
-def _as_category(part: Columns, batch: Batch) -> tuple[Array, Names]:
+def _as_category(part: FieldGroup, batch: Batch) -> tuple[Array, Names]:
     """The keys of one column of a cross, and their names by row."""
     kind = part.fields[0].kind
     if kind == "categorical":

@@ -15,7 +15,7 @@ _ZERO, _HUGE = np.uint64(0), np.finfo(float).max
 _ENTRIES_AT_ONCE, _LEAST_ROWS = 4096, 8  # so that they stay in the CPU's cache
 
 
-class _Variables(NamedTuple):
+class _VariableArrays(NamedTuple):
     """A variable's value falls in an interval between any of its knots, or is a level."""
 
     slots: Array  # for each stored feature, its interval's number, or -1. A number has its first
@@ -88,7 +88,7 @@ def load_expansion_kernels() -> None:
     _weigh(rows, 0, 0, np.empty(0, np.float32), 1.0)
 
 
-def _tables(expansion: Expansion, bases: list[Basis]) -> tuple[_Variables, _Bases]:
+def _tables(expansion: Expansion, bases: list[Basis]) -> tuple[_VariableArrays, _Bases]:
     variables = {variable: place for place, variable in enumerate(expansion.variables)}
     knots: list[set[float]] = [set() for _ in variables]
     for basis in bases:
@@ -116,7 +116,7 @@ def _tables(expansion: Expansion, bases: list[Basis]) -> tuple[_Variables, _Base
         for each in (owners, counts, firsts + sizes - 1, of_bases, shifts, cells)
     )
     return (
-        _Variables(
+        _VariableArrays(
             slots,
             owners,
             np.concatenate([*edges, np.zeros(sizes.max(initial=0))]),
@@ -157,7 +157,7 @@ def _weigh(rows: Any, count: int, first: int, idf: Array, scale: float) -> None:
 
 
 @inlined
-def _note_variables(rows: Any, bounds: Array, variables: _Variables, found: Any) -> None:
+def _note_variables(rows: Any, bounds: Array, variables: _VariableArrays, found: Any) -> None:
     """Each variable's first interval and its number, in the rows between these bounds."""
     (_, indices, values), (slots, owners, _, _, absent, clips) = rows, variables
     intervals, numbers = found
@@ -214,7 +214,7 @@ def _add_grid(grids: _Grids, k: int, located: Any, count: int, made: Any) -> Non
 
 @large_kernel
 def _expand(
-    rows: Any, count: int, width: int, variables: _Variables, bases: _Bases, grids: _Grids
+    rows: Any, count: int, width: int, variables: _VariableArrays, bases: _Bases, grids: _Grids
 ) -> None:
     """Move each row's entries to the front, and follow them with up to `width` of the grids'."""
     (offsets, indices, values), step = rows, max(_LEAST_ROWS, _ENTRIES_AT_ONCE // (width + 32))

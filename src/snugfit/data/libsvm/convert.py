@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from snugfit.data.chunks import CHUNK_BYTES, Chunk, decompression_bytes, read_pieces, whole_rows
+from snugfit.data.chunks import CHUNK_BYTES, TextChunk, decompression_bytes, read_pieces, whole_rows
 from snugfit.data.inputs import InputFile
 from snugfit.data.labels import LabelCensus
 from snugfit.data.libsvm import faults
-from snugfit.data.libsvm.parser import Fault, Parsed, parse
+from snugfit.data.libsvm.parser import Parsed, ParseFault, parse
 from snugfit.data.rows import Rows
 from snugfit.data.source import MAX_INDEX, Block
 from snugfit.data.store.writer import EncodedBlock, Float16RangeError, StoreWriter, encode_blocks
@@ -40,7 +40,7 @@ class _ParsedChunk:
 
 def convert_libsvm(files: list[InputFile], out: StoreWriter, job: Job, float16: bool) -> None:
     with job.loading_kernels():
-        _parse(Chunk(b"\n", 0), Parsed.for_text(1))
+        _parse(TextChunk(b"\n", 0), Parsed.for_text(1))
     fixed = max(map(decompression_bytes, files))
 
     def cost(threads: int) -> int:
@@ -49,10 +49,10 @@ def convert_libsvm(files: list[InputFile], out: StoreWriter, job: Job, float16: 
     later = TYPICAL_WORK_BYTES - _BYTES_PER_CHUNK
     half = job.budget.require(cost(1), "parsing text", later=later) // 2  # the rest: long lines
     with job.budget.reserve(cost(1), "parsing text", most=min(cost(job.threads), half)) as room:
-        _Conversion(out, job, threads_within(room, cost, job.threads), float16).run(files)
+        _LibsvmConversion(out, job, threads_within(room, cost, job.threads), float16).run(files)
 
 
-class _Conversion:
+class _LibsvmConversion:
     def __init__(self, out: StoreWriter, job: Job, threads: int, float16: bool) -> None:
         self._float16 = float16
         self._job = job
@@ -87,7 +87,7 @@ class _Conversion:
             float16=self._float16,
         )
 
-    def _chunks(self, file: InputFile) -> Iterator[Chunk | _ParsedChunk]:
+    def _chunks(self, file: InputFile) -> Iterator[TextChunk | _ParsedChunk]:
         for chunk in whole_rows(file, read_pieces(file, CHUNK_BYTES), self._job.budget):
             if chunk.text is not None and len(chunk.text) > _ORDINARY_CHUNK_BYTES:
                 # Parsed here and now, so that only one such line takes room at a time.
@@ -95,7 +95,7 @@ class _Conversion:
             else:
                 yield chunk
 
-    def _finish(self, chunk: Chunk | _ParsedChunk) -> _ParsedChunk:
+    def _finish(self, chunk: TextChunk | _ParsedChunk) -> _ParsedChunk:
         if isinstance(chunk, _ParsedChunk):
             return chunk
         with self._scratch.borrow() as scratch:
@@ -121,11 +121,11 @@ def _lines_before(file: InputFile, start: int) -> int:
     return sum(piece.count(b"\n") for piece, _ in pieces)
 
 
-def _parse(chunk: Chunk, scratch: Parsed, float16: bool = False) -> _ParsedChunk:
+def _parse(chunk: TextChunk, scratch: Parsed, float16: bool = False) -> _ParsedChunk:
     if chunk.text is None:
         return _ParsedChunk(chunk.file_position, fault=faults.LINE_TOO_LONG)
     rows, lines, fault, detail = parse(np.frombuffer(chunk.text, np.uint8), MAX_INDEX, scratch)
-    if fault != Fault.NONE:
+    if fault != ParseFault.NONE:
         return _ParsedChunk(chunk.file_position, lines, faults.describe(fault, chunk.text, detail))
     offsets, labels = scratch.offsets[: rows + 1], scratch.labels[:rows].copy()
     indices = scratch.indices[: offsets[-1]]

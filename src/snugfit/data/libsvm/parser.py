@@ -21,7 +21,7 @@ _EXACT_POWERS = np.array([float(10**k) for k in range(23)])
 _strtod = types.ExternalFunction("strtod", types.float64(types.uintp, types.uintp))
 
 
-class Fault(IntEnum):
+class ParseFault(IntEnum):
     NONE = 0
     LABEL = 1
     PAIR = 2
@@ -166,7 +166,7 @@ def _is_qid(text: Array, at: Any) -> Any:
 
 
 @large_kernel
-def parse(text: Array, max_index: int, out: Parsed) -> tuple[int, int, Fault, Any]:
+def parse(text: Array, max_index: int, out: Parsed) -> tuple[int, int, ParseFault, Any]:
     """Parse `text`, which ends with a line break, up to its first fault.
 
     Returns the rows, the whole lines, the fault, and the position of the word at fault (or the
@@ -182,24 +182,24 @@ def parse(text: Array, max_index: int, out: Parsed) -> tuple[int, int, Fault, An
             if text[_digits(text, at, 0)[1]] != _COLON and not _is_qid(text, at):
                 label, at = _number(text, at, number_end)
                 if not np.isfinite(label):
-                    return rows, lines, Fault.LABEL, np.int64(word)
+                    return rows, lines, ParseFault.LABEL, np.int64(word)
                 at = _skip_blanks(text, at)
             if _is_qid(text, at):
                 word, at = at, _digits(text, at + np.uint64(4), 0)[1]
                 if not _ends_word(text[at]):
-                    return rows, lines, Fault.PAIR, np.int64(word)
+                    return rows, lines, ParseFault.PAIR, np.int64(word)
                 at = _skip_blanks(text, at)
             row_start, previous, ascending = entries, -1, True
             while not _ends_word(text[at]):
                 word = at
                 index, at = _index(text, at)
                 if at == word or text[at] != _COLON:
-                    return rows, lines, Fault.PAIR, np.int64(word)
+                    return rows, lines, ParseFault.PAIR, np.int64(word)
                 if index > max_index:
-                    return rows, lines, Fault.INDEX_TOO_LARGE, np.int64(word)
+                    return rows, lines, ParseFault.INDEX_TOO_LARGE, np.int64(word)
                 value, at = _number(text, at + _ONE, number_end)
                 if not np.isfinite(value):
-                    return rows, lines, Fault.VALUE, np.int64(word)
+                    return rows, lines, ParseFault.VALUE, np.int64(word)
                 indices[np.uint64(entries)], values[np.uint64(entries)] = index, value
                 entries += 1
                 ascending &= index > previous
@@ -208,7 +208,7 @@ def parse(text: Array, max_index: int, out: Parsed) -> tuple[int, int, Fault, An
             if not ascending:
                 repeated = _sort_entries(indices, values, row_start, entries)
                 if repeated >= 0:
-                    return rows, lines, Fault.REPEATED_INDEX, repeated
+                    return rows, lines, ParseFault.REPEATED_INDEX, repeated
             out.labels[rows], out.lines[rows], out.offsets[rows + 1] = label, lines, entries
             rows += 1
         while not _ends_line(text[at]):
@@ -217,4 +217,4 @@ def parse(text: Array, max_index: int, out: Parsed) -> tuple[int, int, Fault, An
         if text[at - _ONE] == _CR and at < text.size and text[at] == _LF:
             at += _ONE
         lines += 1
-    return rows, lines, Fault.NONE, 0
+    return rows, lines, ParseFault.NONE, 0

@@ -65,7 +65,7 @@ class _Number(FieldEncoder):
             entries[self._hole] = 1.0
 
 
-class _Offset(FieldEncoder):
+class _OffsetField(FieldEncoder):
     def add(self, record: Record, entries: Entries) -> None:
         number = self._cells.number(record[self.field.name], self.field.unit)
         is_exposure = self.field.kind == "exposure"
@@ -74,7 +74,7 @@ class _Offset(FieldEncoder):
         entries[self._start] = math.log(number) if is_exposure else number
 
 
-class _Date(FieldEncoder):
+class _DateField(FieldEncoder):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._years = self._encoder.year_features().tolist()
@@ -138,7 +138,7 @@ class _Keyed(FieldEncoder):
         raise NotImplementedError
 
 
-class _Category(_Keyed):
+class _CategoryField(_Keyed):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         codes = conventions.codes_of(self._encoder)
@@ -179,11 +179,11 @@ def encoder_type(field: Field, has_tfidf: bool) -> type[FieldEncoder]:
     """`has_tfidf`: whether any of the table's texts has that."""
     kinds = {
         "numeric": _Number,
-        "date": _Date,
+        "date": _DateField,
         "text": _CountedText if has_tfidf else _Text,
-        "categorical": _Category,
+        "categorical": _CategoryField,
         "bin": _Bin,
         "time": _Hour,
         "cross": _Cross,
     }
-    return kinds.get(field.kind, _Offset)
+    return kinds.get(field.kind, _OffsetField)

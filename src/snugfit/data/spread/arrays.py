@@ -11,9 +11,9 @@ from snugfit.data import cache
 from snugfit.data.arrays import open_arrays
 from snugfit.data.converting import write_arrays
 from snugfit.data.dataset import is_dask
-from snugfit.data.spread.cluster import Order
+from snugfit.data.spread.cluster import Submission
 from snugfit.data.spread.files import whole
-from snugfit.data.spread.joined import Part
+from snugfit.data.spread.joined import Partition
 from snugfit.data.spread.source import Recipe
 from snugfit.data.store.writer import StoreWriter
 from snugfit.errors import InputError
@@ -26,7 +26,7 @@ def of_arrays(X: Any, y: Any, weights: Any) -> Recipe:
     if isinstance(X, dask.array.Array) and X.numblocks[1] > 1:
         X = X.rechunk({1: -1})
     beside = [_alike(X, each, name) for each, name in ((y, "y"), (weights, "sample_weight"))]
-    orders = [Order(None, (), inputs) for inputs in zip(_partitions(X), *beside, strict=True)]
+    orders = [Submission(None, (), inputs) for inputs in zip(_partitions(X), *beside, strict=True)]
     return Recipe(_store, orders, "Partition {}: ")
 
 
@@ -67,6 +67,6 @@ def _length(partition: Any) -> int:
     return int(partition.shape[0])
 
 
-def _store(X: Any, y: Any, weights: Any, job: Job) -> Part:
+def _store(X: Any, y: Any, weights: Any, job: Job) -> Partition:
     source = open_arrays(X, y, weights, job)
     return whole(cache.add([], None, lambda out: write_arrays(source, StoreWriter(out), job), job))

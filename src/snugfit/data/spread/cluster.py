@@ -21,7 +21,7 @@ _RESTART_SECONDS = 5  # that a nanny gets to replace a lost worker
 _POLL_SECONDS = 1  # a call to a worker that is gone would wait for Dask's far longer timeout
 
 
-class Order(NamedTuple):
+class Submission(NamedTuple):
     """One task. Dask runs it elsewhere if the worker is gone, or busy with other work."""
 
     address: str | None  # None: wherever its inputs are
@@ -42,7 +42,7 @@ class Cluster:
         if not isinstance(self._client, distributed.Client) or self._client.status != "running":
             raise InputError(f"The client is {client!r}. Give an open Dask client, or an address.")
         self.key = f"{self._client.id} {uuid.uuid4().hex}"
-        self.terms = worker.Terms(self.key, job.budget.limit.setting)
+        self.terms = worker.JobSettings(self.key, job.budget.limit.setting)
         self.bytes_sent = self.bytes_returned = 0
         self._noted: set[str] = set()
         self._size = len(self.addresses())
@@ -66,7 +66,7 @@ class Cluster:
             progress, warning = self._job.progress, text.removeprefix(WARNING)
             (progress.note if warning == text else progress.warn)(warning)
 
-    def run(self, work: Callable[..., Any], orders: list[Order]) -> Generator[Done]:
+    def run(self, work: Callable[..., Any], orders: list[Submission]) -> Generator[Done]:
         """`work(*given, *inputs, job)` for each order. Results come over one at a time."""
         client, pickled = self._client, cloudpickle.dumps(work)
         self.bytes_sent += len(pickled) * len({order.address for order in orders})
@@ -95,7 +95,7 @@ class Cluster:
         Raises `worker.LostError` if one of them is gone, once the others have stopped.
         """
         name, reply = f"{self.key} {uuid.uuid4().hex}", Future[Any]()
-        call = pickle.dumps(peers.Call(name, on, work, cloudpickle.dumps(request)))
+        call = pickle.dumps(peers.Collective(name, on, work, cloudpickle.dumps(request)))
         self.bytes_sent += len(call)
 
         def ask() -> None:
@@ -126,8 +126,8 @@ class Cluster:
         """Drop what passes have left on the workers, but for their parts."""
         self._client.run(worker.reset, self.key, on_error="ignore")
 
-    def _submit(self, shared: Any, orders: list[Order]) -> list[Any]:
-        def arguments(order: Order) -> list[Any]:
+    def _submit(self, shared: Any, orders: list[Submission]) -> list[Any]:
+        def arguments(order: Submission) -> list[Any]:
             return [self.terms, shared, *map(cloudpickle.dumps, order.given), *order.inputs]
 
         def key() -> str:
@@ -147,7 +147,7 @@ class Cluster:
             for order in orders
         ]
 
-    def _await(self, future: Any) -> worker.Reply:
+    def _await(self, future: Any) -> worker.WorkerReply:
         try:
             with self._job.timeline.phase("waiting"), self._job.budget.awaiting_others():
                 return future.result()

@@ -9,8 +9,8 @@ from snugfit.data import cache
 from snugfit.data.chunks import MAX_LINE_BYTES, codec_of
 from snugfit.data.inputs import InputFile
 from snugfit.data.libsvm.convert import convert_libsvm
-from snugfit.data.spread.cluster import Order
-from snugfit.data.spread.joined import Part
+from snugfit.data.spread.cluster import Submission
+from snugfit.data.spread.joined import Partition
 from snugfit.data.spread.source import Recipe
 from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
@@ -22,7 +22,9 @@ def of_store(store: Store, count: int) -> Recipe:
     """Each worker reads its blocks where they are."""
     ends = sorted({store.block_rows.size * k // count for k in range(count + 1)})
     file = InputFile(store.path, store.name)
-    return Recipe(partial(_open, file), [Order(None, (b,)) for b in map(range, ends, ends[1:])])
+    return Recipe(
+        partial(_open, file), [Submission(None, (b,)) for b in map(range, ends, ends[1:])]
+    )
 
 
 def of_libsvm(files: list[InputFile], float16: bool, count: int) -> Recipe:
@@ -35,7 +37,7 @@ def of_libsvm(files: list[InputFile], float16: bool, count: int) -> Recipe:
         )
         for piece in _cut(file, size, [at - start for at in cuts if start < at < start + size])
     ]
-    orders = [Order(None, ([pieces[k] for k in group],)) for group in grouped(pieces, count)]
+    orders = [Submission(None, ([pieces[k] for k in group],)) for group in grouped(pieces, count)]
     return Recipe(partial(_parse, float16), orders)
 
 
@@ -56,8 +58,8 @@ def require_visible(files: list[InputFile]) -> None:
             )
 
 
-def whole(store: Store) -> Part:
-    return Part(store, range(store.block_rows.size))
+def whole(store: Store) -> Partition:
+    return Partition(store, range(store.block_rows.size))
 
 
 def _cut(file: InputFile, size: int, places: list[int]) -> list[InputFile]:
@@ -75,12 +77,12 @@ def _cut(file: InputFile, size: int, places: list[int]) -> list[InputFile]:
     return [dataclasses.replace(file, span=span) for span in itertools.pairwise(sorted(ends))]
 
 
-def _open(file: InputFile, blocks: range, job: Job) -> Part:
+def _open(file: InputFile, blocks: range, job: Job) -> Partition:
     require_visible([file])
-    return Part(Store(file.path, job.budget), blocks)
+    return Partition(Store(file.path, job.budget), blocks)
 
 
-def _parse(float16: bool, files: list[InputFile], job: Job) -> Part:
+def _parse(float16: bool, files: list[InputFile], job: Job) -> Partition:
     def write(out: BinaryIO) -> None:
         stamp = cache.settled_stamp(files)
         convert_libsvm(files, StoreWriter(out), job, float16)

@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.dataset import Share
+from snugfit.data.dataset import SplitSide
 from snugfit.data.expansion.terms import Expansion
 from snugfit.data.labels import LabelCensus
 from snugfit.data.offsets import Offset
 from snugfit.data.rows import Layout
 from snugfit.data.source import Block, Runs, Source
-from snugfit.data.store.chain import Chain
+from snugfit.data.store.chain import ChainedSource
 from snugfit.data.store.reader import Store
 from snugfit.memory.arrays import Array
 
 
-class Summary(NamedTuple):
+class PartitionSummary(NamedTuple):
     rows: int
     entries: int
     blocks: int
@@ -41,19 +41,19 @@ class Common(NamedTuple):
     weighted: bool
     is_table: bool
     # These may change from one request to the next.
-    share: Share | None
+    share: SplitSide | None
     first_held_out: float
     offset: Offset | None
     expansion: Expansion | None
 
 
-class Part(NamedTuple):
+class Partition(NamedTuple):
     store: Store
     blocks: range
 
-    def summary(self) -> Summary:
+    def summary(self) -> PartitionSummary:
         store, own = self.store, slice(self.blocks.start, self.blocks.stop)
-        return Summary(
+        return PartitionSummary(
             int(store.block_rows[own].sum()),
             int(store.block_entries[own].sum()),
             len(self.blocks),
@@ -72,10 +72,10 @@ class Part(NamedTuple):
         self.store.close()
 
 
-class Joined(Chain):
+class Joined(ChainedSource):
     """Its rows have the numbers that they have in the whole of the data."""
 
-    def __init__(self, parts: list[Part], first_rows: list[int], common: Common) -> None:
+    def __init__(self, parts: list[Partition], first_rows: list[int], common: Common) -> None:
         self.name, self.layout, self.features, self.first_index, self.weighted = common[:5]
         self._parts, self._starts, self.split_by = parts, first_rows, parts[0].store.split_by
         super().__init__([part.store for part in parts], [part.blocks for part in parts])
@@ -106,7 +106,7 @@ class Joined(Chain):
         store, all_blocks = self._parts[part]
         own = all_blocks[blocks]
         first = self._starts[part] + int(store.block_rows[all_blocks.start : own.start].sum())
-        return Joined([Part(store, own)], [first], self._common)
+        return Joined([Partition(store, own)], [first], self._common)
 
     def read(self, block: int) -> Block:
         found, names = super().read(block), self._names[self._owners[block]]

@@ -22,7 +22,7 @@ from snugfit.memory.arrays import Array
 _NUMBERS_AT_ONCE, _SECONDS_TO_LOOK = 2**18, 0.2
 
 
-class Call(NamedTuple):
+class Collective(NamedTuple):
     name: str  # starts with the key of the client's data
     addresses: list[str]  # by rank
     work: Callable[["Peers", bytes], Any]
@@ -64,7 +64,7 @@ _ended: deque[tuple[str, str]] = deque(maxlen=1000)  # a message may outlast its
 class Peers:
     """What a call's work has of the other workers. Its methods block."""
 
-    def __init__(self, worker: Any, call: Call, rank: int) -> None:
+    def __init__(self, worker: Any, call: Collective, rank: int) -> None:
         self.worker, self.rank, self._call = worker, rank, call
         self._mailbox = _mailboxes[call.name, worker.address]
         self._mailbox.worker = worker
@@ -157,7 +157,7 @@ def listen(worker: Any) -> None:
 
 async def serve(call: bytes, rank: int, dask_worker: Any) -> tuple[bool, bytes]:
     """Whether it went well, and the pickled result or error. Dask would log a raised one."""
-    asked: Call = pickle.loads(call)
+    asked: Collective = pickle.loads(call)
     del call
     if (place := (asked.name, dask_worker.address)) in _ended:
         return False, pickle.dumps(AbortedError())

@@ -13,8 +13,8 @@ from snugfit.data.labels import LabelCensus
 from snugfit.data.rows import Layout
 from snugfit.data.source import KEEPS_LOSING, MESSAGE_COPIES, MOST_LOSSES, Block, Source
 from snugfit.data.spread import visits, worker
-from snugfit.data.spread.cluster import Cluster, Order
-from snugfit.data.spread.joined import Common, Part, Summary
+from snugfit.data.spread.cluster import Cluster, Submission
+from snugfit.data.spread.joined import Common, Partition, PartitionSummary
 from snugfit.errors import InputError, NoRowsError
 from snugfit.memory.budget import ORDINARY_PROCESS
 from snugfit.memory.limits import MB
@@ -28,8 +28,8 @@ _PIECE_BYTES = 4 * MB
 class Recipe(NamedTuple):
     """How the parts are made, any number of times."""
 
-    load: Callable[..., Part]
-    orders: list[Order]
+    load: Callable[..., Partition]
+    orders: list[Submission]
     within: str = ""  # goes before a place in a part, with {} for the part's number
 
 
@@ -39,7 +39,7 @@ class DistributedSource(Source):
     def __init__(self, name: str, recipe: Recipe, cluster: Cluster, stack: ExitStack) -> None:
         """Closing it closes `stack`."""
         self.name, self._recipe, self.cluster = name, recipe, cluster
-        self._summaries: dict[int, Summary] = {}
+        self._summaries: dict[int, PartitionSummary] = {}
         self._holders: dict[int, str] = {}  # the address of each part
         self._load(range(len(recipe.orders)))
         if not self._summaries:
@@ -163,7 +163,7 @@ class DistributedSource(Source):
         for number in numbers:
             loads[address := min(loads, key=loads.__getitem__)] += 1
             order = self._recipe.orders[number]
-            orders[number] = Order(address, (number, *order.given), order.inputs)
+            orders[number] = Submission(address, (number, *order.given), order.inputs)
         load = partial(
             visits.load_and_keep, self.cluster.key, self._recipe.load, self._recipe.within
         )
@@ -177,7 +177,7 @@ class DistributedSource(Source):
                 if summary:
                     self._summaries[number], self._holders[number] = summary, address
 
-    def _common_layout(self, summaries: list[Summary]) -> Layout:
+    def _common_layout(self, summaries: list[PartitionSummary]) -> Layout:
         dense = {each.layout.dense for each in summaries}
         if len(dense) > 1 or (True in dense and len({each.columns for each in summaries}) > 1):
             raise InputError(

@@ -14,9 +14,9 @@ from snugfit.data.encoding.convert import table_to_fit, write_converted
 from snugfit.data.encoding.learning import Survey, open_table, survey_by_parts
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.inputs import InputFile
-from snugfit.data.spread.cluster import Cluster, Order
+from snugfit.data.spread.cluster import Cluster, Submission
 from snugfit.data.spread.files import grouped, require_visible, whole
-from snugfit.data.spread.joined import Part
+from snugfit.data.spread.joined import Partition
 from snugfit.data.spread.source import Recipe
 from snugfit.data.store.writer import StoreWriter
 from snugfit.data.tables.frames import partition_name
@@ -30,15 +30,17 @@ def of_table(
     files, addresses = files_of(data), cluster.addresses()
     stamp = cache.settled_stamp(files)
 
-    def orders(table: Table) -> list[Order]:
+    def orders(table: Table) -> list[Submission]:
         if is_dask(data.source):
             partitions = enumerate(data.source.to_delayed())
             return [
-                Order(None, ((partition_name(k), table.spelling),), (each,))
+                Submission(None, ((partition_name(k), table.spelling),), (each,))
                 for k, each in partitions
             ]
         groups = zip(itertools.cycle(addresses), grouped(files, len(addresses)), strict=False)
-        return [Order(at, ([files[k] for k in run], table.of_files(run))) for at, run in groups]
+        return [
+            Submission(at, ([files[k] for k in run], table.of_files(run))) for at, run in groups
+        ]
 
     def by_parts(table: Table, work: Callable[[Table, Job], Survey]) -> Iterator[Survey]:
         with closing(cluster.run(partial(_on_table, work), orders(table))) as replies:
@@ -79,7 +81,7 @@ def _on_table(work: Callable[[Table, Job], Any], whence: Any, held: Any, job: Jo
     return work(open_table(Dataset(held)).as_part_of(*whence), job)
 
 
-def _store(conversion: Conversion, float16: bool, table: Table, job: Job) -> Part:
+def _store(conversion: Conversion, float16: bool, table: Table, job: Job) -> Partition:
     def write(file: BinaryIO) -> None:
         write_converted(conversion, float16, table, StoreWriter(file), job)
 

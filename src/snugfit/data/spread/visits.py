@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from snugfit.data.source import Source
 from snugfit.data.spread import worker
-from snugfit.data.spread.joined import Common, Joined, Part, Summary
+from snugfit.data.spread.joined import Common, Joined, Partition, PartitionSummary
 from snugfit.data.spread.peers import Peers
 from snugfit.errors import InputError, NoRowsError
 from snugfit.runtime.job import Job
 
 
 def load_and_keep(
-    key: str, load: Callable[..., Part], within: str, number: int, *arguments: Any
-) -> Summary | None:
+    key: str, load: Callable[..., Partition], within: str, number: int, *arguments: Any
+) -> PartitionSummary | None:
     try:
         part = load(*arguments)
     except NoRowsError:
@@ -31,7 +31,7 @@ def load_and_keep(
 class Reduction(NamedTuple):
     """See `Source.reduce`."""
 
-    terms: worker.Terms
+    terms: worker.JobSettings
     common: Common
     first_rows: list[dict[int, int]]  # of each rank's parts
     work: Callable[[Source, Job], Any]

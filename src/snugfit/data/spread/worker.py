@@ -33,13 +33,13 @@ class LostError(Exception):
 
 
 @dataclass(frozen=True)
-class Terms:
+class JobSettings:
     key: str
     memory_limit: LimitSetting
 
 
 @dataclass(frozen=True)
-class Reply:
+class WorkerReply:
     address: str
     result: bytes
     notes: list[str]
@@ -56,21 +56,23 @@ class _Notes(Progress):
         self.note(WARNING + text)
 
 
-def describe(terms: Terms, dask_worker: Any) -> tuple[str, int, list[str]]:
+def describe(terms: JobSettings, dask_worker: Any) -> tuple[str, int, list[str]]:
     """snugfit's version here, the limit, and the keys that have parts."""
     return VERSION, _limit(terms, dask_worker), list(_kept)
 
 
-def serve(terms: Terms, work: bytes, *inputs: Any) -> Reply:
+def serve(terms: JobSettings, work: bytes, *inputs: Any) -> WorkerReply:
     """A task: call `work` with the inputs and a job. Inputs that are bytes were pickled."""
     peers.listen(worker := get_worker())
     with job_on(worker, terms, len(work)) as (job, notes):
         given = [pickle.loads(each) if isinstance(each, bytes) else each for each in inputs]
-        return Reply(worker.address, cloudpickle.dumps(pickle.loads(work)(*given, job)), notes)
+        return WorkerReply(
+            worker.address, cloudpickle.dumps(pickle.loads(work)(*given, job)), notes
+        )
 
 
 @contextmanager
-def job_on(worker: Any, terms: Terms, request_bytes: int) -> Iterator[tuple[Job, list[str]]]:
+def job_on(worker: Any, terms: JobSettings, request_bytes: int) -> Iterator[tuple[Job, list[str]]]:
     """A job under the worker's limit, and the notes that it makes."""
     progress, limit = _Notes(), _limit(terms, worker)
     try:
@@ -124,7 +126,7 @@ def release(key: str) -> None:
         source.close()
 
 
-def _limit(terms: Terms, worker: Any) -> int:
+def _limit(terms: JobSettings, worker: Any) -> int:
     """Settled once, or one that is relative would climb."""
     if terms.key not in _limits:
         most = _dask_limit(worker) or Limit.parse("auto").ceiling

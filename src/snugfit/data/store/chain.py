@@ -8,7 +8,7 @@ from snugfit.data.store.blocks import StoredBlocks
 from snugfit.data.store.reader import Store
 
 
-class Chain(StoredBlocks):
+class ChainedSource(StoredBlocks):
     """It has the blocks. Whoever makes it says what holds for them all, such as their layout."""
 
     def __init__(self, stores: list[Store], blocks: list[range]) -> None:

@@ -19,7 +19,14 @@ from snugfit.data.tables.dialect import find_dialect, spelling_of
 from snugfit.data.tables.header import Expected
 from snugfit.data.tables.number_spelling import quantity
 from snugfit.data.tables.part import BATCH_CELLS, Part, Piece
-from snugfit.data.tables.row_scanner import Fault, Split, Syntax, last_row_end, lines_in, split_rows
+from snugfit.data.tables.row_scanner import (
+    RowScan,
+    ScanFault,
+    Syntax,
+    last_row_end,
+    lines_in,
+    split_rows,
+)
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
@@ -164,9 +171,9 @@ class DelimitedPart(Part):
         batch.skipped = +Counter(dict(zip(reasons, counts, strict=True)))
         return batch
 
-    def _refusal(self, found: Split, first_line: int) -> InputError:
+    def _refusal(self, found: RowScan, first_line: int) -> InputError:
         place = f"{self.name}, line {first_line + found.fault_line}"
-        if found.fault == Fault.OPEN_QUOTE:
+        if found.fault == ScanFault.OPEN_QUOTE:
             return InputError(f"{place}: a quote is left open. {_OPEN_QUOTE}")
         advice = f"Mend or remove the row, quote cells with {self.separator!r}, or pass --separator"
         if self._syntax.aligned:

@@ -48,7 +48,7 @@ class Dialect(NamedTuple):
     sample: list[Row]
 
 
-class _Reading(NamedTuple):
+class _SeparatorGuess(NamedTuple):
     """The first rows that have any value, under one guess at the separator."""
 
     separator: str
@@ -122,10 +122,10 @@ def _refuse_other_formats(text: str, name: str, options: Dataset) -> None:
 
 def _best_reading(
     text: str, whole: bool, stated: str | None, options: Dataset, expected: Expected
-) -> _Reading:
+) -> _SeparatorGuess:
     wanted, saved = set(map(folded, expected.names)), expected.dialect
 
-    def best(separators: str) -> _Reading:
+    def best(separators: str) -> _SeparatorGuess:
         readings = []
         for each in dict.fromkeys([each for each in separators if each in text] or separators[0]):
             is_as_saved = options.quotes is None and each == saved.separator
@@ -162,12 +162,14 @@ def _rows(
             line = reader.line_num
 
 
-def _read(text: str, whole: bool, separator: str, aligned: bool, quotes: bool | None) -> _Reading:
+def _read(
+    text: str, whole: bool, separator: str, aligned: bool, quotes: bool | None
+) -> _SeparatorGuess:
     text = re.sub(r"(?<! ) +(?=[\r\n]|\Z)", "", text) if aligned else text
     every = _rows(text, separator, quotes is not False, aligned or separator != " ")
     found = list(itertools.islice(every, SAMPLE_ROWS))
     found = found if whole else found[:-1] or found  # the last may be cut off
-    return _Reading(separator, aligned, quotes, [x for x, _ in found], [x for _, x in found])
+    return _SeparatorGuess(separator, aligned, quotes, [x for x, _ in found], [x for _, x in found])
 
 
 def _pads_quotes(text: str, separator: str, rows: int) -> bool:

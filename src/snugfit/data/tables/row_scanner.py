@@ -21,18 +21,18 @@ class Syntax(NamedTuple):
     suspect_width: int = 0  # quoted lines of this many cells are taken for swallowed rows
 
 
-class Fault(IntEnum):
+class ScanFault(IntEnum):
     NONE = 0
     OPEN_QUOTE = 1
     RAGGED = 2
 
 
-class Split(NamedTuple):
+class RowScan(NamedTuple):
     rows: int
     blank_rows: int
     headers: int
     last_start: Any  # of the last row of data
-    fault: Fault
+    fault: ScanFault
     fault_line: Any  # from 0
     fault_cells: int
 
@@ -176,7 +176,7 @@ def _is_blank(text: Array, start: Any, end: Any, syntax: Any) -> bool:
 @large_kernel
 def split_rows(
     text: Array, syntax: Any, header: Array, slots: Array, out: tuple[Array, Array, Array, Array]
-) -> Split:
+) -> RowScan:
     """Note the cells of `text`, which ends with a line break, up to its first fault.
 
     `out` has the cells' starts and ends, in which `slots` gives each column a row; each row's
@@ -202,7 +202,7 @@ def split_rows(
             if text[first] == _QUOTE and syntax.quotes:
                 closing, breaks, doubled, stray = _quoted(text, first, syntax)
                 if stray or closing >= text.size:
-                    return Split(rows, 0, 0, 0, Fault.OPEN_QUOTE, np.int64(lines[rows]), 0)
+                    return RowScan(rows, 0, 0, 0, ScanFault.OPEN_QUOTE, np.int64(lines[rows]), 0)
                 at, known = _find(text, closing, syntax.separator, known)
                 start, end, line = first + _ONE, closing, line + breaks
                 if doubled or at > closing + _ONE:
@@ -222,10 +222,10 @@ def split_rows(
         elif _is_blank(text, row_start, at, syntax):
             blank_rows += cells > 1 or slots.size == 1
         elif cells != slots.size:
-            return Split(rows, 0, 0, 0, Fault.RAGGED, np.int64(lines[rows]), cells)
+            return RowScan(rows, 0, 0, 0, ScanFault.RAGGED, np.int64(lines[rows]), cells)
         else:
             rows, last_start = rows + 1, row_start
         at, line = at + _ONE, line + 1
         if at < text.size and text[at] == _LF and text[at - _ONE] == _CR:
             at += _ONE
-    return Split(rows, blank_rows, headers, np.int64(last_start), Fault.NONE, 0, 0)
+    return RowScan(rows, blank_rows, headers, np.int64(last_start), ScanFault.NONE, 0, 0)

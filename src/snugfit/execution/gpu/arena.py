@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import torch
 
 from snugfit.execution.gpu.budget import aligned
-from snugfit.execution.gpu.device import Device
+from snugfit.execution.gpu.device import CudaDevice
 
 
 class Arena:
-    def __init__(self, device: Device, size: int) -> None:
+    def __init__(self, device: CudaDevice, size: int) -> None:
         self._block = torch.empty(size, dtype=torch.uint8, device=device.place)
         device.finish()  # the allocator ordered its earlier use on the stream of kernels only
         self.size, self.used, self.peak = size, 0, 0

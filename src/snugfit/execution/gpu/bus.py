@@ -20,14 +20,14 @@ import torch
 
 from snugfit.execution.gpu.arena import Arena
 from snugfit.execution.gpu.budget import DeviceBudget, aligned
-from snugfit.execution.gpu.device import Device
+from snugfit.execution.gpu.device import CudaDevice
 from snugfit.memory.arrays import Array
 
 Typed = tuple[Array | None, torch.dtype]  # an array, and the type that it is to have there
 
 
 class Bus:
-    def __init__(self, device: Device, arena: Arena, budget: DeviceBudget) -> None:
+    def __init__(self, device: CudaDevice, arena: Arena, budget: DeviceBudget) -> None:
         self._device, self._arena, self.staging_bytes = device, arena, budget.staging
         self._staging_buffers = deque(
             (arena.take(budget.staging, dtype=torch.uint8), device.event())

@@ -72,7 +72,7 @@ def _touch(place):  # type: ignore[no-untyped-def]
     tl.store(place, 0.0)
 
 
-class Device:
+class CudaDevice:
     def __init__(self, place: torch.device | None = None) -> None:
         """PyTorch's current GPU, unless `place` names one."""
         self.is_real = not is_interpreted()

@@ -75,7 +75,7 @@ class Ranks(NamedTuple):
         return cls(hot, gpu.bus.upload(table, torch.uint32))
 
 
-class FeatureSums:
+class DeviceSums:
     """Xᵀ M, or Σ m (x - shift)² over the entries that are stored."""
 
     def __init__(
@@ -235,8 +235,8 @@ class DeviceSquareSums:
         self, gpu: Gpu, source: Source, ranks: Ranks, scores: int, shifts: torch.Tensor
     ) -> None:
         layout, parts = source.layout, (gpu, source, ranks, scores)
-        self._squares = FeatureSums(*parts, shifts) if layout.value_type else None
-        self._stored = None if layout.dense else FeatureSums(*parts)
+        self._squares = DeviceSums(*parts, shifts) if layout.value_type else None
+        self._stored = None if layout.dense else DeviceSums(*parts)
 
     def add(self, chunk: Chunk, span: range, weights: torch.Tensor) -> None:
         if self._squares:

@@ -18,7 +18,7 @@ from snugfit.execution.gpu.budget import (
 )
 from snugfit.execution.gpu.bus import Bus
 from snugfit.execution.gpu.chunks import Chunk
-from snugfit.execution.gpu.device import Device
+from snugfit.execution.gpu.device import CudaDevice
 from snugfit.execution.gpu.packing import Packing
 from snugfit.execution.shard import Shard
 from snugfit.memory.arrays import Array
@@ -34,7 +34,7 @@ _MOST_SPAN = 2**24  # rows that one launch takes
 class Gpu:
     def __init__(self, limit: LimitSetting, source: Source) -> None:
         self._source, tensor = source, source.tensor
-        self.device = device = Device(None if tensor is None else tensor.device)
+        self.device = device = CudaDevice(None if tensor is None else tensor.device)
         self.packing, self._exact = Packing(source, exact=False), Packing(source, exact=True)
         ceiling, beside = device.ceiling_and_held(limit)
         self.budget = DeviceBudget(

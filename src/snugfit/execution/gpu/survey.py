@@ -6,7 +6,7 @@ import torch
 from snugfit.data.products import SquareSums
 from snugfit.execution.gpu.budget import ALIGNMENT, sums_length
 from snugfit.execution.gpu.executor import gpu_of
-from snugfit.execution.gpu.products import DeviceSquareSums, FeatureSums, Ranks, spans
+from snugfit.execution.gpu.products import DeviceSquareSums, DeviceSums, Ranks, spans
 from snugfit.execution.shard import Shard
 from snugfit.memory.arrays import Array
 
@@ -26,7 +26,7 @@ def squares_about(shard: Shard, shifts: Array) -> list[Array] | None:
     assert gpu.held is not None
     ranks, weights = Ranks.by(np.zeros(source.features), gpu, source), gpu.held.weights
     squares = DeviceSquareSums(gpu, source, ranks, 1, gpu.bus.upload(shifts, torch.float64))
-    sums, rows = FeatureSums(gpu, source, ranks, 1), source.rows
+    sums, rows = DeviceSums(gpu, source, ranks, 1), source.rows
     used = gpu.arena.take(gpu.rows_at_once(8, 1), dtype=torch.float64).fill_(1)
     for span in spans(source.rows, len(used)):
         if weights is not None:

@@ -30,7 +30,7 @@ _TWO = np.uint64(2)
 Zone = tuple[float, float] | None
 
 
-class Batch(NamedTuple):
+class MiniBatch(NamedTuple):
     """Rows in fast memory, with their state."""
 
     rows: Rows
@@ -53,7 +53,7 @@ class Live:
     total: float = 0.0  # C Σ a, which a free intercept drives to 0
 
 
-def ascend(problem: Problem, batch: Batch, order: Array, live: Live, stride: float) -> None:
+def ascend(problem: Problem, batch: MiniBatch, order: Array, live: Live, stride: float) -> None:
     """Update the dual of each row in `order`, and `live` with it.
 
     The intercept moves like the weight of a feature whose square is `stride`.
@@ -65,7 +65,7 @@ def ascend(problem: Problem, batch: Batch, order: Array, live: Live, stride: flo
     live.total += change
 
 
-def scores_of(batch: Batch, live: Live) -> Array:
+def scores_of(batch: MiniBatch, live: Live) -> Array:
     scores = np.empty(batch.targets.size)
     _live_scores(batch.rows, live.table, live.zone, live.intercept, scores)
     return scores
@@ -73,7 +73,7 @@ def scores_of(batch: Batch, live: Live) -> Array:
 
 def load_ascent_kernels(problem: Problem, layout: Layout) -> None:
     nothing, plain = np.empty(0), layout.dense and not problem.penalty.sparsifies
-    batch = Batch(layout.allocate(0, 0), nothing, nothing, nothing)
+    batch = MiniBatch(layout.allocate(0, 0), nothing, nothing, nothing)
     live = Live(nothing, None if plain else problem.penalty.dead_zone)
     ascend(problem, batch, np.empty(0, np.int64), live, 0.0)
     scores_of(batch, live)
@@ -129,7 +129,7 @@ def _prefetch_table(rows: Rows, row: Any, table: Array, zone: Zone) -> None:
 
 
 @inlined
-def _prefetch_ahead(batch: Batch, order: Array, place: int, ahead: int) -> None:
+def _prefetch_ahead(batch: MiniBatch, order: Array, place: int, ahead: int) -> None:
     """Each load needs the result of the one before."""
     row = np.uint64(order[min(place + 3 * ahead, order.size - 1)])
     prefetch(batch.rows.offsets, row)
@@ -143,7 +143,7 @@ def _prefetch_ahead(batch: Batch, order: Array, place: int, ahead: int) -> None:
 def _ascend(
     loss: Any,
     C: float,
-    batch: Batch,
+    batch: MiniBatch,
     order: Array,
     table: Array,
     zone: Zone,

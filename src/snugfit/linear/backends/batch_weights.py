@@ -40,7 +40,7 @@ RESTING = 0.45  # scales the response's root for a weight at 0, which a batch ma
 DAMPING = 4.0  # times l2. A weight whose proximal term is weaker than that needs no momentum
 
 
-class Features(NamedTuple):
+class TieredFeatures(NamedTuple):
     """Those that occur, from the most frequent tier to the least, cut into chunks within tiers.
 
     Rows are renumbered to match, which keeps the frequent ones together in the CPU's cache.
@@ -54,7 +54,7 @@ class Features(NamedTuple):
     due: Array  # how many chunks the tiers up to each have
 
 
-class Model(NamedTuple):
+class AscentState(NamedTuple):
     """One task's state."""
 
     table: Array
@@ -106,13 +106,18 @@ def _offset(given: Constants, mean: float, norm: float) -> float:
 
 
 @inlined
-def _span(features: Features, chunk: int) -> Any:
+def _span(features: TieredFeatures, chunk: int) -> Any:
     return range(np.uint64(features.chunks[chunk]), np.uint64(features.chunks[chunk + 1]))
 
 
 @kernel
 def begin(
-    given: Constants, features: Features, model: Model, momentum: float, barrier: Array, thread: int
+    given: Constants,
+    features: TieredFeatures,
+    model: AscentState,
+    momentum: float,
+    barrier: Array,
+    thread: int,
 ) -> None:
     """Freeze the weights for a pass to certify.
 
@@ -144,7 +149,7 @@ def begin(
 
 
 @kernel
-def clear_sums(given: Constants, features: Features, sums: Array) -> None:
+def clear_sums(given: Constants, features: TieredFeatures, sums: Array) -> None:
     for k in range(features.columns.size):
         sums[k + 1] = _offset(given, features.means[k], features.norms[k])
     sums[0] = _offset(given, 1.0, 0.0)
@@ -160,7 +165,12 @@ def _take(sums: Array, place: Any, offset: float, threads: int) -> None:
 
 @inlined
 def collect(
-    given: Constants, features: Features, model: Model, top: int, threads: int, thread: int
+    given: Constants,
+    features: TieredFeatures,
+    model: AscentState,
+    top: int,
+    threads: int,
+    thread: int,
 ) -> None:
     """Total all the threads' sums of this thread's chunks."""
     if thread == 0:
@@ -173,7 +183,12 @@ def collect(
 
 @inlined
 def update(
-    given: Constants, features: Features, model: Model, top: int, barrier: Array, thread: int
+    given: Constants,
+    features: TieredFeatures,
+    model: AscentState,
+    top: int,
+    barrier: Array,
+    thread: int,
 ) -> bool:
     """Move the weights of the tiers up to `top` by the totals. False if the team has stopped."""
     _force(given, features, model, top, team_size(barrier), thread)
@@ -189,7 +204,12 @@ def update(
 
 @inlined
 def _force(
-    given: Constants, features: Features, model: Model, top: int, threads: int, thread: int
+    given: Constants,
+    features: TieredFeatures,
+    model: AscentState,
+    top: int,
+    threads: int,
+    thread: int,
 ) -> None:
     """Turn the totals into (l2 + diagonal) w + g as it would be, were the multiplier to stay."""
     totals = model.sums[0, 1:]
@@ -224,7 +244,9 @@ def _rate(curvature: float, norm: float) -> float:
 
 
 @inlined
-def _along_mean(given: Constants, features: Features, model: Model, top: int, thread: int) -> Any:
+def _along_mean(
+    given: Constants, features: TieredFeatures, model: AscentState, top: int, thread: int
+) -> Any:
     """The multiplier's change, and the rank-one term's weight."""
     scalars = model.scalars[thread]
     proximal = model.tiers[thread, 0].theta * given.curvature * given.rows
@@ -240,8 +262,8 @@ def _along_mean(given: Constants, features: Features, model: Model, top: int, th
 @inlined
 def _apply(
     given: Constants,
-    features: Features,
-    model: Model,
+    features: TieredFeatures,
+    model: AscentState,
     along: tuple[float, float],
     top: int,
     threads: int,
@@ -272,8 +294,8 @@ def _apply(
 @inlined
 def _adapt(
     given: Constants,
-    features: Features,
-    model: Model,
+    features: TieredFeatures,
+    model: AscentState,
     along: tuple[float, float],
     top: int,
     thread: int,

@@ -6,12 +6,12 @@ import numpy as np
 
 from snugfit.data.rows import ONE, Rows, column_of, prefetch_entries, rows_ahead, value_of
 from snugfit.execution.sweep import Share
-from snugfit.linear.backends.ascent import Batch
+from snugfit.linear.backends.ascent import MiniBatch
 from snugfit.linear.backends.batch_weights import (
     SAFETY,
+    AscentState,
     Constants,
-    Features,
-    Model,
+    TieredFeatures,
     collect,
     update,
 )
@@ -29,9 +29,9 @@ _FOUR = np.uint64(4)
 def advance(
     loss: Any,
     given: Constants,
-    features: Features,
-    model: Model,
-    batch: Batch,
+    features: TieredFeatures,
+    model: AscentState,
+    batch: MiniBatch,
     scores: Array,
     share: Share,
     start: int,
@@ -102,7 +102,7 @@ def _score(
 def _step(
     loss: Any,
     given: Constants,
-    batch: Batch,
+    batch: MiniBatch,
     order: Array,
     intercept: float,
     scores: Array,

@@ -26,7 +26,7 @@ def are_many(count: int, side: int) -> bool:
     return side < min(count, 100)
 
 
-class Chosen(NamedTuple):
+class GramFeatures(NamedTuple):
     """Features, ascending and without the constant, and how to standardise them."""
 
     features: Array
@@ -34,7 +34,7 @@ class Chosen(NamedTuple):
     scales: Array
 
 
-class Variables(NamedTuple):
+class GramVariables(NamedTuple):
     places: Array  # among the chosen features
     scores: Array
     factors: int  # which of the arrays of factors they take
@@ -46,7 +46,7 @@ class Variables(NamedTuple):
 
 
 class Grams(ABC):
-    def __init__(self, chosen: Chosen, lists: list[Variables], features: int) -> None:
+    def __init__(self, chosen: GramFeatures, lists: list[GramVariables], features: int) -> None:
         self.chosen = chosen
         self.lists = lists
         shapes = [(each.rows.size, each.places.size) for each in lists]
@@ -66,7 +66,9 @@ class Grams(ABC):
 class DenseGrams(Grams):
     """By BLAS, on rows gathered into a dense buffer."""
 
-    def __init__(self, chosen: Chosen, lists: list[Variables], features: int, dtype: Any) -> None:
+    def __init__(
+        self, chosen: GramFeatures, lists: list[GramVariables], features: int, dtype: Any
+    ) -> None:
         super().__init__(chosen, lists, features)
         width = chosen.features.size + 1
         widest = max(width, 4 * (1 + lists[-1].scores[-1]), *(each.places.size for each in lists))
@@ -127,7 +129,9 @@ class DenseGrams(Grams):
 class SparseGrams(Grams):
     """Pair by pair, for rows that have few of the chosen features."""
 
-    def __init__(self, chosen: Chosen, lists: list[Variables], features: int, scores: int) -> None:
+    def __init__(
+        self, chosen: GramFeatures, lists: list[GramVariables], features: int, scores: int
+    ) -> None:
         super().__init__(chosen, lists, features)
         self.slots = np.full((len(lists), chosen.features.size + 1, scores), -1, np.int32)
         for variables, slots in zip(lists, self.slots, strict=True):
@@ -161,14 +165,16 @@ class SparseGrams(Grams):
 def load_gram_kernels(layout: Layout) -> None:
     rows, picks, places = layout.allocate(0, 0), np.empty(0, np.int64), np.empty(0, np.int32)
     for dtype in "df":
-        _gather(rows, picks, Chosen(picks, *np.empty((2, 0))), places, np.empty((0, 1), dtype))
+        _gather(
+            rows, picks, GramFeatures(picks, *np.empty((2, 0))), places, np.empty((0, 1), dtype)
+        )
     if not layout.dense:
         empty = np.empty((0, 0))
         _add_pairs(rows, picks, places, (np.empty((0, 0), np.int32), picks, 0, 0), empty, empty)
         _mirror(empty)
 
 
-def _gather(rows: Rows, picks: Array, chosen: Chosen, places: Array, out: Array) -> None:
+def _gather(rows: Rows, picks: Array, chosen: GramFeatures, places: Array, out: Array) -> None:
     (_gather_dense if rows.indices is None else _gather_sparse)(rows, picks, chosen, places, out)
 
 
@@ -182,7 +188,7 @@ def _add_panel(weighted: Array, pivots: Array | None, matrix: Array, start: int)
 
 
 @kernel
-def _gather_dense(rows: Rows, picks: Array, chosen: Chosen, _: Array, out: Array) -> None:
+def _gather_dense(rows: Rows, picks: Array, chosen: GramFeatures, _: Array, out: Array) -> None:
     """out[i] = the chosen features of row picks[i], centred and scaled, and then 1."""
     features, shifts, scales = chosen
     count = np.uint64(features.size)
@@ -199,7 +205,9 @@ def _gather_dense(rows: Rows, picks: Array, chosen: Chosen, _: Array, out: Array
 
 
 @kernel
-def _gather_sparse(rows: Rows, picks: Array, chosen: Chosen, places: Array, out: Array) -> None:
+def _gather_sparse(
+    rows: Rows, picks: Array, chosen: GramFeatures, places: Array, out: Array
+) -> None:
     """The same, where `places` has each feature's place among the chosen, or -1."""
     _, shifts, scales = chosen
     for k in range(picks.size):

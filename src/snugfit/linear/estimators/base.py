@@ -37,7 +37,7 @@ from snugfit.runtime.forks import loading_lock
 
 if TYPE_CHECKING:
     from snugfit.linear.coefficients import Summary
-    from snugfit.linear.fitting import Training
+    from snugfit.linear.fitting import TrainingData
 
 Class = TypeVar("Class", bound=type)
 
@@ -190,7 +190,7 @@ class LinearEstimator(TransformerMixin, BaseEstimator):
         tags.target_tags.positive_only = all(loss.least_target >= 0 for loss in losses)
         return tags
 
-    def _fit(self, training: "Training") -> LinearModel:
+    def _fit(self, training: "TrainingData") -> LinearModel:
         return _jobs().fit(self, training, self._settings())
 
     def _settings(self) -> Settings:
@@ -202,7 +202,7 @@ class LinearEstimator(TransformerMixin, BaseEstimator):
             del given["max_iter"]
         return Settings(self._family, strength=getattr(self, family.strength, 1.0), **given)
 
-    def _training(self, X: Any, y: Any, weights: Any) -> "Training":
+    def _training(self, X: Any, y: Any, weights: Any) -> "TrainingData":
         y, weights = off_the_gpu(y), off_the_gpu(weights)
         on_workers = client_of(X) and is_dask(y) and y.ndim == 1
         if y is not None and not on_workers and not np.ma.is_masked(y):

@@ -13,7 +13,7 @@ from snugfit.data.splits import Fold
 from snugfit.errors import InputError
 from snugfit.linear.cross_validation import DEFAULT_FOLDS, STREAMED, Scorer
 from snugfit.linear.estimators.plain import plain_with
-from snugfit.linear.fitting import Training
+from snugfit.linear.fitting import TrainingData
 from snugfit.linear.model import Predictor
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
@@ -22,7 +22,7 @@ _SPLITTING_ROW_BYTES = 80  # that a splitter takes while it runs
 
 
 def folds_of(
-    cv: Any, training: Training, job: Job, params: dict[str, Any], *, stratified: bool = False
+    cv: Any, training: TrainingData, job: Job, params: dict[str, Any], *, stratified: bool = False
 ) -> int | list[Fold]:
     is_count, has_y = cv is None or isinstance(cv, numbers.Integral), np.ndim(training.y) > 0
     if is_count and (not has_y or client_of(training.X)):  # a splitter's would travel in each pass

@@ -11,7 +11,7 @@ from snugfit.data.formats import reader_bytes
 from snugfit.data.opening import open_source
 from snugfit.data.source import Source
 from snugfit.linear import coefficients, evaluation, explaining, fitting
-from snugfit.linear.cross_validation import Search, cross_validate
+from snugfit.linear.cross_validation import PenaltyGrid, cross_validate
 from snugfit.linear.model import LinearModel
 from snugfit.linear.offsets import offset_for
 from snugfit.linear.prediction import drift_of, score_windows, scoring_in_place
@@ -45,11 +45,13 @@ def job_of(estimator: Any, X: Any) -> AbstractContextManager[Job]:
 
 def training_of(
     estimator: Any, X: Any, y: Any, weights: Any, seed: int, start: LinearModel | None
-) -> fitting.Training:
-    return fitting.Training(X, y, weights, seed, estimator.checkpoint, start, _device(estimator))
+) -> fitting.TrainingData:
+    return fitting.TrainingData(
+        X, y, weights, seed, estimator.checkpoint, start, _device(estimator)
+    )
 
 
-def fit(estimator: Any, training: fitting.Training, settings: Settings) -> LinearModel:
+def fit(estimator: Any, training: fitting.TrainingData, settings: Settings) -> LinearModel:
     is_chosen = isinstance(settings.strength, str) and settings.strength == "auto"
     with job_of(estimator, training.X) as job:
         if checked_flag("auto_features", getattr(estimator, "auto_features", False)):
@@ -58,7 +60,7 @@ def fit(estimator: Any, training: fitting.Training, settings: Settings) -> Linea
             return fit_with_search(training, settings, job)
         if is_chosen:
             settings = checked(dataclasses.replace(settings, strength=1.0))
-            return cross_validate(training, settings, Search.of_strength(settings), job)
+            return cross_validate(training, settings, PenaltyGrid.of_strength(settings), job)
         return fitting.fit(training, settings, job)
 
 

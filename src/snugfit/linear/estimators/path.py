@@ -7,7 +7,7 @@ from sklearn.base import clone
 from snugfit.errors import InputError
 from snugfit.linear.estimators.base import LinearEstimator
 from snugfit.linear.estimators.jobs import job_of
-from snugfit.linear.fitting import Order, open_fitter
+from snugfit.linear.fitting import FitRequest, open_fitter
 from snugfit.linear.paths import fit_in_groups, grid
 from snugfit.linear.settings import checked
 
@@ -37,7 +37,7 @@ def fit_path(
     with job_of(estimator, X) as job, open_fitter(training, settings, job) as fitter:
         (path,) = grid(fitter, settings, strengths, [settings.l1_ratio], eps)
         (outputs,) = fitter.targets.outputs([None])
-        groups = fit_in_groups(fitter, [Order(each, outputs) for each in path])
+        groups = fit_in_groups(fitter, [FitRequest(each, outputs) for each in path])
         models = {k: model for group in groups for k, model in zip(*group, strict=True)}
     name = settings.family.strength
     return [

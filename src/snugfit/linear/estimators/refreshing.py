@@ -43,7 +43,7 @@ def refresh(
     data = data if isinstance(data, Dataset) else Dataset(data)
     path = Path(model) if isinstance(model, str | os.PathLike) else None
     with start_job(memory_limit, n_jobs, None, None, reader_bytes(data), TYPICAL_FIT_BYTES) as job:
-        request = refreshing.Request(data, path, Path(out), keep_old)
+        request = refreshing.RefreshRequest(data, path, Path(out), keep_old)
         old = load_model(path, job) if path else model_of(model)
         if not path:
             stopping = {"tol": model.tol, "max_iter": model.max_iter or old.settings.max_iter}

@@ -15,13 +15,13 @@ from sklearn.utils.metadata_routing import (
 
 from snugfit.data.tensors import off_the_gpu
 from snugfit.errors import InputError
-from snugfit.linear.cross_validation import Search, cross_validate
+from snugfit.linear.cross_validation import PenaltyGrid, cross_validate
 from snugfit.linear.estimators.base import LinearEstimator, LinearRegressor, parameters
 from snugfit.linear.estimators.classifiers import LogisticClassifier
 from snugfit.linear.estimators.folds import folds_of, scoring_of
 from snugfit.linear.estimators.jobs import job_of
 from snugfit.linear.estimators.regressors import SparseRegressor
-from snugfit.linear.fitting import Training
+from snugfit.linear.fitting import TrainingData
 from snugfit.linear.model import LinearModel
 from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
@@ -46,7 +46,7 @@ class _Validated(LinearEstimator):
         router = MetadataRouter(type(self).__name__).add_self_request(self)
         return router.add(splitter=self.cv, method_mapping=to_split)
 
-    def _search(self, training: Training, job: Job, params: dict[str, Any]) -> Search:
+    def _search(self, training: TrainingData, job: Job, params: dict[str, Any]) -> PenaltyGrid:
         raise NotImplementedError
 
     def _tried(self) -> tuple[Array, Array]:
@@ -100,12 +100,12 @@ class LogisticRegressionCV(LogisticClassifier, _Validated):
             )
         return super()._settings()
 
-    def _search(self, training: Training, job: Job, params: dict[str, Any]) -> Search:
+    def _search(self, training: TrainingData, job: Job, params: dict[str, Any]) -> PenaltyGrid:
         count = isinstance(self.Cs, numbers.Integral)
         Cs = np.logspace(-4, 4, max(0, self.Cs)) if count else self.Cs
         ratios = dict.fromkeys(map(self._l1_ratio, np.ravel(self.l1_ratios).tolist()))
         folds = folds_of(self.cv, training, job, params, stratified=True)
-        return Search(Cs, list(ratios), folds, scoring_of(self.scoring or "accuracy"))
+        return PenaltyGrid(Cs, list(ratios), folds, scoring_of(self.scoring or "accuracy"))
 
     def _adopt(self, model: LinearModel) -> None:
         super()._adopt(model)
@@ -146,10 +146,10 @@ class RidgeCV(_Validated, LinearRegressor):
 
     _family, _several_targets = "ridge", True
 
-    def _search(self, training: Training, job: Job, params: dict[str, Any]) -> Search:
+    def _search(self, training: TrainingData, job: Job, params: dict[str, Any]) -> PenaltyGrid:
         folds = None if self.cv is None else folds_of(self.cv, training, job, params)
         usual = "neg_mean_squared_error" if folds is None or training.y is None else "r2"
-        return Search(np.ravel(self.alphas), [0.0], folds, scoring_of(self.scoring or usual))
+        return PenaltyGrid(np.ravel(self.alphas), [0.0], folds, scoring_of(self.scoring or usual))
 
     def _adopt(self, model: LinearModel) -> None:
         super()._adopt(model)
@@ -165,11 +165,11 @@ class _SparseCV(_Validated, SparseRegressor):
     cv: Any = None
     precompute: Any = "auto"
 
-    def _search(self, training: Training, job: Job, params: dict[str, Any]) -> Search:
+    def _search(self, training: TrainingData, job: Job, params: dict[str, Any]) -> PenaltyGrid:
         count = isinstance(self.alphas, numbers.Integral)
         alphas = self.alphas if count else np.sort(np.ravel(self.alphas))[::-1]
         ratios = np.ravel(getattr(self, "l1_ratio", 1.0)).tolist()
-        return Search(alphas, ratios, folds_of(self.cv, training, job, params), eps=self.eps)
+        return PenaltyGrid(alphas, ratios, folds_of(self.cv, training, job, params), eps=self.eps)
 
     def _adopt(self, model: LinearModel) -> None:
         super()._adopt(model)

@@ -34,14 +34,14 @@ _MOST_HIDDEN = (
 )  # of ‖x - mean‖ ‖C a‖. Its square is the objective's share at stake
 
 
-class Scored(NamedTuple):
+class ScoredRows(NamedTuple):
     targets: Array
     costs: Array  # C times the rows' weights
     scores: Array
     duals: Array
 
 
-class Piece(NamedTuple):
+class FeatureSlice(NamedTuple):
     """Some of the features, centred. `coef` and `correlations` have a column for each score."""
 
     coef: Array
@@ -51,7 +51,7 @@ class Piece(NamedTuple):
     mean_norms: Array | float = 0.0  # of what centring took from the features after their sums
 
 
-OverPieces = Callable[[Callable[[Piece], float]], list[float]]  # applies a function to each
+OverPieces = Callable[[Callable[[FeatureSlice], float]], list[float]]  # applies a function to each
 
 
 class Certified(NamedTuple):
@@ -64,13 +64,13 @@ OVERFLOWED = Certified(Bounds(math.inf, 0.0), 1.0, 0.0)
 
 
 def load_certificate_kernels(problem: Problem) -> None:
-    rows, no_scores = Scored(*np.empty((4, 0))), np.empty((0, problem.scores))
+    rows, no_scores = ScoredRows(*np.empty((4, 0))), np.empty((0, problem.scores))
     slopes = Slopes(no_scores, no_scores, rows.scores)
     add_slopes(problem, rows, slopes, 0.5, empty_sums(problem))
 
 
 @kernel
-def group_sums(loss: Any, rows: Scored, probe: float, are_slopes: bool, parts: Array) -> Array:
+def group_sums(loss: Any, rows: ScoredRows, probe: float, are_slopes: bool, parts: Array) -> Array:
     """A row for each group: its gaps at a shrinkage of 0, `probe` and 1; its duals; their squares.
 
     The gap at a shrinkage of 1 is the loss, and that at 0 is 0 for duals that `are_slopes`.
@@ -109,10 +109,12 @@ def empty_sums(problem: Problem) -> Array:
     return np.zeros((max(2, problem.scores), 3 + 2 * problem.scores))
 
 
-def add_slopes(problem: Problem, rows: Scored, slopes: Slopes, probe: float, out: Array) -> None:
+def add_slopes(
+    problem: Problem, rows: ScoredRows, slopes: Slopes, probe: float, out: Array
+) -> None:
     """Add the `group_sums` of these rows. With several scores, a group is a class."""
     if problem.scores == 1:
-        rows, whole = Scored(*map(np.ascontiguousarray, rows)), np.array([0, rows.costs.size])
+        rows, whole = ScoredRows(*map(np.ascontiguousarray, rows)), np.array([0, rows.costs.size])
         out += group_sums(problem.loss, rows, probe, problem.loss.is_smooth, whole)[0]
         return
     classes, values = rows.targets.astype(np.int64), np.asarray(slopes.smoothed)
@@ -151,7 +153,7 @@ def certify(
     slack = 0.0 if noise is None else noise + _CORRELATION_ROUNDING * dual_norms
     errors -= (excused := np.minimum(errors, slack))
 
-    def ranges(piece: Piece) -> tuple[Array, Array]:
+    def ranges(piece: FeatureSlice) -> tuple[Array, Array]:
         """The correlations of the balanced duals, and how far off they may be."""
         coef, found, norms = piece.coef, piece.correlations, piece.norms[:, np.newaxis]
         if noise is not None:
@@ -161,11 +163,11 @@ def certify(
             found = best.clip(found - hidden, found + hidden)
         return found, norms * errors + piece.errors
 
-    def reach(piece: Piece) -> float:
+    def reach(piece: FeatureSlice) -> float:
         found, off = ranges(piece)
         return float((penalty.reach(found) + off).max())
 
-    def moved(piece: Piece) -> float:
+    def moved(piece: FeatureSlice) -> float:
         by = np.abs(ranges(piece)[0] - piece.correlations) + np.outer(piece.norms, excused)
         return inner(np.abs(piece.coef), by)
 

@@ -12,10 +12,10 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.files import write_atomically
 
 ROWS_AT_ONCE = 2**17
-_TYPES = "<f8", "<f8", "<f8", "<u4"  # of the arrays of `Sums`
+_TYPES = "<f8", "<f8", "<f8", "<u4"  # of the arrays of `DualSums`
 
 
-class Sums(NamedTuple):
+class DualSums(NamedTuple):
     """Of the features that occur. They leave out the factor C, which may change with the rows."""
 
     coef: Array
@@ -24,7 +24,7 @@ class Sums(NamedTuple):
     columns: Array
 
 
-def write_duals(path: Path, sums: Sums, duals: Iterable[Array]) -> dict[str, Any]:
+def write_duals(path: Path, sums: DualSums, duals: Iterable[Array]) -> dict[str, Any]:
     """Returns what `SavedDuals` needs. The file can be done without, so it need not be durable."""
     digest = xxhash.xxh3_64()
     with write_atomically(path, durable=False) as file:
@@ -47,9 +47,9 @@ class SavedDuals:
             digest = hashlib.file_digest(file, xxhash.xxh3_64)
         return digest.hexdigest() == self.facts["checksum"]
 
-    def sums(self) -> Sums:
+    def sums(self) -> DualSums:
         with self._path.open("rb") as file:
-            return Sums(*(np.fromfile(file, kind, self._features) for kind in _TYPES))
+            return DualSums(*(np.fromfile(file, kind, self._features) for kind in _TYPES))
 
     def columns(self) -> Array:
         """The features that the saved sums are for."""

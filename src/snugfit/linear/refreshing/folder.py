@@ -27,7 +27,7 @@ _NAME = re.compile(r"[0-9a-f]{16}\.(json|store|duals)")
 
 
 @dataclass
-class Part:
+class FileStore:
     """The rows of one file."""
 
     name: str  # for messages
@@ -41,8 +41,8 @@ class Part:
 
 
 @dataclass
-class State:
-    parts: list[Part] = field(default_factory=list)
+class RefreshState:
+    parts: list[FileStore] = field(default_factory=list)
     arrivals: list[int] = field(default_factory=list)  # see `NewLevels`
     duals: dict[str, Any] | None = None  # see `SavedDuals`
 
@@ -60,7 +60,7 @@ class Folder:
             raise self.damaged(f"it names the file {name!r}")
         return self.path / name
 
-    def read(self, name: str | None) -> State | None:
+    def read(self, name: str | None) -> RefreshState | None:
         if not name or not (self / name).exists():
             return None
         try:
@@ -72,13 +72,15 @@ class Folder:
                 )
             if _checksum(state := saved["state"]) != saved["checksum"]:
                 raise self.damaged(f"{name} fails its checksum")
-            return State([Part(**x) for x in state["parts"]], state["arrivals"], state["duals"])
+            return RefreshState(
+                [FileStore(**x) for x in state["parts"]], state["arrivals"], state["duals"]
+            )
         except InputError:
             raise
         except (KeyError, TypeError, ValueError) as error:
             raise self.damaged(f"{name} makes no sense") from error
 
-    def write(self, name: str, state: State) -> None:
+    def write(self, name: str, state: RefreshState) -> None:
         fields = dataclasses.asdict(state)
         saved = {"snugfit_state": VERSION, "checksum": _checksum(fields), "state": fields}
         with write_atomically(self / name) as file:
@@ -99,7 +101,7 @@ class Folder:
     def keep_only(self, name: str | None, others: set[str]) -> None:
         """Delete all but that state's files and `others`. An unreadable state keeps them all."""
         with suppress(InputError):
-            state = self.read(name) or State()
+            state = self.read(name) or RefreshState()
             kept = {name, state.duals and state.duals["file"], *(x.store for x in state.parts)}
             for each in self.names() - kept - others:
                 (self / each).unlink()

@@ -21,11 +21,11 @@ from snugfit.data.libsvm.convert import convert_libsvm
 from snugfit.data.names import quoted
 from snugfit.data.rows import Layout
 from snugfit.data.scanning import tally_of
-from snugfit.data.store.chain import Chain
+from snugfit.data.store.chain import ChainedSource
 from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
 from snugfit.errors import InputError, NoRowsError
-from snugfit.linear.refreshing.folder import REMEDY, Folder, Part, new_name
+from snugfit.linear.refreshing.folder import REMEDY, FileStore, Folder, new_name
 from snugfit.linear.refreshing.window import digest_of
 from snugfit.runtime.files import write_atomically
 from snugfit.runtime.job import Job
@@ -43,12 +43,12 @@ def open_part(name: str, folder: Folder, job: Job) -> Store:
 
 def parse_parts(
     data: Dataset, files: list[InputFile], levels: NewLevels | None, folder: Folder, job: Job
-) -> Iterator[Part]:
+) -> Iterator[FileStore]:
     """Without files, `data` is a frame or a stream, which makes one part. `levels` grows."""
     stamps = cache.settled_stamp(files)
     writers = _of_table(data, files, levels, job) if levels else _of_libsvm(data, files, job)
     for place, (name, write) in enumerate(writers):
-        part = Part(name, new_name("store"), 0, None, [], None, [])
+        part = FileStore(name, new_name("store"), 0, None, [], None, [])
         known = levels.arrivals if levels else []
         try:
             with write_atomically(folder / part.store) as out:
@@ -116,7 +116,7 @@ def _surveyed(
     return [[x if math.isfinite(x) else None for x in each] for each in found]
 
 
-def baselines_of(parts: list[Part], encoding: Encoding) -> list[Baseline]:
+def baselines_of(parts: list[FileStore], encoding: Encoding) -> list[Baseline]:
     rows, found = sum(part.rows for part in parts), []
     for k, (encoder, usual) in enumerate(zip(encoding.encoders, encoding.baselines, strict=True)):
         missing = sum(part.rows * part.columns[k][0] for part in parts) / rows
@@ -129,7 +129,7 @@ def baselines_of(parts: list[Part], encoding: Encoding) -> list[Baseline]:
     return found
 
 
-class JoinedParts(Chain):
+class JoinedParts(ChainedSource):
     def __init__(self, stores: list[Store], like: "JoinedParts | None" = None) -> None:
         """The rows are read as those of `like` are."""
         super().__init__(stores, [range(store.block_rows.size) for store in stores])

@@ -20,16 +20,16 @@ from snugfit.data.names import quoted
 from snugfit.data.opening import first_index_of
 from snugfit.data.store.reader import Store
 from snugfit.errors import InputError
-from snugfit.linear.fitting import Fitter, Order, Training
+from snugfit.linear.fitting import FitRequest, Fitter, TrainingData
 from snugfit.linear.model import LinearModel
 from snugfit.linear.model_file import save_model, state_of
 from snugfit.linear.offsets import offset_for
 from snugfit.linear.refreshing.duals import SavedDuals
-from snugfit.linear.refreshing.folder import Folder, Part, State, new_name
+from snugfit.linear.refreshing.folder import FileStore, Folder, RefreshState, new_name
 from snugfit.linear.refreshing.parts import JoinedParts, baselines_of, open_part, parse_parts
 from snugfit.linear.refreshing.resuming import Earlier, Resumption
-from snugfit.linear.refreshing.window import Change, change_of
-from snugfit.linear.solvers.placement import DeviceRequest, Placement
+from snugfit.linear.refreshing.window import FileChanges, change_of
+from snugfit.linear.solvers.placement import DeviceChoice, DeviceRequest
 from snugfit.linear.solvers.task import Workspace
 from snugfit.linear.targets import Targets
 from snugfit.memory.system import allow_open_files
@@ -37,14 +37,14 @@ from snugfit.runtime.files import check_writable
 from snugfit.runtime.job import Job
 
 
-class Request(NamedTuple):
+class RefreshRequest(NamedTuple):
     data: Dataset
     path: Path | None  # of the model, if it was read from a file
     out: Path
     keep_old: bool | None = None
 
 
-def refresh(model: LinearModel, request: Request, job: Job) -> LinearModel:
+def refresh(model: LinearModel, request: RefreshRequest, job: Job) -> LinearModel:
     """The new model is saved. Its weights are worked on in the numbering of the stored rows."""
     _check(model, request)
     folder = Folder(request.out)
@@ -57,7 +57,7 @@ def refresh(model: LinearModel, request: Request, job: Job) -> LinearModel:
         return fitted
 
 
-def _check(model: LinearModel, request: Request) -> None:
+def _check(model: LinearModel, request: RefreshRequest) -> None:
     data, files = request.data, files_of(request.data)
     check_writable(request.out, [file.path for file in files])
     faults = {
@@ -84,7 +84,12 @@ def _check(model: LinearModel, request: Request) -> None:
 
 class _Refresh:
     def __init__(
-        self, model: LinearModel, request: Request, folder: Folder, job: Job, stack: ExitStack
+        self,
+        model: LinearModel,
+        request: RefreshRequest,
+        folder: Folder,
+        job: Job,
+        stack: ExitStack,
     ) -> None:
         self._model, self._request, self._folder = model, request, folder
         self._job, self._stack = job, stack
@@ -92,7 +97,7 @@ class _Refresh:
         # A model that was renamed, as for a backup, has left its state beside `out`.
         is_here = name in folder.names()
         self._old_folder = folder if is_here else Folder(request.path or request.out)
-        self._old = self._old_folder.read(name) or State()
+        self._old = self._old_folder.read(name) or RefreshState()
         self._levels = None
         if model.encoding:
             job.budget.require(model.encoding.working_bytes, "the model's levels")
@@ -122,9 +127,9 @@ class _Refresh:
         del coef
         fitted, duals = self._fit(source, start, change, added)
         del start
-        return self._save(fitted, State([*change.kept, *new], [], duals), change)
+        return self._save(fitted, RefreshState([*change.kept, *new], [], duals), change)
 
-    def _read(self) -> tuple[Change, list[Part]]:
+    def _read(self) -> tuple[FileChanges, list[FileStore]]:
         model, request, data = self._model, self._request, copy.copy(self._request.data)
         weight = model.encoding.weight if model.encoding else None
         if data.weight is None and weight:
@@ -155,13 +160,13 @@ class _Refresh:
             )
         return change, new
 
-    def _open(self, part: Part, folder: Folder) -> Store:
+    def _open(self, part: FileStore, folder: Folder) -> Store:
         store = self._stack.enter_context(closing(open_part(part.store, folder, self._job)))
         if store.rows != part.rows:
             raise folder.damaged(f"{part.store} is not that of {part.name}")
         return store
 
-    def _source(self, parts: list[Part]) -> JoinedParts:
+    def _source(self, parts: list[FileStore]) -> JoinedParts:
         allow_open_files(len(parts) + len(self._old.parts))
         stores, is_old = [], {part.store for part in self._old.parts}.__contains__
         for part in parts:
@@ -183,7 +188,7 @@ class _Refresh:
         return source
 
     def _fit(
-        self, source: JoinedParts, start: LinearModel, change: Change, added: range
+        self, source: JoinedParts, start: LinearModel, change: FileChanges, added: range
     ) -> tuple[LinearModel, dict[str, Any] | None]:
         settings, job = self._model.settings, self._job
         targets = Targets(source, settings, job, None)
@@ -204,17 +209,19 @@ class _Refresh:
         if settings.class_weight != "balanced":  # whose weights change with the rows
             earlier = self._earlier(source, change, added, identity)
         handover = Resumption(earlier, self._folder / new_name("duals"), self._stack)
-        workspace = Workspace(source, targets.encode, job, 0, Placement(DeviceRequest("cpu"), job))
+        workspace = Workspace(
+            source, targets.encode, job, 0, DeviceChoice(DeviceRequest("cpu"), job)
+        )
         (outputs,) = targets.outputs([None])
         is_alike = targets.classes == start.classes
-        order = Order(
+        order = FitRequest(
             settings, outputs, start if is_alike else None, None if outputs[1:] else handover
         )
-        (fitted,) = Fitter(workspace, targets, Training(None)).fit([order])
+        (fitted,) = Fitter(workspace, targets, TrainingData(None)).fit([order])
         return fitted, handover.facts and handover.facts | {"identity": identity}
 
     def _earlier(
-        self, source: JoinedParts, change: Change, added: range, identity: list[Any]
+        self, source: JoinedParts, change: FileChanges, added: range, identity: list[Any]
     ) -> Earlier | None:
         facts, parts = self._old.duals, self._old.parts
         if not facts or facts["identity"] != identity or not change.kept:
@@ -232,7 +239,7 @@ class _Refresh:
         stores += source.stores[len(kept) :]
         return Earlier(saved, kept, dropped, JoinedParts(stores, source) if stores else None, added)
 
-    def _save(self, fitted: LinearModel, state: State, change: Change) -> LinearModel:
+    def _save(self, fitted: LinearModel, state: RefreshState, change: FileChanges) -> LinearModel:
         model, levels, name, counts = self._model, self._levels, new_name("json"), Counter[str]()
         if levels:
             state.arrivals, encoding = levels.arrivals, levels.grown()

@@ -18,13 +18,13 @@ import numpy as np
 from snugfit.data.rows import score_rows, sum_rows
 from snugfit.data.source import Source
 from snugfit.data.windows import Window
-from snugfit.execution.columns import Moments, moments
+from snugfit.execution.columns import FeatureMoments, moments
 from snugfit.execution.executor import Pass, Runner, ThreadExecutor
 from snugfit.execution.footprint import WINDOW_BYTES, Footprint
 from snugfit.execution.row_vector import RowVector
 from snugfit.execution.shard import Shard
 from snugfit.linear.objective.penalty import inner
-from snugfit.linear.refreshing.duals import ROWS_AT_ONCE, SavedDuals, Sums, write_duals
+from snugfit.linear.refreshing.duals import ROWS_AT_ONCE, DualSums, SavedDuals, write_duals
 from snugfit.linear.solvers.dual.features import Occurring
 from snugfit.linear.solvers.dual.passes import load_scoring_kernels
 from snugfit.linear.solvers.dual.replica import Iterate
@@ -51,7 +51,7 @@ class Earlier(NamedTuple):
         return columns + np.uint32(len(new)) * (columns >= new.start)
 
 
-class _Start(NamedTuple):
+class _WarmStart(NamedTuple):
     iterate: Iterate
     deferred: Array
     rounded: float
@@ -63,7 +63,7 @@ class Resumption:
 
     def __init__(self, earlier: Earlier | None, path: Path, stack: ExitStack) -> None:
         self._earlier, self._path, self._stack = earlier, path, stack
-        self._start: _Start | None = None
+        self._start: _WarmStart | None = None
         self.facts: dict[str, Any] | None = None
 
     def survey(self, task: Task, workspace: Workspace) -> Occurring:
@@ -95,7 +95,7 @@ class Resumption:
             del coef, change
             stepped = _stepped(start, found, task, curvature)
         stretches = itertools.chain(earlier.saved.duals(earlier.kept), duals)
-        self._start = _Start(*stepped, facts["rounded"] * C**2, stretches)
+        self._start = _WarmStart(*stepped, facts["rounded"] * C**2, stretches)
         return found
 
     def start(self, number: int, run: Runner) -> float | None:
@@ -110,7 +110,7 @@ class Resumption:
     ) -> None:
         assert end.correlations is not None
         correlations = np.divide(end.correlations, self._C, out=end.correlations)
-        sums = Sums(end.coef, correlations, self._counts, columns)
+        sums = DualSums(end.coef, correlations, self._counts, columns)
         self.facts = write_duals(self._path, sums, run(_Duals(number))) | {
             "intercept": end.intercept,
             "total": end.total / self._C,
@@ -130,7 +130,7 @@ class Resumption:
         size = _FEATURE_BYTES * int(np.count_nonzero(counts))
         with workspace.job.budget.reserve(size, workspace.purpose):
             columns = np.flatnonzero(counts).astype("u4") if size else np.zeros(1, "u4")
-            known = Moments.of_ones(rows, counts[columns])
+            known = FeatureMoments.of_ones(rows, counts[columns])
         found = occurring(task, workspace, known)
         self._rows, self._counts = float(rows), known.counts[found.columns]
         return found._replace(columns=columns[found.columns])
@@ -157,13 +157,13 @@ def _stepped(
     return Iterate(new, intercept, correlations, total), deferred
 
 
-class _Change(NamedTuple):
+class _SumsUpdate(NamedTuple):
     correlations: Array
     counts: Array
     sums: Array  # the changes of the rows and of Σ a; the new rows' curvature, and their number
 
     @classmethod
-    def none(cls, features: int) -> "_Change":
+    def none(cls, features: int) -> "_SumsUpdate":
         return cls(
             np.full(features, 0.0), np.full(features, 0.0), np.zeros(4)
         )  # touched, to be counted
@@ -175,12 +175,12 @@ def _changes(
     workspace: Workspace,
     coef: Array,
     stack: ExitStack,
-) -> tuple[_Change, Iterator[Array]]:
+) -> tuple[_SumsUpdate, Iterator[Array]]:
     """What the rows that leave and arrive do to the sums, and the duals of those that arrive."""
     source, job = earlier.changed, workspace.job
     if not source:
         job.budget.require(4 * coef.nbytes, workspace.purpose)
-        return _Change.none(coef.size), iter(())
+        return _SumsUpdate.none(coef.size), iter(())
     duals = stack.enter_context(closing(RowVector(source, job.spill_dir)))
     duals.fill(earlier.saved.duals(earlier.dropped))
     dropped, vectors = sum(map(len, earlier.dropped)), 2 * coef.nbytes
@@ -193,24 +193,24 @@ def _changes(
 
 
 @dataclass
-class _Changes(Pass[_Change]):
+class _Changes(Pass[_SumsUpdate]):
     task: Task
     coef: Array
     intercept: float
     duals: RowVector
     dropped: int  # the first so many rows
 
-    def run(self, shard: Shard) -> _Change:
+    def run(self, shard: Shard) -> _SumsUpdate:
         return shard.reduce(self._sum, self.combine, shard.rows_per_sum)
 
-    def combine(self, first: _Change, second: _Change) -> _Change:
+    def combine(self, first: _SumsUpdate, second: _SumsUpdate) -> _SumsUpdate:
         for ours, theirs in zip(first, second, strict=True):
             ours += theirs
         return first
 
     @np.errstate(all="ignore")
-    def _sum(self, windows: Iterator[Window]) -> _Change:
-        task, change = self.task, _Change.none(self.coef.size)
+    def _sum(self, windows: Iterator[Window]) -> _SumsUpdate:
+        task, change = self.task, _SumsUpdate.none(self.coef.size)
         width = _SMOOTHING * (task.null_model.loss or 1.0)
         for window in windows:
             (targets, weights), duals = task.view.of(window), self.duals.read(window)
@@ -229,7 +229,7 @@ class _Changes(Pass[_Change]):
 @dataclass
 class _Starting(Pass[None]):
     number: int
-    start: _Start
+    start: _WarmStart
 
     def run(self, shard: Shard) -> None:
         shard.row_vector(self.number).fill(self.start.duals)

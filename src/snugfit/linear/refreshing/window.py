@@ -8,12 +8,12 @@ import xxhash
 
 from snugfit.data.inputs import InputFile
 from snugfit.errors import InputError
-from snugfit.linear.refreshing.folder import Part
+from snugfit.linear.refreshing.folder import FileStore
 
 
-class Change(NamedTuple):
-    kept: list[Part]  # in their old order
-    dropped: list[Part]
+class FileChanges(NamedTuple):
+    kept: list[FileStore]  # in their old order
+    dropped: list[FileStore]
     new: list[InputFile]
 
 
@@ -27,14 +27,14 @@ def digest_of(file: InputFile) -> str | None:
     return digest.hexdigest()
 
 
-def _names_of(file: InputFile | Part) -> set[str]:
+def _names_of(file: InputFile | FileStore) -> set[str]:
     """What it may still be called after its folder has moved, or it has been compressed."""
     return {re.sub(r"\.(gz|bz2|zst|zip)$", "", str(x)) for x in (file.name, file.identity)}
 
 
-def change_of(old: list[Part], files: list[InputFile], keep_old: bool | None) -> Change:
+def change_of(old: list[FileStore], files: list[InputFile], keep_old: bool | None) -> FileChanges:
     """A file is known by its path and stamp or, if it was moved or touched, by its contents."""
-    unclaimed, found, new = dict(enumerate(old)), dict[int, Part](), []
+    unclaimed, found, new = dict(enumerate(old)), dict[int, FileStore](), []
     by_stamp = {(part.identity, tuple(part.stamp)): k for k, part in unclaimed.items()}
     others = []
     for file in dict.fromkeys(files):
@@ -69,4 +69,4 @@ def change_of(old: list[Part], files: list[InputFile], keep_old: bool | None) ->
             f"{old[min(unclaimed.keys() - replaced)].name}. Pass --keep-old to keep their rows, or "
             "--drop-old to drop them (in Python, keep_old)."
         )
-    return Change([found[k] for k in sorted(found)], list(unclaimed.values()), new)
+    return FileChanges([found[k] for k in sorted(found)], list(unclaimed.values()), new)

@@ -12,11 +12,11 @@ from snugfit.data.source import Source
 from snugfit.data.store.reader import Store
 from snugfit.errors import InputError
 from snugfit.execution.sampling import drawn_sample
-from snugfit.linear.cross_validation import Search, best_on_folds
-from snugfit.linear.fitting import Training, open_fitter
+from snugfit.linear.cross_validation import PenaltyGrid, best_on_folds
+from snugfit.linear.fitting import TrainingData, open_fitter
 from snugfit.linear.model import LinearModel
 from snugfit.linear.search.screening import Screen
-from snugfit.linear.search.trials import Choice, Trial, Trials
+from snugfit.linear.search.trials import Candidate, CandidateFit, Trials
 from snugfit.linear.settings import Settings, checked
 from snugfit.linear.targets import Targets
 from snugfit.memory.arrays import Array
@@ -33,7 +33,7 @@ _NO_C = 1e-6  # of the usual, which leaves every weight near 0
 _TEXT_SCALE = 6.0  # at first, since each of a text's many features is small
 
 
-def fit_with_search(training: Training, settings: Settings, job: Job) -> LinearModel:
+def fit_with_search(training: TrainingData, settings: Settings, job: Job) -> LinearModel:
     """Data that is no table has no columns to expand, and gets only its penalty chosen."""
     settings, found = checked(dataclasses.replace(settings, strength=1.0)), list[_Chosen]()
 
@@ -44,7 +44,7 @@ def fit_with_search(training: Training, settings: Settings, job: Job) -> LinearM
     with open_fitter(training, settings, job, expansion) as fitter:
         if not found:
             job.progress.note("The data is not a table, so only the penalty is chosen.")
-            return best_on_folds(fitter, settings, Search.of_strength(settings))
+            return best_on_folds(fitter, settings, PenaltyGrid.of_strength(settings))
         (outputs,) = fitter.targets.outputs([None])
         strength = settings.strength_at(found[0].C, outputs[0].total_weight)
         model = fitter.fit_all_rows(dataclasses.replace(settings, strength=strength))
@@ -93,7 +93,7 @@ class _FeatureSearch:
         self.steps: list[dict[str, Any]] = []
         job.progress.stage("Choosing the penalty")
         terms = builder.asked._replace(word_scale=_TEXT_SCALE, character_scale=_TEXT_SCALE)
-        self._first = Choice(terms, trials.first_C, ((),) * len(trials.folds))
+        self._first = Candidate(terms, trials.first_C, ((),) * len(trials.folds))
         self._best = self._tuned(trials.run(self._first))
         if any(of_characters for *_, of_characters in builder.texts):
             self._best = self._tuned(self._best, "character_scale", 2)
@@ -145,13 +145,13 @@ class _FeatureSearch:
         ]
         if not chosen:
             terms = terms._replace(pair_scale=self._first_scale(terms.curve_scale))
-        trial = self._trials.run(Choice(terms, C, tuple(map(tuple.__add__, found, more))))
+        trial = self._trials.run(Candidate(terms, C, tuple(map(tuple.__add__, found, more))))
         if not (chosen and self._is_better(trial)):
             trial = self._tuned(trial, "pair_scale", 2)
         step = f"{name}: {sum(len(each) == order for each in chosen + of_all)}"
         return of_all if self._consider(step, trial) else ()
 
-    def smoothed(self) -> Choice:
+    def smoothed(self) -> Candidate:
         if self._best.choice.terms.curves or any(self._best.choice.found):
             self._job.progress.stage("Choosing the smoothness")
             self._best = self._tuned(self._tuned(self._best, "detail", 1.6), "C", 2)
@@ -162,14 +162,14 @@ class _FeatureSearch:
         """For a new term. A penalty that has silenced useless columns must not silence it too."""
         return max(usual, (self._trials.first_C / self._best.choice.C) ** 0.5)
 
-    def _changed(self, trial: Trial, **terms: Any) -> Trial:
+    def _changed(self, trial: CandidateFit, **terms: Any) -> CandidateFit:
         return self._trials.run(trial.choice._replace(terms=trial.choice.terms._replace(**terms)))
 
-    def _tuned(self, trial: Trial, name: str = "C", factor: float = 3) -> Trial:
+    def _tuned(self, trial: CandidateFit, name: str = "C", factor: float = 3) -> CandidateFit:
         """Divide C or a scale by `factor` for as long as that helps, or else multiply it."""
         start = trial.choice
 
-        def moved(by: float) -> Choice:
+        def moved(by: float) -> Candidate:
             if name == "C":
                 return start._replace(C=start.C * by)
             terms: Any = {name: getattr(start.terms, name) * by}
@@ -192,15 +192,15 @@ class _FeatureSearch:
                 break
         return trial
 
-    def _is_better(self, trial: Trial) -> bool:
+    def _is_better(self, trial: CandidateFit) -> bool:
         """By enough to repay its features, and by over one standard error."""
         gains = self._best.losses - trial.losses
         return bool(gains.sum() > max(_LEAST_GAIN * self._best.loss, np.linalg.norm(gains)))
 
-    def _consider(self, step: str, trial: Trial) -> bool:
+    def _consider(self, step: str, trial: CandidateFit) -> bool:
         self._note(step, trial, is_kept := self._is_better(trial))
         self._best = trial if is_kept else self._best
         return is_kept
 
-    def _note(self, step: str, trial: Trial, is_kept: bool) -> None:
+    def _note(self, step: str, trial: CandidateFit, is_kept: bool) -> None:
         self.steps.append({"step": step, "loss": trial.loss, "kept": is_kept})

@@ -14,13 +14,13 @@ from snugfit.data.label_sums import label_windows
 from snugfit.data.splits import Fold, folds_in
 from snugfit.data.store.reader import Store
 from snugfit.errors import InputError
-from snugfit.linear.fitting import Fitter, Order, Training
+from snugfit.linear.fitting import FitRequest, Fitter, TrainingData
 from snugfit.linear.measures import MOST_LOG_LOSS
 from snugfit.linear.model import LinearModel
 from snugfit.linear.paths import typical_C
 from snugfit.linear.prediction import score_windows
 from snugfit.linear.settings import Settings
-from snugfit.linear.solvers.placement import DeviceRequest, Placement
+from snugfit.linear.solvers.placement import DeviceChoice, DeviceRequest
 from snugfit.linear.solvers.task import Workspace, null_model
 from snugfit.linear.targets import Output, Targets
 from snugfit.memory.arrays import Array
@@ -34,15 +34,15 @@ _TOL, _PASSES = 1e-3, 50
 _SEED = 0  # so that a fit which goes on from a checkpoint chooses the same again
 
 
-class Choice(NamedTuple):
+class Candidate(NamedTuple):
     terms: Terms
     C: float  # of the summed loss, so that it suits any number of rows
     # Beside the pairs of `terms`, each fold has those that its own training rows have shown.
     found: tuple[tuple[Interaction, ...], ...]
 
 
-class Trial(NamedTuple):
-    choice: Choice
+class CandidateFit(NamedTuple):
+    choice: Candidate
     losses: Array  # each held-out row's share of their mean loss. 0 for any other
     slopes: Array  # for each fold and training row: each score's slope, and then the curvature
 
@@ -55,9 +55,9 @@ class Trials:
     def __init__(self, sample: Store, builder: Builder, settings: Settings, job: Job) -> None:
         self._sample, self._job = sample, job
         self._settings = dataclasses.replace(settings, tol=_TOL, max_iter=_PASSES)
-        targets, cpu = Targets(sample, settings, job, None), Placement(DeviceRequest("cpu"), job)
+        targets, cpu = Targets(sample, settings, job, None), DeviceChoice(DeviceRequest("cpu"), job)
         workspace = Workspace(sample, targets.encode, job, _SEED, cpu)
-        self._fitter = Fitter(workspace, targets, Training(None))
+        self._fitter = Fitter(workspace, targets, TrainingData(None))
         count = min(_FOLDS * _HELD_OUT_ROWS / sample.rows, _FITTED_ENTRIES / sample.entries)
         self.folds = folds_in(sample, _FOLDS, job, or_fewer=True)[: math.ceil(count)]
         self._outputs = targets.outputs([fold.train for fold in self.folds])
@@ -81,7 +81,7 @@ class Trials:
     def first_C(self) -> float:
         return typical_C(self._settings, self._outputs[0][0], self._sample.rows)
 
-    def run(self, choice: Choice) -> Trial:
+    def run(self, choice: Candidate) -> CandidateFit:
         shape = len(self.folds), self._sample.rows, self._fitter.targets.scores + 1
         with self._job.budget.reserve(4 * math.prod(shape) + 16 * shape[1], "held-out scores"):
             # `full` touches the pages, so that the fits find them counted.
@@ -93,7 +93,7 @@ class Trials:
             terms = choice.terms._replace(pairs=choice.terms.pairs + found)
             self._sample.expand(builder.expansion(terms), self._job)
             strength = self._settings.strength_at(choice.C, outputs[0].total_weight)
-            order = Order(dataclasses.replace(self._settings, strength=strength), outputs)
+            order = FitRequest(dataclasses.replace(self._settings, strength=strength), outputs)
             (model,) = self._fitter.fit([order])
             for rows, row_losses, row_weights in self._scored(model, fold, outputs, own):
                 losses[rows] += row_losses * row_weights
@@ -101,7 +101,7 @@ class Trials:
             del model
         if not weights.any():
             raise InputError("No held-out row has any weight. Check the weights of the classes.")
-        return Trial(choice, losses / weights.sum(), slopes)
+        return CandidateFit(choice, losses / weights.sum(), slopes)
 
     @np.errstate(all="ignore")
     def _scored(

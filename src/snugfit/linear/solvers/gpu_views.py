@@ -10,9 +10,9 @@ from snugfit.execution.gpu.executor import gpu_of
 from snugfit.execution.gpu.products import Ranks
 from snugfit.execution.gpu.streaming import visit_all
 from snugfit.execution.shard import Shard
-from snugfit.linear.backends.gpu.losses import Labels
+from snugfit.linear.backends.gpu.losses import DeviceLabels
 from snugfit.linear.backends.gpu.sizes import sums_bytes
-from snugfit.linear.backends.gpu.sums import GpuSums, Term, Weights
+from snugfit.linear.backends.gpu.sums import GpuSums, TaskArrays, Weights
 from snugfit.linear.objective.loss import NO_WIDTH
 from snugfit.linear.objective.problem import Problem
 from snugfit.linear.solvers.task import View, device_bytes_of, null_model
@@ -21,7 +21,7 @@ from snugfit.memory.arrays import Array
 _BLOCKS_AT_ONCE = 32
 
 
-def upload_views(views: list[View], shard: Shard) -> list[Labels]:
+def upload_views(views: list[View], shard: Shard) -> list[DeviceLabels]:
     """What the views have in common is sent once. `task.device_bytes_of` says what they take."""
     gpu, source, sent = gpu_of(shard), shard.source, dict[int, torch.Tensor]()
     starts = source.block_rows.cumsum() - source.block_rows
@@ -47,7 +47,7 @@ def upload_views(views: list[View], shard: Shard) -> list[Labels]:
         return sent.get(id(rule))
 
     return [
-        Labels(
+        DeviceLabels(
             by_class(view.class_targets),
             by_class(view.class_weights),
             by_row(view.targets_of, torch.float64),
@@ -65,7 +65,7 @@ def null_correlations(tasks: list[tuple[Problem, View]], shard: Shard) -> Array 
     if not gpu.clear_for(size):
         return None
     terms = [
-        Term(problem._replace(C=1.0), labels, width=NO_WIDTH)
+        TaskArrays(problem._replace(C=1.0), labels, width=NO_WIDTH)
         for (problem, _), labels in zip(tasks, upload_views(views, shard), strict=True)
     ]
     intercepts = np.concatenate([null_model(*each).intercept for each in tasks])

@@ -53,7 +53,7 @@ def solve_in_memory(tasks: list[Task], workspace: Workspace) -> bool:
         window.fill(np.zeros(1, np.int64))
         X, solutions = _dense(window, source.features), []
         for task in tasks:
-            if not (solution := _Problem(task, X, *task.view.of(window)).solve()):
+            if not (solution := _DenseProblem(task, X, *task.view.of(window)).solve()):
                 return False
             solutions.append(solution)
     for task, solution in zip(tasks, solutions, strict=True):
@@ -79,7 +79,7 @@ def _dense(window: Window, features: int) -> Array:
     return cells.reshape(count, features)
 
 
-class _Problem:
+class _DenseProblem:
     """Its variables have a row for each score: the weights, then the centred rows' intercept."""
 
     def __init__(self, task: Task, X: Array, targets: Array, weights: Array) -> None:
@@ -159,12 +159,14 @@ class _Problem:
     ) -> tuple[Array, Array, Bounds] | None:
         problem, X, coef = self._problem, self._X[:, :-1], variables[:, :-1]
         slopes = self._slopes(scores := self._value(variables)[1])
-        rows = certificate.Scored(self._targets, self._costs, scores, slopes.duals)
+        rows = certificate.ScoredRows(self._targets, self._costs, scores, slopes.duals)
         certificate.add_slopes(
             problem, rows, slopes, _PROBE, sums := certificate.empty_sums(problem)
         )
         correlations = ((self._costs * slopes.duals.T) @ X).reshape(coef.shape)
-        piece = certificate.Piece(coef.T, correlations.T, np.sqrt(np.einsum("ij,ij->j", X, X)))
+        piece = certificate.FeatureSlice(
+            coef.T, correlations.T, np.sqrt(np.einsum("ij,ij->j", X, X))
+        )
         bounds = certificate.certify(problem, sums, _PROBE, lambda work: [work(piece)]).bounds
         if not bounds.gap <= max(self._task.stopping.tol * (not to_rounding), 2 * bounds.rounding):
             return None

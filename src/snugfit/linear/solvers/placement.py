@@ -34,7 +34,7 @@ class _Holding(Pass[None]):
         pass
 
 
-class Placement:
+class DeviceChoice:
     """On the CPU, until there is a reason for the GPU."""
 
     def __init__(self, request: DeviceRequest, job: Job, *, on_workers: bool = False) -> None:

@@ -20,7 +20,7 @@ from snugfit.execution.gpu.budget import aligned
 from snugfit.linear.objective.bounds import FLOAT32_ROUNDING, Bounds
 from snugfit.linear.objective.loss import TINY
 from snugfit.linear.objective.problem import Problem
-from snugfit.linear.solvers.placement import Placement
+from snugfit.linear.solvers.placement import DeviceChoice
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
@@ -40,7 +40,7 @@ class Workspace(NamedTuple):
     encode: LabelEncoder  # to a class's place, or to a number
     job: Job
     seed: int
-    placement: Placement
+    placement: DeviceChoice
     is_checkpointed: bool = False
 
     @property

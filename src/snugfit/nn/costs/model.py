@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from snugfit.memory.heap import USUAL_THRESHOLD
-from snugfit.nn.costs.timeline import Allocations, Category, Timeline, operator_seconds
+from snugfit.nn.costs.timeline import Allocations, Category, StepTimeline, operator_seconds
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.tracing.trace import NEVER, Trace
 
@@ -19,7 +19,7 @@ _SPARSE_TEMPORARIES = 3
 
 
 class Priced(Protocol):
-    def price(self, timeline: Timeline) -> None: ...
+    def price(self, timeline: StepTimeline) -> None: ...
 
 
 class Prediction(NamedTuple):
@@ -59,7 +59,7 @@ class Prediction(NamedTuple):
 
 
 def predict(workload: Workload, trace: Trace, techniques: Iterable[Priced] = ()) -> Prediction:
-    timeline = Timeline(workload, trace)
+    timeline = StepTimeline(workload, trace)
     for each in techniques:
         each.price(timeline)
     _price_passes(timeline)
@@ -75,7 +75,7 @@ def predict(workload: Workload, trace: Trace, techniques: Iterable[Priced] = ())
     return Prediction(timeline.trace, allocations, *peaks, *costs, timeline.is_trimmed)
 
 
-def _price_passes(timeline: Timeline) -> None:
+def _price_passes(timeline: StepTimeline) -> None:
     trace, storages = timeline.trace, timeline.trace.storages
     kinds = np.where(
         storages["born"] < trace.backward_start, Category.ACTIVATIONS, Category.WORKSPACE
@@ -91,7 +91,7 @@ def _price_passes(timeline: Timeline) -> None:
     )
 
 
-def _price_weights(timeline: Timeline) -> None:
+def _price_weights(timeline: StepTimeline) -> None:
     """With their gradients, state and update, as far as no technique has taken those over."""
     trace, (_, _, hardware, use, sizes) = timeline.trace, timeline.workload
     timeline.hold_always(Category.WEIGHTS, sizes[timeline.kept_weights])

@@ -5,7 +5,7 @@ It costs gathering a group of weights whenever it is used, and summing its gradi
 
 import numpy as np
 
-from snugfit.nn.costs.timeline import Category, Timeline
+from snugfit.nn.costs.timeline import Category, StepTimeline
 from snugfit.nn.tracing.trace import Trace
 from snugfit.nn.training.processes import ProcessGroup
 
@@ -30,7 +30,7 @@ class Sharded(ProcessGroup):
         self._staying, self._total = staying, staying + sum(passing)
         self._largest, self._widening, self._on_host = max(passing, default=0.0), widening, on_host
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         trace, is_accelerator = timeline.trace, timeline.hardware.is_accelerator
         exchanged = _COPIES_IN_AN_EXCHANGE * self._widening * max(self._staying, self._largest)
         timeline.hold(

@@ -30,7 +30,7 @@ class Allocations(NamedTuple):
         return held(self.starts, self.ends, self.sizes * chosen, int(self.ends.max()) + 1)
 
 
-class Timeline:
+class StepTimeline:
     """It starts as the plain step's. A technique strikes out what it takes over."""
 
     def __init__(self, workload: Workload, trace: Trace) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from snugfit.memory import pages, system
-from snugfit.memory.pages import Span
+from snugfit.memory.pages import AddressRange
 from snugfit.memory.spill import write_at
 from snugfit.memory.sweeper import Sweeper
 from snugfit.nn.devices.tier import TierFullError, span_of
@@ -32,7 +32,9 @@ class Disk:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._adopted = weakref.WeakKeyDictionary[torch.UntypedStorage, Span]()  # their mappings
+        self._adopted = weakref.WeakKeyDictionary[
+            torch.UntypedStorage, AddressRange
+        ]()  # their mappings
         self._stashes: _File | None = None
         self._ends: list[tuple[int, Callable[[], object]]] = []  # of each, and its weak reference
         self._stored: set[weakref.ref[torch.UntypedStorage]] = set()
@@ -147,8 +149,8 @@ def _drop_all(stored: set[weakref.ref[torch.UntypedStorage]]) -> bool:
     return bool(stored)
 
 
-def _whole(storage: torch.UntypedStorage) -> Span:
-    return Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+def _whole(storage: torch.UntypedStorage) -> AddressRange:
+    return AddressRange(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
 
 def _load(file: _File, start: int, size: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snugfit.memory import pages
-from snugfit.memory.pages import Span
+from snugfit.memory.pages import AddressRange
 
 LEAST_BYTES = 2**16  # a smaller tensor is not worth moving
 SLICE_BYTES = 4 * 2**20
@@ -63,11 +63,11 @@ def slices_of(tensor: Tensor) -> list[slice | EllipsisType]:
     return [slice(start, start + rows) for start in range(0, len(tensor), rows)]
 
 
-def span_of(tensor: Tensor) -> Span:
+def span_of(tensor: Tensor) -> AddressRange:
     last = sum(
         (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
-    return Span(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+    return AddressRange(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
 def resident_bytes(tensors: Iterable[Tensor]) -> int:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from snugfit.errors import InputError
 from snugfit.nn.tracing.lifetimes import Lifetimes, Storage
-from snugfit.nn.tracing.operators import Call, strided
+from snugfit.nn.tracing.operators import OperatorCall, strided
 from snugfit.nn.tracing.substitutes import faked, other_generators
 from snugfit.nn.training.blocks import wrapped_forward
 from snugfit.nn.training.training import Training
@@ -30,13 +30,13 @@ class Link(NamedTuple):
     beside: tuple[Any, ...] | None  # the rest of its output, if that is a tuple
 
 
-class Chain(NamedTuple):
+class BlockChain(NamedTuple):
     links: list[Link]
     # What goes into the first link's input, from there into the next one's, ..., into the loss.
     needs: list[frozenset[Origin]]
 
 
-def find_chain(training: Training, batch: Any) -> Chain:
+def find_chain(training: Training, batch: Any) -> BlockChain:
     links = _find_links(training, batch)
     origins: dict[Storage, frozenset[Origin]] = {}
     needs: list[frozenset[Origin]] = []
@@ -44,7 +44,7 @@ def find_chain(training: Training, batch: Any) -> Chain:
     def of(tensors: list[Tensor]) -> frozenset[Origin]:
         return frozenset().union(*(origins.get(lifetimes.storage_of(each), ()) for each in tensors))
 
-    def observe(call: Call, _: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def observe(call: OperatorCall, _: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         changed = [*outputs, *call.written()]
         drawn = {len(needs) - 1} if call.is_random else set()  # another stage would draw otherwise
         origins.update(dict.fromkeys(map(lifetimes.storage_of, changed), of(inputs) | drawn))
@@ -68,7 +68,7 @@ def find_chain(training: Training, batch: Any) -> Chain:
                 "The step draws from Python's or NumPy's generator, and each stage of a pipeline "
                 "would draw otherwise. Draw in the loader, and put the numbers into the batch."
             )
-        return Chain(links, [*needs, of([loss])])
+        return BlockChain(links, [*needs, of([loss])])
 
 
 def _find_links(training: Training, batch: Any) -> list[Link]:

@@ -15,7 +15,7 @@ from snugfit.errors import InputError
 from snugfit.nn import internals
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.device import Device
-from snugfit.nn.parallel.chain import Chain, find_chain
+from snugfit.nn.parallel.chain import BlockChain, find_chain
 from snugfit.nn.parallel.group import Group, select_device
 from snugfit.nn.parallel.pipeline import Pipeline, require_recent_pytorch, require_same_batch
 from snugfit.nn.parallel.stage import Stage
@@ -92,17 +92,17 @@ def _findings(tracer: Tracer, workload: Workload, batch: Any, device: Device) ->
         runner.close(math.inf)
 
 
-def _names_needed(chain: Chain, stretch: range) -> set[str]:
+def _names_needed(chain: BlockChain, stretch: range) -> set[str]:
     return {each for k in stretch for each in chain.needs[k] if isinstance(each, str)}
 
 
-def _names_in(training: Training, chain: Chain, stretch: range) -> set[str]:
+def _names_in(training: Training, chain: BlockChain, stretch: range) -> set[str]:
     """Step k of a chain starts with link k - 1."""
     prefixes = tuple(f"{chain.links[k - 1].name}." for k in stretch if k)
     return {name for name in training.named_tensors() if name.startswith(prefixes)}
 
 
-def _balanced(training: Training, workload: Workload, chain: Chain, stages: int) -> list[int]:
+def _balanced(training: Training, workload: Workload, chain: BlockChain, stages: int) -> list[int]:
     """Where each stage ends in the chain, such that the largest is the smallest."""
     steps, bytes_of = len(chain.needs), _stage_bytes(training, workload, chain, stages)
     owners = {name: k for k in range(steps) for name in _names_in(training, chain, range(k, k + 1))}
@@ -133,7 +133,7 @@ def _balanced(training: Training, workload: Workload, chain: Chain, stages: int)
 
 
 def _stage_bytes(
-    training: Training, workload: Workload, chain: Chain, stages: int
+    training: Training, workload: Workload, chain: BlockChain, stages: int
 ) -> Callable[[range, int], float]:
     """Of a stretch, given how many micro-batches it has under way. One with nothing to train is
     no stage.

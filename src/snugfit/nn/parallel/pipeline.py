@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from snugfit.errors import InputError
-from snugfit.nn.costs.timeline import Category, Timeline
+from snugfit.nn.costs.timeline import Category, StepTimeline
 from snugfit.nn.parallel.group import Group
 from snugfit.nn.parallel.rows import silenced
 from snugfit.nn.parallel.stage import Stage
@@ -94,7 +94,7 @@ class Pipeline(Group):
         self.words = f"This is stage {self._rank + 1} of {self.size}, with {stage}."
         self.words += " Its dropout masks are its own." * is_random
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         trace, passes = timeline.trace, timeline.passes
         born, sizes = trace.storages["born"], trace.storages["size"]
         saved = sizes[

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from snugfit.errors import InputError
-from snugfit.nn.costs.timeline import Category, Timeline
+from snugfit.nn.costs.timeline import Category, StepTimeline
 from snugfit.nn.parallel.group import select_device
 from snugfit.nn.parallel.rows import OwnRows
 from snugfit.nn.training.blocks import wrapped_forward
@@ -19,13 +19,13 @@ from snugfit.nn.training.training import LossFunction, Training
 from snugfit.nn.training.trees import map_tensors
 
 
-class _Replica(OwnRows):
+class _ReplicaExchange(OwnRows):
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         super().__init__(wrapper.process_group)
         self._wrapper, self._has_exchanged = wrapper, False
         self.words = f"Each of {self.size} processes has this plan. They exchange gradients once."
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         """The wrapper's buckets are allocated, but on a CPU take no memory until they are used."""
         if not (self._has_exchanged or timeline.hardware.is_accelerator):
             weights = timeline.trace.weights
@@ -55,7 +55,7 @@ def as_replica(training: Training) -> Training:
     inner = dataclasses.replace(
         training, model=wrapper.module, loss_fn=loss_fn, owners=training.roots
     )
-    return inner.with_group(group) if (group := _Replica(wrapper)).size > 1 else inner
+    return inner.with_group(group) if (group := _ReplicaExchange(wrapper)).size > 1 else inner
 
 
 def _without_exchange(loss_fn: LossFunction, wrapper: Any, module: Any, batch: Any) -> Tensor:

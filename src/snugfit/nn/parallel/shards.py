@@ -23,7 +23,7 @@ from snugfit.nn.tracing.tracer import untraceable
 from snugfit.nn.training.training import Training
 
 
-class _Shard(Sharded, OwnRows):
+class _ShardExchange(Sharded, OwnRows):
     def __init__(self, model: Any) -> None:
         OwnRows.__init__(self)
         internals.start_fsdp(model)  # or a trial would, and take its hooks away again
@@ -76,7 +76,7 @@ def as_shard(training: Training) -> Training:
     for module in training.model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-    group = _Shard(training.model)  # its shares may lie on the host
+    group = _ShardExchange(training.model)  # its shares may lie on the host
     target = group.device if group.device.type == "cpu" else placed(select_device(group.device))
     return dataclasses.replace(training, group=group, target=target)
 

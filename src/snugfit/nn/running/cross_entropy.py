@@ -18,14 +18,16 @@ class Layer(NamedTuple):
     bias: Tensor | None
 
 
-class Targets(NamedTuple):
+class ClassTargets(NamedTuple):
     classes: Tensor
     class_weights: Tensor | None
     ignored: int
     smoothing: float
 
 
-def chunked_cross_entropy(hidden: Tensor, layer: Layer, targets: Targets) -> tuple[Tensor, Tensor]:
+def chunked_cross_entropy(
+    hidden: Tensor, layer: Layer, targets: ClassTargets
+) -> tuple[Tensor, Tensor]:
     """The sum of the losses, and the count that their mean divides by."""
     counted = targets.classes != targets.ignored
     classes = torch.where(counted, targets.classes, 0)
@@ -39,12 +41,14 @@ def chunked_cross_entropy(hidden: Tensor, layer: Layer, targets: Targets) -> tup
     if targets.smoothing:
         spread = own.new_full((len(layer.weight),), targets.smoothing / len(layer.weight))
         spread *= 1 if targets.class_weights is None else targets.class_weights
-    labels = _Labels(classes[:, None], (1 - targets.smoothing) * own[:, None], row_weights, spread)
+    labels = _SoftLabels(
+        classes[:, None], (1 - targets.smoothing) * own[:, None], row_weights, spread
+    )
     total = _Chunked.apply(hidden, *layer, labels)
     return total, own.sum()
 
 
-class _Labels(NamedTuple):
+class _SoftLabels(NamedTuple):
     """Row i wants the distribution q = own[i] at classes[i], plus counted[i] × spread."""
 
     classes: Tensor
@@ -73,7 +77,7 @@ class _Chunked(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        labels: _Labels,
+        labels: _SoftLabels,
     ) -> Tensor:
         kind, exact = hidden.device.type, labels.own.dtype
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from snugfit.nn.internals import TorchDispatchMode
-from snugfit.nn.tracing.operators import Call
+from snugfit.nn.tracing.operators import OperatorCall
 
 _VALUES = {"bernoulli": 1.0, "rand": 0.5, "uniform": 0.5, "randn": 0.5, "normal": 0.5}
 _DROPOUT_PLACES = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
@@ -42,7 +42,7 @@ class _WithoutDraws(TorchDispatchMode):
         self._counts = counts
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = Call(func, args, kwargs or {})
+        call = OperatorCall(func, args, kwargs or {})
         name = call.name.removesuffix("_").removesuffix("_like")
         if call.name == "native_dropout":
             return func(args[0], 0.0, False)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from snugfit.errors import InputError
 from snugfit.nn import internals
-from snugfit.nn.running.cross_entropy import Layer, Targets, chunked_cross_entropy
+from snugfit.nn.running.cross_entropy import ClassTargets, Layer, chunked_cross_entropy
 from snugfit.nn.training.snapshot import autocast_as_now
 
 _FACTS = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "__len__", "is_cuda"}
@@ -36,7 +36,7 @@ class Logits:
         self.chunked = 0  # losses
         self.computing: Callable[[], AbstractContextManager[object]] = nullcontext
         self.were_needed = False  # whole, for a loss
-        self._sources = weakref.WeakSet[_Source]()
+        self._sources = weakref.WeakSet[_HeadCall]()
 
     def lazily(self, module: Any, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
@@ -44,9 +44,9 @@ class Logits:
         kind, dtype = hidden.device.type, hidden.dtype
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
         # The module may have other weights by the time that the loss is taken.
-        source = _Source(self, hidden, Layer(module.weight.to(hidden.device), module.bias))
+        source = _HeadCall(self, hidden, Layer(module.weight.to(hidden.device), module.bias))
         self._sources.add(source)
-        return _Recipe(source, hidden, dtype, source.make).lazy()
+        return _DeferredLogits(source, hidden, dtype, source.make).lazy()
 
     def keep_weights(self, stash: Callable[[Tensor], Callable[[], Tensor]]) -> None:
         """Before an update, for logits that may be read after it."""
@@ -57,7 +57,7 @@ class Logits:
         self._sources.clear()
 
 
-class _Source:
+class _HeadCall:
     """One call of the layer."""
 
     def __init__(self, logits: Logits, hidden: Tensor, layer: Layer) -> None:
@@ -65,7 +65,7 @@ class _Source:
         self.autocast = autocast_as_now(hidden.device.type)
         self.earlier: list[Any] = []  # loads the layer as it was, once that has been updated
         self.made: Tensor | None = None  # Once it exists, it may have been changed in place
-        self.derived, self.is_chunked = weakref.WeakSet[_Recipe](), False
+        self.derived, self.is_chunked = weakref.WeakSet[_DeferredLogits](), False
         self._versions = self._read_versions()
 
     def make(self) -> Tensor:
@@ -90,8 +90,8 @@ class _Source:
 
 
 @dataclass(frozen=True, eq=False)
-class _Recipe:
-    source: _Source
+class _DeferredLogits:
+    source: _HeadCall
     hidden: Tensor
     dtype: torch.dtype
     make: Callable[[], Tensor]
@@ -104,7 +104,9 @@ class _Deferred(torch.autograd.Function):
     """Its backward pass runs only if the logits themselves went into a custom function."""
 
     @staticmethod
-    def forward(context: Any, recipe: _Recipe, hidden: Tensor, weight: Tensor, _: Any) -> Tensor:
+    def forward(
+        context: Any, recipe: _DeferredLogits, hidden: Tensor, weight: Tensor, _: Any
+    ) -> Tensor:
         shape, context.recipe = (*hidden.shape[:-1], len(weight)), recipe
         lazy = internals.without_data(LazyLogits, shape, dtype=recipe.dtype, device=hidden.device)
         lazy.recipe = recipe
@@ -126,7 +128,7 @@ class _Deferred(torch.autograd.Function):
 class LazyLogits(Tensor):
     """Casts, reshapes and slices that leave the last axis alone go to the layer's input."""
 
-    recipe: _Recipe
+    recipe: _DeferredLogits
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -175,7 +177,7 @@ def _computed(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _still_lazy(
-    recipe: _Recipe, name: str, func: Any, args: Any, kwargs: Any
+    recipe: _DeferredLogits, name: str, func: Any, args: Any, kwargs: Any
 ) -> tuple[Tensor, torch.dtype] | None:
     hidden, classes = recipe.hidden, len(recipe.source.layer.weight)
     if name in _CASTS:
@@ -201,7 +203,7 @@ def _leaves_last_axis(index: Any, axes: int) -> bool:
     return (... not in index and len(index) < axes) or index[-1:] == (slice(None),)
 
 
-def _cross_entropy(recipe: _Recipe, args: Any, kwargs: Any) -> Tensor | None:
+def _cross_entropy(recipe: _DeferredLogits, args: Any, kwargs: Any) -> Tensor | None:
     bound = _CROSS_ENTROPY.bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
@@ -213,7 +215,7 @@ def _cross_entropy(recipe: _Recipe, args: Any, kwargs: Any) -> Tensor | None:
         return None
     recipe.source.logits.chunked += 1
     recipe.source.is_chunked = True
-    targets = Targets(
+    targets = ClassTargets(
         given["target"], given["weight"], given["ignore_index"], given["label_smoothing"]
     )
     with recipe.source.autocast():  # a loop may take its loss outside the model's

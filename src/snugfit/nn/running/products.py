@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snugfit.nn import internals
 from snugfit.nn.running.saved_tensors import Pack
-from snugfit.nn.tracing.operators import BERNOULLI, Call, may_be_a_product, strided
+from snugfit.nn.tracing.operators import BERNOULLI, OperatorCall, may_be_a_product, strided
 
 
 class Products(internals.TorchDispatchMode):
@@ -42,9 +42,9 @@ class Products(internals.TorchDispatchMode):
         self._results.clear()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is BERNOULLI and Call(func, args, kwargs or {}).draws_a_mask:
+        if func is BERNOULLI and OperatorCall(func, args, kwargs or {}).draws_a_mask:
             return self._mask(*args)
-        if not self._is_second and (written := Call(func, args, kwargs or {}).written()):
+        if not self._is_second and (written := OperatorCall(func, args, kwargs or {}).written()):
             keys = set(map(internals.storage_key, written))  # not every alias shares a version
             self._results = {
                 number: result
@@ -57,7 +57,7 @@ class Products(internals.TorchDispatchMode):
         if self._is_second and (packed := self._results.pop(self._count, None)):
             return internals.tree_map(lambda x: x().detach() if callable(x) else x, packed)
         result = func(*args, **kwargs or {})
-        if not self._is_second and Call(func, args, kwargs or {}).is_product(result):
+        if not self._is_second and OperatorCall(func, args, kwargs or {}).is_product(result):
             self._results[self._count] = result
         return result
 

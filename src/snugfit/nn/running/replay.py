@@ -41,12 +41,12 @@ class Replay:
             return function(*args, **kwargs)
 
 
-class Sample(NamedTuple):
+class Fingerprint(NamedTuple):
     form: tuple[torch.Size, torch.dtype, torch.device]
     values: Tensor | None
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Sample":
+    def of(cls, tensor: Tensor) -> "Fingerprint":
         """About a value of each row, each from another column."""
         form, count = (tensor.shape, tensor.dtype, tensor.device), tensor.numel()
         # Kernels save workspaces of bytes and seeds, which they need not fill.
@@ -58,7 +58,7 @@ class Sample(NamedTuple):
         return cls(form, tensor.detach().take(places))
 
 
-def match(first: list[Sample], second: list[Sample], eps: float) -> bool:
+def match(first: list[Fingerprint], second: list[Fingerprint], eps: float) -> bool:
     """To the bit, as is usual, or else to rounding: a GPU adds some sums in any order."""
     if [each.form for each in first] != [each.form for each in second]:
         return False

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snugfit.nn import internals
-from snugfit.nn.tracing.operators import Call, strided
+from snugfit.nn.tracing.operators import OperatorCall, strided
 
 _MOST_KNOWN = 2**13
 _known: dict[object, int] = {}
@@ -23,7 +23,7 @@ class SizingMode(internals.TorchDispatchMode):
         return True
 
 
-def new_bytes(call: Call) -> int:
+def new_bytes(call: OperatorCall) -> int:
     """With what it takes while it runs. 0 if that cannot be told."""
     key = (
         call.operator,
@@ -57,7 +57,7 @@ def _outline(values: Any) -> object:
     return tuple(map(_outline, values)) if isinstance(values, list | tuple) else values
 
 
-def on_meta(call: Call) -> Any:
+def on_meta(call: OperatorCall) -> Any:
     def outline(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snugfit.nn import internals
 from snugfit.nn.devices.tier import SLICE_BYTES
-from snugfit.nn.tracing.operators import Call, strided
+from snugfit.nn.tracing.operators import OperatorCall, strided
 
 _LEAST_ROWS = 64  # of a product, which reads its other operand for each slice
 _ALONG_A_DIM = {"_softmax", "_log_softmax", "argmax", "argmin", "max", "min", "amax", "amin"}
@@ -32,11 +32,11 @@ _NO_REDUCTION, _MEAN, _SUM = range(3)
 Release = Callable[[Tensor], None]
 
 
-def can_slice(call: Call, results: list[Tensor]) -> bool:
+def can_slice(call: OperatorCall, results: list[Tensor]) -> bool:
     return call.name in ("cat", "nll_loss_forward") or bool(_axes(call, results[0]))
 
 
-def fill(call: Call, results: list[Tensor], release: Release) -> None:
+def fill(call: OperatorCall, results: list[Tensor], release: Release) -> None:
     """Write its results to `results`. Each slice of these and of its inputs is then released."""
     if call.name == "cat":
         _concatenate(call, results[0], release)
@@ -46,7 +46,7 @@ def fill(call: Call, results: list[Tensor], release: Release) -> None:
         _fill(call, results[: 1 if call.name == "native_batch_norm" else None], release)
 
 
-def _fill(call: Call, results: list[Tensor], release: Release) -> None:
+def _fill(call: OperatorCall, results: list[Tensor], release: Release) -> None:
     named, axes = call.named(), _axes(call, results[0])
     size = sum(each.nbytes for each in [*results, *(named[name] for name in axes if name)])
     rows = results[0].shape[axes[""]] if axes else 1
@@ -67,7 +67,7 @@ def _fill(call: Call, results: list[Tensor], release: Release) -> None:
         _fill(_with(call, own), parts, release)
 
 
-def _axes(call: Call, result: Tensor) -> dict[str, int]:
+def _axes(call: OperatorCall, result: Tensor) -> dict[str, int]:
     """The axis along which each argument can be sliced, and under "" the result's. Or nothing."""
     tensors = {name: x for name, x in call.named().items() if isinstance(x, Tensor)}
     axis = next((k for k, size in enumerate(result.shape) if size > 1), None)
@@ -93,21 +93,23 @@ def _axes(call: Call, result: Tensor) -> dict[str, int]:
     return axes | {"": axis} if axes and is_aligned else {}
 
 
-def _with(call: Call, changed: dict[str, Any]) -> Call:
+def _with(call: OperatorCall, changed: dict[str, Any]) -> OperatorCall:
     named = call.named() | changed
     args = tuple(named.values())[: len(call.args)]
-    return Call(call.operator, args, {name: named[name] for name in call.kwargs})
+    return OperatorCall(call.operator, args, {name: named[name] for name in call.kwargs})
 
 
-def _concatenate(call: Call, result: Tensor, release: Release) -> None:
+def _concatenate(call: OperatorCall, result: Tensor, release: Release) -> None:
     axis, start = call.named().get("dim", 0), 0
     for each in (each for each in call.args[0] if each.numel()):
         place = result.narrow(axis, start, each.shape[axis])
-        _fill(Call(torch.ops.aten.clone.default, (each,), {}), [place], release)
+        _fill(OperatorCall(torch.ops.aten.clone.default, (each,), {}), [place], release)
         start += each.shape[axis]
 
 
-def _negative_log_likelihood(call: Call, loss: Tensor, total: Tensor, release: Release) -> None:
+def _negative_log_likelihood(
+    call: OperatorCall, loss: Tensor, total: Tensor, release: Release
+) -> None:
     named, found = call.named(), []
     scores, reduction = torch.atleast_2d(named["self"]), named["reduction"]
     step = max(1, SLICE_BYTES * len(scores) // scores.nbytes)

@@ -18,7 +18,7 @@ from snugfit.nn.devices.device import Device
 from snugfit.nn.devices.tier import SLICE_BYTES, span_of
 from snugfit.nn.running.result_sizes import SizingMode, allocates, new_bytes, on_meta
 from snugfit.nn.running.slicing import can_slice, fill
-from snugfit.nn.tracing.operators import Call, strided
+from snugfit.nn.tracing.operators import OperatorCall, strided
 
 _LEAST_BYTES = 2**19
 _RESERVE = 48 * MB  # for the pages of files that are in use, and for small results
@@ -37,7 +37,7 @@ class Spilling(SizingMode):
         return super().__enter__()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = Call(func, args, kwargs or {})
+        call = OperatorCall(func, args, kwargs or {})
         if not hasattr(func, "overloadpacket"):  # one of a higher order, such as `torch.cond`
             return func(*args, **call.kwargs)
         if internals.is_composite(func):  # which inference mode passes on whole
@@ -57,12 +57,12 @@ class Spilling(SizingMode):
         self._evict(device.held() - most)
         return device.held() <= most
 
-    def _stored_among(self, call: Call) -> bool:
+    def _stored_among(self, call: OperatorCall) -> bool:
         """Whether reading its inputs could bring in much from the disk."""
         large = (each for each in strided(call.args) if each.nbytes > SLICE_BYTES)
         return any(each.untyped_storage() in self._spilled for each in large)
 
-    def _in_slices(self, call: Call, *, fits: bool) -> Any:
+    def _in_slices(self, call: OperatorCall, *, fits: bool) -> Any:
         func, args, kwargs = call
         is_here = all(each.is_cpu for each in strided(args))
         if not (is_here and str(kwargs.get("device") or "cpu") == "cpu" and new_bytes(call)):

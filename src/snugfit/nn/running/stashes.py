@@ -23,7 +23,10 @@ class Stashes:
     def __init__(self, device: Device) -> None:
         self.device, self._staying = device, set[int]()
         self._moved = weakref.WeakKeyDictionary[object, tuple[int, Callable[[], Any]]]()
-        self._kept, self._numbers = weakref.WeakValueDictionary[int, _Kept](), itertools.count()
+        self._kept, self._numbers = (
+            weakref.WeakValueDictionary[int, _KeptTensor](),
+            itertools.count(),
+        )
 
     def leave_alone(self, training: Training, batch: Any) -> None:
         """Moving the model or the batch would free nothing."""
@@ -57,7 +60,7 @@ class Stashes:
         """On the device, until `evict` takes it."""
         if not self._is_worth_moving(tensor):
             return None
-        self._kept[next(self._numbers)] = kept = _Kept(tensor)
+        self._kept[next(self._numbers)] = kept = _KeptTensor(tensor)
         return kept
 
     def kept_bytes(self) -> int:
@@ -82,7 +85,7 @@ class Stashes:
         return not (is_held or tensor.is_conj() or tensor.is_neg())
 
 
-class _Kept:
+class _KeptTensor:
     def __init__(self, tensor: Tensor) -> None:
         self.unpack = keep(tensor)
         self.storage = internals.storage_key(tensor), tensor.untyped_storage().nbytes()

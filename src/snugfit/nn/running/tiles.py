@@ -12,7 +12,7 @@ from torch import Tensor
 from snugfit.nn import internals
 from snugfit.nn.running.accumulation import CallCounter, NewCallsError, UnevenError
 from snugfit.nn.running.execution import Execution, SharedError
-from snugfit.nn.running.replay import Replay, Sample, match
+from snugfit.nn.running.replay import Fingerprint, Replay, match
 from snugfit.nn.running.saved_tensors import first_of, saving_by
 from snugfit.nn.training.graph import custom_nodes, leaves_of
 from snugfit.nn.training.snapshot import are_same_changes
@@ -23,7 +23,7 @@ class TilingError(SharedError):
     """The tiles of a call do not give its result. The message says why."""
 
 
-class Layout(NamedTuple):
+class TileLayout(NamedTuple):
     """What a trial has seen. In a step, a size may equal the number of rows by chance."""
 
     sliced: set[tuple[int, torch.dtype]]  # the axes and the type of each argument that had rows
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 
 def by_tokens(
     execution: Execution,
-    layout: Layout,
+    layout: TileLayout,
     parts: int,
     name: str,
     forward: Callable[..., Any],
@@ -57,7 +57,7 @@ def by_tokens(
 
 def by_rows(
     execution: Execution,
-    layout: Layout,
+    layout: TileLayout,
     parts: int,
     name: str,
     forward: Callable[..., Any],
@@ -122,7 +122,7 @@ class _Tiles:
     def __init__(
         self,
         execution: Execution,
-        layout: Layout,
+        layout: TileLayout,
         parts: int,
         name: str,
         forward: Callable[..., Any],
@@ -137,7 +137,7 @@ class _Tiles:
         self._arguments = map_tensors(slots.__getitem__, arguments)
         self._count = len(tensors_in(arguments))
         self.has_rows = list(map(self._has_rows, inputs))
-        self._replay, self._samples = Replay(execution, self.module), list[Sample]()
+        self._replay, self._samples = Replay(execution, self.module), list[Fingerprint]()
         self.outline: Any = None  # of the output
         self.returned: int | None = None  # the argument that the module fills in and returns
 
@@ -160,7 +160,7 @@ class _Tiles:
                 raise self._error("returns or changes something that does not have its rows")
             for whole, each in zip(outputs, results, strict=True):
                 whole[tile] = each
-            self._samples += map(Sample.of, results)
+            self._samples += map(Fingerprint.of, results)
             del output, results
         state = self._replay.state
         if state.has_new_tensors() or not are_same_changes(changes, state.changes()):
@@ -173,7 +173,7 @@ class _Tiles:
         weights: tuple[Tensor, ...],
         gradients: tuple[Tensor | None, ...],
     ) -> list[Tensor | None]:
-        sums, samples = dict[Tensor, Tensor](), list[Sample]()
+        sums, samples = dict[Tensor, Tensor](), list[Fingerprint]()
         with ExitStack() as stack:
             call = stack.enter_context(self._replay.reinstated())
             for tile in self._tiles:
@@ -181,7 +181,7 @@ class _Tiles:
                     x.detach().requires_grad_(x.requires_grad) for x in self._sliced(inputs, tile)
                 ]
                 results = call(self._with_a_graph, own, weights, is_first=not tile.start)
-                samples += map(Sample.of, results)
+                samples += map(Fingerprint.of, results)
                 pairs = zip(results, gradients, strict=True)
                 given = [(x, g[tile]) for x, g in pairs if g is not None and x.requires_grad]
                 del results, pairs

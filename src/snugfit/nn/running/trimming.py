@@ -10,7 +10,7 @@ from snugfit.memory import meter
 from snugfit.memory.heap import Heap
 from snugfit.nn import internals
 from snugfit.nn.running.result_sizes import SizingMode, allocates, new_bytes
-from snugfit.nn.tracing.operators import Call
+from snugfit.nn.tracing.operators import OperatorCall
 from snugfit.nn.training.graph import nodes_of
 
 _LEAST_BYTES = 2**20  # that may be allocated between two looks
@@ -41,7 +41,7 @@ class Trimming(SizingMode):
         if func is internals.ITEM and not isinstance(args[0], Tensor):
             return args[0]  # a number that autograd has saved, which PyTorch unwraps for a mode
         if allocates(func) and not types:
-            self._unseen += (size := new_bytes(Call(func, args, kwargs or {})))
+            self._unseen += (size := new_bytes(OperatorCall(func, args, kwargs or {})))
             if self._unseen > _LEAST_BYTES:
                 self._unseen = 0
                 if meter.resident() + size > self._most():

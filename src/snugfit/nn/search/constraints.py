@@ -13,7 +13,7 @@ from snugfit.nn.techniques.strategy import Kind, Strategy
 _HEADROOM, _HEADROOM_IF_REAL = 1.02, 1.12  # a trace of real rows is scaled from a few
 
 
-class Budget(NamedTuple):
+class StepBudget(NamedTuple):
     """In bytes."""
 
     ceiling: int

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from snugfit.nn.costs.model import Prediction
 from snugfit.nn.costs.workload import Workload
-from snugfit.nn.search.constraints import Budget, Findings
+from snugfit.nn.search.constraints import Findings, StepBudget
 from snugfit.nn.techniques.strategy import Strategy
 
 _LEEWAY = 0.04  # of the peak. Without any, a heap near its peak is trimmed before each operator
@@ -15,7 +15,7 @@ class Decision(NamedTuple):
     prediction: Prediction
     plain: Prediction
     workload: Workload
-    budget: Budget
+    budget: StepBudget
     findings: Findings  # under which it was made
     needed: int | None = None  # a limit that would do, if no strategy fits
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from snugfit.nn.costs.model import Prediction, predict
 from snugfit.nn.costs.workload import Workload
-from snugfit.nn.search.constraints import Budget, Findings
+from snugfit.nn.search.constraints import Findings, StepBudget
 from snugfit.nn.search.decision import Decision
 from snugfit.nn.techniques.micro_batches import MicroBatches
 from snugfit.nn.techniques.registry import TECHNIQUES, in_order
@@ -28,7 +28,7 @@ def decide(
     tracer: Tracer,
     workload: Workload,
     findings: Findings,
-    measure: Callable[[], Budget],
+    measure: Callable[[], StepBudget],
     repeats: int = 1,
 ) -> Decision:
     """If no strategy fits, the decision has the smallest, and the limit that this needs.
@@ -47,7 +47,7 @@ def decide(
 
 
 def _decide(
-    tracer: Tracer, workload: Workload, findings: Findings, measure: Callable[[], Budget]
+    tracer: Tracer, workload: Workload, findings: Findings, measure: Callable[[], StepBudget]
 ) -> Decision:
     plain, required, guesses = predict(workload, tracer.whole), findings.required, 0
     may_be_plain = required.rows(workload.rows) == workload.rows
@@ -70,7 +70,7 @@ class Search:
     """Techniques that are chosen block by block are added to each combination of the others."""
 
     def __init__(
-        self, tracer: Tracer, workload: Workload, findings: Findings, budget: Budget
+        self, tracer: Tracer, workload: Workload, findings: Findings, budget: StepBudget
     ) -> None:
         self._tracer, self._workload, self._budget = tracer, workload, budget
         self._required, self._recent = findings.required, dict[Strategy, Prediction]()

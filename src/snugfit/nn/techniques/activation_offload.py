@@ -12,7 +12,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from snugfit.nn.costs.model import Prediction
-from snugfit.nn.costs.timeline import Category, Timeline
+from snugfit.nn.costs.timeline import Category, StepTimeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.tier import LEAST_BYTES, TierFullError
 from snugfit.nn.running.execution import Execution
@@ -36,7 +36,7 @@ class ActivationOffload(BlockTechnique):
         blocks = prediction.trace.calls["block"].tolist()
         return dict.fromkeys(blocks, 2 / workload.hardware.transfer)
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         trace, saves = timeline.trace, timeline.trace.saves
         sizes = trace.storages["size"][saves["storage"]]
         moved = timeline.kept_saves & timeline.calls_of(self.blocks)[saves["call"]]

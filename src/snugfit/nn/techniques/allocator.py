@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from snugfit.memory.heap import IS_GLIBC, Heap
 from snugfit.memory.limits import MB
-from snugfit.nn.costs.timeline import Category, Timeline
+from snugfit.nn.costs.timeline import Category, StepTimeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.running.execution import Execution
 from snugfit.nn.running.trimming import Trimming
@@ -37,7 +37,7 @@ class AllocatorControl(Technique):
     def joined(self, other: Self) -> Self:
         return other if self.trims else self
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         timeline.mmap_threshold = _THRESHOLD
         if self.trims:
             timeline.is_trimmed, timeline.fault_share = True, _FAULTS_LEFT

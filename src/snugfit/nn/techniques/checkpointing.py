@@ -20,11 +20,11 @@ from torch import Tensor, nn
 
 from snugfit.memory.arrays import Array
 from snugfit.nn.costs.model import Prediction
-from snugfit.nn.costs.timeline import Category, Timeline, operator_seconds
+from snugfit.nn.costs.timeline import Category, StepTimeline, operator_seconds
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.running.execution import Execution
 from snugfit.nn.running.products import Products
-from snugfit.nn.running.replay import LEAST_STRIDE, MismatchError, Replay, Sample, match
+from snugfit.nn.running.replay import LEAST_STRIDE, Fingerprint, MismatchError, Replay, match
 from snugfit.nn.running.saved_tensors import Unpack, first_of, saving_by
 from snugfit.nn.techniques.strategy import BlockTechnique
 from snugfit.nn.tracing.trace import Trace
@@ -62,7 +62,7 @@ class Checkpointing(BlockTechnique):
             prices[last] = max(prices.values())
         return prices
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         trace, saves, calls = timeline.trace, timeline.trace.saves, timeline.trace.calls
         again = timeline.calls_of(self.blocks) & (calls["needed"] <= calls["released"])
         again &= ~timeline.recomputed
@@ -132,7 +132,7 @@ def _checkpointed(
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     products = Products() if keeps_products else None
-    checkpoint = _Checkpoint(execution, name, block, forward, (args, kwargs), products)
+    checkpoint = _CheckpointedCall(execution, name, block, forward, (args, kwargs), products)
     noting = products.noted(first_of(execution.claims)) if products else nullcontext()
     with saving_by(checkpoint.promise), noting:
         return forward(*args, **kwargs)
@@ -148,7 +148,7 @@ class _AllRemade(BaseException):
     """The rest of the block saves nothing."""
 
 
-class _Checkpoint:
+class _CheckpointedCall:
     def __init__(
         self,
         execution: Execution,
@@ -169,11 +169,11 @@ class _Checkpoint:
 
         self._arguments = map_tensors(saved, arguments)
         self._replay: Replay | None = Replay(execution, block)
-        self._samples: list[Sample] = []
+        self._samples: list[Fingerprint] = []
         self._remade: list[Unpack | None] | None = None
 
     def promise(self, tensor: Tensor) -> Unpack:
-        self._samples.append(Sample.of(tensor))
+        self._samples.append(Fingerprint.of(tensor))
         if self._products:
             self._products.need_all_so_far()
         return _Promise(self, len(self._samples) - 1)
@@ -186,10 +186,10 @@ class _Checkpoint:
         return unpack
 
     def _run_again(self) -> list[Unpack | None]:
-        remade, samples, loaded = list[Unpack | None](), list[Sample](), dict[_Input, Tensor]()
+        remade, samples, loaded = list[Unpack | None](), list[Fingerprint](), dict[_Input, Tensor]()
 
         def collect(tensor: Tensor) -> Unpack:
-            samples.append(Sample.of(tensor))
+            samples.append(Fingerprint.of(tensor))
             remade.append(self._pack(tensor))
             if len(remade) == len(self._samples):
                 raise _AllRemade
@@ -222,7 +222,7 @@ class _Checkpoint:
 class _Promise:
     """It holds its tensor from the first use on, so that autograd frees that as usual."""
 
-    def __init__(self, checkpoint: _Checkpoint, number: int) -> None:
+    def __init__(self, checkpoint: _CheckpointedCall, number: int) -> None:
         self._checkpoint, self._number = checkpoint, number
         self._unpack: Unpack | None = None
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Self
 
 from snugfit.nn import internals
-from snugfit.nn.costs.timeline import Category, Timeline
+from snugfit.nn.costs.timeline import Category, StepTimeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.tier import LEAST_BYTES, SLICE_BYTES, TierFullError
 from snugfit.nn.running.execution import Execution
@@ -39,7 +39,7 @@ class GradientOffload(Technique):
     def suits(self, strategy: Strategy, workload: Workload) -> bool:
         return SlicedUpdate in strategy.kinds
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         sizes = timeline.workload.sizes
         moved = timeline.kept_gradients & (sizes >= LEAST_BYTES)
         timeline.kept_gradients &= ~moved

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from snugfit.memory.arrays import Array
-from snugfit.nn.costs.timeline import Timeline
+from snugfit.nn.costs.timeline import StepTimeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.running.accumulation import (
     HOOKED,
@@ -112,7 +112,7 @@ class MicroBatches(Technique):
     def joined(self, other: Self) -> Self:
         return replace(self, rows=min(self.rows, other.rows))
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         summed = timeline.workload.sizes[timeline.has_gradient].sum()
         timeline.seconds += (timeline.passes - 1) * 3 * summed / timeline.hardware.bandwidth
 

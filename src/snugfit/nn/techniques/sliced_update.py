@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from snugfit.nn.costs.timeline import Category, Timeline
+from snugfit.nn.costs.timeline import Category, StepTimeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.tier import SLICE_BYTES, slices_of
 from snugfit.nn.running.execution import Execution
@@ -45,7 +45,7 @@ class SlicedUpdate(Technique):
             return "a hook runs before the optimizer's step, and may need all the gradients"
         return None
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         (training, _, hardware, use, sizes), here = timeline.workload, timeline.updated_here
         sizes, state, timeline.updated_whole = sizes[here], use.state[here], False
         pieces = np.minimum(sizes, SLICE_BYTES) if _is_elementwise(training.optimizer) else sizes

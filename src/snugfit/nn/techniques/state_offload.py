@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from snugfit.memory.arrays import Array
-from snugfit.nn.costs.timeline import Timeline
+from snugfit.nn.costs.timeline import StepTimeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.tier import LEAST_BYTES, TierFullError
 from snugfit.nn.running.execution import Execution
@@ -26,7 +26,7 @@ class StateOffload(Technique):
     def suits(self, strategy: Strategy, workload: Workload) -> bool:
         return SlicedUpdate in strategy.kinds
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         moved = timeline.kept_state & _is_large(timeline.workload)
         timeline.kept_state &= ~moved
         timeline.offload(timeline.workload.optimizer.state[moved], 2)

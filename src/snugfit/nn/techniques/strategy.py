@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from snugfit.nn.costs.model import Prediction
-from snugfit.nn.costs.timeline import Timeline
+from snugfit.nn.costs.timeline import StepTimeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.running.execution import Execution
 from snugfit.nn.running.trial import Trial
@@ -59,7 +59,7 @@ class Technique:
         """The setting that saves what either does."""
         return self
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         """Enter what it saves, holds and costs."""
 
     def apply(self, execution: Execution) -> None:

@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 from snugfit.nn.costs.tiles import tiled
-from snugfit.nn.costs.timeline import Timeline
+from snugfit.nn.costs.timeline import StepTimeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.running.execution import Execution
-from snugfit.nn.running.tiles import Layout, TilingError, by_rows, by_tokens
+from snugfit.nn.running.tiles import TileLayout, TilingError, by_rows, by_tokens
 from snugfit.nn.running.trial import Trial
 from snugfit.nn.techniques.strategy import Strategy, Technique, in_a_phrase
 from snugfit.nn.tracing.trace import Region, Trace
@@ -55,9 +55,9 @@ class _Tiling(Technique):
         return [cls(parts, modules) for parts in cls._counts(round(longest))]
 
     @classmethod
-    def check(cls, trial: Trial, techniques: Sequence[Technique]) -> Layout:
+    def check(cls, trial: Trial, techniques: Sequence[Technique]) -> TileLayout:
         """Which of the modules' arguments have rows, and what a tile calls."""
-        layout = Layout(set(), set(), Counter(), is_proven=False)
+        layout = TileLayout(set(), set(), Counter(), is_proven=False)
         own = [each.for_trial(trial.workload) for each in cls.options(trial.workload)[:1]]
         if not own:
             raise TilingError("the trial's rows have nothing to tile")
@@ -88,7 +88,7 @@ class _Tiling(Technique):
     def joined(self, other: Self) -> Self:
         return replace(self, parts=max(self.parts, other.parts))
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         timeline.rewrite(trace := _tiled(timeline.trace, self))
         spans = (x for each, _ in self.regions(trace) for x in (each.forward, each.backward) if x)
         operators = 2 * self.parts * sum(last - first for first, last in spans)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from snugfit.memory.arrays import Array
 from snugfit.nn import internals
-from snugfit.nn.costs.timeline import Category, Timeline
+from snugfit.nn.costs.timeline import Category, StepTimeline
 from snugfit.nn.costs.workload import Workload
 from snugfit.nn.devices.device import Device
 from snugfit.nn.devices.tier import LEAST_BYTES, TierFullError, span_of
@@ -66,7 +66,7 @@ class WeightStreaming(Technique):
         chosen = (weights["size"] >= LEAST_BYTES) & weights["movable"] & is_inside
         return chosen & (self.trainable | ~weights["trainable"])
 
-    def price(self, timeline: Timeline) -> None:
+    def price(self, timeline: StepTimeline) -> None:
         trace, sizes, use = timeline.trace, timeline.workload.sizes, timeline.workload.optimizer
         timeline.kept_weights &= ~(chosen := self.chosen(trace))
         uses, trained = trace.weight_uses[chosen[trace.weight_uses["weight"]]], timeline.is_updated

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from snugfit.nn import internals
-from snugfit.nn.tracing.operators import Call, strided
+from snugfit.nn.tracing.operators import OperatorCall, strided
 
 _MOST_BYTES = 2**20
 
 
-class Constants(internals.TorchDispatchMode):
+class ConstantFolding(internals.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._known = weakref.WeakSet[torch.UntypedStorage]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = Call(func, args, kwargs or {})
+        call = OperatorCall(func, args, kwargs or {})
         inputs = strided([*args, *call.kwargs.values()])
         is_known = not (types or call.is_random or "empty" in call.name)
         if not (is_known and all(each.untyped_storage() in self._known for each in inputs)):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from snugfit.nn.internals import TorchDispatchMode, storage_key
-from snugfit.nn.tracing.operators import Call, number, strided
+from snugfit.nn.tracing.operators import OperatorCall, number, strided
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Lifetimes(TorchDispatchMode):
     """`observe` is called after each operator, with its inputs and outputs."""
 
     def __init__(
-        self, observe: Callable[[Call, Any, list[Tensor], list[Tensor]], None] | None = None
+        self, observe: Callable[[OperatorCall, Any, list[Tensor], list[Tensor]], None] | None = None
     ) -> None:
         super().__init__()
         self.now = 0  # the number of the next operator
@@ -50,7 +50,7 @@ class Lifetimes(TorchDispatchMode):
             self._paused = before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = Call(func, args, kwargs or {})
+        call = OperatorCall(func, args, kwargs or {})
         out = func(*args, **call.kwargs)
         if self._paused or func.namespace == "prim":
             return out

@@ -11,7 +11,7 @@ _MEAN = 1  # ATen's code for that reduction
 _PASSING = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze")
 
 
-class Term(NamedTuple):
+class LossTerm(NamedTuple):
     """One addend of a loss."""
 
     node: Any
@@ -19,11 +19,11 @@ class Term(NamedTuple):
     factors: tuple[float, ...] = ()  # any other numbers that scale it
 
 
-def terms_of(loss: Tensor) -> list[Term]:
+def terms_of(loss: Tensor) -> list[LossTerm]:
     return _terms(loss.grad_fn)
 
 
-def form_of(terms: list[Term]) -> tuple[tuple[bool, int], ...]:
+def form_of(terms: list[LossTerm]) -> tuple[tuple[bool, int], ...]:
     """What must stay the same from batch to batch."""
     return tuple((term.divisor is None, len(term.factors)) for term in terms)
 
@@ -35,23 +35,23 @@ def is_empty_ratio(loss: Tensor) -> bool:
     return is_ratio and float(loss.detach()) == 0
 
 
-def _terms(node: Any) -> list[Term]:
+def _terms(node: Any) -> list[LossTerm]:
     if node is None:
         return []
     name, inputs = node.name().partition("Backward")[0], [each for each, _ in node.next_functions]
     if name.startswith("NllLoss") and saved_by(node, "reduction") == _MEAN:
-        return [Term(node, float(saved_by(node, "total_weight")))]
+        return [LossTerm(node, float(saved_by(node, "total_weight")))]
     if name in _PASSING or (name == "Sum" and not input_shape(node)):
         return [term for each in inputs for term in _terms(each)]
     if name == "Mean" or saved_by(node, "reduction") == _MEAN:
         shape = input_shape(node)
-        return [Term(node, math.prod(shape))] if shape or name != "Mean" else _terms(inputs[0])
+        return [LossTerm(node, math.prod(shape))] if shape or name != "Mean" else _terms(inputs[0])
     if name in ("Mul", "Div") and len(sources := list(filter(None, inputs))) == 1:
         if name == "Div" and not inputs[0]:
-            return [Term(node, None)]
+            return [LossTerm(node, None)]
         inner = _terms(sources[0])
         number = float(saved_by(node, "other" if inputs[0] else "self"))
         if name == "Div" and all(term.divisor is None for term in inner):
-            return [Term(node, number, sum((term.factors for term in inner), ()))]
+            return [LossTerm(node, number, sum((term.factors for term in inner), ()))]
         return [term._replace(factors=(*term.factors, number)) for term in inner]
-    return [Term(node, None)]
+    return [LossTerm(node, None)]

@@ -35,7 +35,7 @@ _FLOPS_PER_DRAW = 300  # a CPU draws random numbers on one thread
 _COPY_IF_STRIDED = ("softmax", "layer_norm", "group_norm", "embedding_dense", "nll_loss")
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     operator: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

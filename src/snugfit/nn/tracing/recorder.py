@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from snugfit.nn import internals
 from snugfit.nn.tracing.lifetimes import Lifetimes, Storage
 from snugfit.nn.tracing.log import Log, Save, Span
-from snugfit.nn.tracing.operators import Call, number, size_of, strided
+from snugfit.nn.tracing.operators import OperatorCall, number, size_of, strided
 from snugfit.nn.tracing.trace import NEVER, OUTSIDE, Trace
 from snugfit.nn.training.blocks import wrapped_forward
 from snugfit.nn.training.graph import gradients_set_aside, leaves_of
@@ -89,7 +89,9 @@ class Recorder:
         finally:
             self._call, span.end = OUTSIDE, self._lifetimes.now - 1
 
-    def _observe(self, call: Call, out: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def _observe(
+        self, call: OperatorCall, out: Any, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None:
         log = self._log
         name, span = self._running[-1] if self._running else (None, None)
         storages = list(map(self._lifetimes.storage_of, inputs + outputs))

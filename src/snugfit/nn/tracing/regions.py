@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from snugfit.nn import internals
 from snugfit.nn.tracing.lifetimes import Lifetimes, Storage
-from snugfit.nn.tracing.operators import Call, strided
+from snugfit.nn.tracing.operators import OperatorCall, strided
 from snugfit.nn.tracing.trace import NEVER, Region
 from snugfit.nn.training.blocks import wrapped_forward
 from snugfit.nn.training.graph import custom_nodes
@@ -22,7 +22,7 @@ from snugfit.nn.training.trees import tensors_in
 
 
 @dataclass
-class _ModuleCall:
+class _TracedCall:
     name: str
     operators: slice
     nodes: range  # of autograd, by their numbers
@@ -34,14 +34,14 @@ class _ModuleCall:
 class RegionLog:
     def __init__(self, training: Training, lifetimes: Lifetimes) -> None:
         self._model, self._lifetimes = training.model, lifetimes
-        self._calls: list[_ModuleCall] = []
+        self._calls: list[_TracedCall] = []
         self._operators: list[tuple[int, bool, bool]] = []  # its node, and `note`'s two answers
         self._custom: list[int] = []
 
     def watching(self, name: str, module: nn.Module) -> AbstractContextManager[None]:
         return wrapped_forward(module, partial(self._run, name))
 
-    def note(self, call: Call, *, couples_rows: bool) -> None:
+    def note(self, call: OperatorCall, *, couples_rows: bool) -> None:
         node = internals.running_node()
         number = internals.node_number(node) % 2**63 if node else NEVER
         self._operators.append((number, couples_rows, not call.is_token_wise))
@@ -82,7 +82,7 @@ class RegionLog:
             storages = list(map(self._lifetimes.storage_of, strided(inputs)))
         first_node, output = internals.node_number(), forward(*args, **kwargs)
         spans = slice(start, self._lifetimes.now), range(first_node, internals.node_number())
-        self._calls.append(_ModuleCall(name, *spans, storages, *_sizes(args, inputs, output)))
+        self._calls.append(_TracedCall(name, *spans, storages, *_sizes(args, inputs, output)))
         return output
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from snugfit.nn import internals
 from snugfit.nn.tracing.as_cuda import AsCuda
-from snugfit.nn.tracing.constants import Constants
+from snugfit.nn.tracing.constants import ConstantFolding
 from snugfit.nn.tracing.recorder import Recorder
 from snugfit.nn.tracing.trace import NEVER, Trace
 from snugfit.nn.tracing.writes import WriteLog
@@ -36,7 +36,7 @@ def trace_fake(training: Training, batch: Any, device_type: str) -> Trace:
 
     with (
         faked(training, batch) as (weights, batch),
-        Constants(),
+        ConstantFolding(),
         _as_on(device_type, training.device),
     ):
         return _record(training, map_tensors(with_values, batch), weights, lambda: None)

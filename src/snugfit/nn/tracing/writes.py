@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from snugfit.nn import internals
-from snugfit.nn.tracing.operators import Call, strided
+from snugfit.nn.tracing.operators import OperatorCall, strided
 
 
 class WriteLog(internals.TorchDispatchMode):
@@ -22,7 +22,7 @@ class WriteLog(internals.TorchDispatchMode):
         self._copies: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = Call(func, args, kwargs or {})
+        call = OperatorCall(func, args, kwargs or {})
         written = [] if func.namespace == "prim" else call.written()
         self._copies += [
             (each, each.clone())

@@ -27,7 +27,7 @@ from snugfit.nn.running.stashes import Stashes
 from snugfit.nn.search.constraints import Findings
 from snugfit.nn.search.decision import Decision
 from snugfit.nn.search.explanation import explain
-from snugfit.nn.stepping import Stepper
+from snugfit.nn.stepping import PlannedStep
 from snugfit.nn.techniques.chunked_loss import ChunkedLoss
 from snugfit.nn.techniques.registry import TECHNIQUES
 from snugfit.nn.techniques.strategy import Strategy
@@ -77,7 +77,7 @@ class HostedPlan:
         self._runner = Runner(training, guard.device, guard.stashes)
         self._runner.logits.computing = guard.spilling
         self._planner, self._held = Planner(self._runner), guard.device.held()
-        self._stepper = Stepper(self._runner, self._planner, Findings())
+        self._stepper = PlannedStep(self._runner, self._planner, Findings())
         self._told: dict[str, tuple[Strategy, int, int]] = {}  # by module, with peak and repeats
         self._highest = 0  # of the peaks that were printed
         self._gradientless: list[object] = []

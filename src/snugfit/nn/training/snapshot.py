@@ -37,7 +37,7 @@ _SHARED = (
 _GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator
 
 
-class _Variable(NamedTuple):
+class _Global(NamedTuple):
     """Of a Python module, or of a class."""
 
     owner: Any
@@ -112,7 +112,7 @@ class Snapshot:
 
     def _enter(self, node: Any) -> Iterable[object]:
         """Note its contents, and return what it refers to."""
-        if isinstance(node, dict | list | set | deque | CellType | _Variable):
+        if isinstance(node, dict | list | set | deque | CellType | _Global):
             if (size := len(node) if isinstance(node, Collection) else 1) > _MOST_NOTED:
                 return ()
             self._contents.append((node, contents := _read(node)))
@@ -182,7 +182,7 @@ def _referents(node: Any) -> Iterable[object]:
         if str(node.__module__).startswith("snugfit."):
             return ()
         names = _global_names(node.__code__) & node.__globals__.keys()
-        variables = (_Variable(node.__globals__, name) for name in names)
+        variables = (_Global(node.__globals__, name) for name in names)
         return *(node.__closure__ or ()), node.__defaults__, *variables
     own = getattr(node, "__dict__", None)
     if type(own) is not dict or isinstance(node, _UNTOUCHED):
@@ -201,7 +201,7 @@ def _global_names(code: CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(4096)
-def _class_variables(kind: type) -> list[_Variable]:
+def _class_variables(kind: type) -> list[_Global]:
     """Of the user's own classes among its bases."""
     found = []
     for base in kind.__mro__:
@@ -209,14 +209,14 @@ def _class_variables(kind: type) -> list[_Variable]:
         is_library = not is_users(file) or base.__module__ in sys.builtin_module_names
         if not (is_library or is_frameworks(base)):
             names = (n for n in vars(base) if n in ("__call__", "__init__") or n[:2] != "__")
-            found += [_Variable(base, name) for name in names]
+            found += [_Global(base, name) for name in names]
     return found
 
 
 def _read(node: Any) -> list[Any]:
     if isinstance(node, dict):
         return [*node, *node.values()]
-    if isinstance(node, _Variable):
+    if isinstance(node, _Global):
         table = node.owner if isinstance(node.owner, dict) else vars(node.owner)
         return [table[node.name]] if node.name in table else []
     if isinstance(node, list | set | deque):
@@ -276,7 +276,7 @@ def _write(node: Any, contents: list[Any]) -> None:
             torch.get_device_module(node).set_rng_state(contents[3], node)
     elif not contents:  # a variable that was not yet set
         return
-    elif isinstance(node, _Variable):
+    elif isinstance(node, _Global):
         assign = operator.setitem if isinstance(node.owner, dict) else setattr
         assign(node.owner, node.name, contents[0])
     elif isinstance(node, CellType):

@@ -8,7 +8,7 @@ from snugfit.memory import heap, meter
 from snugfit.memory.limits import Limit, LimitSetting, ceiling_of, check_device_limit
 
 
-class Reading(NamedTuple):
+class MemoryReading(NamedTuple):
     live: int
     held: int
 
@@ -31,14 +31,14 @@ class Gauge:
         self.gpu, self.ceiling = gpu, ceiling_of(self._device_limit, held, free)
         self.is_stated = self._device_limit != "auto"
 
-    def read(self) -> Reading:
+    def read(self) -> MemoryReading:
         if self.gpu:
-            return Reading(
+            return MemoryReading(
                 torch.cuda.memory_allocated(self.gpu), torch.cuda.memory_reserved(self.gpu)
             )
         held, (used, free) = meter.resident(), heap.used_and_free()
         # Not all that malloc keeps is resident.
-        return Reading(held - min(max(held - used - self._outside, 0), free), held)
+        return MemoryReading(held - min(max(held - used - self._outside, 0), free), held)
 
     def allocated(self) -> int:
         """Exact to the byte, and of both kinds: a GPU's tensors have their graphs on the host."""

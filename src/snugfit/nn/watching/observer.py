@@ -18,7 +18,7 @@ from snugfit.nn.watching.keepers import Hunts
 from snugfit.nn.watching.loop import Loop
 from snugfit.nn.watching.outlets import Ranges, Scalars
 from snugfit.nn.watching.probe import Moment, Probe
-from snugfit.nn.watching.sampler import Sampler
+from snugfit.nn.watching.sampler import SamplingThread
 from snugfit.runtime.messages import say
 
 _MOST_SHARE = 0.005  # of the time, for exact readings
@@ -42,7 +42,7 @@ class Observer:
     def start(self, stack: ExitStack) -> None:
         self._outer_mode = current_dispatch_mode()
         self._loop.follow(stack)
-        self._sampler = Sampler(self._loop, self._gauge, self._passed_the_limit)
+        self._sampler = SamplingThread(self._loop, self._gauge, self._passed_the_limit)
         stack.callback(self._sampler.stop)
         stack.callback(self._end_probe)
         stack.callback(self._hunts.end)

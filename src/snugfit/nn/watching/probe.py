@@ -47,7 +47,7 @@ class Moment(NamedTuple):
         return sum(self.by_category.values())
 
 
-class _Block(NamedTuple):
+class _Allocation(NamedTuple):
     size: int
     category: int
     module: str
@@ -60,7 +60,7 @@ class Probe(TorchDispatchMode):
     def __init__(self, loop: Loop, device: torch.device) -> None:
         super().__init__()
         self._loop, self._device, self._start = loop, device, time.perf_counter()
-        self._blocks: dict[int, _Block] = {}
+        self._blocks: dict[int, _Allocation] = {}
         self._sizes, self._by_module = [0] * len(CATEGORIES), Counter[str]()
         self._phase, self._most = Phase.OTHER, 0
         self.timeline = Series(highest)  # seconds, and the bytes of each category
@@ -151,7 +151,7 @@ class Probe(TorchDispatchMode):
     def _add(self, storage: torch.UntypedStorage, category: int) -> None:
         alive = weakref.ref(storage, partial(self._freed, id(storage)))
         module = self._loop.module if category == _ACTIVATIONS else ""
-        self._blocks[id(storage)] = block = _Block(storage.nbytes(), category, module, alive)
+        self._blocks[id(storage)] = block = _Allocation(storage.nbytes(), category, module, alive)
         self._count(block, 1)
 
     def _freed(self, key: int, _: object) -> None:
@@ -163,7 +163,7 @@ class Probe(TorchDispatchMode):
         if sum(self._sizes) > self._most:
             self._most, self.peak = sum(self._sizes), self.now()
 
-    def _count(self, block: _Block, sign: int) -> None:
+    def _count(self, block: _Allocation, sign: int) -> None:
         self._sizes[block.category] += sign * block.size
         if block.module:
             self._by_module[block.module] += sign * block.size

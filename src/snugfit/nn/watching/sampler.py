@@ -20,7 +20,7 @@ _SECONDS, _MOST_SHARE = 0.01, 0.01  # of the time, however slow a reading is
 _MOST_PLACES = 1000
 
 
-class Sampler:
+class SamplingThread:
     def __init__(self, loop: Loop, gauge: Gauge, on_passing: Callable[[int], None]) -> None:
         """`on_passing` is called once, with what is held, when that passes the limit."""
         self._loop, self._gauge, self._on_passing = loop, gauge, on_passing

@@ -34,7 +34,7 @@ _MOST_RISE = tl.constexpr(batch_weights.MOST_RISE)
 _DAMPING = tl.constexpr(batch_weights.DAMPING)
 
 
-class Features(NamedTuple):
+class DeviceFeatures(NamedTuple):
     """As on the host, with chunks that one program takes."""
 
     columns: Any
@@ -45,7 +45,7 @@ class Features(NamedTuple):
     ranks: Any  # each column's place among them. None for dense rows
 
 
-class Model(NamedTuple):
+class DeviceState(NamedTuple):
     table: Any  # what a row reads of a feature: its live weight, and the root of its response
     sums: Any  # Δv since each feature's last update, with copies for the hot ones
     frozen: Any  # the weights that the pass certifies, by column
@@ -60,7 +60,7 @@ class Model(NamedTuple):
     scalars: Any
 
 
-class Schedule(NamedTuple):
+class SweepSchedule(NamedTuple):
     """What differs between a sweep of all the rows and one of a working set."""
 
     given: Any

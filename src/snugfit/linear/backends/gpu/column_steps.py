@@ -23,7 +23,7 @@ _PATIENCE = tl.constexpr(128)  # steps without a gain, beside as many as the las
 _FINER = tl.constexpr(0.02**2)
 
 
-class Columns(NamedTuple):
+class ColumnArrays(NamedTuple):
     data: Any  # a row for each slot
     slots: Any
     gradient: Any
@@ -33,7 +33,7 @@ class Columns(NamedTuple):
     proposals: Any
 
 
-class Rows(NamedTuple):
+class RowArrays(NamedTuple):
     curvatures: Any
     scores: Any  # their change
     velocities: Any
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
     slopes: Any  # their change, at the point that momentum leads to
 
 
-class State(NamedTuple):
+class StepScalars(NamedTuple):
     """Single numbers. A slope here is the sum of squares of what a step removes of the gradient."""
 
     count: Any  # of the columns, and 0 once they are solved

@@ -15,13 +15,18 @@ from snugfit.execution.gpu.chunks import Chunk, rows_at
 from snugfit.execution.gpu.device import launch
 from snugfit.execution.gpu.rows import Gpu
 from snugfit.linear.backends.gpu import column_steps
-from snugfit.linear.backends.gpu.column_steps import MOST_STEPS, Columns, Rows, State
+from snugfit.linear.backends.gpu.column_steps import (
+    MOST_STEPS,
+    ColumnArrays,
+    RowArrays,
+    StepScalars,
+)
 from snugfit.linear.backends.gpu.sums import Curvatures
 from snugfit.linear.objective.penalty import Penalty
 from snugfit.memory.arrays import Array
 
 _MOST_HELD = 2**16
-_COLUMN_BYTES = 4 * (len(Columns._fields) - 1) + 24
+_COLUMN_BYTES = 4 * (len(ColumnArrays._fields) - 1) + 24
 _PADDING = 16  # rows, so that every column starts on a whole sector of memory
 _LEAST_COLUMNS_IN_A_TILE = 8
 _FIRST_STEPS = 512  # that are queued before the host looks whether more are needed
@@ -36,7 +41,7 @@ class GpuColumns:
         """It takes up to `room` bytes of the device, from its first choice until its release."""
         self._gpu, self._features, self._rows = gpu, source.features, source.rows
         self._height = -(-source.rows // _PADDING) * _PADDING
-        room -= 4 * len(Rows._fields) * self._height + 12 * ALIGNMENT
+        room -= 4 * len(RowArrays._fields) * self._height + 12 * ALIGNMENT
         each = 4 * self._height + _COLUMN_BYTES
         in_a_staging_buffer = (gpu.bus.staging_bytes - 3 * ALIGNMENT) // 4 - 2
         self.most = min(room // each, source.features + 1, _MOST_HELD, in_a_staging_buffer)
@@ -89,7 +94,7 @@ class GpuColumns:
             (columns.gradient, gradient),
             (columns.penalised, self._chosen < self._features),
             (columns.weights, centre),
-            (self._numbers, np.pad(start, (0, len(State._fields) - len(start)))),
+            (self._numbers, np.pad(start, (0, len(StepScalars._fields) - len(start)))),
         ):
             bus.send(target, values)
         with bus.turn():
@@ -109,14 +114,16 @@ class GpuColumns:
         arena, device, most = self._gpu.arena, self._gpu.device, self.most
         self._floor, data = arena.used, arena.take(most, self._height)
         data[:, self._rows :].zero_()
-        self._columns = Columns(
+        self._columns = ColumnArrays(
             data, arena.take(most, dtype=torch.int32), *(arena.take(most) for _ in range(5))
         )
-        self._of_rows = Rows(*arena.zeros(len(Rows._fields), self._height, dtype=torch.float32))
+        self._of_rows = RowArrays(
+            *arena.zeros(len(RowArrays._fields), self._height, dtype=torch.float32)
+        )
         self._table = arena.take(
             most, 3, dtype=torch.float64
         )  # each new column, its slot and shift
-        self._numbers = arena.take(len(State._fields))
+        self._numbers = arena.take(len(StepScalars._fields))
         self._left = device.pinned(4).view(torch.float32)  # the state's count, as of some time ago
 
     def _gather(
@@ -128,7 +135,7 @@ class GpuColumns:
         out = self._columns.data, self._of_rows.curvatures, self._height
         launch(_gather, grid, *given, int((new < self._features).sum()), *out, is_picked, side)
 
-    def _run(self, steps: int) -> State:
+    def _run(self, steps: int) -> StepScalars:
         """Steps after the last are empty, and are left out as far as the host has heard of it."""
         self._left.fill_(1)
         device = self._gpu.device
@@ -136,13 +143,13 @@ class GpuColumns:
             if self._left.item():
                 device.repeat(GpuColumns, self._launch_steps, 4 * device.tuning.burst)
                 self._left.copy_(self._numbers[:1], non_blocking=True)
-        return State(*self._gpu.bus.fetch(self._numbers).tolist())
+        return StepScalars(*self._gpu.bus.fetch(self._numbers).tolist())
 
     def _launch_steps(self) -> None:
         tuning, height, block = self._gpu.device.tuning, self._height, self._gpu.device.tuning.block
         lanes = min(triton.next_power_of_2(height), tuning.tile // _LEAST_COLUMNS_IN_A_TILE)
         at_once = min(tuning.tile // lanes, triton.next_power_of_2(self.most))
-        parts = self._columns, self._of_rows, State(*self._numbers.split(1)), height
+        parts = self._columns, self._of_rows, StepScalars(*self._numbers.split(1)), height
         grid = (min(tuning.programs, triton.cdiv(self.most, at_once)),)
         for _ in range(tuning.burst):
             launch(column_steps.propose, grid, *parts, at_once, lanes)

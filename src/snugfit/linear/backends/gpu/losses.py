@@ -20,7 +20,7 @@ _REACH, _TO_BOUNDARY = tl.constexpr(proximal.REACH), tl.constexpr(proximal.TO_BO
 _IMMOVABLE = tl.constexpr(1e30)  # a curvature at which a step only makes a dual valid
 
 
-class Labels(NamedTuple):
+class DeviceLabels(NamedTuple):
     """A view of the rows, on the device. Each is None where the view has none."""
 
     class_targets: Any

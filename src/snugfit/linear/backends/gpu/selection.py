@@ -12,7 +12,7 @@ _ENTRY_BITS = tl.constexpr(35)
 MOST_ROWS, MOST_ENTRIES = 2**27, 2**34
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     chunk: Any  # if it has `picks`, it shares the rows that are offered, and they are not copied
     counts: Any  # the rows that it holds, and then that word
     members: Any  # whether it holds each row of the shard. None if no row is offered twice

@@ -10,11 +10,11 @@ from snugfit.data.source import Source
 from snugfit.execution.gpu.budget import copies_for
 from snugfit.execution.gpu.chunks import Chunk
 from snugfit.execution.gpu.device import Tuning, launch
-from snugfit.execution.gpu.products import FeatureSums, Ranks, Tile, spans, times
+from snugfit.execution.gpu.products import DeviceSums, Ranks, Tile, spans, times
 from snugfit.execution.gpu.rows import Gpu
 from snugfit.linear.backends.gpu import losses
 from snugfit.linear.backends.gpu.formulas import formulas_of
-from snugfit.linear.backends.gpu.losses import Labels, Scores
+from snugfit.linear.backends.gpu.losses import DeviceLabels, Scores
 from snugfit.linear.objective.problem import Problem
 from snugfit.memory.arrays import Array
 
@@ -34,11 +34,11 @@ class Accumulator(Protocol):
     def add_chunk(self, rows: Curvatures) -> None: ...
 
 
-class Term(NamedTuple):
+class TaskArrays(NamedTuple):
     """One task's part in a pass."""
 
     problem: Problem
-    labels: Labels
+    labels: DeviceLabels
     probe: float = 0.5
     width: float = 0.0
     moves: bool = False
@@ -65,7 +65,7 @@ class GpuSums:
         gpu: Gpu,
         source: Source,
         ranks: Ranks,
-        terms: list[Term],
+        terms: list[TaskArrays],
         weights: Weights,
         exact: bool,
     ) -> None:
@@ -75,7 +75,7 @@ class GpuSums:
         shifts = bus.upload(np.column_stack(weights[1:]), torch.float64)
         self._given = bus.upload([each.given for each in terms], torch.float64)
         self._tile = Tile.of(source, gpu.device.tuning, count)
-        self._correlations = FeatureSums(gpu, source, ranks, count)
+        self._correlations = DeviceSums(gpu, source, ranks, count)
         sizes = [sums_shape(each.problem.scores, source.rows) for each in terms]
         self._sums = arena.zeros(sum(map(np.prod, sizes)))
         parts = self._sums.split([int(np.prod(each)) for each in sizes])
@@ -126,7 +126,7 @@ def find_duals(
     tuning: Tuning,
     chunk: Chunk,
     span: range,
-    term: Term,
+    term: TaskArrays,
     given: torch.Tensor,
     scores: Scores,
     column: int,

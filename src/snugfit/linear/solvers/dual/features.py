@@ -4,8 +4,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from snugfit.execution.columns import Moments
-from snugfit.linear.backends.batch_weights import Features
+from snugfit.execution.columns import FeatureMoments
+from snugfit.linear.backends.batch_weights import TieredFeatures
 from snugfit.linear.objective.penalty import pieces
 from snugfit.memory.arrays import Array
 
@@ -29,7 +29,7 @@ class Occurring(NamedTuple):
 
     @classmethod
     @np.errstate(over="ignore")  # such a fit fails its first pass, and takes another route
-    def of(cls, found: Moments, fit_intercept: bool) -> Self:
+    def of(cls, found: FeatureMoments, fit_intercept: bool) -> Self:
         columns = np.flatnonzero(found.counts).astype("u4") if found.counts.any() else _FIRST
         octaves = np.frexp(found.counts[columns].astype("f4"))[1].astype(np.int8)
         columns = columns[np.argsort(-octaves, kind="stable")]
@@ -43,13 +43,13 @@ class Occurring(NamedTuple):
             made.norms[part] = np.sqrt(squares)
         return made
 
-    def in_tiers(self, batches: int) -> Features:
+    def in_tiers(self, batches: int) -> TieredFeatures:
         last = batches.bit_length() - 1
         tiers = (last + int(np.log2(_ROWS_PER_UPDATE)) - np.frexp(self.counts)[1]).clip(0, last)
         ends = np.searchsorted(tiers, np.arange(last + 1), "right")
         starts = [np.arange(a, b, _CHUNK) for a, b in zip([0, *ends], ends, strict=False)]
         counts = [each.size for each in starts]
         chunks, numbers = np.append(np.concatenate(starts), tiers.size), np.arange(last + 1)
-        return Features(
+        return TieredFeatures(
             self.columns, self.means, self.norms, chunks, numbers.repeat(counts), np.cumsum(counts)
         )

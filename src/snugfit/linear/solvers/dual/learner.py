@@ -11,7 +11,13 @@ from snugfit.errors import InputError
 from snugfit.execution.executor import Runner
 from snugfit.linear.backends.batch_weights import Constants
 from snugfit.linear.objective.certificate import next_probe
-from snugfit.linear.solvers.dual.passes import Correlations, OnReplica, Reply, Request, SomeDuals
+from snugfit.linear.solvers.dual.passes import (
+    Correlations,
+    OnReplica,
+    SomeDuals,
+    SweepRequest,
+    SweepResult,
+)
 from snugfit.linear.solvers.dual.replica import VECTORS, Iterate, Replica
 from snugfit.linear.solvers.dual.subproblem import Subproblem
 from snugfit.linear.solvers.dual.working_set import ROW_BYTES, Candidates
@@ -96,7 +102,7 @@ class Learner:
             end = self._columns, self._read(Replica.iterate), self._rounded
             self.task.handover.finish(self._number, self._run, *end)
 
-    def request(self) -> Request:
+    def request(self) -> SweepRequest:
         task, batches, passes = self.task, self._batches, len(self.task.gap_by_pass)
         scale = 1 if (smooth := self._problem.loss.is_smooth) else _NON_SMOOTH_THETA
         theta = _THETA if smooth and self._problem.penalty.l2 else _UNDAMPED_THETA
@@ -113,9 +119,9 @@ class Learner:
             layout = self._workspace.source.layout
             candidates = Candidates(layout, self._subproblem.room, self._threshold)
         details = thetas, momentum, self._margin, self._probe, self._rounded, candidates
-        return Request(self._number, self._problem, task.view, *details)
+        return SweepRequest(self._number, self._problem, task.view, *details)
 
-    def learn(self, reply: Reply) -> None:
+    def learn(self, reply: SweepResult) -> None:
         task, bounds = self.task, reply.certified.bounds
         if not math.isfinite(bounds.primal + bounds.dual):
             if self._patience == math.inf:
@@ -128,7 +134,7 @@ class Learner:
         task.finished = task.is_close or is_stuck
         self._steer(reply)
 
-    def _steer(self, reply: Reply) -> None:
+    def _steer(self, reply: SweepResult) -> None:
         task = self.task
         self._probe, self._rounded = next_probe(reply.certified), reply.rounded
         if reply.margin_cost:
@@ -210,7 +216,7 @@ class Learner:
         iterate = Iterate(coef[self._columns], intercept, sums[self._columns], sums[-1])
         self._on_replicas(Replica.move_to, iterate)
 
-    def _solve(self, reply: Reply, candidates: Candidates) -> None:
+    def _solve(self, reply: SweepResult, candidates: Candidates) -> None:
         assert self._subproblem is not None
         task, source, room = self.task, self._workspace.source, self._subproblem.room
         row_bytes = ROW_BYTES + source.layout.entry_bytes * source.entries / source.rows

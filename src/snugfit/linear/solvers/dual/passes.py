@@ -15,7 +15,7 @@ from snugfit.execution.executor import Pass
 from snugfit.execution.shard import Shard
 from snugfit.execution.sweep import Share, load_sweep_kernels, sweep
 from snugfit.linear.backends import batch_weights, batches
-from snugfit.linear.backends.ascent import Batch
+from snugfit.linear.backends.ascent import MiniBatch
 from snugfit.linear.objective import certificate
 from snugfit.linear.objective.problem import Problem
 from snugfit.linear.solvers.dual.features import Occurring
@@ -28,7 +28,7 @@ from snugfit.runtime.reproducible import ROUNDING
 RELAXING = 0.7  # of a θ that an overshoot has raised, in each pass
 
 
-class Request(NamedTuple):
+class SweepRequest(NamedTuple):
     """What one task wants of a sweep."""
 
     number: int
@@ -42,19 +42,19 @@ class Request(NamedTuple):
     candidates: Candidates | None  # empty, if a working set wants some
 
 
-class Sums(NamedTuple):
+class SweepSums(NamedTuple):
     groups: Array
     step_square: float  # ‖C Δa‖²
     candidates: Candidates | None
 
-    def plus(self, other: "Sums") -> "Sums":
+    def plus(self, other: "SweepSums") -> "SweepSums":
         if self.candidates and other.candidates:
             self.candidates.merge(other.candidates)
         step_square = self.step_square + other.step_square
-        return Sums(self.groups + other.groups, step_square, self.candidates)
+        return SweepSums(self.groups + other.groups, step_square, self.candidates)
 
 
-class Reply(NamedTuple):
+class SweepResult(NamedTuple):
     coef: Array | None  # the certified weights, by column. None if they stay on a GPU
     intercept: float
     certified: certificate.Certified
@@ -67,29 +67,29 @@ class Reply(NamedTuple):
 
 
 @dataclass
-class Sweep(Pass[list[Sums]]):
+class Sweep(Pass[list[SweepSums]]):
     """Update every dual once, and certify the new duals with the weights of before."""
 
-    requests: list[Request]
+    requests: list[SweepRequest]
     batches: int
     seed: int
 
-    def run(self, shard: Shard) -> list[Sums]:
-        steppers = [_Stepper(request, shard) for request in self.requests]
+    def run(self, shard: Shard) -> list[SweepSums]:
+        steppers = [_AscentStepper(request, shard) for request in self.requests]
         sweep(shard, list(steppers), self.batches, self.seed, shard.kept(Start))
         for request in self.requests:
             shard.kept(request.number).end_pass()
         return [stepper.sums() for stepper in steppers]
 
-    def combine(self, first: list[Sums], second: list[Sums]) -> list[Sums]:
-        return list(map(Sums.plus, first, second))
+    def combine(self, first: list[SweepSums], second: list[SweepSums]) -> list[SweepSums]:
+        return list(map(SweepSums.plus, first, second))
 
-    def finish(self, total: list[Sums], shard: Shard) -> list[Reply]:
+    def finish(self, total: list[SweepSums], shard: Shard) -> list[SweepResult]:
         return list(map(partial(reply, shard), self.requests, total))
 
 
-class _Stepper:
-    def __init__(self, request: Request, shard: Shard) -> None:
+class _AscentStepper:
+    def __init__(self, request: SweepRequest, shard: Shard) -> None:
         self._request, self._replica = request, shard.kept(request.number)
         self._duals = shard.row_vector(request.number)
         replica, model = self._replica, self._replica.model
@@ -112,8 +112,8 @@ class _Stepper:
             replica.cleared[thread] = True
         batch_weights.begin(given, features, model, self._request.momentum, barrier, thread)
 
-    def load(self, window: Window) -> tuple[Batch, Array, Array]:
-        batch = Batch(window.rows, *self._request.view.of(window), self._duals.read(window))
+    def load(self, window: Window) -> tuple[MiniBatch, Array, Array]:
+        batch = MiniBatch(window.rows, *self._request.view.of(window), self._duals.read(window))
         return batch, np.empty(window.count), batch.duals.copy()
 
     def advance(self, loaded: Any, share: Share, start: int, end: int) -> None:
@@ -130,7 +130,7 @@ class _Stepper:
         (batch, scores, before), request = loaded, self._request
         self._duals.write(window, batch.duals)
         costs, problem = request.problem.C * batch.weights, request.problem
-        rows = certificate.Scored(batch.targets, costs, scores, batch.duals)
+        rows = certificate.ScoredRows(batch.targets, costs, scores, batch.duals)
         sums = certificate.group_sums(problem.loss, rows, request.probe, False, window.bounds)
         self._groups[window.blocks] = sums
         before -= batch.duals
@@ -139,12 +139,14 @@ class _Stepper:
         if request.candidates:
             request.candidates.offer(request.problem.loss, batch, scores, window.row_numbers())
 
-    def sums(self) -> Sums:
-        return Sums(self._groups.sum(axis=0), float(self._steps.sum()), self._request.candidates)
+    def sums(self) -> SweepSums:
+        return SweepSums(
+            self._groups.sum(axis=0), float(self._steps.sum()), self._request.candidates
+        )
 
 
 @np.errstate(all="ignore")
-def reply(shard: Shard, request: Request, sums: Sums) -> Reply:
+def reply(shard: Shard, request: SweepRequest, sums: SweepSums) -> SweepResult:
     replica: Replica = shard.kept(request.number).on_the_host()
     given, problem = replica.given, request.problem
     # Each row's term is rounded once in a pass, and the errors add up like noise.
@@ -159,7 +161,9 @@ def reply(shard: Shard, request: Request, sums: Sums) -> Reply:
     coef = np.zeros(shard.source.features)
     coef[replica.features.columns] = replica.model.table["frozen"]
     mass = float(np.abs(sums.groups[:, 3]).sum())
-    return Reply(coef, given.intercept, certified, rounded, mass, cost, slack, sums.candidates)
+    return SweepResult(
+        coef, given.intercept, certified, rounded, mass, cost, slack, sums.candidates
+    )
 
 
 @dataclass
@@ -167,7 +171,7 @@ class Start(Pass[None]):
     """Give each of these tasks its replicas."""
 
     constants: dict[int, batch_weights.Constants]
-    features: batch_weights.Features
+    features: batch_weights.TieredFeatures
 
     def run(self, shard: Shard) -> None:
         # A column that is left out occurs only in rows of weight 0, so any number does for it.
@@ -271,7 +275,7 @@ def load_kernels(problems: list[Problem], warm: bool, selects: bool, source: Sou
     batch_weights.begin(*state, 0.0, broken, 0)
     for problem in problems:
         certificate.load_certificate_kernels(problem)
-        batch, share = Batch(rows, nothing, nothing, nothing), Share(broken, 0, 0, none, none)
+        batch, share = MiniBatch(rows, nothing, nothing, nothing), Share(broken, 0, 0, none, none)
         batches.advance(problem.loss, *state, batch, nothing, share, 0, 0)
     if warm:
         score_rows(rows, nothing, 0.0, nothing)

@@ -7,8 +7,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from snugfit.execution.shard import Shard
-from snugfit.linear.backends.batch_weights import SCALARS, TABLE, TIER, Constants, Features, Model
-from snugfit.linear.objective.certificate import Piece
+from snugfit.linear.backends.batch_weights import (
+    SCALARS,
+    TABLE,
+    TIER,
+    AscentState,
+    Constants,
+    TieredFeatures,
+)
+from snugfit.linear.objective.certificate import FeatureSlice
 from snugfit.linear.objective.penalty import pieces
 from snugfit.memory.arrays import Array
 
@@ -17,7 +24,7 @@ VECTORS = ("frozen", "change", "correlations", "slopes", "last", "moves")  # for
 
 
 class Iterate(NamedTuple):
-    """Weights, and the sums of the duals that go with them, in the order of `Features`."""
+    """Weights, and the sums of the duals that go with them, in the order of `TieredFeatures`."""
 
     coef: Array
     intercept: float
@@ -26,9 +33,9 @@ class Iterate(NamedTuple):
 
 
 class Replica:
-    def __init__(self, given: Constants, features: Features, threads: int) -> None:
+    def __init__(self, given: Constants, features: TieredFeatures, threads: int) -> None:
         self.given, self.features, count = given, features, features.columns.size
-        self.model = Model(
+        self.model = AscentState(
             np.zeros(count, TABLE),
             np.zeros((threads, count + 1)),
             np.zeros(count),
@@ -58,7 +65,7 @@ class Replica:
             np.copysign(np.inf, coef, out=model.slopes, where=coef != 0)
 
     def defer(self, parts: Array) -> None:
-        """For the next pass, as `Model.deferred` describes."""
+        """For the next pass, as `AscentState.deferred` describes."""
         self.model = self.model._replace(deferred=parts)
         self.model.scalars["total"] -= parts[0]
         self.model.correlations[:] -= parts[1:]
@@ -116,7 +123,7 @@ class Replica:
             self.model.scalars[:] = (*scalars[:2], 0.0, scalars[3])
 
     def over_pieces(
-        self, shard: Shard, total: float, rounding: float, work: Callable[[Piece], float]
+        self, shard: Shard, total: float, rounding: float, work: Callable[[FeatureSlice], float]
     ) -> list[float]:
         """For the certificate. `rounding` is that of v, for a feature whose uncentred norm is 1."""
         features, model, given = self.features, self.model, self.given
@@ -129,6 +136,6 @@ class Replica:
                 centred = centred - total * means
             centred = centred * (norms > 0)
             errors = rounding * (norms + math.sqrt(given.rows) * np.abs(means))
-            return work(Piece(coef[:, None], centred[:, None], norms, errors[:, None]))
+            return work(FeatureSlice(coef[:, None], centred[:, None], norms, errors[:, None]))
 
         return shard.map(on, list(pieces(features.columns.size)))

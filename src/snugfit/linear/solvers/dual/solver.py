@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snugfit.data.source import BLOCK_ROWS, Source
-from snugfit.execution.columns import Moments, RowNorms, moments
+from snugfit.execution.columns import FeatureMoments, RowNorms, moments
 from snugfit.execution.executor import Runner
 from snugfit.execution.footprint import LEAST_WINDOW_BYTES, Footprint
 from snugfit.linear.backends.ascent import load_ascent_kernels
@@ -37,7 +37,7 @@ _LEAST_ROUND_BYTES = 16 * MB  # each round needs a batch, and on a cluster each 
 _ROUND_BYTES = 48 * MB  # more mixes a sorted file no better
 
 
-class Plan(NamedTuple):
+class AscentSizes(NamedTuple):
     tasks: int  # that share the passes. The others wait their turn
     working_set: int  # bytes, for each
     footprint: Footprint
@@ -104,7 +104,7 @@ def open_dual_ascent(
             learners.clear()  # their memory is the next solver's
 
 
-def occurring(task: Task, workspace: Workspace, known: Moments | None = None) -> Occurring:
+def occurring(task: Task, workspace: Workspace, known: FeatureMoments | None = None) -> Occurring:
     sums = known or moments(workspace.source, workspace.executor)
     count = int(np.count_nonzero(sums.counts))
     later = replica.FEATURE_BYTES * count
@@ -132,7 +132,9 @@ def batches_for(
     return 1 << int(math.log2(max(wanted, least)))
 
 
-def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool, room: int) -> Plan:
+def _plan(
+    tasks: list[Task], workspace: Workspace, features: int, selects: bool, room: int
+) -> AscentSizes:
     source, columns = workspace.source, workspace.source.features
     # A wide fit does without a working set if the limit has no room for its vectors.
     vectors = subproblem.COLUMN_BYTES * columns
@@ -168,4 +170,4 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
         repeats=True,
         load_kernels=partial(load_kernels, [task.problem for task in tasks], warm, selects),
     )
-    return Plan(count, size, footprint)
+    return AscentSizes(count, size, footprint)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from snugfit.execution.columns import RowNorms
-from snugfit.linear.backends.ascent import Batch, Live, ascend, scores_of
+from snugfit.linear.backends.ascent import Live, MiniBatch, ascend, scores_of
 from snugfit.linear.solvers.dual.features import Occurring
 from snugfit.linear.solvers.dual.replica import Iterate
 from snugfit.linear.solvers.dual.working_set import Candidates, Members, priorities
@@ -95,7 +95,7 @@ class Subproblem:
         lag += correlations
         return Iterate(coef, live.intercept, lag, live.total + (1 - share) * start.total), members
 
-    def _improve(self, batch: Batch, moving: Array, stride: float) -> int:
+    def _improve(self, batch: MiniBatch, moving: Array, stride: float) -> int:
         """Returns the cost, in updates of a row."""
         # Enough updates that checking on all the members stays a small part of the work.
         epochs = -(-max(2 * batch.duals.size, _LEAST_UPDATES_PER_CHECK) // moving.size)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugfit.data.rows import Layout, copy_rows
-from snugfit.linear.backends.ascent import Batch
+from snugfit.linear.backends.ascent import MiniBatch
 from snugfit.linear.objective.loss import RowLoss, row_gaps
 from snugfit.memory.arrays import Array
 
@@ -16,7 +16,7 @@ LEAST_RESTING_ROWS = 1000
 _OVERFLOW = 1.5  # times the room. Candidates pile up so far before the worst are dropped
 
 
-def priorities(loss: RowLoss, batch: Batch, scores: Array) -> Array:
+def priorities(loss: RowLoss, batch: MiniBatch, scores: Array) -> Array:
     """Largest gaps first. Rows at rest come last, below 0, the nearest to moving first."""
     _, targets, weights, duals = batch
     slack = np.where(weights > 0, loss.slack(targets, scores, duals), np.inf)
@@ -25,7 +25,7 @@ def priorities(loss: RowLoss, batch: Batch, scores: Array) -> Array:
 
 
 class Members(NamedTuple):
-    batch: Batch
+    batch: MiniBatch
     numbers: Array  # of the rows in the whole data
     priorities: Array
 
@@ -36,7 +36,7 @@ class Members(NamedTuple):
     def taken(self, picks: Array, layout: Layout) -> "Members":
         rows = layout.for_lengths(self.lengths[picks])
         copy_rows(self.batch.rows, picks, rows, np.arange(picks.size))
-        batch = Batch(rows, *(each[picks] for each in self.batch[1:]))
+        batch = MiniBatch(rows, *(each[picks] for each in self.batch[1:]))
         return Members(batch, self.numbers[picks], self.priorities[picks])
 
 
@@ -57,7 +57,7 @@ class Candidates:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
 
-    def offer(self, loss: RowLoss, batch: Batch, scores: Array, numbers: Array) -> None:
+    def offer(self, loss: RowLoss, batch: MiniBatch, scores: Array, numbers: Array) -> None:
         """Any thread may."""
         rows = Members(batch, numbers, priorities(loss, batch, scores))
         picks = np.flatnonzero((rows.priorities >= self.threshold) & (batch.weights > 0))
@@ -99,7 +99,7 @@ class Candidates:
             part = self._parts.pop(0)
             own = places[first : (first := first + part.numbers.size)]
             copy_rows(part.batch.rows, picks := np.flatnonzero(own >= 0), rows, own[picks])
-        return Members(Batch(rows, *state), numbers, ranks)
+        return Members(MiniBatch(rows, *state), numbers, ranks)
 
     def _add(self, part: Members, moving: int) -> None:
         with self._lock:

@@ -8,8 +8,8 @@ import numpy as np
 import scipy.linalg
 
 from snugfit.linear.backends.quadratic import Quadratic, minimise
-from snugfit.linear.solvers.newton.costs import Schedule
-from snugfit.linear.solvers.newton.hessian import Columns, Hessian, HessianRequest
+from snugfit.linear.solvers.newton.costs import HessianSchedule
+from snugfit.linear.solvers.newton.hessian import Centring, Hessian, HessianRequest
 from snugfit.linear.solvers.newton.points import Point
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
@@ -31,8 +31,8 @@ class ColumnSet:
     def __init__(
         self,
         task: Task,
-        columns: Columns,
-        schedule: Schedule,
+        columns: Centring,
+        schedule: HessianSchedule,
         most: int,
         leads: dict[object, Array],
     ) -> None:

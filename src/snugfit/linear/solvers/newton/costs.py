@@ -95,7 +95,7 @@ class Costs(NamedTuple):
         return _SPARSE_PAIR * min(side, variables) ** 2 / 2
 
 
-class Schedule:
+class HessianSchedule:
     """An expensive Hessian is first made from a sample of the rows in float32, or at a low rank.
 
     While steps stay slow it is made again and better, at intervals that give it about half of

@@ -11,14 +11,14 @@ from snugfit.linear.objective.bounds import FLOAT32_ROUNDING, SUM_ROUNDING, Boun
 from snugfit.linear.objective.certificate import next_probe
 from snugfit.linear.objective.penalty import inner
 from snugfit.linear.solvers.newton.column_set import CrowdedError
-from snugfit.linear.solvers.newton.costs import Schedule
-from snugfit.linear.solvers.newton.hessian import Columns, HessianRequest
-from snugfit.linear.solvers.newton.points import Point, Request, Stepper
+from snugfit.linear.solvers.newton.costs import HessianSchedule
+from snugfit.linear.solvers.newton.hessian import Centring, HessianRequest
+from snugfit.linear.solvers.newton.points import LocalModel, Point, PointRequest
 from snugfit.linear.solvers.newton.smoothing import Smoothing
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
 
-Visits = Generator[Request, Point, Point | None]
+Visits = Generator[PointRequest, Point, Point | None]
 
 _ENOUGH_DESCENT = 1e-4  # of what the slope promises
 _VALUE_NOISE, _FLOAT32_VALUE_NOISE = 1e-9, 1e-6  # where values differ by less, slopes decide
@@ -34,9 +34,9 @@ class _TimeForAProofError(Exception):
 @dataclass(eq=False)
 class Descent:
     _task: Task
-    _columns: Columns
-    _schedule: Schedule
-    _steppers: Iterator[Stepper]  # each takes over when the one before is crowded out
+    _columns: Centring
+    _schedule: HessianSchedule
+    _steppers: Iterator[LocalModel]  # each takes over when the one before is crowded out
     _smoothing: Smoothing
     _polish: bool  # whether to go on past the tolerance for as long as steps gain digits
 
@@ -102,14 +102,14 @@ class Descent:
 
     def _visit(
         self, variables: Array, hessian: HessianRequest | None
-    ) -> Generator[Request, Point, Point]:
+    ) -> Generator[PointRequest, Point, Point]:
         # The pass that led to a request has not been counted yet.
         is_last = self._task.passes_left <= 1 + bool(self._visits)
         is_stuck = self._visits - self._gained_at > _MOST_IDLE_PASSES_IN_FLOAT32
         if self._schedule.in_float32 and (is_last or is_stuck):
             raise _TimeForAProofError
         self._visits += 1
-        point = yield Request(
+        point = yield PointRequest(
             variables,
             self._smoothing.width,
             self._probe,

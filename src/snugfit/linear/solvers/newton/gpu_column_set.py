@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from snugfit.linear.solvers.newton.column_set import ColumnSet, CrowdedError
-from snugfit.linear.solvers.newton.costs import Schedule
-from snugfit.linear.solvers.newton.hessian import Columns, HessianRequest
+from snugfit.linear.solvers.newton.costs import HessianSchedule
+from snugfit.linear.solvers.newton.hessian import Centring, HessianRequest
 from snugfit.linear.solvers.newton.points import Point
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
@@ -22,7 +22,7 @@ class GpuColumnSet(ColumnSet):
     """It gives way to a Gram matrix if it is crowded, or if first-order steps in float32 stall."""
 
     def __init__(
-        self, task: Task, columns: Columns, schedule: Schedule, device: "GpuColumns"
+        self, task: Task, columns: Centring, schedule: HessianSchedule, device: "GpuColumns"
     ) -> None:
         super().__init__(task, columns, schedule, device.most, {})
         self._device = device

@@ -14,9 +14,14 @@ from snugfit.execution.shard import Shard
 from snugfit.linear.backends.gpu import losses
 from snugfit.linear.backends.gpu.columns import GpuColumns
 from snugfit.linear.backends.gpu.grams import GpuGrams, Sampling
-from snugfit.linear.backends.gpu.sums import Curvatures, GpuSums, Term, Weights
+from snugfit.linear.backends.gpu.sums import Curvatures, GpuSums, TaskArrays, Weights
 from snugfit.linear.solvers.gpu_views import upload_views
-from snugfit.linear.solvers.newton.gradient_pass import ROW_VECTORS, Answer, Entry, GradientPass
+from snugfit.linear.solvers.newton.gradient_pass import (
+    ROW_VECTORS,
+    Answer,
+    GradientPass,
+    TaskRequest,
+)
 from snugfit.linear.solvers.newton.hessian import GramSum
 from snugfit.memory.arrays import Array
 
@@ -38,7 +43,7 @@ def run(
         shard.state.pop(GpuColumns).release()
     with gpu.arena.temporarily():
         grams = {
-            entry.number: _GramSum(question, entry, shard)
+            entry.number: _DeviceGramSum(question, entry, shard)
             for entry in entries
             if entry.request.hessian and not entry.request.hessian.device
         }
@@ -56,30 +61,30 @@ def run(
         return functools.reduce(question.combine, others, Answer(*sums.fetch(), hessians))
 
 
-def _terms(question: GradientPass, shard: Shard) -> list[Term]:
+def _terms(question: GradientPass, shard: Shard) -> list[TaskArrays]:
     """The first pass has all the tasks, and leaves on the device what lasts."""
     gpu, source, state = gpu_of(shard), shard.source, shard.state
     if Ranks not in state:
         state[Ranks] = Ranks.by(question.columns.stored, gpu, source)
-    new = [each for each in question.entries if (Term, each.number) not in state]
+    new = [each for each in question.entries if (TaskArrays, each.number) not in state]
     for entry, labels in zip(new, upload_views([each.view for each in new], shard), strict=True):
-        term = Term(entry.problem, labels)
+        term = TaskArrays(entry.problem, labels)
         if not entry.problem.loss.is_smooth:
             kind = losses.PROXIMAL if entry.request.is_proximal else losses.INTERIOR
             term = term._replace(duals_from=kind, state=gpu.arena.zeros(ROW_VECTORS, source.rows))
-        state[Term, entry.number] = term
+        state[TaskArrays, entry.number] = term
     return [
-        state[Term, number]._replace(
+        state[TaskArrays, number]._replace(
             probe=request.probe, width=request.width, moves=state.get(number, 0) < request.updates
         )
         for number, _, _, request in question.entries
     ]
 
 
-class _GramSum:
+class _DeviceGramSum:
     """Sums on the device what a `GramSum` would, and has that finish it."""
 
-    def __init__(self, question: GradientPass, entry: Entry, shard: Shard) -> None:
+    def __init__(self, question: GradientPass, entry: TaskRequest, shard: Shard) -> None:
         gpu, source, request = gpu_of(shard), shard.source, entry.request.hessian
         assert request is not None
         scores, self._squares = entry.problem.scores, None

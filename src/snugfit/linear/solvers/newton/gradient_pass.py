@@ -19,8 +19,8 @@ from snugfit.linear.objective.loss import Slopes
 from snugfit.linear.objective.penalty import inner, pieces
 from snugfit.linear.objective.problem import Problem
 from snugfit.linear.solvers.newton.costs import Costs
-from snugfit.linear.solvers.newton.hessian import ColumnDelivery, Columns, GramSum
-from snugfit.linear.solvers.newton.points import Point, Request
+from snugfit.linear.solvers.newton.hessian import Centring, ColumnDelivery, GramSum
+from snugfit.linear.solvers.newton.points import Point, PointRequest
 from snugfit.linear.solvers.task import View
 from snugfit.memory.arrays import Array
 
@@ -29,11 +29,11 @@ _SCORE_ROUNDING = 4e-16  # of each term of a score
 _LARGE = 1e6  # about the most that a correlation can be. Below it, its rounding does not matter
 
 
-class Entry(NamedTuple):
+class TaskRequest(NamedTuple):
     number: int  # of the task
     problem: Problem
     view: View
-    request: Request
+    request: PointRequest
 
 
 class Answer(NamedTuple):
@@ -49,9 +49,9 @@ class Answer(NamedTuple):
 
 @dataclass
 class GradientPass(Pass[Answer]):
-    entries: list[Entry]
-    hessians_only: list[Entry]  # whose curvature does not depend on their scores
-    columns: Columns
+    entries: list[TaskRequest]
+    hessians_only: list[TaskRequest]  # whose curvature does not depend on their scores
+    columns: Centring
     rows: int
     seed: int
     is_exact: bool = True  # or else a GPU may work in float32, on rounded values
@@ -93,7 +93,7 @@ class GradientPass(Pass[Answer]):
         return map(self._point, self.entries, answer.groups, answer.totals, correlations)
 
     @property
-    def _asking(self) -> list[Entry]:
+    def _asking(self) -> list[TaskRequest]:
         return [each for each in self.entries + self.hessians_only if each.request.hessian]
 
     def _check_multipliers(self, shard: Shard) -> None:
@@ -136,7 +136,7 @@ class GradientPass(Pass[Answer]):
                 own = np.ascontiguousarray(scores[:, part if problem.scores > 1 else part.start])
                 own[row_weights == 0] = 0
                 slopes = _slopes(entry, shard, window, targets, own)
-                rows = certificate.Scored(targets, problem.C * row_weights, own, slopes.duals)
+                rows = certificate.ScoredRows(targets, problem.C * row_weights, own, slopes.duals)
                 certificate.add_slopes(problem, rows, slopes, entry.request.probe, sums)
                 if not problem.loss.is_smooth:
                     excess = slopes.smoothed - problem.loss.value(targets, own)
@@ -155,7 +155,7 @@ class GradientPass(Pass[Answer]):
         answer.hessians.update({number: hessians.pop(number).finish() for number in list(hessians)})
         return answer
 
-    def _accumulator(self, entry: Entry, source: Source) -> GramSum | ColumnDelivery:
+    def _accumulator(self, entry: TaskRequest, source: Source) -> GramSum | ColumnDelivery:
         request, scores = entry.request.hessian, entry.problem.scores
         assert request is not None
         if request.device:
@@ -163,7 +163,7 @@ class GradientPass(Pass[Answer]):
         by_pairs = Costs(source, scores).by_pairs(request.blocks[0].size, request.rank)
         return GramSum(request, source, by_pairs, self.columns, scores)
 
-    def _point(self, entry: Entry, sums: Array, totals: Array, correlations: Array) -> Point:
+    def _point(self, entry: TaskRequest, sums: Array, totals: Array, correlations: Array) -> Point:
         problem, variables = entry.problem, entry.request.variables
         shifts, norms, _ = self.columns
         masses, coef = certificate.total_duals(sums), variables[:, :-1].T
@@ -171,7 +171,7 @@ class GradientPass(Pass[Answer]):
         correlations[norms == 0] = 0
         mean_norms = np.abs(shifts) * self.rows**0.5
         parts = [
-            certificate.Piece(coef[p], correlations[p], norms[p], mean_norms=mean_norms[p])
+            certificate.FeatureSlice(coef[p], correlations[p], norms[p], mean_norms=mean_norms[p])
             for p in pieces(norms.size)
         ]
         sizes = (norms + np.abs(shifts)) @ np.abs(coef)
@@ -198,7 +198,9 @@ def load_pass_kernels(problems: list[Problem], source: Source) -> None:
         proximal.proximal_slopes(problems[0].loss, nothing, nothing, nothing, 1.0, moves=False)
 
 
-def _slopes(entry: Entry, shard: Shard, window: Window, targets: Array, scores: Array) -> Slopes:
+def _slopes(
+    entry: TaskRequest, shard: Shard, window: Window, targets: Array, scores: Array
+) -> Slopes:
     loss, (_, width, _, _, updates, is_proximal, _) = entry.problem.loss, entry.request
     if loss.is_smooth:
         return loss.slopes(targets, scores, width)

@@ -12,7 +12,13 @@ import numpy as np
 from snugfit.data.products import SquareSums
 from snugfit.data.source import Source
 from snugfit.data.windows import Window
-from snugfit.linear.backends.gram import LONGEST_STEP, Chosen, DenseGrams, SparseGrams, Variables
+from snugfit.linear.backends.gram import (
+    LONGEST_STEP,
+    DenseGrams,
+    GramFeatures,
+    GramVariables,
+    SparseGrams,
+)
 from snugfit.linear.backends.quadratic import nystrom_factor
 from snugfit.linear.objective.loss import Slopes
 from snugfit.memory.arrays import Array
@@ -25,7 +31,7 @@ _WOODBURY_DAMPING = 1e-10  # with less, that identity loses all its digits
 _LEAST_SHARE_SAMPLED = 0.6  # of a diagonal entry. A sample can miss a rare feature's rows
 
 
-class Columns(NamedTuple):
+class Centring(NamedTuple):
     """What the features are centred on, and their norms then. A norm of 0 marks a constant."""
 
     shifts: Array
@@ -56,7 +62,7 @@ class Hessian(NamedTuple):
 
 
 def assemble(
-    request: HessianRequest, sums: list[Array], source: Source, columns: Columns
+    request: HessianRequest, sums: list[Array], source: Source, columns: Centring
 ) -> Hessian:
     """From what an accumulator has summed over all the rows."""
     (diagonal, *matrices), blocks, sampled = sums, request.blocks, request.keep < math.inf
@@ -91,22 +97,24 @@ class GramSum:
         request: HessianRequest,
         source: Source,
         by_pairs: bool,
-        columns: Columns,
+        columns: Centring,
         scores: int,
     ) -> None:
         self._request, width = request, source.features + 1
         features = np.unique(np.concatenate([block % width for block in request.blocks]))
         features = features[features < source.features]
         units = columns.norms[features] / math.sqrt(source.rows)
-        chosen = Chosen(features, columns.shifts[features], 1 / np.where(units > 0, units, 1))
-        lists: list[Variables] = []
+        chosen = GramFeatures(features, columns.shifts[features], 1 / np.where(units > 0, units, 1))
+        lists: list[GramVariables] = []
         self._parts: list[list[slice]] = []  # of each block, by score
         for block in request.blocks:
             of_score, places = block // width, np.searchsorted(features, block % width)
             starts = [*np.unique(of_score, return_index=True)[1].tolist(), block.size]
             self._parts.append(parts := list(map(slice, starts, starts[1:])))
-            lists += [Variables(places[part], of_score[part], 0, request.pivots) for part in parts]
-            lists += [Variables(places, of_score, 1)] * (len(parts) > 1)
+            lists += [
+                GramVariables(places[part], of_score[part], 0, request.pivots) for part in parts
+            ]
+            lists += [GramVariables(places, of_score, 1)] * (len(parts) > 1)
         self.grams = (
             SparseGrams(chosen, lists, source.features, scores)
             if by_pairs

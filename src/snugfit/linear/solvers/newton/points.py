@@ -7,7 +7,7 @@ from snugfit.linear.solvers.newton.hessian import Hessian, HessianRequest
 from snugfit.memory.arrays import Array
 
 
-class Request(NamedTuple):
+class PointRequest(NamedTuple):
     variables: Array
     width: float  # to smooth a loss by, if it needs that
     probe: float  # about twice the shrinkage that the certificate will need
@@ -26,7 +26,7 @@ class Point(NamedTuple):
     hessian: Hessian | None = None
 
 
-class Stepper(Protocol):
+class LocalModel(Protocol):
     """A model of the objective near a point."""
 
     keeps_signs: bool  # whether a weight that a step takes across 0 must stop there

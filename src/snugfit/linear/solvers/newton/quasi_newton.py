@@ -11,10 +11,10 @@ import numpy as np
 
 from snugfit.linear.backends.quadratic import Factor, LowRankFactor
 from snugfit.linear.objective.penalty import inner
-from snugfit.linear.solvers.newton.costs import Schedule, block_side
-from snugfit.linear.solvers.newton.hessian import Columns, Hessian, HessianRequest
+from snugfit.linear.solvers.newton.costs import HessianSchedule, block_side
+from snugfit.linear.solvers.newton.hessian import Centring, Hessian, HessianRequest
 from snugfit.linear.solvers.newton.points import Point
-from snugfit.linear.solvers.newton.sizes import Plan
+from snugfit.linear.solvers.newton.sizes import NewtonSizes
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
 
@@ -22,7 +22,9 @@ from snugfit.memory.arrays import Array
 class QuasiNewton:
     keeps_signs = True
 
-    def __init__(self, task: Task, columns: Columns, schedule: Schedule, plan: Plan) -> None:
+    def __init__(
+        self, task: Task, columns: Centring, schedule: HessianSchedule, plan: NewtonSizes
+    ) -> None:
         self._task, self._problem, self._schedule = task, task.problem, schedule
         self._pairs: deque[tuple[Array, Array]] = deque(maxlen=plan.history)
         width, scores = columns.norms.size + 1, task.problem.scores

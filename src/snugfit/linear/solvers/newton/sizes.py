@@ -30,7 +30,7 @@ _SMALL_SKETCHES = 2**22  # numbers in all, which add a few milliseconds to a ste
 _TASKS_SHARE = 0.8  # of the room
 
 
-class Plan(NamedTuple):
+class NewtonSizes(NamedTuple):
     tasks: int  # that share the passes. The others wait their turn
     side: int  # of the largest Gram matrix
     sketch: int  # how many numbers a score's sketch may have
@@ -41,7 +41,7 @@ class Plan(NamedTuple):
 
 def plan_within(
     tasks: list[Task], source: Source, base: Footprint, on_gpu: bool, room: int
-) -> Plan:
+) -> NewtonSizes:
     count = len(tasks)
     while True:
         plan = _plan(tasks[:count], source, base, room)
@@ -51,7 +51,7 @@ def plan_within(
         count = count * 3 // 4
 
 
-def _plan(tasks: list[Task], source: Source, base: Footprint, room: int) -> Plan:
+def _plan(tasks: list[Task], source: Source, base: Footprint, room: int) -> NewtonSizes:
     count, scores = len(tasks), max(task.problem.scores for task in tasks)
     variables = scores * (source.features + 1)
     history = min(max(room // 8 // count // (16 * variables), _LEAST_HISTORY), _MOST_HISTORY)
@@ -101,10 +101,10 @@ def _plan(tasks: list[Task], source: Source, base: Footprint, room: int) -> Plan
     squares = 8 * source.features + 16 * scores * sums_length(source.features, source.rows, scores)
     hessians = 8 * numbers * (1 + (scores > 1))  # with a score's own matrix beside the coupled one
     hessians += min(count, column_sets + with_blocks) * (tables + squares + 8 * ALIGNMENT)
-    return Plan(count, side, sketch, history, footprint, hessians)
+    return NewtonSizes(count, side, sketch, history, footprint, hessians)
 
 
-def _on_gpu(plan: Plan, tasks: list[Task], source: Source) -> Plan:
+def _on_gpu(plan: NewtonSizes, tasks: list[Task], source: Source) -> NewtonSizes:
     """The multipliers of a loss that is not smooth are on the device, and not on the host."""
     needs, scores = plan.footprint, [task.problem.scores for task in tasks]
     views, view_row = device_bytes_of([task.view for task in tasks])

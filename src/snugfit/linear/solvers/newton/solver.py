@@ -13,20 +13,20 @@ from snugfit.execution.footprint import Footprint
 from snugfit.linear.backends.quadratic import load_quadratic_kernels
 from snugfit.linear.objective.bounds import FLOAT32_ROUNDING
 from snugfit.linear.solvers.newton.column_set import ColumnSet
-from snugfit.linear.solvers.newton.costs import Costs, Schedule, block_side
+from snugfit.linear.solvers.newton.costs import Costs, HessianSchedule, block_side
 from snugfit.linear.solvers.newton.descent import Descent, Visits
 from snugfit.linear.solvers.newton.gpu_column_set import LEAST_COLUMNS, GpuColumnSet
 from snugfit.linear.solvers.newton.gradient_pass import (
     ROW_VECTORS,
-    Entry,
     GradientPass,
+    TaskRequest,
     load_pass_kernels,
 )
-from snugfit.linear.solvers.newton.hessian import Columns, assemble
-from snugfit.linear.solvers.newton.points import Point, Stepper
+from snugfit.linear.solvers.newton.hessian import Centring, assemble
+from snugfit.linear.solvers.newton.points import LocalModel, Point
 from snugfit.linear.solvers.newton.quasi_newton import QuasiNewton
 from snugfit.linear.solvers.newton.sharing import Sharing
-from snugfit.linear.solvers.newton.sizes import Plan, plan_within
+from snugfit.linear.solvers.newton.sizes import NewtonSizes, plan_within
 from snugfit.linear.solvers.newton.smoothing import Smoothing
 from snugfit.linear.solvers.routes import LBFGS
 from snugfit.linear.solvers.task import LEAST_VARIATION, RANGE, Task, Workspace
@@ -42,7 +42,9 @@ _FLOAT32_GAP = 1e-4  # that passes in float32 must be able to reach, to be worth
 class Newton:
     name = "Newton"
 
-    def __init__(self, tasks: list[Task], workspace: Workspace, plan: Plan, run: Runner) -> None:
+    def __init__(
+        self, tasks: list[Task], workspace: Workspace, plan: NewtonSizes, run: Runner
+    ) -> None:
         self.tasks = tasks[: plan.tasks]
         self._workspace, self._plan, self._run = workspace, plan, run
         self._rng = np.random.default_rng(workspace.seed)
@@ -93,11 +95,11 @@ class Newton:
             kept.clear()
         del self._columns, self._sharing
 
-    def _survey(self) -> Columns:
+    def _survey(self) -> Centring:
         centred = self.tasks[0].problem.fit_intercept
         shifts = self._run(SampleMeans()) if centred else np.zeros(self._workspace.source.features)
         _, stored, squares, _ = self._run(SquaresAbout(shifts))
-        return Columns(shifts, np.sqrt(squares), stored)
+        return Centring(shifts, np.sqrt(squares), stored)
 
     def _question(self, tasks: list[Task], is_exact: bool) -> GradientPass:
         """The next pass. On the CPU, a least-squares task that has not moved keeps its point."""
@@ -106,7 +108,7 @@ class Newton:
         for task in tasks:
             problem, hessian = task.problem, wanted.get(task)
             request = self._requests.pop(task)._replace(hessian=hessian)
-            entry = Entry(self.tasks.index(task), problem, task.view, request)
+            entry = TaskRequest(self.tasks.index(task), problem, task.view, request)
             known = None if self._workspace.placement.gpus else last.get(task)
             if known and known.variables is request.variables and problem.loss.is_quadratic:
                 self._points[task] = known
@@ -124,12 +126,12 @@ class Newton:
         device = self._gpu_columns() if plan.footprint.selects else None
         smooth, wide = problem.loss.is_smooth, not block_side(source.features, 1, plan.side)
         shared = self._sharing.is_shared(task)
-        schedule = Schedule(costs, task, all_rows=shared, each_step=not (smooth or wide))
+        schedule = HessianSchedule(costs, task, all_rows=shared, each_step=not (smooth or wide))
         on_gpu = bool(self._workspace.placement.gpus)
         if on_gpu and task.suits_float32:
             schedule.in_float32 = _suit_float32(columns, task, source.used_rows)
 
-        def steppers() -> Iterator[Stepper]:
+        def steppers() -> Iterator[LocalModel]:
             if device:
                 yield GpuColumnSet(task, columns, schedule, device)
             if problem.penalty.sparsifies:
@@ -155,7 +157,7 @@ class Newton:
         return held if held.most >= min(LEAST_COLUMNS, source.features) else None
 
 
-def _suit_float32(columns: Columns, task: Task, rows: int) -> bool:
+def _suit_float32(columns: Centring, task: Task, rows: int) -> bool:
     """Whether the features keep digits in it, and its noise in a gradient leaves a gap to close."""
     shifts, norms, _ = columns
     sizes, C = norms + rows**0.5 * np.abs(shifts), task.problem.C

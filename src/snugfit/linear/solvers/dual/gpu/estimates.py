@@ -10,7 +10,7 @@ from snugfit.execution.gpu.device import launch
 from snugfit.linear.backends.gpu import batches
 from snugfit.linear.objective import certificate
 from snugfit.linear.solvers.dual.gpu.replica import GpuReplica, Tiers
-from snugfit.linear.solvers.dual.passes import Reply, Request
+from snugfit.linear.solvers.dual.passes import SweepRequest, SweepResult
 from snugfit.memory.arrays import Array
 
 _MOST_PROGRAMS = 256
@@ -18,8 +18,8 @@ _MOST_PROGRAMS = 256
 
 @np.errstate(all="ignore")
 def estimates(
-    tiers: Tiers, replicas: list[GpuReplica], requests: list[Request], groups: Array
-) -> list[Reply]:
+    tiers: Tiers, replicas: list[GpuReplica], requests: list[SweepRequest], groups: Array
+) -> list[SweepResult]:
     """`groups` are the `group_sums` of all the rows. The weights stay on the device."""
     are_finite = np.array([np.isfinite(each).all() for each in groups])
     problems = [each.problem for each in requests]
@@ -64,5 +64,5 @@ def estimates(
             )
             certified = max(found, key=lambda each: each.bounds.dual)
         slack *= bool(penalty.l1)
-        replies.append(Reply(None, 0.0, certified, 0.0, 0.0, margin_cost, slack, None, False))
+        replies.append(SweepResult(None, 0.0, certified, 0.0, 0.0, margin_cost, slack, None, False))
     return replies

@@ -8,10 +8,10 @@ import torch
 from snugfit.data.rows import score_rows, sum_rows
 from snugfit.data.windows import Window
 from snugfit.execution.gpu.rows import Gpu
-from snugfit.linear.backends.ascent import Batch
-from snugfit.linear.objective.certificate import Scored, group_sums
+from snugfit.linear.backends.ascent import MiniBatch
+from snugfit.linear.objective.certificate import ScoredRows, group_sums
 from snugfit.linear.solvers.dual.gpu.working_set import WorkingSet
-from snugfit.linear.solvers.dual.passes import Request
+from snugfit.linear.solvers.dual.passes import SweepRequest
 from snugfit.linear.solvers.dual.working_set import priorities
 from snugfit.memory.arrays import Array
 
@@ -20,7 +20,7 @@ class HostScoring:
     def __init__(
         self,
         gpu: Gpu,
-        requests: list[Request],
+        requests: list[SweepRequest],
         weights: list[tuple[Array, float]],
         duals: list[torch.Tensor],
         sets: list[WorkingSet],
@@ -52,10 +52,15 @@ class HostScoring:
                 sum_rows(window.rows, request.problem.C * batch.weights * batch.duals, sums[k])
         return sums, groups
 
-    def _score(self, k: int, window: Window, numbers: Array, groups: Array) -> tuple[Batch, Array]:
+    def _score(
+        self, k: int, window: Window, numbers: Array, groups: Array
+    ) -> tuple[MiniBatch, Array]:
         request, duals = self._requests[k], self._duals[k][numbers].astype(float)
-        (loss, C, *_), batch = request.problem, Batch(window.rows, *request.view.of(window), duals)
+        (loss, C, *_), batch = (
+            request.problem,
+            MiniBatch(window.rows, *request.view.of(window), duals),
+        )
         score_rows(window.rows, *self._weights[k], scores := np.empty(window.count))
-        rows = Scored(batch.targets, C * batch.weights, scores, duals)
+        rows = ScoredRows(batch.targets, C * batch.weights, scores, duals)
         groups[k] += group_sums(loss, rows, request.probe, False, window.bounds[[0, -1]])[0]
         return batch, scores

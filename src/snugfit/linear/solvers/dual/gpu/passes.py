@@ -7,10 +7,10 @@ import numpy as np
 
 from snugfit.execution.executor import Pass
 from snugfit.execution.shard import Shard
-from snugfit.linear.backends.batch_weights import Constants, Features
+from snugfit.linear.backends.batch_weights import Constants, TieredFeatures
 from snugfit.linear.objective import certificate
 from snugfit.linear.objective.problem import Problem
-from snugfit.linear.solvers.dual.passes import Reply, Request, Start, Sums, reply
+from snugfit.linear.solvers.dual.passes import Start, SweepRequest, SweepResult, SweepSums, reply
 from snugfit.linear.solvers.dual.replica import Iterate
 from snugfit.linear.solvers.task import View
 from snugfit.memory.arrays import Array
@@ -29,14 +29,14 @@ class GpuStart(Pass[None]):
     """Give each task its replicas, and a working set if the footprint `selects`."""
 
     specs: list[TaskSpec]
-    features: Features
+    features: TieredFeatures
     host_scores: bool
     reserve: int
 
     def run(self, shard: Shard) -> None:
-        from snugfit.linear.solvers.dual.gpu.sweep import Sweeper
+        from snugfit.linear.solvers.dual.gpu.sweep import GpuAscent
 
-        shard.state[Start] = sweeper = Sweeper(self, shard)
+        shard.state[Start] = sweeper = GpuAscent(self, shard)
         shard.state |= dict(enumerate(sweeper.replicas))
 
 
@@ -51,7 +51,7 @@ class _ForEachTask(Pass[Array]):
 class GpuSweep(_ForEachTask):
     """Update every dual once, and estimate the gap."""
 
-    requests: list[Request]
+    requests: list[SweepRequest]
     ranks: bool  # whether the weights can tell which rows matter
     returns_weights: bool
     seed: int
@@ -59,7 +59,7 @@ class GpuSweep(_ForEachTask):
     def run(self, shard: Shard) -> Array:
         return shard.kept(Start).sweep(self.requests, self.ranks, self.seed)
 
-    def finish(self, total: Array, shard: Shard) -> list[Reply]:
+    def finish(self, total: Array, shard: Shard) -> list[SweepResult]:
         return shard.kept(Start).estimates(self.requests, total, self.returns_weights)
 
 
@@ -70,7 +70,7 @@ class Certify(_ForEachTask):
     The replicas go on from there, rid of the rounding that their correlations had gathered.
     """
 
-    requests: list[Request]
+    requests: list[SweepRequest]
     points: list[tuple[Iterate, bool]]  # and whether each is the one of the last estimate
 
     def run(self, shard: Shard) -> Array:
@@ -87,6 +87,6 @@ class Certify(_ForEachTask):
             replica.on_the_host().freeze(point._replace(correlations=both[:-1], total=both[-1]))
         return groups
 
-    def finish(self, total: Array, shard: Shard) -> list[Reply]:
-        sums = (Sums(each, float(each[:, 4].sum()), None) for each in total)
+    def finish(self, total: Array, shard: Shard) -> list[SweepResult]:
+        sums = (SweepSums(each, float(each[:, 4].sum()), None) for each in total)
         return [reply(shard, *each) for each in zip(self.requests, sums, strict=True)]

@@ -15,12 +15,17 @@ from snugfit.execution.gpu.products import Tile, times
 from snugfit.execution.shard import Shard
 from snugfit.linear.backends import batch_weights
 from snugfit.linear.backends.gpu import batches, losses
-from snugfit.linear.backends.gpu.batches import MOST_TIERS, Features, Model, Schedule
+from snugfit.linear.backends.gpu.batches import (
+    MOST_TIERS,
+    DeviceFeatures,
+    DeviceState,
+    SweepSchedule,
+)
 from snugfit.linear.backends.gpu.formulas import formulas_of
-from snugfit.linear.backends.gpu.losses import Labels, Scores
-from snugfit.linear.backends.gpu.sums import Term, find_duals
+from snugfit.linear.backends.gpu.losses import DeviceLabels, Scores
+from snugfit.linear.backends.gpu.sums import TaskArrays, find_duals
 from snugfit.linear.solvers.dual.gpu.passes import TaskSpec
-from snugfit.linear.solvers.dual.passes import RELAXING, Request
+from snugfit.linear.solvers.dual.passes import RELAXING, SweepRequest
 from snugfit.linear.solvers.dual.replica import Replica
 from snugfit.memory.arrays import Array
 
@@ -32,7 +37,7 @@ _VECTORS = ("correlations", "slopes", "centres", "last", "moves")  # that the ho
 class Tiers:
     """The features on the device, and what the tasks share to update them."""
 
-    def __init__(self, found: batch_weights.Features, shard: Shard) -> None:
+    def __init__(self, found: batch_weights.TieredFeatures, shard: Shard) -> None:
         gpu, source, count = gpu_of(shard), shard.source, found.columns.size
         self.gpu, self.found, self.tile = gpu, found, Tile.of(source, gpu.device.tuning)
         self.block = min(gpu.device.tuning.block, triton.next_power_of_2(count))
@@ -45,7 +50,7 @@ class Tiers:
         # A column that is left out occurs only in rows of weight 0, so any rank does for it.
         ranks, upload = np.zeros(source.features, np.int32), gpu.bus.upload
         ranks[found.columns] = np.arange(count)
-        self.features = Features(
+        self.features = DeviceFeatures(
             upload(found.columns, torch.int32),
             upload(found.means, torch.float32),
             upload(found.norms, torch.float32),
@@ -57,9 +62,9 @@ class Tiers:
         self.levels = gpu.arena.take(count, dtype=torch.float64)
         self.partial = gpu.arena.take(self.due[-1], batches.PARTIALS, dtype=torch.float64)
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> SweepSchedule:
         arena = self.gpu.arena
-        return Schedule(
+        return SweepSchedule(
             arena.zeros(len(batches.GIVEN)), arena.zeros(len(batches.TIERS), MOST_TIERS)
         )
 
@@ -74,7 +79,7 @@ class Tiers:
 
 
 class GpuReplica:
-    def __init__(self, spec: TaskSpec, labels: Labels, tiers: Tiers, shard: Shard) -> None:
+    def __init__(self, spec: TaskSpec, labels: DeviceLabels, tiers: Tiers, shard: Shard) -> None:
         self._gpu = gpu = tiers.gpu
         self.problem, self._tiers, self._source = spec.problem, tiers, shard.source
         self._host, self._is_on_host = Replica(spec.constants, tiers.found, 1), True
@@ -83,7 +88,7 @@ class GpuReplica:
         def floats(*shape: int) -> torch.Tensor:
             return gpu.arena.zeros(*shape, dtype=torch.float32)
 
-        self.model = Model(
+        self.model = DeviceState(
             floats(count, 2),
             floats(batches.SUMS_START + count + tiers.hot * (tiers.copies - 1)),
             floats(source.features, 1),
@@ -96,7 +101,9 @@ class GpuReplica:
         )
         self.schedule, self._least_thetas = tiers.schedule(), gpu.arena.zeros(MOST_TIERS)
         gpu.bus.send(self.schedule.tiers[batches.PACE.value :], tiers.paces(spec.constants.batches))
-        self.term = Term(spec.problem, labels, duals_from=losses.STORED, state=floats(source.rows))
+        self.term = TaskArrays(
+            spec.problem, labels, duals_from=losses.STORED, state=floats(source.rows)
+        )
         self._given = gpu.arena.take(len(losses.GIVEN), dtype=torch.float64)
         # A working set moves duals while a pass is under way, so that estimates those of its start.
         self.estimated_duals, self.estimated_correlations = self.duals, self.model.correlations
@@ -131,7 +138,7 @@ class GpuReplica:
             )
         return self._host
 
-    def prepare(self, request: Request, seed: int) -> None:
+    def prepare(self, request: SweepRequest, seed: int) -> None:
         """Send what a sweep needs."""
         send = self._gpu.bus.send
         if self._is_on_host:
@@ -153,7 +160,7 @@ class GpuReplica:
     def return_to_the_estimate(self) -> None:
         self.duals.copy_(self.estimated_duals)
 
-    def begin(self, schedule: Schedule, *, freezes: bool = False) -> None:
+    def begin(self, schedule: SweepSchedule, *, freezes: bool = False) -> None:
         tiers = self._tiers
         launch(
             batches.begin,
@@ -166,7 +173,7 @@ class GpuReplica:
         )
 
     def sweep(
-        self, schedule: Schedule, chunk: Chunk, count: int, parts: int, counter: Any = None
+        self, schedule: SweepSchedule, chunk: Chunk, count: int, parts: int, counter: Any = None
     ) -> None:
         """Step all the rows of a chunk that stays where it is, in so many batches."""
 
@@ -180,7 +187,7 @@ class GpuReplica:
 
     def step(
         self,
-        schedule: Schedule,
+        schedule: SweepSchedule,
         chunk: Chunk,
         count: int,
         part: int,
@@ -195,7 +202,7 @@ class GpuReplica:
         loss = formulas_of(self.problem.loss, torch.float32)
         launch(batches.step, grid, *given, *state, tiers.hot, tiers.copies, loss, rows, lanes)
 
-    def update(self, schedule: Schedule, batch: int, count: int) -> None:
+    def update(self, schedule: SweepSchedule, batch: int, count: int) -> None:
         """Move the weights that are due after this batch, of `count`."""
         tiers, has_intercept, is_last = self._tiers, self.problem.fit_intercept, batch == count - 1
         top = self._top_tier(batch, count)

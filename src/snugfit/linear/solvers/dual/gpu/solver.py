@@ -23,7 +23,7 @@ from snugfit.linear.solvers.dual.gpu.passes import (
     TaskSpec,
 )
 from snugfit.linear.solvers.dual.learner import Learner
-from snugfit.linear.solvers.dual.passes import Reply, load_scoring_kernels
+from snugfit.linear.solvers.dual.passes import SweepResult, load_scoring_kernels
 from snugfit.linear.solvers.dual.replica import Iterate, Replica
 from snugfit.linear.solvers.dual.solver import batches_for, occurring
 from snugfit.linear.solvers.task import Task, Workspace, device_bytes_of, log
@@ -40,7 +40,7 @@ _SHARED_FEATURE_BYTES, _FEATURE_BYTES, _SHARED_ARRAYS, _ARRAYS = 21, 52, 40, 44
 _DUAL_BYTES, _SELECTING_BYTES = 4, 8  # for each row
 
 
-class Plan(NamedTuple):
+class GpuAscentSizes(NamedTuple):
     tasks: int  # that share the passes. The others wait their turn
     host_scores: bool  # whether the host has room for the duals, and so can score rows
     reserve: int  # of the device, for what a single pass takes
@@ -53,7 +53,7 @@ class GpuLearner(Learner):
         super().__post_init__()
         self.wants_proof, self._failed_proofs = False, 0
 
-    def learn(self, reply: Reply) -> None:
+    def learn(self, reply: SweepResult) -> None:
         task, bounds = self.task, reply.certified.bounds
         if reply.is_proof or not math.isfinite(sum(bounds)):
             self._failed_proofs += self.wants_proof
@@ -154,7 +154,9 @@ def open_gpu_dual_ascent(
             learners.clear()  # their memory is the next solver's
 
 
-def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool, room: int) -> Plan:
+def _plan(
+    tasks: list[Task], workspace: Workspace, features: int, selects: bool, room: int
+) -> GpuAscentSizes:
     source, columns = workspace.source, workspace.source.features
     each = _HOST_FEATURE_BYTES * features + _HOST_COLUMN_BYTES * columns
     count = min(len(tasks), max(1, room // 2 // each))
@@ -179,4 +181,4 @@ def _plan(tasks: list[Task], workspace: Workspace, features: int, selects: bool,
         selects=selects,
         load_kernels=partial(load_scoring_kernels, [task.problem for task in tasks]),
     )
-    return Plan(count, host_scores, reserve, footprint)
+    return GpuAscentSizes(count, host_scores, reserve, footprint)

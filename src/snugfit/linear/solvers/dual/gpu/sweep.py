@@ -14,14 +14,14 @@ from snugfit.execution.gpu.products import Ranks, spans
 from snugfit.execution.gpu.streaming import OnHost, stream, visit_all
 from snugfit.execution.shard import Shard
 from snugfit.linear.backends.gpu import losses
-from snugfit.linear.backends.gpu.sums import GpuSums, Term, Weights
+from snugfit.linear.backends.gpu.sums import GpuSums, TaskArrays, Weights
 from snugfit.linear.objective import certificate
 from snugfit.linear.solvers.dual.gpu.estimates import estimates
 from snugfit.linear.solvers.dual.gpu.host_scoring import HostScoring
 from snugfit.linear.solvers.dual.gpu.passes import MOST_SAMPLED, GpuStart
 from snugfit.linear.solvers.dual.gpu.replica import GpuReplica, Tiers
 from snugfit.linear.solvers.dual.gpu.working_set import WorkingSet
-from snugfit.linear.solvers.dual.passes import Reply, Request
+from snugfit.linear.solvers.dual.passes import SweepRequest, SweepResult
 from snugfit.linear.solvers.dual.replica import Iterate
 from snugfit.linear.solvers.gpu_views import upload_views
 from snugfit.memory.arrays import Array
@@ -29,7 +29,7 @@ from snugfit.memory.arrays import Array
 _LEAST_SAMPLED, _SAMPLED_SHARE = 256, 64  # a sample that has to be sent is a small part of a pass
 
 
-class Sweeper:
+class GpuAscent:
     """A shard's replicas and working sets on its GPU, and the passes that use them."""
 
     def __init__(self, start: GpuStart, shard: Shard) -> None:
@@ -46,11 +46,13 @@ class Sweeper:
         self._hot = np.zeros(source.features)
         self._hot[start.features.columns] = np.arange(start.features.columns.size, 0, -1)
 
-    def sweep(self, requests: list[Request], ranks: bool, seed: int) -> Array:
+    def sweep(self, requests: list[SweepRequest], ranks: bool, seed: int) -> Array:
         with gpu_of(self._shard).arena.temporarily():
-            return _Sweep(self, self._shard, requests, ranks).run(seed)
+            return _SweepRun(self, self._shard, requests, ranks).run(seed)
 
-    def estimates(self, requests: list[Request], groups: Array, with_weights: bool) -> list[Reply]:
+    def estimates(
+        self, requests: list[SweepRequest], groups: Array, with_weights: bool
+    ) -> list[SweepResult]:
         replicas = [self.replicas[each.number] for each in requests]
         replies = estimates(self._tiers, replicas, requests, groups)
         for place, replica in enumerate(replicas * with_weights):
@@ -58,7 +60,9 @@ class Sweeper:
             replies[place] = replies[place]._replace(coef=coef, intercept=intercept)
         return replies
 
-    def exact_sums(self, requests: list[Request], points: list[Iterate]) -> tuple[Array, Array]:
+    def exact_sums(
+        self, requests: list[SweepRequest], points: list[Iterate]
+    ) -> tuple[Array, Array]:
         """In float64: each task's C Σ a x, in the features' order, and its `group_sums`."""
         gpu, columns, on_host = gpu_of(self._shard), self._tiers.found.columns, None
         coefs, intercepts = np.zeros((len(points), self._hot.size)), [p.intercept for p in points]
@@ -82,7 +86,7 @@ class Sweeper:
 
     def _sums(
         self,
-        terms: list[Term],
+        terms: list[TaskArrays],
         coefs: Array,
         intercepts: list[float],
         on_host: OnHost[tuple[Array, Array]] | None,
@@ -98,11 +102,11 @@ class Sweeper:
         return sum((p[0] for p in parts), sums.T), sum((p[1] for p in parts), np.array(groups))
 
 
-class _Sweep:
+class _SweepRun:
     """One pass. A batch has a part of the held rows, and its share of those that stream."""
 
     def __init__(
-        self, sweeper: Sweeper, shard: Shard, requests: list[Request], ranks: bool
+        self, sweeper: GpuAscent, shard: Shard, requests: list[SweepRequest], ranks: bool
     ) -> None:
         self._sweeper = sweeper
         self._shard = shard

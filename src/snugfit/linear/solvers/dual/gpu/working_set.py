@@ -18,9 +18,9 @@ from snugfit.execution.gpu.packing import PADDING
 from snugfit.execution.gpu.products import spans
 from snugfit.execution.shard import Shard
 from snugfit.linear.backends.gpu import batches, selection
-from snugfit.linear.backends.gpu.selection import Target
+from snugfit.linear.backends.gpu.selection import Destination
 from snugfit.linear.solvers.dual.gpu.replica import GpuReplica, Tiers, given_of
-from snugfit.linear.solvers.dual.passes import Request
+from snugfit.linear.solvers.dual.passes import SweepRequest
 from snugfit.linear.solvers.dual.working_set import LEAST_RESTING_ROWS
 from snugfit.memory.arrays import Array
 
@@ -31,8 +31,8 @@ _QUEUED = 2  # sweeps of the set, that keep the device busy
 _LOWEST = -1e30  # a threshold that any row of some weight reaches
 
 
-class _Store(NamedTuple):
-    target: Target
+class _ResidentRows(NamedTuple):
+    target: Destination
     rows: int  # that it has room for
     entries: int
 
@@ -45,18 +45,20 @@ class WorkingSet:
         arena = gpu.arena
         end = arena.used + room
         self._schedule, counts = tiers.schedule(), arena.zeros(2, dtype=torch.int64)
-        self._spare: _Store | None = None
+        self._spare: _ResidentRows | None = None
         if gpu.held and gpu.holds_all:
             picks = arena.take(rows := min(self._rows, selection.MOST_ROWS), dtype=torch.int32)
-            self._own = _Store(Target(gpu.held._replace(picks=picks), counts, None), rows, 0)
+            self._own = _ResidentRows(
+                Destination(gpu.held._replace(picks=picks), counts, None), rows, 0
+            )
         else:
             members = arena.zeros(self._rows, dtype=torch.uint8)
             spare_counts = arena.zeros(2, dtype=torch.int64)
             length = shard.source.entries / self._rows
             chunk, *sizes = self._allocate((end - arena.used) // _SPARE_SHARE, length)
-            self._spare = _Store(Target(chunk, spare_counts, None), *sizes)
+            self._spare = _ResidentRows(Destination(chunk, spare_counts, None), *sizes)
             chunk, *sizes = self._allocate(end - arena.used, length)
-            self._own = _Store(Target(chunk, counts, members), *sizes)
+            self._own = _ResidentRows(Destination(chunk, counts, members), *sizes)
         self.threshold, self._is_ready = _LOWEST, False
         self._queue: deque[Any] = deque()
 
@@ -64,7 +66,7 @@ class WorkingSet:
     def members(self) -> torch.Tensor:
         return self._own.target.members
 
-    def plan(self, request: Request, sample: Array, seed: int) -> None:
+    def plan(self, request: SweepRequest, sample: Array, seed: int) -> None:
         """From the priorities of a sample of the rows: twice those that move, if they fit."""
         rows, given = self._rows, self._replica.constants
         moving = rows * (np.count_nonzero(sample >= 0) + 1) / sample.size
@@ -131,7 +133,9 @@ class WorkingSet:
         entries = min(entries, math.ceil(length * self._rows), selection.MOST_ENTRIES)
         return packing.allocate(self._gpu.arena, rows, entries), rows, entries
 
-    def _append(self, chunk: Chunk, span: range, counter: Any, priorities: Any, to: _Store) -> None:
+    def _append(
+        self, chunk: Chunk, span: range, counter: Any, priorities: Any, to: _ResidentRows
+    ) -> None:
         rows, lanes, _ = self._tiers.tile
         given = chunk, span.start, span.stop, counter, priorities, self.threshold, *to
         launch(
