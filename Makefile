@@ -6,7 +6,7 @@ SAME_UPDATE := tests/nn/test_same_update.py tests/nn/test_hostile_models.py test
 	tests/nn/test_tiling.py
 OLDEST := build/torch-2.6
 
-.PHONY: demo test test-all test-torch-versions lint bench clean
+.PHONY: docs demo test test-all test-torch-versions lint bench clean
 
 demo: .venv/demo $(DEMO)/clicks.svm $(DEMO)/held-out.svm $(DEMO)/flights.csv
 	@ls -lh $(DEMO)/clicks.svm
@@ -36,6 +36,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/dev
+	rm -rf build/site
+	$(BIN)/sphinx-build -W --keep-going -n -E -q -d build/doctrees docs build/site
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
