@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import clicks, process
 from benchmarks.table import print_table
-from snugfit.data.labels import LabelCensus
+from snugfit.data.labels import LabelCounts
 from snugfit.data.rows import Rows
 from snugfit.data.source import Block
 from snugfit.data.store.writer import StoreWriter, encode_blocks
@@ -34,7 +34,7 @@ def write_store(path: Path, rows: int) -> None:
         return encode_blocks(Block(Rows(X.indptr, X.indices, None), y), float16=False), y
 
     with write_atomically(path) as file:
-        writer, census = StoreWriter(file), LabelCensus()
+        writer, census = StoreWriter(file), LabelCounts()
         for blocks, y in ordered_map(
             encoded, range(0, rows, clicks.BATCH_ROWS), thread_count(None)
         ):

@@ -15,7 +15,7 @@ from benchmarks.table import print_table
 from snugfit import Dataset, LogisticRegression
 from snugfit.data.chunks import CHUNK_BYTES, read_pieces, whole_rows
 from snugfit.data.inputs import InputFile
-from snugfit.data.libsvm.parser import Parsed, parse
+from snugfit.data.libsvm.parser import ParseBuffers, parse
 from snugfit.data.opening import open_source
 from snugfit.data.rows import Rows, score_rows
 from snugfit.data.source import MAX_INDEX
@@ -56,7 +56,7 @@ def _a_pass(X, y) -> float:
 
 def _paths(text: Path, source, job, repeats: int) -> dict:
     """The seconds of each path, and of its bare work."""
-    scratch, rng = Parsed.for_text(2 * CHUNK_BYTES + 1), np.random.default_rng(0)
+    scratch, rng = ParseBuffers.for_text(2 * CHUNK_BYTES + 1), np.random.default_rng(0)
     shape, blocks = WindowShape.within(source, WINDOW_BYTES, 0), source.block_rows.size
     window, groups = (
         Window(source, shape, np.sign),

@@ -25,14 +25,14 @@ import xxhash
 import snugfit
 from snugfit.data.encoding.texts import trimmed
 from snugfit.data.libsvm import faults
-from snugfit.data.libsvm.parser import Parsed, ParseFault, parse
+from snugfit.data.libsvm.parser import ParseBuffers, ParseFault, parse
 from snugfit.data.source import MAX_INDEX
 from snugfit.data.store.format import HEADER, RECORD, TRAILER
-from snugfit.data.tables.date_spelling import day_comes_first
+from snugfit.data.tables.cell_format import CellError, CellFormat
+from snugfit.data.tables.date_formats import day_comes_first
 from snugfit.data.tables.dates import parse_dates
 from snugfit.data.tables.numbers import parse_numbers
-from snugfit.data.tables.row_scanner import Syntax, last_row_end, split_rows
-from snugfit.data.tables.spelling import CellError, Spelling
+from snugfit.data.tables.row_scanner import CsvSyntax, last_row_end, split_rows
 from tests.helpers import labelled, read_all
 
 _MARKS = [
@@ -71,7 +71,7 @@ def libsvm(rng, _folder):
         for width in rng.choices([0, 1, 3, 20], k=rng.randint(0, 4))
     )
     text = mutated(rng, "\n".join(lines).encode()) + b"\n"
-    out = Parsed.for_text(len(text))
+    out = ParseBuffers.for_text(len(text))
     rows, whole_lines, fault, detail = parse(np.frombuffer(text, np.uint8), MAX_INDEX, out)
     expected, bad_line = _libsvm_by_rule(text)
     assert (None if fault == ParseFault.NONE else whole_lines) == bad_line, text
@@ -121,11 +121,11 @@ def cells(rng, _folder):
         (parse_number, english, ".", amount),
         (parse_number, german, ",", amount),
     ]:
-        assert read(text, Spelling(mark, day_first=True)) == value, text
+        assert read(text, CellFormat(mark, day_first=True)) == value, text
         text = mutated(rng, text.encode()).decode(errors="replace")
         day_comes_first(text)
         with suppress(CellError):
-            read(text, Spelling(rng.choice([None, mark]), rng.choice([None, True, False])))
+            read(text, CellFormat(rng.choice([None, mark]), rng.choice([None, True, False])))
 
 
 def tables(rng, folder):
@@ -142,7 +142,7 @@ def tables(rng, folder):
         ends.append(text.tell())
     clean = text.getvalue().encode()
     cut = rng.choice(ends) + rng.randint(0, 3)
-    assert last_row_end(clean[:cut], Syntax(ord(separator), True, False))[0] in ends, clean[:cut]
+    assert last_row_end(clean[:cut], CsvSyntax(ord(separator), True, False))[0] in ends, clean[:cut]
     assert _split(clean, separator) == list(
         csv.reader(io.StringIO(text.getvalue()), delimiter=separator)
     )
@@ -164,7 +164,7 @@ def _split(text, separator, padded=False, aligned=False):
         np.empty(lines, int),
         data.copy(),
     )
-    syntax = Syntax(ord(" " if aligned else separator), True, padded, aligned)
+    syntax = CsvSyntax(ord(" " if aligned else separator), True, padded, aligned)
     rows = split_rows(data, syntax, data[:0], np.arange(4, dtype=np.uint32), out).rows
     return [
         [copy[a:b].tobytes().decode("latin-1") for a, b in zip(*x, strict=True)]

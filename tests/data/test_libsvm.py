@@ -67,7 +67,9 @@ def test_indices_of_every_length_up_to_the_end_of_the_text(digits):
     index = int("1908273645"[:digits])
     for pair in (f"{index}:1", f"{index:010}:1", f"{index}:1 #padding"):
         text = np.frombuffer(f"1 {pair}\n".encode(), np.uint8)
-        rows, _, fault, _ = parser.parse(text, 2**31 - 1, out := parser.Parsed.for_text(text.size))
+        rows, _, fault, _ = parser.parse(
+            text, 2**31 - 1, out := parser.ParseBuffers.for_text(text.size)
+        )
         assert (rows, fault, out.indices[0]) == (1, parser.ParseFault.NONE, index)
 
 

@@ -4,7 +4,7 @@ import scipy.sparse
 
 import snugfit
 from snugfit import Dataset, InputError, LogisticRegression, convert
-from snugfit.data.labels import LabelCensus
+from snugfit.data.labels import LabelCounts
 from snugfit.data.opening import open_source
 from snugfit.data.rows import Rows
 from snugfit.data.source import Block
@@ -60,7 +60,7 @@ def test_right_checksums_do_not_get_a_wrong_block_to_a_kernel(tmp_path, offsets,
         writer.append(
             EncodedBlock.of(Block(Rows(np.array(offsets), np.array(indices), None), np.ones(2)))
         )
-        writer.finish(dense=False, columns=2, labels=LabelCensus())
+        writer.finish(dense=False, columns=2, labels=LabelCounts())
     with pytest.raises(InputError, match="block 0 makes no sense"):
         read_all(Dataset(tmp_path / "store"))
 

@@ -19,9 +19,9 @@ from sklearn.model_selection import KFold
 import snugfit
 from benchmarks import clicks, process
 from benchmarks.cluster import MODELS, NO_DASHBOARD
+from snugfit.data.distributed import peers, worker
+from snugfit.data.distributed.cluster import Cluster
 from snugfit.data.encoding import profiles
-from snugfit.data.spread import peers, worker
-from snugfit.data.spread.cluster import Cluster
 from snugfit.linear.solvers.dual.replica import Replica
 from snugfit.runtime.progress import PlainLines
 from tests.helpers import command, labelled, write_libsvm

@@ -16,7 +16,7 @@ import snugfit
 from benchmarks import clicks
 from snugfit import Dataset, InputError
 from snugfit.data.tables import delimited
-from snugfit.linear.refreshing.folder import Folder
+from snugfit.linear.refreshing.folder import StateFolder
 from tests.helpers import command, problem, write_libsvm
 from tests.production.tables import CITY, TERMS, options_for, orders, with_notes
 
@@ -96,7 +96,7 @@ def test_a_window_that_grows_and_slides_ends_at_its_optimum(days, tmp_path, targ
         == first._model.encoding.scales().values().__repr__()
     )
     np.testing.assert_allclose(snugfit.load(out).coef_, model.coef_)
-    assert len(list(Folder(out).path.glob("*.store"))) == 3
+    assert len(list(StateFolder(out).path.glob("*.store"))) == 3
 
 
 @pytest.mark.parametrize(
@@ -136,13 +136,13 @@ def test_an_exposure_stays_an_offset(days, tmp_path):
 
 
 def test_old_files_are_not_parsed_again_even_if_they_moved(model, days, tmp_path, monkeypatch):
-    parsed, pieces = [], delimited.DelimitedPart.pieces
+    parsed, pieces = [], delimited.DelimitedReader.lazy_batches
 
     def spy(self, *arguments):
         parsed.append(Path(self.name).name)
         return pieces(self, *arguments)
 
-    monkeypatch.setattr(delimited.DelimitedPart, "pieces", spy)
+    monkeypatch.setattr(delimited.DelimitedReader, "lazy_batches", spy)
     days[0] = days[0].rename(tmp_path / "moved.csv")
     days[1].touch()
     day(9).to_csv(days[2], index=False)
@@ -180,10 +180,10 @@ def test_a_name_that_is_used_again_is_refused_if_old_rows_are_kept(model, days, 
 
 
 def test_a_renamed_model_keeps_its_state(model, days, tmp_path):
-    backup, before = model.rename(tmp_path / "backup"), Folder(model).names()
+    backup, before = model.rename(tmp_path / "backup"), StateFolder(model).names()
     with pytest.raises(InputError, match="--keep-old"):
         snugfit.refresh(backup, days[3], out=model)
-    assert Folder(model).names() == before
+    assert StateFolder(model).names() == before
     assert_optimal(snugfit.refresh(backup, days[3], out=model, keep_old=True), days[:4])
 
 
@@ -209,7 +209,7 @@ def test_many_new_levels_draw_one_warning(model, days):
 
 
 def contents(model):
-    paths = [model, *Folder(model).path.iterdir()]
+    paths = [model, *StateFolder(model).path.iterdir()]
     return {path.name: path.read_bytes() for path in paths if path.name != "lock"}
 
 
@@ -219,10 +219,10 @@ def test_yesterday_is_left_as_it_was(model, days, tmp_path):
     day(4).assign(price="dear").to_csv(days[4], index=False)
     with pytest.raises(InputError, match=r"day4\.csv, line 2"):
         snugfit.refresh(model, days[:5], out=model)
-    with Folder(model).locked(), pytest.raises(InputError, match="Another refresh"):
+    with StateFolder(model).locked(), pytest.raises(InputError, match="Another refresh"):
         snugfit.refresh(model, days[:4], out=model)
     assert contents(model) == before
-    shutil.rmtree(Folder(model).path)
+    shutil.rmtree(StateFolder(model).path)
     assert snugfit.refresh(today, days[1:4], out=today).report_.refresh["kept"] == 3
 
 
@@ -244,11 +244,11 @@ app.main()
 
 
 def test_a_kill_before_any_rename_or_deletion_leaves_a_whole_model_and_state(model, days, tmp_path):
-    shutil.copytree(Folder(model).path, tmp_path / "state")
+    shutil.copytree(StateFolder(model).path, tmp_path / "state")
     old, was_replaced = model.read_bytes(), []
     for step in range(9):
         model.write_bytes(old)
-        shutil.copytree(tmp_path / "state", Folder(model).path, dirs_exist_ok=True)
+        shutil.copytree(tmp_path / "state", StateFolder(model).path, dirs_exist_ok=True)
         arguments = ["refresh", model, *days[1:4], "--out", model, str(step)]
         ran = subprocess.run([sys.executable, "-c", KILLED, *arguments], capture_output=True)
         was_replaced.append(model.read_bytes() != old)
@@ -270,7 +270,7 @@ def test_damage_is_named_or_done_without(tmp_path):
     objective = snugfit.load(out).report_.objective
 
     def damage(suffix):
-        path = next(Folder(out).path.glob(f"*.{suffix}"))
+        path = next(StateFolder(out).path.glob(f"*.{suffix}"))
         path.write_bytes((data := path.read_bytes())[:200] + b"7" * 50 + data[250:])
 
     damage("duals")

@@ -7,7 +7,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def orders():
-    """A table with a column of each kind, and holes."""
+    """A table with a column of each kind, and missing values."""
     rng, rows = np.random.default_rng(0), 400
     frame = pd.DataFrame(
         {

@@ -164,7 +164,7 @@ def test_codes_with_hidden_digits_are_categories(spell, kind):
     assert kinds(pd.DataFrame({"area": map(spell.format, range(100, 160))}))["area"] == kind
 
 
-def test_a_word_for_a_hole_can_be_a_class(write):
+def test_a_word_for_a_missing_value_can_be_a_class(write):
     path = write(["x,region", *(f"{k % 3},{('EU', 'NA', 'AS')[k % 3]}" for k in range(30))])
     with pytest.raises(InputError, match=r"line 3.*--not-missing NA"):
         LogisticRegression().fit(Dataset(path, target="region"))
@@ -174,7 +174,7 @@ def test_a_word_for_a_hole_can_be_a_class(write):
 
 @pytest.mark.parametrize("level", ["None", "NA", "null"])
 @pytest.mark.parametrize("dtype", ["str", "category"])
-def test_beside_true_nulls_a_word_for_a_hole_is_a_level(tmp_path, level, dtype):
+def test_beside_true_nulls_a_word_for_a_missing_value_is_a_level(tmp_path, level, dtype):
     frame = pd.DataFrame({"cover": ["full", level, None] * 9, "fee": [50, 10, 90] * 9})
     model = Ridge(alpha=1e-9).fit(Dataset(frame.astype({"cover": dtype}), target="fee"))
     frame.to_csv(tmp_path / "new.csv")
@@ -210,7 +210,7 @@ def test_columns_that_start_late_get_their_kinds_however_the_rows_are_batched(
     frame.assign(never=None).to_csv(path := tmp_path / "t.csv", index=False)
     data = Dataset(path, target="returned", skip_unlabelled=True, cross="city:placed")
     snugfit.convert(data, out=tmp_path / "whole")
-    monkeypatch.setattr("snugfit.data.tables.part.Part.batch_bytes", batch_bytes)
+    monkeypatch.setattr("snugfit.data.tables.reader.TableReader.batch_bytes", batch_bytes)
     monkeypatch.setattr("snugfit.data.encoding.sampling.SAMPLE_ROWS", 60)
     snugfit.convert(data, out=tmp_path / "batched")
     stores = [

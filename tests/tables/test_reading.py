@@ -14,7 +14,7 @@ import pytest
 
 from snugfit import Dataset, InputError, LogisticRegression, inspect
 from snugfit.data.opening import open_source
-from snugfit.data.tables import part
+from snugfit.data.tables import reader
 from snugfit.runtime.job import start_job
 from tests.helpers import read_all
 
@@ -39,7 +39,7 @@ def assert_same(left, right):
 @pytest.fixture(params=[None, 300], ids=["whole", "in small batches"])
 def batch_bytes(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(part.Part, "batch_bytes", request.param * 3)
+        monkeypatch.setattr(reader.TableReader, "batch_bytes", request.param * 3)
 
 
 def _csv(frame, **options):

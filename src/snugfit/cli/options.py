@@ -53,7 +53,9 @@ def _file(kind: Any, default: Any, *flags: str, **details: Any) -> tuple[Any, An
 
 
 READING: Group = {
-    "missing": _file(list[str] | None, None, metavar="TEXT", help="One more spelling of a hole."),
+    "missing": _file(
+        list[str] | None, None, metavar="TEXT", help="One more spelling of a missing value."
+    ),
     "not_missing": _file(
         list[str] | None,
         None,

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from snugfit.data.dataset import is_frame
-from snugfit.data.labels import LabelCensus
+from snugfit.data.labels import LabelCounts
 from snugfit.data.rows import Layout, Rows, kernel_type
 from snugfit.data.source import (
     BLOCK_ENTRIES,
@@ -69,7 +69,7 @@ class ArraySource(Source):
         self._weights: Array | None = None
         self.block_rows = np.diff(starts)
         self.block_entries = entries
-        self.labels = LabelCensus()
+        self.labels = LabelCounts()
 
     def attach_labels(self, y: Any) -> None:
         if y is None:
@@ -103,9 +103,9 @@ class ArraySource(Source):
         self.weighted = True
         for start in range(0, self.rows, _ROWS_AT_ONCE):
             some = mapped.read(self._weights[start : start + _ROWS_AT_ONCE])
-            if not (sound := (some >= 0) & np.isfinite(some)).all():
+            if not (valid := (some >= 0) & np.isfinite(some)).all():
                 raise InputError(
-                    f"sample_weight, row {start + sound.argmin()}: {some[sound.argmin()]} is no "
+                    f"sample_weight, row {start + valid.argmin()}: {some[valid.argmin()]} is no "
                     "weight. Give every row a number of 0 or more."
                 )
 

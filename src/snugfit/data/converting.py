@@ -143,7 +143,7 @@ def load_table_reader(data: Dataset | None, job: Job, *, learning: bool = True) 
     job.budget.require(arrow_import_bytes(), "PyArrow", later=job.later_bytes)
     with loading_lock:
         from snugfit.data.encoding.loading import load_kernels
-        from snugfit.data.tables.part import BATCH_WORK_BYTES
+        from snugfit.data.tables.reader import BATCH_WORK_BYTES
     has_text = data is None or any(format_of(file) is Format.TEXT for file in files_of(data))
     load_kernels(job, learning=learning, text=has_text)
     job.budget.require(BATCH_WORK_BYTES, "a table's first rows", later=job.later_bytes)

@@ -321,7 +321,7 @@ def _checked(source: Any) -> Any:
         return source
     is_many = isinstance(source, Iterable) and not (_is_file(source) or is_dask(source))
     is_once = is_many and isinstance(source, Iterator)
-    rest = iterators.whole(source) if is_once else iter(source if is_many else [source])
+    rest = iterators.read_once(source) if is_once else iter(source if is_many else [source])
     if not (first := list(itertools.islice(rest, 1))):
         used_up = " An iterator that has been read must be made anew." * is_once
         raise InputError(f"The list of data files or frames is empty. Name at least one.{used_up}")

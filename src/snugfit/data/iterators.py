@@ -13,7 +13,7 @@ _READ_ANEW = "Make it anew, or pass a function that does."
 USED_UP = f"The stream has been read, and cannot be read again. {_READ_ANEW}"
 
 
-def whole(items: Iterable[Any]) -> Iterator[Any]:
+def read_once(items: Iterable[Any]) -> Iterator[Any]:
     """Yield all the items, unless an earlier call has taken some and not the rest."""
     if items in _begun or any(each is items for each in list(_latest)):
         raise InputError(

@@ -83,8 +83,8 @@ def of_rows(columns: Array | None, labels: Array, row_numbers: Array) -> Array:
 
 def require_range(source: Source, row_numbers: Array, targets: Array, least: float) -> None:
     """`least` is minus infinity, 0, or the least number above 0."""
-    if not (sound := np.isfinite(targets) & (targets >= least)).all():
-        row, column = np.argwhere(~sound)[0].tolist()
+    if not (valid := np.isfinite(targets) & (targets >= least)).all():
+        row, column = np.argwhere(~valid)[0].tolist()
         label = float(targets[row, column])
         place = source.labels.first_places.get(label) or f"{source.name}, row {row_numbers[row]}"
         wanted = "an amount above 0" if least else "a count or an amount of 0 or more"

@@ -15,7 +15,7 @@ Label = bool | int | float | str
 
 
 @dataclass
-class LabelCensus:
+class LabelCounts:
     counts: dict[Label, int] = field(default_factory=dict)
     first_places: dict[Label, str] = field(default_factory=dict)
     overflowed: bool = False
@@ -37,7 +37,7 @@ class LabelCensus:
         known = self.first_places.keys()
         self.counts |= {x: self.counts.get(x, 0) + n for x, n in found.items() if x in known}
 
-    def merge(self, later: "LabelCensus", within: str = "") -> None:
+    def merge(self, later: "LabelCounts", within: str = "") -> None:
         """Count further rows, whose places are `within` something."""
         self.first_missing = self.first_missing or (
             later.first_missing and within + later.first_missing
@@ -50,7 +50,7 @@ class LabelCensus:
             self.first_places.setdefault(label, within + later.first_places[label])
             self.counts[label] = self.counts.get(label, 0) + count
 
-    def renamed(self, names: dict[Any, Label]) -> "LabelCensus":
+    def renamed(self, names: dict[Any, Label]) -> "LabelCounts":
         """The census with `names` in place of the labels that they name."""
         counts = {names.get(label, label): count for label, count in self.counts.items()}
         places = {names.get(label, label): place for label, place in self.first_places.items()}

@@ -30,7 +30,7 @@ from snugfit.data.source import Source
 from snugfit.data.splits import settle_share
 from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
-from snugfit.data.trained import Trained
+from snugfit.data.trained import TrainingSchema
 from snugfit.data.unnamed import as_table, as_unnamed, is_dense_array
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
@@ -49,7 +49,7 @@ def open_source(
     *,
     labelled: bool = True,
     weights: Any = None,
-    trained: Trained | None = None,
+    trained: TrainingSchema | None = None,
     searched: bool = False,
 ) -> Iterator[Source]:
     """Data that is `searched` for features is read as a table, if it can be."""
@@ -92,7 +92,7 @@ def note_unpredicted(counts: Mapping[str, int], job: Job) -> None:
 
 
 def _open_as_table(
-    X: Any, y: Any, weights: Any, labelled: bool, trained: Trained | None, job: Job
+    X: Any, y: Any, weights: Any, labelled: bool, trained: TrainingSchema | None, job: Job
 ) -> Source:
     with loading_lock:
         from snugfit.data.arrays import as_array
@@ -106,7 +106,7 @@ def _open_as_table(
     return _open_frame(as_table(X, encoding), len(X), y, weights, trained, job)
 
 
-def _require_width(source: Source, width: int, trained: Trained) -> None:
+def _require_width(source: Source, width: int, trained: TrainingSchema) -> None:
     if source.features != width:
         raise InputError(
             f"{source.name} has {source.features} features, but {trained.name} is expecting "
@@ -114,7 +114,7 @@ def _require_width(source: Source, width: int, trained: Trained) -> None:
         )
 
 
-def _needs_encoding(X: Any, trained: Trained | None, searched: bool) -> bool:
+def _needs_encoding(X: Any, trained: TrainingSchema | None, searched: bool) -> bool:
     if not is_frame(X) or is_dask(X):
         return False
     with loading_lock:
@@ -123,7 +123,7 @@ def _needs_encoding(X: Any, trained: Trained | None, searched: bool) -> bool:
 
 
 def _open_frame(
-    data: Dataset, rows: int, y: Any, weights: Any, trained: Trained | None, job: Job
+    data: Dataset, rows: int, y: Any, weights: Any, trained: TrainingSchema | None, job: Job
 ) -> Source:
     from snugfit.data.labelled import LabelledStore
 
@@ -134,7 +134,7 @@ def _open_frame(
 
 
 def _open_arrays(
-    X: Any, y: Any, weights: Any, labelled: bool, trained: Trained | None, job: Job
+    X: Any, y: Any, weights: Any, labelled: bool, trained: TrainingSchema | None, job: Job
 ) -> Source:
     with loading_lock:
         from snugfit.data.arrays import open_arrays  # SciPy's sparse module is slow to import
@@ -151,33 +151,33 @@ def _open_arrays(
             "and files as snugfit.Dataset(path)."
         )
     if client_of(X):
-        return _spreading(job).spread_arrays(X, y, weights, job)
+        return _distributing(job).distribute_arrays(X, y, weights, job)
     return open_arrays(X, y, weights, job)
 
 
-def _spreading(job: Job) -> Any:
+def _distributing(job: Job) -> Any:
     if not find_spec("distributed"):
         raise InputError("A cluster needs Dask. Install it: pip install 'snugfit[dask]'.")
     job.budget.require(_DASK_BYTES * ("distributed" not in sys.modules), "Dask's client")
-    from snugfit.data.spread import opening
+    from snugfit.data.distributed import opening
 
     return opening
 
 
-def _open_dataset(data: Dataset, labelled: bool, trained: Trained | None, job: Job) -> Store:
+def _open_dataset(data: Dataset, labelled: bool, trained: TrainingSchema | None, job: Job) -> Store:
     files = files_of(data)
     encoding = trained.encoding if trained else None
     if is_store(files):
         store = _open_stored(data, job)
         if client_of(data):
-            store = _spreading(job).spread_store(data, store, job)
+            store = _distributing(job).distribute_store(data, store, job)
     elif trained and not encoding and is_table(data):
         raise InputError(
             "The model was trained on LIBSVM or arrays, so it has no encoding for a table. "
             "Give it data of that kind."
         )
     elif client_of(data):
-        store = _spreading(job).spread_parsed(data, labelled, encoding, job)
+        store = _distributing(job).distribute_parsed(data, labelled, encoding, job)
     else:
         store = _open_parsed(data, labelled, encoding, job)
     store.name = (
@@ -255,7 +255,7 @@ def first_index_of(
     has_index_0: bool,
     columns: int,
     zero_based: bool | None,
-    trained: Trained | None,
+    trained: TrainingSchema | None,
     job: Job,
 ) -> int:
     """The LIBSVM index that is column 0. `columns` is one more than the largest."""

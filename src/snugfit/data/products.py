@@ -14,7 +14,7 @@ from snugfit.runtime.kernels import kernel
 
 # Dense rows go to BLAS in tiles that stay in the CPU's cache.
 _TILE_ENTRIES, _TILE_ROWS = 2**16, 128
-WIDENING_BYTES = 8 * _TILE_ENTRIES
+WIDENING_BYTES = 8 * _TILE_ENTRIES  # one tile, cast to float64
 
 
 def load_products(layout: Layout, widths: set[int]) -> None:
@@ -53,7 +53,7 @@ def add_transposed(rows: Rows, matrix: Array, out: Array) -> None:
 
 
 class SquareSums:
-    """Σ weight (x - shift)² for each feature, and the weight of its entries that are stored."""
+    """Running sums Σ weight (x - shift)² for each feature, counting zeros that are not stored."""
 
     def __init__(self, layout: Layout, shifts: Array) -> None:
         self._shifts = shifts
@@ -62,7 +62,7 @@ class SquareSums:
         self._stored = None if layout.dense else np.zeros(shifts.size)
 
     def take(self, weight: float, squares: Array | None, stored: Array | None) -> None:
-        """These sums were made elsewhere."""
+        """Replace the sums by those that were computed elsewhere, such as on a GPU."""
         self.weight, self._squares, self._stored = weight, squares, stored
 
     def add(self, rows: Rows, weights: Array) -> None:

@@ -36,7 +36,7 @@ class RemoteFile(InputFile):
 
     def _ask(self) -> tuple[int | None, str]:
         """Its size and its ETag, if the server tells them."""
-        with self._asking():
+        with self._explaining_errors():
             if self.key:
                 with _object_store(self.url)[0].open_input_file(self.key) as file:
                     tags = file.metadata()
@@ -93,7 +93,7 @@ class RemoteFile(InputFile):
             return spool(file, self.name)
 
     def _has_ranges(self) -> bool:
-        with self._asking(), self._ranged() as file:
+        with self._explaining_errors(), self._ranged() as file:
             file.seek(1)
             try:
                 return len(file.read(1)) == 1
@@ -104,27 +104,27 @@ class RemoteFile(InputFile):
         return _http(self.url).open(self.url, size=self.size, cache_type="none")
 
     def _reader(self, *, seekable: bool) -> "_Reader":
-        with self._asking():
+        with self._explaining_errors():
             if self.key:
                 file = _object_store(self.url)[0].open_input_file(self.key)
             elif seekable:
                 file = self._ranged()
             else:
                 file = _http(self.url).open(self.url, block_size=0, size=self.size or 1)
-        return _Reader(file, self._status[0], self._asking)
+        return _Reader(file, self._status[0], self._explaining_errors)
 
-    def _asking(self) -> Any:
-        return _asking(self.url, self.name)
+    def _explaining_errors(self) -> Any:
+        return _explaining_errors(self.url, self.name)
 
 
 class _Reader(io.RawIOBase):
     """Any library's file, which must deliver all of its `size`."""
 
-    def __init__(self, file: Any, size: int | None, asking: Callable[[], Any]) -> None:
-        self._file, self._size, self._asking = file, size, asking
+    def __init__(self, file: Any, size: int | None, explaining_errors: Callable[[], Any]) -> None:
+        self._file, self._size, self._explaining_errors = file, size, explaining_errors
 
     def readinto(self, buffer: Any) -> int:
-        with self._asking():
+        with self._explaining_errors():
             data = self._file.read(len(buffer))
             if not data and self.tell() < (self._size or 0):
                 raise OSError(f"it broke off after {self.tell():,} of {self._size:,} bytes")
@@ -154,7 +154,7 @@ def files_at(url: str) -> list[InputFile]:
         return [RemoteFile(Path(name), name, url=url).readable()]
     from pyarrow.fs import FileSelector, FileType
 
-    with _asking(url, name):
+    with _explaining_errors(url, name):
         store, path = _object_store(url)
         root = path.partition("*")[0].rpartition("/")[0] if "*" in path else path.rstrip("/")
         found = [store.get_file_info(root)]
@@ -206,17 +206,17 @@ def _http(url: str) -> Any:
     import fsspec
 
     # By default aiohttp gives a whole download five minutes.
-    patience = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+    timeout = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
     return fsspec.filesystem(
         "http",
         encoded="?" in url,  # a signature is for the query as it is written
-        client_kwargs={"timeout": patience, "trust_env": True},
+        client_kwargs={"timeout": timeout, "trust_env": True},
         headers={"Accept-Encoding": "identity"},
     )
 
 
 @contextmanager
-def _asking(url: str, name: str) -> Iterator[None]:
+def _explaining_errors(url: str, name: str) -> Iterator[None]:
     try:
         yield
     except InputError:

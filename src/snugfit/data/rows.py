@@ -18,7 +18,7 @@ ENTRIES_AHEAD = np.uint64(512)
 
 
 class Rows(NamedTuple):
-    """Row i is entries offsets[i] to offsets[i + 1]."""
+    """A matrix in CSR form, dense or sparse. Row i is entries offsets[i] to offsets[i + 1]."""
 
     offsets: Array
     indices: Array | None  # None: the rows are dense

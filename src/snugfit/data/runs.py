@@ -30,7 +30,7 @@ def join_runs(array: Array, starts: Array, sizes: Array, out: Array | None = Non
 
 
 def copy_runs(source: Array, starts: Array, target: Array, places: Array, sizes: Array) -> None:
-    """Between contiguous arrays of one type."""
+    """Copy runs from one contiguous array to these `places` in another of the same type."""
     width = source.itemsize
     _copy(source.ctypes.data + width * starts, target.ctypes.data + width * places, width * sizes)
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from snugfit.data.encoding.drift import COUNTED_ENTRIES, COUNTING_BYTES, Tally
+from snugfit.data.encoding.drift import COUNTED_ENTRIES, COUNTING_BYTES, DriftCounts
 from snugfit.data.expansion.expander import load_expansion_kernels
 from snugfit.data.matrices import SparseRows
 from snugfit.data.rows import Rows
@@ -58,16 +58,16 @@ def _blocks(features: int, source: Source, job: Job) -> Iterator[SparseRows]:
         job.advance((number + 1) / source.block_rows.size)
 
 
-def tally_of(source: Source, empty: Tally, job: Job) -> Tally:
+def count_drift(source: Source, empty: DriftCounts, job: Job) -> DriftCounts:
     """Of blocks from all over the source."""
-    return source.reduce(partial(_tally, empty, source.entries + 1), Tally.plus, job)
+    return source.reduce(partial(_count_drift, empty, source.entries + 1), DriftCounts.plus, job)
 
 
-def _tally(tally: Tally, all_entries: int, source: Source, job: Job) -> Tally:
+def _count_drift(counts: DriftCounts, all_entries: int, source: Source, job: Job) -> DriftCounts:
     blocks = source.block_rows.size
     count = min(blocks, math.ceil(_BLOCKS_COUNTED * (source.entries + 1) / all_entries))
     share = min(1, COUNTED_ENTRIES / all_entries * blocks / count)
     with job.budget.reserve(source.read_bytes + COUNTING_BYTES, "finding drift"):
         for number in np.linspace(0, blocks - 1, count).round().astype(int).tolist():
-            tally.add(source.read(number).rows, share)
-    return tally
+            counts.add(source.read(number).rows, share)
+    return counts

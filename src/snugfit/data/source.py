@@ -15,7 +15,7 @@ from snugfit.data.encoding.keys import scrambled
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.expansion.expander import LAYOUT, Expander
 from snugfit.data.expansion.terms import Expansion
-from snugfit.data.labels import LabelCensus
+from snugfit.data.labels import LabelCounts
 from snugfit.data.offsets import Offset
 from snugfit.data.rows import Layout, Rows
 from snugfit.errors import InputError
@@ -23,7 +23,7 @@ from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 from snugfit.runtime.threads import Result
 
-# Small blocks mix well when dealt into windows; large ones are cheap to read.
+# Small blocks mix well when shuffled into windows; large ones are cheap to read.
 BLOCK_ROWS = 1024
 BLOCK_ENTRIES = 65_536
 LOCATED_BYTES = 4 * 10**6  # that `locate` reads at a time, beside one more block
@@ -62,7 +62,7 @@ class Source(ABC):
     features: int
     block_rows: Array
     block_entries: Array  # an upper bound for each block
-    labels: LabelCensus
+    labels: LabelCounts
     label_names: Array | None = None  # if blocks hold their labels as places in this list
     weighted = False  # whether blocks have weights
     first_index: int | None = None  # LIBSVM only: the index that stands for column 0

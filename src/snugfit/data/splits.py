@@ -44,7 +44,7 @@ def settle_share(source: Source, job: Job) -> None:
 def folds_in(source: Source, count: int, job: Job, *, or_fewer: bool = False) -> list[Fold]:
     """By time, each fold trains on all that came before its rows, and the last is listed first.
 
-    A group's key is a hash, so cutting those into ranges deals the groups at random, and evenly.
+    A group's key is a hash, so cutting those into ranges assigns the groups at random, and evenly.
     """
     if count < 2:
         raise InputError(f"Cross-validation needs 2 folds or more, not {count}.")

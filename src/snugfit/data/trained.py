@@ -6,7 +6,7 @@ from snugfit.data.encoding.schema import Encoding
 from snugfit.data.expansion.terms import Expansion
 
 
-class Trained(NamedTuple):
+class TrainingSchema(NamedTuple):
     """How a model's training data was read. New data is read the same way."""
 
     encoding: Encoding | None

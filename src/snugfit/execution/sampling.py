@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 
 from snugfit.data import cache
-from snugfit.data.labels import Label, LabelCensus
+from snugfit.data.labels import Label, LabelCounts
 from snugfit.data.rows import Rows
 from snugfit.data.runs import join_runs
 from snugfit.data.source import Block, Source, even_blocks
@@ -44,7 +44,7 @@ def drawn_sample(
     )
     shares = np.array([source.labels.counts.get(each, 1) / source.rows for each in classes] or [1])
     rates = most / source.used_rows * np.maximum(1, rare_share / max(1, shares.size - 1) / shares)
-    scan, census = partial(_scan, rates), LabelCensus()
+    scan, census = partial(_scan, rates), LabelCounts()
     copies = _WINDOW_COPIES * max(LEAST_WINDOW_BYTES, source.read_bytes)
     needs = Footprint(row=_ROW_BYTES, solver=copies, thread=copies)
     row_bytes = _ROW_BYTES + source.layout.entry_bytes * source.entries // source.rows

@@ -14,13 +14,13 @@ from snugfit.data.encoding.schema import Field
 from snugfit.data.names import quoted
 from snugfit.data.records.cells import CellReader, combined
 from snugfit.data.records.fields import part_key
-from snugfit.data.tables.date_spelling import typed_times
+from snugfit.data.tables.date_formats import typed_times
 from snugfit.errors import InputError
 from snugfit.exporting.columns import InputColumns, spellings
 from snugfit.exporting.expressions import ABSENT, Node, apply, lookup, table_of, where
 from snugfit.memory.arrays import Array
 
-_BINS = {Binned.label(number): number for number in range(Binned.HOLE)}
+_BINS = {Binned.label(number): number for number in range(Binned.MISSING_BIN)}
 _MOST_CUTS = 10_000  # of a cross's level into its parts
 
 
@@ -46,9 +46,10 @@ class Categories:
             return self._of_cross(field, encoder)
         if field.kind == "categorical":
             return self._of_levels(field, encoder)
-        hole = Binned.HOLE if field.kind == "bin" else ABSENT
+        absent = Binned.MISSING_BIN if field.kind == "bin" else ABSENT
         return KeyedFeatures(
-            self._key(field), dict(enumerate(encoder.lookup()[1])) | {hole: encoder.hole}
+            self._key(field),
+            dict(enumerate(encoder.lookup()[1])) | {absent: encoder.missing_feature},
         )
 
     def _of_levels(self, field: Field, encoder: OneHot) -> KeyedFeatures:
@@ -62,7 +63,7 @@ class Categories:
         features = {}
         for word in sorted({*words, *self._columns.missing_words}):
             key = self._cells.key(word)
-            features[word] = by_key.get(key, NOTHING if key & 1 else encoder.hole)
+            features[word] = by_key.get(key, NOTHING if key & 1 else encoder.missing_feature)
         return KeyedFeatures(self._key(field), features)
 
     def _of_cross(self, field: Field, encoder: OneHot) -> KeyedFeatures:
@@ -125,7 +126,7 @@ class Categories:
                 )
             return sorted(spellings(value, keep_case=self._keeps_case))
         if value is None:
-            return [Binned.HOLE if field.kind == "bin" else ABSENT]
+            return [Binned.MISSING_BIN if field.kind == "bin" else ABSENT]
         if field.kind == "date":
             return [(value - date(1970, 1, 1)).days]
         if field.kind == "bin":

@@ -44,7 +44,7 @@ class InputColumns:
         )
 
     def key(self, column: str, keep_case: bool) -> Node:
-        """What `spellings` gives for its level. A word for a hole is in lower case."""
+        """What `spellings` gives for its level. A word for a missing value is in lower case."""
         text, lower, is_missing = self._texts(column)
         return where(is_missing, lower, text) if keep_case else lower
 
@@ -52,7 +52,7 @@ class InputColumns:
         number = self.number(column)
         below = 0 - apply("floor", 0 - apply("position", apply("abs", number), data=bin_edges()))
         signed = where(number < 0, 0 - below, below) + Binned.MOST
-        return where(is_absent(number), Binned.HOLE, signed)
+        return where(is_absent(number), Binned.MISSING_BIN, signed)
 
     def _read_text(self, column: str) -> tuple[Node, Node, Node]:
         lower = apply("lower", text := apply("text", data=column))

@@ -20,7 +20,7 @@ class Node:
     |---|---|---|
     | constant | The value | |
     | text | A column | Its text without spaces round it, and empty for a null |
-    | number | A column, and words for a hole | Its number, or ABSENT |
+    | number | A column, and words for a missing value | Its number, or ABSENT |
     | product | Weights, a row a score | Their product with all the unnamed columns |
     | lower | | The text in lower case, at least as far as it is ASCII |
     | like | One of SQL's patterns | Whether the text matches |

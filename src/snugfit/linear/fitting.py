@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from snugfit.data.dataset import client_of
-from snugfit.data.expansion.building import Builder, asks_for_terms
+from snugfit.data.expansion.building import ExpansionBuilder, asks_for_terms
 from snugfit.data.expansion.terms import Expansion
 from snugfit.data.opening import open_source
 from snugfit.data.source import Source
@@ -105,7 +105,7 @@ def _named_terms(source: Source, targets: Targets, job: Job) -> Expansion | None
     if not (source.encoding and asks_for_terms(source.encoding)):
         return None
     with closing(drawn_sample(source, targets.encode, targets.classes, job)) as sample:
-        builder = Builder(sample, job, only_asked=True)
+        builder = ExpansionBuilder(sample, job, only_asked=True)
     return builder.expansion(builder.asked)
 
 

@@ -10,7 +10,7 @@ from snugfit.data.encoding.schema import Encoding, Units
 from snugfit.data.expansion.terms import Expansion
 from snugfit.data.labels import Label, show_label
 from snugfit.data.records.small import SmallReader
-from snugfit.data.trained import Trained
+from snugfit.data.trained import TrainingSchema
 from snugfit.errors import InputError
 from snugfit.linear.objective.loss import Loss
 from snugfit.linear.settings import Settings
@@ -101,8 +101,8 @@ class LinearModel:
         return Predictor(self.classes, self.settings)
 
     @property
-    def trained(self) -> Trained:
-        return Trained(self.encoding, self.first_index, self.coef.shape[1], self.expansion)
+    def trained(self) -> TrainingSchema:
+        return TrainingSchema(self.encoding, self.first_index, self.coef.shape[1], self.expansion)
 
     @property
     def is_sparse(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from snugfit.data.encoding import drift
 from snugfit.data.products import WIDENING_BYTES, load_products, times
-from snugfit.data.scanning import tally_of
+from snugfit.data.scanning import count_drift
 from snugfit.data.source import Source
 from snugfit.data.windows import LabelEncoder, Window
 from snugfit.execution.executor import executor_for
@@ -75,8 +75,8 @@ def drift_of(model: LinearModel, source: Source, job: Job) -> list[drift.Finding
     if not model.encoding or source.rows < drift.LEAST_ROWS:
         return []
     with job.budget.reserve(model.coef.shape[1], "finding drift"):
-        empty = drift.Tally(model.encoding, None if model.is_sparse else model.coef[0] != 0)
-    findings = tally_of(source, empty, job).findings(model.encoding)
+        empty = drift.DriftCounts(model.encoding, None if model.is_sparse else model.coef[0] != 0)
+    findings = count_drift(source, empty, job).findings(model.encoding)
     for warning in drift.warnings_of(findings, model.encoding):
         job.progress.warn(warning)
     return findings

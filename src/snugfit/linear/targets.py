@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from snugfit.data.label_sums import LABELS_AT_ONCE, Counts, LabelMoments, LabelSums, of_rows
-from snugfit.data.labels import MAX_DISTINCT, Label, LabelCensus, show_label
+from snugfit.data.labels import MAX_DISTINCT, Label, LabelCounts, show_label
 from snugfit.data.names import folded, listed, quoted
 from snugfit.data.source import Source
 from snugfit.errors import InputError
@@ -188,7 +188,7 @@ def _about_amounts(classes: list[Any]) -> str | None:
     )
 
 
-def _about_a_stray_class(census: LabelCensus) -> str | None:
+def _about_a_stray_class(census: LabelCounts) -> str | None:
     counts = census.counts
     rarest = min(counts, key=counts.__getitem__)
     few = min(_STRAY_ROWS, _STRAY_SHARE * sum(counts.values()) / len(counts))

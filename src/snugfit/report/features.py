@@ -23,7 +23,7 @@ class Feature(NamedTuple):
 def strongest_features(model: LinearModel, deviations: Array | None = None) -> list[Feature]:
     """Given the features' standard `deviations`, each effect is that of one."""
     coef, width, best = model.coef.ravel(), model.coef.shape[1], np.empty(0, np.int64)
-    sizes = _is_telling(model) if deviations is None else deviations[:width]
+    sizes = _is_interpretable(model) if deviations is None else deviations[:width]
 
     def effects(places: Array) -> Array:
         return (
@@ -55,7 +55,7 @@ def terms_of(model: LinearModel) -> dict[str, list[str]]:
     }
 
 
-def _is_telling(model: LinearModel) -> Array:
+def _is_interpretable(model: LinearModel) -> Array:
     """Whether a feature's weight means something by itself, and it has a name."""
     found = np.ones(model.coef.shape[1], bool)
     if encoding := model.encoding:

@@ -84,12 +84,12 @@ def _stored_facts(data: Dataset, job: Job) -> Facts:
 
 def _table_facts(data: Dataset, job: Job) -> Facts:
     load_table_reader(data, job)
-    from snugfit.data.encoding.learning import open_table, survey
+    from snugfit.data.encoding.learning import open_table, profile_table
 
-    found = survey(open_table(data), data, job)
+    found = profile_table(open_table(data), data, job)
     fields, encoders, rows = found.fields, found.encoders(), found.profile.rows
     columns = [
-        _column(field.name, field.kind, column.holes / rows, encoder.width, column.summary)
+        _column(field.name, field.kind, column.missing / rows, encoder.width, column.summary)
         for field, column, encoder in zip(fields.features, found.columns, encoders, strict=True)
     ]
     roles = {"target": fields.target, "weight": fields.weight}
@@ -103,7 +103,7 @@ def _table_facts(data: Dataset, job: Job) -> Facts:
         "rows": rows,
         "skipped_rows": dict(found.skipped),
         "features": features,
-        "labels": _by_count(found.labels.named_census(fields.target).counts)
+        "labels": _by_count(found.labels.named_counts(fields.target).counts)
         if fields.target
         else [],
         "columns": columns,

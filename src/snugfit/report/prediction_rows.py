@@ -35,7 +35,7 @@ _WRITING_BYTES = 16 * MB
 _SCORES_AT_ONCE, _ENTRIES_AT_ONCE = 2**16, 2**19
 
 
-class Wanted(NamedTuple):
+class ExtraColumns(NamedTuple):
     """Beside the predictions."""
 
     keep: list[str]  # columns of the data, to copy in front of them
@@ -43,7 +43,7 @@ class Wanted(NamedTuple):
 
 
 def write_rows(
-    model: LinearModel, data: Dataset, wanted: Wanted, out: BinaryIO, parquet: bool, job: Job
+    model: LinearModel, data: Dataset, wanted: ExtraColumns, out: BinaryIO, parquet: bool, job: Job
 ) -> None:
     keep = wanted.keep
     is_table = model.encoding and not is_store(files_of(data))
@@ -58,7 +58,7 @@ def write_rows(
         (write_parquet if parquet else write_csv)(batches, out)
 
 
-def _of_source(model: LinearModel, data: Dataset, wanted: Wanted, job: Job) -> Generator[Any]:
+def _of_source(model: LinearModel, data: Dataset, wanted: ExtraColumns, job: Job) -> Generator[Any]:
     from snugfit.linear.prediction import drift_of, score_windows  # which import SciPy
 
     spare = _WRITING_BYTES, _WRITING_BYTES
@@ -75,7 +75,7 @@ def _of_source(model: LinearModel, data: Dataset, wanted: Wanted, job: Job) -> G
                 yield pa.table(columns.of_scores(window.scores), columns.names)
 
 
-def _of_table(model: LinearModel, data: Dataset, wanted: Wanted, job: Job) -> Generator[Any]:
+def _of_table(model: LinearModel, data: Dataset, wanted: ExtraColumns, job: Job) -> Generator[Any]:
     """Each batch is scored as it is read, so the table is read once and needs no store."""
     assert model.encoding is not None
     stamp = cache.settled_stamp(files := files_of(data))
@@ -103,7 +103,7 @@ def _of_table(model: LinearModel, data: Dataset, wanted: Wanted, job: Job) -> Ge
         load_products(layout, {min(2, len(model.coef))})
     with job.budget.reserve(model.coef.nbytes, "the weights", later=job.later_bytes):
         weights = np.ascontiguousarray(model.coef.T)
-    tally = drift.Tally(model.encoding, None if model.is_sparse else model.coef[0])
+    counts = drift.DriftCounts(model.encoding, None if model.is_sparse else model.coef[0])
     step = -(-_SCORES_AT_ONCE // results.cells)
     if model.expansion:
         step = min(step, -(-_ENTRIES_AT_ONCE // max(1, model.expansion.row_entries)))
@@ -119,7 +119,7 @@ def _of_table(model: LinearModel, data: Dataset, wanted: Wanted, job: Job) -> Ge
             for start in range(0, block.size, step):
                 some = slice_block(block, start, min(block.size, start + step))
                 rows = some.rows._replace(offsets=some.rows.offsets.view(np.uint64))
-                tally.add(some.rows)
+                counts.add(some.rows)
                 rows = expander.expanded(rows) if expander else rows
                 if wanted.explains:
                     own = results.explained(as_sparse(rows))
@@ -128,7 +128,7 @@ def _of_table(model: LinearModel, data: Dataset, wanted: Wanted, job: Job) -> Ge
                 yield pa.table([*(x.slice(start, step) for x in cells), *own], kept + results.names)
     cache.require_unchanged(files, stamp)
     note_unpredicted(conversion.skipped, job)
-    moved = drift.warnings_of(tally.findings(model.encoding), model.encoding)
+    moved = drift.warnings_of(counts.findings(model.encoding), model.encoding)
     for warning in conversion.warnings + moved:
         job.progress.warn(warning)
 

@@ -60,7 +60,9 @@ def predict_into(
     if out:
         check_writable(out, inputs=[file.path for file in files_of(data)])
     job.budget.require(arrow_import_bytes(), "PyArrow", later=job.later_bytes)
-    from snugfit.report.prediction_rows import Wanted, write_rows
+    from snugfit.report.prediction_rows import ExtraColumns, write_rows
 
     with write_atomically(out) if out else nullcontext(sys.stdout.buffer) as file:
-        write_rows(model, data, Wanted(keep, explain), file, suffix in (".parquet", ".pq"), job)
+        write_rows(
+            model, data, ExtraColumns(keep, explain), file, suffix in (".parquet", ".pq"), job
+        )

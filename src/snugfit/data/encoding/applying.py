@@ -9,20 +9,20 @@ from typing import Any
 from snugfit.data.dataset import Dataset, as_list, share_of
 from snugfit.data.encoding.assembly import RowEncoder
 from snugfit.data.encoding.keys import Tokens, places_among
-from snugfit.data.encoding.mismatches import Mismatches
+from snugfit.data.encoding.mismatches import MismatchChecker
 from snugfit.data.encoding.missing import literal_words, rules_for
 from snugfit.data.encoding.new_levels import NewLevels
 from snugfit.data.encoding.ngrams import growth_of
-from snugfit.data.encoding.rows import ReadRows, RowReader
+from snugfit.data.encoding.rows import ParsedRows, RowReader
 from snugfit.data.encoding.schema import Encoding, Field, Target
 from snugfit.data.encoding.values import ReadingOptions, option
 from snugfit.data.labels import show_label
 from snugfit.data.names import listed
 from snugfit.data.source import Block
 from snugfit.data.tables.batch import Batch
-from snugfit.data.tables.batches import Batches
-from snugfit.data.tables.header import Expected
-from snugfit.data.tables.spelling import Spelling
+from snugfit.data.tables.batches import BatchPipeline
+from snugfit.data.tables.cell_format import CellFormat
+from snugfit.data.tables.header import HeaderHints
 from snugfit.data.tables.table import Table
 from snugfit.errors import InputError, NoRowsError
 from snugfit.memory.arrays import Array
@@ -56,7 +56,7 @@ class Conversion:
             self.reading,
             self.skip_unlabelled,
         )
-        encoder, mismatches = RowEncoder(encoding), Mismatches(encoding, columns)
+        encoder, mismatches = RowEncoder(encoding), MismatchChecker(encoding, columns)
 
         def encode(batch: Batch) -> Iterable[Result]:
             if not (rows := reader.read(batch)):
@@ -68,7 +68,7 @@ class Conversion:
             results = finished(rows, keyed.reshape(rows.values.keys.shape))
             return results if self.new_levels else list(results)
 
-        def finished(rows: ReadRows, keyed: Array) -> Iterator[Result]:
+        def finished(rows: ParsedRows, keyed: Array) -> Iterator[Result]:
             batch, values, labels, weights, split_keys, names, _ = rows
             if self.new_levels:
                 self.new_levels.number(values.keys, values.kinds.keys, names, keyed)
@@ -78,7 +78,7 @@ class Conversion:
         job.progress.stage(f"Encoding {table.name}")
         has_rows = False
         with (
-            closing(Batches.of(table, columns, job)) as batches,
+            closing(BatchPipeline.of(table, columns, job)) as batches,
             closing(batches.map(encode)) as results,
         ):
             batches.growth = growth_of(encoding.fields)
@@ -156,8 +156,8 @@ def _split_field(data: Dataset, table: Table, encoding: Encoding) -> Field | Non
 def table_for_model(data: Dataset, encoding: Encoding, labelled: bool) -> Table:
     target, width = encoding.target.field.name, encoding.headerless_width
     names = [] if width else [*encoding.columns, *filter(None, [target])]
-    expected = Expected(names, None, width, labelled, encoding.dialect)
-    table = Table(data, expected, Spelling(encoding.decimal, encoding.day_first))
+    hints = HeaderHints(names, None, width, labelled, encoding.dialect)
+    table = Table(data, hints, CellFormat(encoding.decimal, encoding.day_first))
     if width:
         table.number_columns(width, target)
     return table

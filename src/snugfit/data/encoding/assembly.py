@@ -8,7 +8,7 @@ from snugfit.data.encoding.encoders import NOTHING, Calendar, Hashed
 from snugfit.data.encoding.hashing import high_bits, salted, slot_of, table_for
 from snugfit.data.encoding.keys import GOLDEN, MISSING, Tokens
 from snugfit.data.encoding.schema import Encoding
-from snugfit.data.encoding.values import Kinds, Values
+from snugfit.data.encoding.values import FieldsByKind, ParsedFields
 from snugfit.data.rows import Rows
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import inlined, kernel
@@ -17,6 +17,8 @@ _ONE, _HALF = np.uint64(1), np.uint64(32)
 
 
 class _Lookup(NamedTuple):
+    """The arrays in which kernels look up the feature of a category's key."""
+
     starts: Array  # each field's first feature, and then the number of features
     buckets: Array  # of each field, or 0 unless it is hashed
     table: Array
@@ -25,8 +27,10 @@ class _Lookup(NamedTuple):
 
 
 class RowEncoder:
+    """Applies an encoding to batches, turning `ParsedFields` into sparse rows of features."""
+
     def __init__(self, encoding: Encoding) -> None:
-        self.kinds, encoders = Kinds.of(encoding.fields), encoding.encoders
+        self.kinds, encoders = FieldsByKind.of(encoding.fields), encoding.encoders
         starts = np.array(encoding.starts)
         buckets = np.array([x.buckets if isinstance(x, Hashed) else 0 for x in encoders], np.uint64)
         keys, features, counts = [], [], np.zeros(len(encoders), int)
@@ -52,22 +56,22 @@ class RowEncoder:
         self._years = np.concatenate([[], *(x.year_features() for x in calendars)]).astype(int)
 
     def features_of(self, tokens: Tokens) -> Array:
-        """Of each key, or NOTHING."""
+        """The feature of each key, or NOTHING."""
         _find(*tokens[:3], self._lookup, features := np.empty(tokens.keys.size, np.int32))
         return features
 
     def features_of_codes(self, codes: Array, is_hashed: Array, of_code: Array) -> Array:
-        """From what `Levels.add` returned for each of `kinds.keys`."""
+        """The features of the codes that `Levels.add` returned for each of `kinds.keys`."""
         features = np.empty(codes.shape, np.int32)
         _decode(codes, self.kinds.keys, is_hashed, of_code, self._lookup, features)
         return features
 
-    def rows(self, values: Values, keyed: Array) -> Rows:
-        """`keyed` has the features of the keys. Each row begins with its numbers, in order."""
+    def rows(self, values: ParsedFields, keyed: Array) -> Rows:
+        """The sparse rows, each beginning with its numbers. `keyed` has the keys' features."""
         starts, size = self._lookup.starts, keyed.shape[1]
-        holes = np.isnan(values.numbers)
-        numbers = np.where(holes, 1, (values.numbers - self._means) / self._scales)
-        groups = [(starts[self.kinds.numbers, np.newaxis] + holes).astype(np.int32), keyed]
+        missing = np.isnan(values.numbers)
+        numbers = np.where(missing, 1, (values.numbers - self._means) / self._scales)
+        groups = [(starts[self.kinds.numbers, np.newaxis] + missing).astype(np.int32), keyed]
         for place, calendar in self._trends:
             field, times = self.kinds.dates[place], values.dates[place : place + 1]
             groups.insert(-1, np.full(times.shape, starts[field + 1] - 1))
@@ -91,7 +95,7 @@ class RowEncoder:
 
     def _of_dates(self, times: Array) -> list[Array]:
         starts, (first_years, years, has_hours) = self._lookup.starts, self._calendars
-        starts, holes = starts[self.kinds.dates, np.newaxis], np.isnat(times)
+        starts, missing = starts[self.kinds.dates, np.newaxis], np.isnat(times)
         days = times.astype("M8[D]")
         months = days.astype("M8[M]")
         year, month = np.divmod(months.view(np.int64), 12)
@@ -102,12 +106,12 @@ class RowEncoder:
             self._years[firsts + (year + 1971 - first_years).clip(0, years + 1)],
             np.where(has_hours, Calendar.HOUR + times.view(np.int64) % 24, NOTHING),
         )
-        months = starts + np.where(holes, 0, Calendar.MONTH + month)
-        for place, _ in self._trends:  # whose own entry marks a hole
-            months[place, holes[place]] = NOTHING
+        months = starts + np.where(missing, 0, Calendar.MONTH + month)
+        for place, _ in self._trends:  # whose own entry marks a missing value
+            months[place, missing[place]] = NOTHING
         return [
             months,
-            *(np.where(holes | (each == NOTHING), NOTHING, starts + each) for each in others),
+            *(np.where(missing | (each == NOTHING), NOTHING, starts + each) for each in others),
         ]
 
     def _of_words(self, words: list[Tokens]) -> tuple[Array, Array]:
@@ -131,19 +135,22 @@ class RowEncoder:
         return features
 
 
-def realigned(values: Values, kinds: Kinds) -> Values:
-    """For a batch that was read while some fields were still empty, and so taken for categories."""
+def realigned(values: ParsedFields, kinds: FieldsByKind) -> ParsedFields:
+    """The values regrouped by the final `kinds`.
+
+    A batch may have been read while some fields were still empty, and so taken for categories.
+    """
     was, size = values.kinds, values.keys.shape[1]
     if was.keys.size == kinds.keys.size and (was.keys == kinds.keys).all():
         return values
     late = np.setdiff1d(kinds.words, was.words)
-    holes = Tokens.of_matrix(np.full((late.size, size), MISSING, np.uint64), late)
-    return Values(
+    missing = Tokens.of_matrix(np.full((late.size, size), MISSING, np.uint64), late)
+    return ParsedFields(
         kinds,
         values.keys[places_in(was.keys, kinds.keys)],
         _widened(values.numbers, was.numbers, kinds.numbers, np.nan),
         _widened(values.dates, was.dates, kinds.dates, "NaT"),
-        [*values.words, holes._replace(rows=np.tile(np.arange(size), late.size))],
+        [*values.words, missing._replace(rows=np.tile(np.arange(size), late.size))],
     )
 
 
@@ -151,8 +158,8 @@ def places_in(fields: Array, some: Array) -> Array:
     return (order := fields.argsort())[fields.searchsorted(some, sorter=order)]
 
 
-def _widened(matrix: Array, fields: Array, all_fields: Array, hole: Any) -> Array:
-    wide = np.full((all_fields.size, matrix.shape[1]), hole, matrix.dtype)
+def _widened(matrix: Array, fields: Array, all_fields: Array, if_missing: Any) -> Array:
+    wide = np.full((all_fields.size, matrix.shape[1]), if_missing, matrix.dtype)
     wide[all_fields.searchsorted(fields)] = matrix
     return wide
 
@@ -167,14 +174,14 @@ def _bucket(bits: Any, field: Any, lookup: Any) -> Any:
 def _find(keys: Array, fields: Array, bounds: Array, lookup: Any, out: Array) -> None:
     for place in range(fields.size):
         field, own = fields[place], keys[bounds[place] : bounds[place + 1]]
-        features, hole = out[bounds[place] :], lookup.starts[field + 1] - 1
+        features, if_missing = out[bounds[place] :], lookup.starts[field + 1] - 1
         if lookup.buckets[field]:
             for at in range(own.size):
                 features[at] = _bucket(np.uint64(high_bits(own[at])), field, lookup)
             continue
         for at in range(own.size):
             level = lookup.table[slot_of(lookup.table, lookup.keys, salted(own[at], field))]
-            unknown = NOTHING if own[at] & _ONE else hole
+            unknown = NOTHING if own[at] & _ONE else if_missing
             features[at] = lookup.features[level] if level >= 0 else unknown
 
 

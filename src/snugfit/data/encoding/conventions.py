@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 
 from snugfit.data.encoding.schema import Field
 from snugfit.data.names import quoted
-from snugfit.data.tables.date_spelling import utc_offset
-from snugfit.data.tables.number_spelling import CODE
+from snugfit.data.tables.date_formats import utc_offset
+from snugfit.data.tables.number_formats import CODE
 
 
 def codes_of(encoder: Any) -> list[str]:
@@ -31,7 +31,7 @@ def zone_of(name: str) -> tzinfo:
     return ZoneInfo(name)
 
 
-def about_the_clock(field: Field, text: str) -> str | None:
+def time_zone_warning(field: Field, text: str) -> str | None:
     """A warning, if the time has a UTC offset that the training data's clock cannot have."""
     if not (field.unit or field.utc_offsets) or (offset := utc_offset(text)) is None:
         return None

@@ -13,18 +13,18 @@ from snugfit.data.encoding import texts
 from snugfit.data.encoding.applying import Conversion
 from snugfit.data.encoding.assembly import RowEncoder, places_in, realigned
 from snugfit.data.encoding.keys import places_among
-from snugfit.data.encoding.learning import Survey, open_table, survey
+from snugfit.data.encoding.learning import TableProfile, open_table, profile_table
 from snugfit.data.encoding.new_levels import NewLevels
-from snugfit.data.encoding.rows import ReadRows, label_rules
+from snugfit.data.encoding.rows import ParsedRows, label_rules
 from snugfit.data.encoding.schema import Encoding, Field, Target
-from snugfit.data.encoding.values import Values
-from snugfit.data.labels import Label, LabelCensus
+from snugfit.data.encoding.values import ParsedFields
+from snugfit.data.labels import Label, LabelCounts
 from snugfit.data.names import listed
 from snugfit.data.source import Block, even_blocks
 from snugfit.data.spool import Spool
 from snugfit.data.store.writer import EncodedBlock, Float16RangeError, StoreWriter, rounded
-from snugfit.data.tables.batch import Batch, Places
-from snugfit.data.tables.batches import Batches, replayed
+from snugfit.data.tables.batch import Batch, RowLocations
+from snugfit.data.tables.batches import BatchPipeline, replayed
 from snugfit.data.tables.table import Table
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
@@ -34,13 +34,13 @@ from snugfit.runtime.job import Job
 class _PendingBatch(NamedTuple):
     """A batch that waits for the encoding. Codes stand for its keys."""
 
-    values: Values
+    values: ParsedFields
     is_hashed: Array
     labels: Array | None
     weights: Array | None
     split_keys: Array | None
-    place: Places
-    skipped: Counter[str]  # empty, as `Batches` has counted these rows already
+    place: RowLocations
+    skipped: Counter[str]  # empty, as `BatchPipeline` has counted these rows already
 
     @property
     def size(self) -> int:
@@ -64,7 +64,7 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
     """
     table = table_to_fit(data, given)
 
-    def keep(found: Survey, rows: ReadRows, codes: Array) -> None:
+    def keep(found: TableProfile, rows: ParsedRows, codes: Array) -> None:
         values, place = rows.values._replace(keys=codes), rows.batch.place
         is_hashed = found.profile.categories.levels.overflowed[values.kinds.keys]
         kept = _PendingBatch(
@@ -73,7 +73,7 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
         spool.add((kept, found.profile.rows, 2 * sum(each.keys.size for each in values.words)))
 
     with closing(Spool(job)) as spool:
-        found = survey(table, data, job, keep, given)
+        found = profile_table(table, data, job, keep, given)
         target = None if given is None else _target_apart(found)
         job.budget.require(found.profile.listing_bytes, "the table's levels", later=job.later_bytes)
         encoding, warnings = found.encoding(table, target), found.warnings()
@@ -82,9 +82,9 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
         tokens, codes, _ = found.profile.categories.levels.by_field()
         of_code = np.empty(codes.size, np.int32)
         of_code[codes] = encoder.features_of(tokens)
-        census, skipped = LabelCensus(first_missing=table.name), found.skipped
+        label_counts, skipped = LabelCounts(first_missing=table.name), found.skipped
         if given is None:
-            census = found.labels.named_census(encoding.target.field)
+            label_counts = found.labels.named_counts(encoding.target.field)
         del found, tokens, codes
 
         def encode(kept: _PendingBatch) -> Block:
@@ -97,19 +97,19 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
             return _stored(block, kept.place, data.float16)
 
         job.progress.stage(f"Encoding {table.name}")
-        pieces = (each._replace(share_done=each.share_done / rows) for each in replayed(spool))
+        pending = (each._replace(share_done=each.share_done / rows) for each in replayed(spool))
         with (
-            closing(Batches(pieces, table.name, job)) as batches,
+            closing(BatchPipeline(pending, table.name, job)) as batches,
             closing(batches.map(encode)) as blocks,
         ):
             _append(blocks, out)
-    _finish(out, job, encoding, encoding.split, census, data.float16, skipped, warnings)
+    _finish(out, job, encoding, encoding.split, label_counts, data.float16, skipped, warnings)
 
 
-def _target_apart(found: Survey) -> Target:
+def _target_apart(found: TableProfile) -> Target:
     """For labels that were given apart, in case a column of another table has them."""
     classes: list[Label] = [
-        each for each in found.labels.census.counts if isinstance(each, str | bool)
+        each for each in found.labels.seen.counts if isinstance(each, str | bool)
     ]
     target = Target(Field("", "categorical" if classes else "numeric"), [], sorted(classes))
     keep_case = label_rules(found.rules, target, frozenset()).keep_case
@@ -120,25 +120,25 @@ def _target_apart(found: Survey) -> Target:
 def write_converted(
     conversion: Conversion, float16: bool, table: Table, out: StoreWriter, job: Job
 ) -> None:
-    census = LabelCensus(first_missing=None if conversion.target else table.name)
+    label_counts = LabelCounts(first_missing=None if conversion.target else table.name)
 
-    def finish(batch: Batch, block: Block) -> tuple[Block, Places]:
+    def finish(batch: Batch, block: Block) -> tuple[Block, RowLocations]:
         return _stored(block, batch.place, float16), batch.place
 
-    def counted(found: Iterable[tuple[Block, Places]]) -> Iterator[Block]:
+    def counted(found: Iterable[tuple[Block, RowLocations]]) -> Iterator[Block]:
         for block, place in found:
             if block.labels is not None:
-                census.add(block.labels, place)
+                label_counts.add(block.labels, place)
             yield block
 
     with closing(conversion.map(finish, table, job)) as found:
         _append(counted(found), out)
-    named = census.renamed(dict(enumerate(conversion.encoding.target.labels)))
+    named = label_counts.renamed(dict(enumerate(conversion.encoding.target.labels)))
     facts = named, float16, conversion.skipped, conversion.warnings
     _finish(out, job, conversion.encoding, conversion.split, *facts, conversion.new_levels)
 
 
-def _stored(block: Block, place: Places, float16: bool) -> Block:
+def _stored(block: Block, place: RowLocations, float16: bool) -> Block:
     try:
         return rounded(block) if float16 else block
     except Float16RangeError as error:
@@ -155,7 +155,7 @@ def _finish(
     job: Job,
     encoding: Encoding,
     split: Field | None,
-    census: LabelCensus,
+    label_counts: LabelCounts,
     float16: bool,
     skipped: Counter[str],
     warnings: list[str],
@@ -166,8 +166,8 @@ def _finish(
     out.finish(
         dense=False,
         columns=new_levels.stored if new_levels else encoding.starts[-1],
-        labels=census,
-        label_names=None if census.first_missing else encoding.target.labels or None,
+        labels=label_counts,
+        label_names=None if label_counts.first_missing else encoding.target.labels or None,
         encoding=None if new_levels else encoding,
         float16=float16,
         split_by=split.split_by if split else None,

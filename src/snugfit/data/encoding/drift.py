@@ -22,7 +22,7 @@ _MOST_WARNINGS = 10
 Finding = dict[str, Any]  # the column, what has moved, its share of the rows, and training's
 
 
-class Tally:
+class DriftCounts:
     """Counts of stored features, by field."""
 
     def __init__(
@@ -35,11 +35,11 @@ class Tally:
         self._arrivals = np.array(arrivals, int)
         encoders, self._starts = encoding.encoders, np.array(encoding.starts)
         self._weights, self._entries_so_far = weights, 0.0
-        self._holes = self._starts[:-1] + [each.hole for each in encoders]
+        self._missing_features = self._starts[:-1] + [each.missing_feature for each in encoders]
         self._is_number = np.array([isinstance(each, Standardised) for each in encoders])
         self._ranges = np.array(list(map(_range_of, encoders, encoding.baselines))).T
-        self.rows = self.spread = 0.0  # the second is the sum of the counted rows' squared weights
-        self.entries, self.holes, self.weightless, self.outside = np.zeros((4, len(encoders)))
+        self.rows = self.squared_weights = 0.0  # of the sample, for its effective size
+        self.entries, self.missing, self.weightless, self.outside = np.zeros((4, len(encoders)))
         self.lows, self.highs = np.full((2, len(encoders)), [[np.inf], [-np.inf]])
 
     def add(self, rows: tuple[Array, Any, Array | None], share: float = 1.0) -> None:
@@ -58,15 +58,15 @@ class Tally:
         fields[is_later] = self._arrivals[indices[is_later] - self._starts[-1]]
 
         def count(which: Array | slice) -> Array:
-            return np.bincount(fields[which], minlength=self.holes.size) * (size / max(1, taken))
+            return np.bincount(fields[which], minlength=self.missing.size) * (size / max(1, taken))
 
         self.rows += size
-        self.spread += size * size / max(1, taken)
+        self.squared_weights += size * size / max(1, taken)
         self.entries += count(slice(None))
-        self.holes += count(is_hole := indices == self._holes[fields])
+        self.missing += count(is_null := indices == self._missing_features[fields])
         if self._weights is not None:
-            self.weightless += count((self._weights[indices] == 0) & ~is_hole)
-        numbers = np.flatnonzero(self._is_number[fields] & ~is_hole)
+            self.weightless += count((self._weights[indices] == 0) & ~is_null)
+        numbers = np.flatnonzero(self._is_number[fields] & ~is_null)
         own, values = fields[numbers], values[numbers]
         self.outside += count(
             numbers[(values < self._ranges[0, own]) | (values > self._ranges[1, own])]
@@ -75,7 +75,7 @@ class Tally:
         np.maximum.at(self.highs, own, values)
 
     def plus(self, other: Self) -> Self:
-        for name in ("rows", "spread", "entries", "holes", "weightless", "outside"):
+        for name in ("rows", "squared_weights", "entries", "missing", "weightless", "outside"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.lows, self.highs = (
             np.minimum(self.lows, other.lows),
@@ -85,12 +85,12 @@ class Tally:
 
     def findings(self, encoding: Encoding) -> list[Finding]:
         """The largest moves first."""
-        found, counted = [], self.rows**2 / max(1, self.spread)
+        found, counted = [], self.rows**2 / max(1, self.squared_weights)
         for k, (field, encoder, usual) in enumerate(
             zip(encoding.fields, encoding.encoders, encoding.baselines, strict=True)
         ):
             moves = [
-                ("missing", self.holes[k], usual.missing),
+                ("missing", self.missing[k], usual.missing),
                 ("out of range", self.outside[k], 0),
             ]
             if isinstance(encoder, OneHot):

@@ -24,7 +24,7 @@ class Encoder(ABC):
     def width(self) -> int: ...
 
     @property
-    def hole(self) -> int:
+    def missing_feature(self) -> int:
         """The feature that marks a missing value."""
         return self.width - 1
 
@@ -48,7 +48,7 @@ def number_keys(count: int) -> list[int]:
 
 @dataclass
 class Standardised(Encoder):
-    """Feature 0 is the number in standard deviations from its mean; feature 1 marks a hole."""
+    """A number's encoder: feature 0 is its z-score, and feature 1 marks a missing value."""
 
     mean: float
     scale: float
@@ -67,12 +67,12 @@ class Binned(Encoder):
     """There is a bin for 0, and two for each doubling of 1 + |x| on either side.
 
     Each that was `seen` in training is a feature, and stands for the others nearest to it. The
-    last feature marks a hole. Before version 3, a model had a feature for every bin.
+    last feature marks a missing value. Before version 3, a model had a feature for every bin.
     """
 
     MOST = 128
-    HOLE = 2 * MOST + 1
-    seen: list[int] = dataclasses.field(default_factory=lambda: list(range(Binned.HOLE)))
+    MISSING_BIN = 2 * MOST + 1
+    seen: list[int] = dataclasses.field(default_factory=lambda: list(range(Binned.MISSING_BIN)))
 
     @property
     def width(self) -> int:
@@ -83,22 +83,22 @@ class Binned(Encoder):
         # By comparison, since a logarithm may round either way at the edge of a bin.
         steps = np.minimum(np.searchsorted(bin_edges(), np.abs(numbers)), cls.MOST)
         signed = cls.MOST + np.where(numbers < 0, -steps, steps)
-        return np.where(np.isnan(numbers), cls.HOLE, signed)
+        return np.where(np.isnan(numbers), cls.MISSING_BIN, signed)
 
     @classmethod
     def label(cls, number: int) -> str:
         steps = abs(number - cls.MOST)
-        if number == cls.HOLE or steps == 0:
+        if number == cls.MISSING_BIN or steps == 0:
             return "missing" if steps else "0"
         low, high = bin_edges()[steps - 1 : steps + 1]
         return f"{low:.4g} to {high:.4g}" if number > cls.MOST else f"-{high:.4g} to -{low:.4g}"
 
     def lookup(self) -> tuple[list[int], Any]:
-        count = self.HOLE * bool(self.seen)
+        count = self.MISSING_BIN * bool(self.seen)
         return number_keys(count), _nearest(self.seen, np.arange(count)).tolist()
 
     def feature_name(self, column: str, feature: int) -> str:
-        return f"{column} is {self.label([*self.seen, self.HOLE][feature])}"
+        return f"{column} is {self.label([*self.seen, self.MISSING_BIN][feature])}"
 
 
 @functools.cache
@@ -108,7 +108,7 @@ def bin_edges() -> Array:
 
 @dataclass
 class Clock(Encoder):
-    """One feature for each hour of the day, then one for a hole."""
+    """One feature for each hour of the day, then one for a missing value."""
 
     width = 25
 
@@ -121,7 +121,7 @@ class Clock(Encoder):
 
 @dataclass
 class Calendar(Encoder):
-    """A hole, or one feature each for the month, day, weekday, hour and year.
+    """A missing value, or one feature each for the month, day, weekday, hour and year.
 
     A year counts as the nearest of the `seen_years`. Before version 3, a model had none, and a
     year outside its range had no feature. With a `trend`, a last feature is the time, scaled.
@@ -133,7 +133,7 @@ class Calendar(Encoder):
     seen_years: list[int] = dataclasses.field(default_factory=list)
     trend: list[int] = dataclasses.field(default_factory=list)  # its first hour and its last
     MONTH, DAY, WEEKDAY, HOUR, YEAR = 1, 13, 44, 51, 75
-    hole = 0
+    missing_feature = 0
 
     @property
     def width(self) -> int:
@@ -180,7 +180,7 @@ class Calendar(Encoder):
 
 @dataclass
 class OneHot(Encoder):
-    """One feature for each level, then one for a hole. Any other level has none."""
+    """One feature for each level, then one for a missing value. Any other level has none."""
 
     keys: list[int]
     levels: list[str]  # as they were first written. Before version 6 they were normalised
@@ -205,7 +205,7 @@ class OneHot(Encoder):
 
 @dataclass
 class Hashed(Encoder):
-    """Levels or words share `buckets` features; one more marks a hole. Some lend their names.
+    """The hashing trick: levels or words share `buckets` features. One more is for missing values.
 
     With `characters`, the second half of the buckets is for runs of those.
     """

@@ -23,7 +23,7 @@ def _is_space(byte: Any) -> Any:
 
 @inlined
 def _without_point_zero(data: Array, start: Any, end: Any) -> Any:
-    """A column of whole numbers with holes is often saved as 3.0, and elsewhere as 3."""
+    """A column of integers with missing values is often saved as 3.0, and elsewhere as 3."""
     point = end - _ONE
     while point > start and data[point] == _ZERO:
         point -= _ONE

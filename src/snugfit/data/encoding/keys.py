@@ -18,7 +18,7 @@ _ONE, _HALF = np.uint64(1), np.uint64(32)
 
 
 class Tokens(NamedTuple):
-    """The keys of some fields, one field's after another's."""
+    """The 64-bit keys of the categories or words of some fields, one field's after another's."""
 
     keys: Array
     fields: Array  # their numbers
@@ -39,7 +39,7 @@ def is_missing(keys: Array) -> Array:
 
 @shared_formula
 def scrambled(numbers: Any) -> Any:
-    """Unsigned 64-bit numbers as keys: every bit well mixed, and never MISSING."""
+    """Hash unsigned 64-bit numbers into keys: every bit well mixed, and never MISSING."""
     mixed = (numbers ^ (numbers >> _HALF)) * GOLDEN
     mixed = (mixed ^ (mixed >> _HALF)) * GOLDEN
     return (mixed ^ (mixed >> _HALF)) | _ONE

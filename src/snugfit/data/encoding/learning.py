@@ -13,18 +13,18 @@ import numpy as np
 
 from snugfit.data import skipped
 from snugfit.data.dataset import Dataset
-from snugfit.data.encoding.classes import LabelProfile
-from snugfit.data.encoding.guessing import Fields, Guesser
+from snugfit.data.encoding.inference import InferredSchema, SchemaInferrer
+from snugfit.data.encoding.label_profile import LabelProfile
 from snugfit.data.encoding.missing import literal_words, rules_to_learn
 from snugfit.data.encoding.ngrams import growth_of
-from snugfit.data.encoding.profiles import Column, Profile
-from snugfit.data.encoding.rows import ReadRows, RowReader
+from snugfit.data.encoding.profiles import FeatureProfiler, FieldProfile
+from snugfit.data.encoding.rows import ParsedRows, RowReader
 from snugfit.data.encoding.schema import OFFSETS, Baseline, Encoding, Field, Target
 from snugfit.data.encoding.values import ReadingOptions, option
 from snugfit.data.names import quoted
 from snugfit.data.tables.batch import Batch
-from snugfit.data.tables.batches import Batches
-from snugfit.data.tables.header import Expected
+from snugfit.data.tables.batches import BatchPipeline
+from snugfit.data.tables.header import HeaderHints
 from snugfit.data.tables.table import Table
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
@@ -37,14 +37,14 @@ _MOST_FLAGGED = 10
 _OF_A_DATE = re.compile(r"date|datum|day|time|(^|[ _])(at|on|ts|dt)$", re.IGNORECASE)
 
 
-class Survey:
+class TableProfile:
     """All that was learned about a table's rows."""
 
-    def __init__(self, fields: Fields, data: Dataset) -> None:
+    def __init__(self, fields: InferredSchema, data: Dataset) -> None:
         self.fields, self.rules = fields, rules_to_learn(data)
         self._literal, self._skips = literal_words(self.rules, data), data.skip_unlabelled
         self.profile, self.labels = (
-            Profile(len(fields.features), fields.options.has_ngrams, data.max_levels),
+            FeatureProfiler(len(fields.features), fields.options.has_ngrams, data.max_levels),
             LabelProfile(),
         )
         self.skipped = Counter[str]()
@@ -62,7 +62,7 @@ class Survey:
             fields.features, target, fields.weight, fields.split, self.reading, self._skips
         )
 
-    def add(self, rows: ReadRows, reader: RowReader, given: Array | None = None) -> Array:
+    def add(self, rows: ParsedRows, reader: RowReader, given: Array | None = None) -> Array:
         """Returns the keys' codes. `given` has all the rows' labels, if the table has none."""
         size, labels = rows.batch.size, rows.labels
         if given is not None and len(own := given[self.profile.rows :][:size]) == size:
@@ -72,18 +72,18 @@ class Survey:
             classes = self.labels.add(labels, rows.batch, reader.target)
         return self.profile.add(rows, classes)
 
-    def merge(self, later: "Survey") -> None:
-        ours, theirs = (list(each.labels.census.counts)[:1] for each in (self, later))
+    def merge(self, later: "TableProfile") -> None:
+        ours, theirs = (list(each.labels.seen.counts)[:1] for each in (self, later))
         self.profile.merge(later.profile, swapped=bool(ours) and ours != theirs)
         self.labels.merge(later.labels, self.fields.target)
         self.skipped += later.skipped
 
     @cached_property
-    def columns(self) -> list[Column]:
+    def columns(self) -> list[FieldProfile]:
         return list(self.profile.columns(self.fields.features))
 
     def encoders(self) -> list[Any]:
-        """Short of buckets, columns get them by the root of their levels, for the fewest clashes.
+        """Short of buckets, columns get them by the root of their levels, for few collisions.
 
         Those with the fewest levels come first, and what they cannot use goes to the others.
         """
@@ -110,7 +110,7 @@ class Survey:
             table.dialect,
             self.fields.weight,
             [
-                Baseline(rows, x.holes / rows, min(1.0, x.single_levels / rows), x.range)
+                Baseline(rows, x.missing / rows, min(1.0, x.single_levels / rows), x.range)
                 for x in self.columns
             ],
             self.fields.options.pairs,
@@ -123,9 +123,9 @@ class Survey:
             found[_MOST_FLAGGED:] = [f"{more:,} more columns look like ids, leaks or dates."]
         return found
 
-    def _warning(self, field: Field, column: Column) -> str | None:
+    def _warning(self, field: Field, column: FieldProfile) -> str | None:
         name = field.name
-        if column.may_count_time and name in self.fields.guessed and _OF_A_DATE.search(name):
+        if column.may_be_timestamps and name in self.fields.guessed and _OF_A_DATE.search(name):
             remedy = option("--date", name)
             return f"Column {quoted(name)} is read as numbers. If they are dates, pass {remedy}."
         if self.profile.rows < LEAST_ROWS_TO_FLAG or field.parts or field.kind in OFFSETS:
@@ -133,7 +133,7 @@ class Survey:
         if column.looks_like_id and not (self.fields.split and self.fields.split.name == name):
             remedy = option("--ignore", name)
             return f"Column {quoted(name)} looks like a row id. If it is one, pass {remedy}."
-        if column.gives_away_target and len(self.labels.census.counts) == 2:
+        if column.leaks_target and len(self.labels.seen.counts) == 2:
             return (
                 f"Column {quoted(name)} alone tells every row's class, like a copy of the target. "
                 f"Unless it is known before the outcome, pass {option('--ignore', name)}."
@@ -144,41 +144,41 @@ class Survey:
 def open_table(data: Dataset) -> Table:
     target = "" if data.target is None else str(data.target).strip()
     position = int(target) if target.isascii() and target.isdigit() else None
-    table = Table(data, Expected([target] if target and position is None else [], position))
+    table = Table(data, HeaderHints([target] if target and position is None else [], position))
     if not table.has_header:
         table.number_columns(table.width, None)
     return table
 
 
-def survey(
+def profile_table(
     table: Table,
     data: Dataset,
     job: Job,
-    keep: Callable[[Survey, ReadRows, Array], None] | None = None,
+    keep: Callable[[TableProfile, ParsedRows, Array], None] | None = None,
     given: Array | None = None,
-) -> Survey:
+) -> TableProfile:
     """Read the table once. `keep` is told of each batch and of the codes of its keys."""
-    guesser = Guesser(table, data, rules_to_learn(data))
-    found = Survey(guesser.fields(), data)
+    inferrer = SchemaInferrer(table, data, rules_to_learn(data))
+    found = TableProfile(inferrer.fields(), data)
     job.progress.stage(f"Reading {table.name}")
 
-    def read(reader: RowReader, batch: Batch) -> ReadRows | Batch | None:
-        return batch if guesser.sampler.has_news(batch) else reader.read(batch)
+    def read(reader: RowReader, batch: Batch) -> ParsedRows | Batch | None:
+        return batch if inferrer.sampler.has_first_value(batch) else reader.read(batch)
 
-    with closing(Batches.of(table, guesser.columns, job)) as batches:
-        has_news = True
-        while has_news:
+    with closing(BatchPipeline.of(table, inferrer.columns, job)) as batches:
+        has_first_value = True
+        while has_first_value:
             with closing(batches.look_ahead()) as ahead:
-                guesser.look_at(ahead)
-            found.fields, has_news = guesser.fields(), False
+                inferrer.look_at(ahead)
+            found.fields, has_first_value = inferrer.fields(), False
             batches.growth = growth_of(found.fields.features)
-            if guesser.sampler.is_done:
+            if inferrer.sampler.is_done:
                 found.fields.options.check(found.fields.features)
             found.labels.require_kind(found.fields.target)
             with closing(batches.map(partial(read, reader := found.reader()))) as results:
                 for rows in filter(None, results):
                     if isinstance(rows, Batch):
-                        has_news = True
+                        has_first_value = True
                         break
                     batches.make_room(found.profile.growth_bytes(rows.values))
                     codes = found.add(rows, reader, given)
@@ -189,30 +189,30 @@ def survey(
 
 
 # Yields a function's result for each part of a table, in order.
-ByParts = Callable[[Table, Callable[[Table, Job], Survey]], Iterator[Survey]]
+ByParts = Callable[[Table, Callable[[Table, Job], TableProfile]], Iterator[TableProfile]]
 
 
-def survey_by_parts(table: Table, data: Dataset, job: Job, by_parts: ByParts) -> Survey:
+def profile_by_parts(table: Table, data: Dataset, job: Job, by_parts: ByParts) -> TableProfile:
     """The parts must agree on the columns' kinds, so those are guessed first."""
-    guesser = Guesser(table, data, rules_to_learn(data))
-    job.progress.stage(f"Surveying {table.name}")
-    with closing(Batches.of(table, guesser.columns, job)) as batches:
-        has_news = True
-        while has_news:
+    inferrer = SchemaInferrer(table, data, rules_to_learn(data))
+    job.progress.stage(f"Profiling {table.name}")
+    with closing(BatchPipeline.of(table, inferrer.columns, job)) as batches:
+        has_first_value = True
+        while has_first_value:
             with closing(batches.look_ahead()) as ahead:
-                guesser.look_at(ahead)
-            with closing(batches.map(guesser.sampler.has_news)) as news:
-                has_news = not guesser.sampler.is_done and any(news)
-    found = Survey(guesser.fields(), data)
-    for later in by_parts(table, partial(_of_part, Survey(guesser.fields(), data))):
+                inferrer.look_at(ahead)
+            with closing(batches.map(inferrer.sampler.has_first_value)) as news:
+                has_first_value = not inferrer.sampler.is_done and any(news)
+    found = TableProfile(inferrer.fields(), data)
+    for later in by_parts(table, partial(_of_part, TableProfile(inferrer.fields(), data))):
         found.merge(later)
     return _checked(found, table)
 
 
-def _of_part(empty: Survey, table: Table, job: Job) -> Survey:
+def _of_part(empty: TableProfile, table: Table, job: Job) -> TableProfile:
     reader = (found := copy.deepcopy(empty)).reader()
     with (
-        closing(Batches.of(table, found.fields.columns, job)) as batches,
+        closing(BatchPipeline.of(table, found.fields.columns, job)) as batches,
         closing(batches.map(reader.read)) as results,
     ):
         batches.growth = growth_of(found.fields.features)
@@ -223,7 +223,7 @@ def _of_part(empty: Survey, table: Table, job: Job) -> Survey:
     return found
 
 
-def _checked(found: Survey, table: Table) -> Survey:
+def _checked(found: TableProfile, table: Table) -> TableProfile:
     if found.profile.rows:
         found.fields.options.check(found.fields.features)
         return found

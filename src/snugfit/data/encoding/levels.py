@@ -16,8 +16,8 @@ _LONGEST_NAME = 200
 _GROWTH_BYTES = 48  # for each level: its copy, and its share of a table of twice the size
 
 
-class _Listed(NamedTuple):
-    """By code, with room for more."""
+class _LevelArrays(NamedTuple):
+    """The key, the field and the row counts of each level, by its code, with room for more."""
 
     keys: Array  # salted
     fields: Array
@@ -25,13 +25,19 @@ class _Listed(NamedTuple):
 
 
 class Levels:
-    """A field's levels are listed until it has over `most`. Missing values do not count to that."""
+    """A dictionary encoder for many categorical fields: it gives each new level the next code.
+
+    A field's levels are listed until it has over `most`, not counting missing values. It has then
+    overflowed, and its further keys are only hashed.
+    """
 
     def __init__(self, fields: int, most: int) -> None:
         self.size, self._most = 0, most
         self.counts = np.zeros(fields, np.int64)  # of levels, up to one over the most
-        self.late_holes = np.zeros(fields, np.int64)  # that came after the list was full
-        self._listed = _Listed(np.empty(0, np.uint64), np.empty(0, np.int32), np.empty((0, 2), int))
+        self.late_missing = np.zeros(fields, np.int64)  # that came after the list was full
+        self._listed = _LevelArrays(
+            np.empty(0, np.uint64), np.empty(0, np.int32), np.empty((0, 2), int)
+        )
         self._table = table_for(self._listed.keys, 0)
         self._latest = 0  # twice the new levels of the last batch: a bound for the next, as a rule
         self._names = [pa.array([], pa.string())]
@@ -64,7 +70,7 @@ class Levels:
             if (before := self.size) == self._listed.keys.size:
                 self._grow()
             firsts = np.empty(min(codes.size, self._listed.keys.size - before), int)
-            state = self._table, self._listed, self.counts, self.late_holes
+            state = self._table, self._listed, self.counts, self.late_missing
             self.size, done = _code(
                 tokens[:3], classes, state, self._most, before, done, codes, firsts
             )
@@ -81,13 +87,13 @@ class Levels:
 
     def _grow(self) -> None:
         room = max(1023, 2 * self.size + 1)
-        grown = _Listed(*(np.zeros((room, *x.shape[1:]), x.dtype) for x in self._listed))
+        grown = _LevelArrays(*(np.zeros((room, *x.shape[1:]), x.dtype) for x in self._listed))
         for new, old in zip(grown, self._listed, strict=True):
             new[: self.size] = old[: self.size]
         self._listed, self._table = grown, table_for(grown.keys[: self.size], room)
 
     def keys_of(self, fields: Array) -> Tokens:
-        """Of some fields, which ascend."""
+        """The listed keys of some fields, whose numbers ascend."""
         codes = np.flatnonzero(np.isin(self.fields, fields))
         codes = codes[self.fields[codes].argsort(kind="stable")]
         owners = self.fields[codes]
@@ -106,20 +112,20 @@ class Levels:
         )
 
     def merge(self, later: "Levels", *, swapped: bool) -> None:
-        """As if its rows had been added here. `swapped`: it has the classes the other way round."""
+        """Add the levels of later rows. `swapped`: those have the two classes in reverse."""
         tokens, theirs, names = later.by_field()
         ours = self.add(tokens, names.take)
         self.counts[later.overflowed] = self._most + 1
         is_listed = ~self.overflowed[fields := later.fields[theirs]]
         self.rows[ours[is_listed]] += later.rows[theirs[is_listed], :: -1 if swapped else 1]
-        holes = later.rows[theirs].sum(axis=1) * (~is_listed & (tokens.keys & _ONE == 0))
-        self.late_holes += later.late_holes + np.bincount(fields, holes, self.counts.size).astype(
-            int
-        )
+        missing = later.rows[theirs].sum(axis=1) * (~is_listed & (tokens.keys & _ONE == 0))
+        self.late_missing += later.late_missing + np.bincount(
+            fields, missing, self.counts.size
+        ).astype(int)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the spare room, and so without the table, which `_grow` makes anew."""
-        listed = _Listed(*(each[: self.size] for each in self._listed))
+        listed = _LevelArrays(*(each[: self.size] for each in self._listed))
         return vars(self) | {"_listed": listed, "_table": self._table[:0]}
 
 
@@ -127,7 +133,7 @@ class Levels:
 def _code(
     tokens: tuple[Array, Array, Array],
     classes: Array,
-    state: tuple[Array, _Listed, Array, Array],
+    state: tuple[Array, _LevelArrays, Array, Array],
     most: int,
     size: int,
     done: tuple[int, int],
@@ -138,7 +144,7 @@ def _code(
 
     `firsts` gets the place of each new level's first key. Returns the new `size` and `done`.
     """
-    (keys, fields, bounds), (table, (known, owners, rows), counts, late_holes) = tokens, state
+    (keys, fields, bounds), (table, (known, owners, rows), counts, late_missing) = tokens, state
     first_new = size
     for place in range(done[0], fields.size):
         field, start, end = fields[place], np.uint64(bounds[place]), np.uint64(bounds[place + 1])
@@ -148,7 +154,7 @@ def _code(
             if at == end:
                 break
             if size == known.size:
-                _tally(codes[resumed:at], classes[resumed - start :], rows)
+                _count_classes(codes[resumed:at], classes[resumed - start :], rows)
                 return size, (place, np.int64(at))
             counts[field] += np.int64(keys[at] & _ONE)
             if counts[field] <= most:
@@ -159,10 +165,10 @@ def _code(
                 )
                 table[slot_of(table, known, known[size])] = size
                 size += 1
-        _tally(codes[resumed:at], classes[resumed - start :], rows)
+        _count_classes(codes[resumed:at], classes[resumed - start :], rows)
         if counts[field] > most:
             _hash(keys[start:end], codes[start:end])
-            late_holes[field] += _zeros(codes[at:end]) if classes.size else 0
+            late_missing[field] += _zeros(codes[at:end]) if classes.size else 0
     return size, (fields.size, 0)
 
 
@@ -181,7 +187,7 @@ def _known(
 
 
 @inlined
-def _tally(codes: Array, classes: Array, rows: Array) -> None:
+def _count_classes(codes: Array, classes: Array, rows: Array) -> None:
     for at in range(min(codes.size, classes.size)):
         rows[codes[at], classes[at]] += 1
 

@@ -10,11 +10,11 @@ from snugfit.data.encoding.moments import RunningMoments
 from snugfit.data.encoding.profiles import Vocabulary
 from snugfit.data.encoding.schema import CellRules, Encoding, Field, Target
 from snugfit.data.encoding.sketches import HyperLogLog
-from snugfit.data.encoding.values import Values
+from snugfit.data.encoding.values import ParsedFields
+from snugfit.data.tables.cell_format import CellFormat
 from snugfit.data.tables.cells import as_texts
 from snugfit.data.tables.numbers import short_numbers
-from snugfit.data.tables.row_scanner import Syntax, last_row_end, lines_in, split_rows
-from snugfit.data.tables.spelling import Spelling
+from snugfit.data.tables.row_scanner import CsvSyntax, last_row_end, lines_in, split_rows
 from snugfit.runtime.job import Job
 
 
@@ -27,7 +27,7 @@ def load_kernels(job: Job, *, learning: bool, text: bool) -> None:
     )
     with job.loading_kernels():
         if text:
-            syntax, nothing = Syntax(0, True, True), np.frombuffer(b"", np.uint8)
+            syntax, nothing = CsvSyntax(0, True, True), np.frombuffer(b"", np.uint8)
             spans = np.empty((0, 0), np.uint32)
             last_row_end(b"", syntax)
             lines_in(b"")
@@ -39,13 +39,13 @@ def load_kernels(job: Job, *, learning: bool, text: bool) -> None:
                 (spans, spans, no_fields, nothing.copy()),
             )
         texts.words(cells, rules)
-        short_numbers(as_texts(cells), Spelling())
+        short_numbers(as_texts(cells), CellFormat())
         encoder = RowEncoder(
             Encoding([], [], Target(Field("", ""), [], []), rules, None, None, None)
         )
         tokens, numbers = Tokens.of_matrix(np.empty((0, 1), np.uint64), no_fields), np.empty((0, 1))
         keyed = encoder.features_of(tokens).reshape(0, 1)
-        encoder.rows(Values(encoder.kinds, keyed, numbers, numbers, []), keyed)
+        encoder.rows(ParsedFields(encoder.kinds, keyed, numbers, numbers, []), keyed)
         if learning:
             encoder.features_of_codes(keyed.view(np.uint32), np.empty(0, bool), keyed.ravel())
             tokens = Tokens.of_matrix(np.ones((1, 1), np.uint64), np.zeros(1, int))

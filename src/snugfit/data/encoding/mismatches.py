@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from snugfit.data.encoding.conventions import about_the_clock, codes_of, lost_code
+from snugfit.data.encoding.conventions import codes_of, lost_code, time_zone_warning
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.names import quoted
 from snugfit.data.tables.batch import Batch
@@ -14,7 +14,7 @@ from snugfit.errors import InputError
 _FIRST_ROWS = 8  # of a batch, in which a time is looked for
 
 
-class Mismatches:
+class MismatchChecker:
     def __init__(self, encoding: Encoding, columns: list[str]) -> None:
         places = {name: place for place, name in enumerate(columns)}
         codes = {
@@ -45,5 +45,5 @@ class Mismatches:
             if field.unit and is_date_type(batch.column(column).type):
                 continue  # these are moved to the model's zone
             times = (batch.text_at(column, row) for row in range(min(batch.size, _FIRST_ROWS)))
-            if warning := about_the_clock(field, next(filter(None, times), "")):
+            if warning := time_zone_warning(field, next(filter(None, times), "")):
                 self.warnings[field.name] = warning

@@ -1,4 +1,4 @@
-"""What one pass learns of many numeric fields. It does not depend on how the rows are batched."""
+"""One-pass statistics of numeric fields, which do not depend on how the rows are batched."""
 
 import math
 from typing import Any
@@ -16,6 +16,8 @@ _COUNT, _FIRST, _LAST, _SUM, _SUM_ERROR, _SQUARES, _SQUARES_ERROR, _FRACTIONS, _
 
 
 class RunningMoments:
+    """The running count, mean, variance, range and distinct count of many numeric fields."""
+
     def __init__(self, fields: int) -> None:
         self._sums = np.zeros((fields, _FALLS + 1))
         self.lows, self.highs = (
@@ -52,10 +54,12 @@ class RunningMoments:
 
 
 class FieldMoments:
+    """The final statistics of one numeric field."""
+
     def __init__(self, sums: list[float], lows: list[float], highs: list[float]) -> None:
         self.count, self.low, self.high = int(sums[_COUNT]), min(lows), max(highs)
         self.is_whole, self.rises = not sums[_FRACTIONS], not sums[_FALLS]
-        self.parts_classes = math.inf > max(lows) > min(highs)
+        self.separates_classes = math.inf > max(lows) > min(highs)
         shift = (sums[_SUM] + sums[_SUM_ERROR]) / max(1, self.count)
         self.mean = sums[_FIRST] + shift
         self._variance = (sums[_SQUARES] + sums[_SQUARES_ERROR]) / max(1, self.count) - shift**2

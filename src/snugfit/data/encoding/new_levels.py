@@ -92,22 +92,22 @@ class NewLevels:
 
     def to_grown(self, coef: Array) -> Array:
         new = slice(self.first.starts[-1], self.stored)
-        return np.insert(np.delete(coef, new, 1), self._holes(), coef[:, new], 1)
+        return np.insert(np.delete(coef, new, 1), self._insertion_points(), coef[:, new], 1)
 
     def expansion_to_stored(self, expansion: Expansion) -> Expansion:
         return _moved(expansion, np.sort(self._places()), -1)
 
     def expansion_to_grown(self, expansion: Expansion) -> Expansion:
-        return _moved(expansion, np.sort(self._holes()), 1)
+        return _moved(expansion, np.sort(self._insertion_points()), 1)
 
-    def _holes(self) -> Array:
+    def _insertion_points(self) -> Array:
         """For each new level, the feature of the first encoding before which it goes."""
         return np.array(self.first.starts)[np.array(self.arrivals, int) + 1] - 1
 
     def _places(self) -> Array:
         """Each new level's feature in the grown encoding."""
-        holes = self._holes()
-        return holes + holes.argsort(kind="stable").argsort()
+        places = self._insertion_points()
+        return places + places.argsort(kind="stable").argsort()
 
 
 def _moved(expansion: Expansion, places: Array, direction: int) -> Expansion:

@@ -25,11 +25,11 @@ from snugfit.data.encoding.encoders import (
 from snugfit.data.encoding.keys import MISSING, Names, Tokens, is_missing
 from snugfit.data.encoding.levels import Levels
 from snugfit.data.encoding.moments import RunningMoments
-from snugfit.data.encoding.rows import ReadRows
+from snugfit.data.encoding.rows import ParsedRows
 from snugfit.data.encoding.schema import OFFSETS, Field
 from snugfit.data.encoding.sketches import SmallestKeys
-from snugfit.data.encoding.values import Values
-from snugfit.data.tables.date_spelling import typed_times
+from snugfit.data.encoding.values import ParsedFields
+from snugfit.data.tables.date_formats import typed_times
 from snugfit.memory.arrays import Array
 
 ONE_HOT_LEVELS = 10_000  # by default, a column with more is hashed
@@ -42,17 +42,17 @@ _DATES_AS_NUMBERS = (18e3, 62e3), (195e5, 207e5), (6e8, 3.2e9), (6e11, 3.2e12)
 _LATEST = np.iinfo(np.int64).max
 
 
-class Column(NamedTuple):
+class FieldProfile(NamedTuple):
     """All that was learned of one field."""
 
     encoder: Callable[[float], Encoder]  # given the buckets for each level, if it is hashed
     summary: str
-    holes: int
+    missing: int
     entries: int
     hashed_levels: int = 0
     looks_like_id: bool = False
-    gives_away_target: bool = False
-    may_count_time: bool = False  # whether its numbers all lie where dates as numbers do
+    leaks_target: bool = False
+    may_be_timestamps: bool = False  # whether its numbers all lie where dates as numbers do
     single_levels: int = 0  # that only one row has, or a bound on that
     range: tuple[float, float] | None = None
 
@@ -88,19 +88,19 @@ class Vocabulary:
             self.smallest.add(self.levels.keys_of(fields))
 
 
-class Profile:
+class FeatureProfiler:
     def __init__(self, fields: int, has_ngrams: bool, max_levels: int | None) -> None:
         self.rows, words = 0, NAMED_NGRAMS if has_ngrams else ONE_HOT_LEVELS
         self.categories = Vocabulary(fields, max_levels or ONE_HOT_LEVELS)
         self._words = Vocabulary(fields, words, words)
         self._numbers = RunningMoments(fields)
         self._present = np.zeros(fields, int)  # words, or dates
-        self._word_holes = np.zeros(fields, int)
+        self._missing_texts = np.zeros(fields, int)
         self._earliest, self._latest = np.full(fields, _LATEST), np.full(fields, -_LATEST)
         self._has_hours = np.zeros(fields, bool)
         self._years: set[tuple[int, int]] = set()  # each with its field
 
-    def add(self, rows: ReadRows, classes: Array) -> Array:
+    def add(self, rows: ParsedRows, classes: Array) -> Array:
         """`classes` is 0 for rows with the first label seen, else 1. Returns the keys' codes."""
         kinds, keys, numbers, dates, words = rows.values
         self.rows += rows.batch.size
@@ -109,13 +109,15 @@ class Profile:
             self._add_dates(dates, kinds.dates)
         for tokens, names in zip(words, rows.word_names, strict=True):
             self._words.add(tokens, names)
-            holes = np.diff(np.flatnonzero(tokens.keys == MISSING).searchsorted(tokens.bounds))
-            self._word_holes[tokens.fields] += holes - rows.batch.size  # `rows` is added at the end
-            self._present[tokens.fields] += np.diff(tokens.bounds) - holes
+            missing = np.diff(np.flatnonzero(tokens.keys == MISSING).searchsorted(tokens.bounds))
+            self._missing_texts[tokens.fields] += (
+                missing - rows.batch.size
+            )  # `rows` is added at the end
+            self._present[tokens.fields] += np.diff(tokens.bounds) - missing
         codes = self.categories.add(Tokens.of_matrix(keys, kinds.keys), rows.names, classes)
         return codes.reshape(keys.shape)
 
-    def growth_bytes(self, values: Values) -> int:
+    def growth_bytes(self, values: ParsedFields) -> int:
         """What adding these may allocate at once."""
         words = sum(each.keys.size for each in values.words)
         return self.categories.levels.growth_bytes(
@@ -137,21 +139,21 @@ class Profile:
         years, places = np.divmod(np.unique(pairs), fields.size)
         self._years.update(zip(fields[places].tolist(), (years + 1970).tolist(), strict=True))
 
-    def merge(self, later: "Profile", *, swapped: bool) -> None:
+    def merge(self, later: "FeatureProfiler", *, swapped: bool) -> None:
         """As if its rows had been added here. `swapped`: it saw another label first."""
         self.rows += later.rows
         self.categories.merge(later.categories, swapped=swapped)
         self._words.merge(later._words, swapped=swapped)
         self._numbers.merge(later._numbers, swapped=swapped)
         self._present += later._present
-        self._word_holes += later._word_holes
+        self._missing_texts += later._missing_texts
         self._earliest = np.minimum(self._earliest, later._earliest)
         self._latest = np.maximum(self._latest, later._latest)
         self._has_hours |= later._has_hours
         self._years |= later._years
 
-    def columns(self, fields: list[Field]) -> Iterator[Column]:
-        categories, words = _lists(self.categories), _lists(self._words)
+    def columns(self, fields: list[Field]) -> Iterator[FieldProfile]:
+        categories, words = _levels_by_field(self.categories), _levels_by_field(self._words)
         years: dict[int, list[int]] = {}
         for number, year in sorted(self._years):
             years.setdefault(number, []).append(year)
@@ -159,7 +161,7 @@ class Profile:
             if field.kind == "numeric":
                 yield self._of_numbers(number)
             elif field.kind in OFFSETS:
-                yield Column(lambda _: Standardised(0.0, 1.0), "", 0, self.rows)
+                yield FieldProfile(lambda _: Standardised(0.0, 1.0), "", 0, self.rows)
             elif field.kind == "date":
                 yield self._of_dates(number, years.get(number, []), field.trend)
             elif field.kind == "text":
@@ -167,7 +169,7 @@ class Profile:
             else:
                 yield self._of_categories(number, categories(number), field.kind)
 
-    def _of_numbers(self, field: int) -> Column:
+    def _of_numbers(self, field: int) -> FieldProfile:
         own, rows = self._numbers.of(field), self.rows
         summary = f"{own.low:.6g} to {own.high:.6g}, mean {own.mean:.6g}" if own.count else "empty"
         span, least = own.high - own.low + 1, ID_SHARE * rows
@@ -178,69 +180,71 @@ class Profile:
             and own.count >= least
             and (own.rises or (is_packed and self._numbers.whole_numbers.estimate(field) >= least))
         )
-        gives_away = own.parts_classes and own.count > rows / 2
+        leaks = own.separates_classes and own.count > rows / 2
         is_time = any(low <= own.low <= own.high <= high for low, high in _DATES_AS_NUMBERS)
-        signs = is_id, gives_away, is_time
-        column = Column(lambda _: own.encoder(), summary, rows - own.count, rows, 0, *signs)
+        signs = is_id, leaks, is_time
+        column = FieldProfile(lambda _: own.encoder(), summary, rows - own.count, rows, 0, *signs)
         return column._replace(range=(own.low, own.high) if own.count else None)
 
-    def _of_dates(self, field: int, years: list[int], has_trend: bool) -> Column:
+    def _of_dates(self, field: int, years: list[int], has_trend: bool) -> FieldProfile:
         present, has_hours = int(self._present[field]), bool(self._has_hours[field])
         ends = np.array(
             [int(self._earliest[field]), int(self._latest[field])] if years else [], "M8[h]"
         )
         first, last = (years[0], years[-1]) if years else (0, -1)
         trend = ends.view(np.int64).tolist() if has_trend else []
-        return Column(
+        return FieldProfile(
             lambda _: Calendar(first, last - first + 1, has_hours, years, trend),
             " to ".join(map(str, ends.astype("M8[D]"))) or "empty",
             self.rows - present,
             self.rows + present * (3 + has_hours + has_trend),
         )
 
-    def _of_words(self, field: int, own: "_List", characters: bool) -> Column:
-        holes = self.rows + int(self._word_holes[field])
+    def _of_words(self, field: int, own: "_FieldLevels", characters: bool) -> FieldProfile:
+        missing = self.rows + int(self._missing_texts[field])
         # A small vocabulary gets as many buckets as a larger one, so that its words rarely meet.
-        levels, entries = max(own.distinct, ONE_HOT_LEVELS), holes + int(self._present[field])
+        levels, entries = max(own.distinct, ONE_HOT_LEVELS), missing + int(self._present[field])
         summary = f"{own.count} words, hashed"
-        return Column(
-            partial(own.hashed, levels, True, characters), summary, holes, entries, levels
+        return FieldProfile(
+            partial(own.hashed, levels, True, characters), summary, missing, entries, levels
         )
 
-    def _of_categories(self, field: int, own: "_List", kind: str) -> Column:
+    def _of_categories(self, field: int, own: "_FieldLevels", kind: str) -> FieldProfile:
         rows, is_id = self.rows, kind == "categorical" and own.distinct >= ID_SHARE * self.rows
         # Beside true nulls, a word such as "None" is a level. Without them, it stands for one.
         has_nulls = not (own.overflowed or own.keys.all())
-        is_hole = own.keys == MISSING if has_nulls else is_missing(own.keys)
-        holes = int(own.rows[is_hole].sum() + self.categories.levels.late_holes[field])
+        is_null = own.keys == MISSING if has_nulls else is_missing(own.keys)
+        missing = int(own.rows[is_null].sum() + self.categories.levels.late_missing[field])
         if own.overflowed:
             levels, summary = max(own.distinct, ONE_HOT_LEVELS), f"{own.count} levels, hashed"
             hashed = partial(own.hashed, levels, False, False)
-            return Column(hashed, summary, holes, rows, levels, is_id, single_levels=own.distinct)
+            return FieldProfile(
+                hashed, summary, missing, rows, levels, is_id, single_levels=own.distinct
+            )
         first, other = own.rows.T
-        gives_away = own.distinct <= rows / 10 and not np.minimum(first, other).any()
-        gives_away = gives_away and first.any() and other.any()
-        keys = own.keys[~is_hole]
+        leaks = own.distinct <= rows / 10 and not np.minimum(first, other).any()
+        leaks = leaks and first.any() and other.any()
+        keys = own.keys[~is_null]
         encoder: Encoder = Clock()
         summary = f"{keys.size} hours"
         if kind == "bin":
             encoder = Binned(
                 np.flatnonzero(
-                    np.isin(np.array(number_keys(Binned.HOLE), np.uint64), keys)
+                    np.isin(np.array(number_keys(Binned.MISSING_BIN), np.uint64), keys)
                 ).tolist()
             )
             summary = f"{keys.size} bins"
         elif kind != "time":
             encoder = one_hot(
-                keys.tolist(), list(itertools.compress(own.names.to_pylist(), ~is_hole))
+                keys.tolist(), list(itertools.compress(own.names.to_pylist(), ~is_null))
             )
             encoder.synonyms = _synonyms(encoder.levels) if kind == "categorical" else []
             summary = f"{keys.size:,} levels, one-hot"
-        column = Column(lambda _: encoder, summary, holes, rows, 0, is_id, bool(gives_away))
+        column = FieldProfile(lambda _: encoder, summary, missing, rows, 0, is_id, bool(leaks))
         return column._replace(single_levels=int((first + other == 1).sum()))
 
 
-class _List(NamedTuple):
+class _FieldLevels(NamedTuple):
     """One field's levels, in the order that they were seen."""
 
     keys: Array
@@ -260,15 +264,15 @@ class _List(NamedTuple):
         return Hashed(math.ceil(per_level * levels), keys, names, words, characters)
 
 
-def _lists(vocabulary: Vocabulary) -> Callable[[int], _List]:
+def _levels_by_field(vocabulary: Vocabulary) -> Callable[[int], _FieldLevels]:
     levels = vocabulary.levels
     (keys, _, bounds, _), codes, names = levels.by_field()
     rows, overflowed = levels.rows[codes], levels.overflowed.tolist()
 
-    def of(field: int) -> _List:
+    def of(field: int) -> _FieldLevels:
         own, is_over = slice(*bounds[field : field + 2].tolist()), overflowed[field]
         distinct = vocabulary.smallest.estimate(field) if is_over else int(levels.counts[field])
-        return _List(keys[own], names[own], rows[own], distinct, is_over, vocabulary.named)
+        return _FieldLevels(keys[own], names[own], rows[own], distinct, is_over, vocabulary.named)
 
     return of
 

@@ -10,18 +10,18 @@ import pyarrow.compute as pc
 
 from snugfit.data.encoding import texts
 from snugfit.data.encoding.schema import CellRules
+from snugfit.data.tables.cell_format import AmbiguousCellError, CellError, CellFormat
 from snugfit.data.tables.cells import Cells, as_texts, bytes_in, is_date_type, is_number_type
 from snugfit.data.tables.dates import HOURS, hours_of_day, parse_dates
-from snugfit.data.tables.number_spelling import (
+from snugfit.data.tables.number_formats import (
     CODE,
     LARGEST_NUMBER,
     NO_PERCENT_SIGN,
     NOT_A_NUMBER,
+    known_decimal_mark,
     numeric_markers,
-    plain_mark,
 )
 from snugfit.data.tables.numbers import parse_numbers, short_numbers
-from snugfit.data.tables.spelling import AmbiguousCellError, CellError, Spelling
 from snugfit.memory.arrays import Array
 
 _UTC_OFFSET = r"(:[0-9.]+)(Z|[-+][0-9:]+)$"
@@ -48,9 +48,9 @@ def _refuse_any(faults: Array, error: CellError) -> None:
 
 
 def numbers(
-    cells: Cells, spelling: Spelling, rules: CellRules, units: Array, guessed: Array
+    cells: Cells, cell_format: CellFormat, rules: CellRules, units: Array, guessed: Array
 ) -> Array:
-    """NaN for a hole. For each column, `units` has its unit and `guessed` whether its kind is."""
+    """The cells as numbers, or NaN. `units` and `guessed` (its kind) have a value a column."""
     rows = len(cells) // units.size
     is_bare = np.ones(len(cells), bool)
     if is_number_type(cells.type) or pa.types.is_boolean(cells.type):
@@ -58,14 +58,16 @@ def numbers(
         suspects = np.flatnonzero(not pa.types.is_floating(cells.type) and values >= 1e15)
     else:
         cells = as_texts(cells)
-        values = short_numbers(cells, spelling)
+        values = short_numbers(cells, cell_format)
         suspects = np.flatnonzero(values == np.inf)
         if suspects.size:
             places, strings = texts.present(cells.take(suspects), rules)
             values[suspects], places = np.nan, suspects[places]
             with _among(places):
-                values[places], is_bare[places] = _written(strings, spelling, units[places // rows])
-    for marker in numeric_markers(rules.missing, spelling):
+                values[places], is_bare[places] = _written(
+                    strings, cell_format, units[places // rows]
+                )
+    for marker in numeric_markers(rules.missing, cell_format):
         values = np.where(values == marker, np.nan, values)
     if (in_percent := units == "%").any():
         is_bare &= in_percent.repeat(rows) & (np.abs(values) > 0)
@@ -84,27 +86,30 @@ def numbers(
     return values
 
 
-def _written(strings: Any, spelling: Spelling, units: Array) -> tuple[Array, Any]:
+def _written(strings: Any, cell_format: CellFormat, units: Array) -> tuple[Array, Any]:
     """Their values, and whether each is without a unit."""
-    if plain_mark(spelling) == "." or not (bytes_in(as_texts(strings)) == ord(".")).any():
+    if (
+        known_decimal_mark(cell_format) == "."
+        or not (bytes_in(as_texts(strings)) == ord(".")).any()
+    ):
         with suppress(pa.ArrowInvalid):
             return strings.cast(pa.float64()).to_numpy(), True
     try:
-        values, found = parse_numbers(strings, spelling)
+        values, found = parse_numbers(strings, cell_format)
     except CellError as error:
-        _written(strings[: error.cell], spelling, units[: error.cell])  # an earlier fault first
+        _written(strings[: error.cell], cell_format, units[: error.cell])  # an earlier fault first
         raise
     _refuse_any((found != "") & (found != units), CellError(NOT_A_NUMBER))
     return values, found == ""
 
 
-def dates(cells: Cells, spelling: Spelling, rules: CellRules, zones: Array) -> Array:
-    """To the hour, and NaT for a hole. `zones` has that of each column's clock, if it has one."""
+def dates(cells: Cells, cell_format: CellFormat, rules: CellRules, zones: Array) -> Array:
+    """The cells as dates to the hour, or NaT. `zones` has each column's time zone, if any."""
     times = np.full(len(cells), "NaT", HOURS)
     if not is_date_type(cells.type):
         places, strings = texts.present(cells, rules)
         with _among(places):
-            times[places] = _written_dates(strings, spelling)
+            times[places] = _written_dates(strings, cell_format)
     elif own_zone := getattr(cells.type, "tz", None):
         for zone in set(zones.tolist()):
             which = (zones == zone).repeat(len(cells) // zones.size)
@@ -115,18 +120,18 @@ def dates(cells: Cells, spelling: Spelling, rules: CellRules, zones: Array) -> A
     return times
 
 
-def _written_dates(strings: Any, spelling: Spelling) -> Array:
+def _written_dates(strings: Any, cell_format: CellFormat) -> Array:
     """Arrow is faster with ISO 8601, but takes long to fail on anything else."""
     is_iso = pc.all(pc.match_like(strings, "____-__-__%"), min_count=0).as_py()
     for offset in (None, _UTC_OFFSET) if is_iso else ():
         local = pc.replace_substring_regex(strings, offset, r"\1") if offset else strings
         with suppress(pa.ArrowInvalid):
             return local.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False)
-    return parse_dates(strings, spelling)
+    return parse_dates(strings, cell_format)
 
 
 def hours(cells: Cells, rules: CellRules) -> Array:
-    """Of the day, and -1 for a hole."""
+    """Of the day, and -1 for a missing value."""
     places, strings = texts.present(cells, rules)
     found = np.full(len(cells), -1)
     if places.size:

@@ -7,14 +7,20 @@ import numpy as np
 from snugfit.data import skipped
 from snugfit.data.encoding.keys import Names, is_missing
 from snugfit.data.encoding.schema import CellRules, Field, Target
-from snugfit.data.encoding.values import FieldGroup, FieldReader, ReadingOptions, Values, option
+from snugfit.data.encoding.values import (
+    FieldGroup,
+    FieldReader,
+    ParsedFields,
+    ReadingOptions,
+    option,
+)
 from snugfit.data.tables.batch import Batch
 from snugfit.memory.arrays import Array
 
 
-class ReadRows(NamedTuple):
+class ParsedRows(NamedTuple):
     batch: Batch
-    values: Values
+    values: ParsedFields
     labels: Array | None  # numbers, or the keys of words
     weights: Array | None
     split_keys: Array | None
@@ -41,32 +47,34 @@ class RowReader:
             rules = label_rules(reading.rules, target, reading.literal)
             self.target = FieldGroup([target.field], plain._replace(rules=rules, labels=True))
 
-    def read(self, batch: Batch) -> ReadRows | None:
+    def read(self, batch: Batch) -> ParsedRows | None:
         """None if no row is left. Those that are left out are counted in `batch`."""
-        labels, holes = self._labels(batch)
-        if holes.any():
-            batch.skipped[skipped.UNLABELLED] = int(holes.sum())
-            if not (batch := batch.only(~holes)).size:
+        labels, absent = self._labels(batch)
+        if absent.any():
+            batch.skipped[skipped.UNLABELLED] = int(absent.sum())
+            if not (batch := batch.only(~absent)).size:
                 return None
-            labels = None if labels is None else labels[~holes]
+            labels = None if labels is None else labels[~absent]
         weights = self._weights(batch)
         values, names, word_names = self._fields.read(batch)
-        return ReadRows(batch, values, labels, weights, self._split_keys(batch), names, word_names)
+        return ParsedRows(
+            batch, values, labels, weights, self._split_keys(batch), names, word_names
+        )
 
     def _labels(self, batch: Batch) -> tuple[Array | None, Array]:
         if not self.target:
             return None, np.zeros(0, bool)
         if self.target.fields[0].kind == "numeric":
-            holes = np.isnan(labels := self.target.numbers(batch)[0])
+            absent = np.isnan(labels := self.target.numbers(batch)[0])
         else:
-            holes = is_missing(labels := self.target.keys(batch)[0])
-        if holes.any() and not self._skips:
+            absent = is_missing(labels := self.target.keys(batch)[0])
+        if absent.any() and not self._skips:
             complaint = "so the row has no label. Pass --skip-unlabelled to leave such rows out"
-            text = batch.text_at(self.target.places[0], row := int(holes.argmax()))
+            text = batch.text_at(self.target.places[0], row := int(absent.argmax()))
             if text and labels.dtype == np.uint64:
                 complaint += f", or {option('--not-missing', text)} if that is a class"
             raise self.target.error(batch, 0, row, complaint)
-        return labels, holes
+        return labels, absent
 
     def _weights(self, batch: Batch) -> Array | None:
         if not self._weight:
@@ -84,9 +92,9 @@ class RowReader:
             return column.keys(batch)[0] >> np.uint64(32)
         is_date = column.fields[0].kind == "date"
         times = column.dates(batch)[0] if is_date else column.numbers(batch)[0]
-        if (holes := np.isnan(times)).any():
+        if (absent := np.isnan(times)).any():
             complaint = "so the row has no time to be split by. Fill it in, or drop the row"
-            raise column.error(batch, 0, int(holes.argmax()), complaint)
+            raise column.error(batch, 0, int(absent.argmax()), complaint)
         return times.view(np.int64) if is_date else times
 
 

@@ -23,14 +23,14 @@ SAMPLE_CELLS = 200_000  # over all columns, which shrinks both of the above for 
 _NOT_YET = 2**62
 
 
-class Sample(NamedTuple):
+class ColumnSample(NamedTuple):
     type: Any
     values: list[str]  # the first few distinct ones, unless the type tells enough
     is_full: bool  # whether there were more
     distinct_share: Callable[[], float]  # a function, as few columns need it
 
 
-class Sampler:
+class ColumnSampler:
     """What it finds does not depend on how the rows are cut into batches."""
 
     def __init__(self, names: list[str], rules: CellRules) -> None:
@@ -48,11 +48,11 @@ class Sampler:
     def is_done(self) -> bool:
         return not self._empty.fields
 
-    def has_news(self, batch: Batch) -> bool:
+    def has_first_value(self, batch: Batch) -> bool:
         """Whether the batch has a value in a column that has been empty so far."""
         return bool(self._empty.read(batch, np.uint64, self._keys).any())
 
-    def sample(self, batches: Iterator[Batch]) -> dict[str, Sample]:
+    def sample(self, batches: Iterator[Batch]) -> dict[str, ColumnSample]:
         """Of the columns that have their first value in the first batch, or while that goes on."""
         columns, count, seen = self._empty, len(self._empty.fields), 0
         levels, distinct, fields = Levels(count, self._most), HyperLogLog(count), np.arange(count)
@@ -88,7 +88,7 @@ class Sampler:
             ]
 
         return {
-            columns.fields[k].name: Sample(
+            columns.fields[k].name: ColumnSample(
                 types[k], values[bounds[k] : bounds[k + 1]], is_full[k], partial(share, k)
             )
             for k in np.flatnonzero(firsts < _NOT_YET).tolist()

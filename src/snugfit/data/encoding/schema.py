@@ -162,7 +162,7 @@ class Encoding:
         )
 
     def to_original_units(self, coef: Array, intercept: Array) -> tuple[Array, Array]:
-        """The same model for numbers as they are written, with the mean in place of a hole."""
+        """The same model for numbers as they are written, with the mean for a missing one."""
         coef, intercept = coef.copy(), intercept.copy()
         for feature, encoder in self._standardised():
             coef[:, feature] /= encoder.scale
@@ -178,10 +178,10 @@ class Encoding:
 
     def among_all_bins(self) -> Array:
         """Marks its features among those that it would have with a feature for every bin."""
-        every_bin = np.arange(Binned.HOLE + 1)
+        every_bin = np.arange(Binned.MISSING_BIN + 1)
         return np.concatenate(
             [
-                np.isin(every_bin, [*x.seen, x.HOLE])
+                np.isin(every_bin, [*x.seen, x.MISSING_BIN])
                 if isinstance(x, Binned)
                 else np.ones(x.width, bool)
                 for x in self.encoders

@@ -14,7 +14,7 @@ _REGISTERS, _REGISTER_SHIFT = 2048, np.uint64(64 - 11)
 
 
 class HyperLogLog:
-    """Within about 2%, in 2KB a field."""
+    """A HyperLogLog sketch of each field's distinct keys: within about 2%, in 2KB a field."""
 
     def __init__(self, fields: int) -> None:
         self.registers = np.zeros((fields, _REGISTERS), np.uint8)
@@ -51,7 +51,10 @@ def _add_all(registers: Array, keys: Array, fields: Array, bounds: Array) -> Non
 
 
 class SmallestKeys:
-    """K minimum values, for hashed fields. A model's width depends on this very estimate."""
+    """A K-minimum-values sketch of the distinct keys of each hashed field.
+
+    A model's width depends on this very estimate.
+    """
 
     KEPT = 2048
 
@@ -67,7 +70,7 @@ class SmallestKeys:
         self._smallest = np.vstack([self._smallest, np.full((fields.size, self.KEPT), _NONE)])
 
     def add(self, tokens: Tokens) -> None:
-        """Of the fields that are followed."""
+        """Note the keys of the fields that `follow` has named."""
         _keep_smallest(self._smallest, tokens.keys, self._slots[tokens.fields], tokens.bounds)
 
     def merge(self, other: "SmallestKeys") -> None:

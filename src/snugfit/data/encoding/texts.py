@@ -98,7 +98,7 @@ def present(cells: Cells, rules: CellRules) -> tuple[Array, Any]:
 
 
 def words(cells: Cells, rules: CellRules) -> tuple[Array, Array, Texts]:
-    """The key, the cell and the text of each word, in lower case. A hole has the key MISSING."""
+    """The key, the cell and the text of each word, in lower case. A null has the key MISSING."""
     places, strings = present(cells, rules)
     if _is_ascii(strings):
         strings = pc.ascii_lower(strings)

@@ -14,16 +14,16 @@ from snugfit.data.encoding.keys import MISSING, Names, Tokens, combined, scrambl
 from snugfit.data.encoding.schema import OFFSETS, CellRules, Field
 from snugfit.data.names import printable, quoted
 from snugfit.data.tables.batch import Batch
+from snugfit.data.tables.cell_format import AmbiguousCellError, CellError
 from snugfit.data.tables.cells import Cells, as_strings
 from snugfit.data.tables.dates import HOURS
-from snugfit.data.tables.spelling import AmbiguousCellError, CellError
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 
 _KEYED = ("categorical", "bin", "time", "cross")
 
 
-class Kinds(NamedTuple):
+class FieldsByKind(NamedTuple):
     """The numbers of the fields that are read in each way."""
 
     keys: Array
@@ -32,17 +32,17 @@ class Kinds(NamedTuple):
     words: Array
 
     @staticmethod
-    def of(fields: list[Field]) -> "Kinds":
+    def of(fields: list[Field]) -> "FieldsByKind":
         kinds = np.array([field.kind for field in fields], str)
         keyed = np.concatenate([np.flatnonzero(kinds == kind) for kind in _KEYED])
         others = ("numeric", *OFFSETS), "date", "text"
-        return Kinds(keyed, *(np.flatnonzero(np.isin(kinds, each)) for each in others))
+        return FieldsByKind(keyed, *(np.flatnonzero(np.isin(kinds, each)) for each in others))
 
 
-class Values(NamedTuple):
+class ParsedFields(NamedTuple):
     """A batch as it is before anything is known of the other rows. A matrix has a row a field."""
 
-    kinds: Kinds
+    kinds: FieldsByKind
     keys: Array
     numbers: Array
     dates: Array
@@ -55,7 +55,7 @@ class ReadingOptions(NamedTuple):
     columns: list[str]  # of the batches
     rules: CellRules
     learning: bool  # a fitted model's kinds can no longer be changed
-    literal: frozenset[str] = frozenset()  # words for a hole that may also be levels
+    literal: frozenset[str] = frozenset()  # words for a null that may also be levels
     guessed: frozenset[str] = frozenset()  # the columns whose kind the user did not give
     labels: bool = False
 
@@ -79,13 +79,15 @@ class FieldGroup:
     def numbers(self, batch: Batch) -> Array:
         def read(cells: Cells, which: Array) -> Array:
             own = self._units[which], self._guessed[which]
-            return quantities.numbers(cells, batch.spelling, self._reading.rules, *own)
+            return quantities.numbers(cells, batch.cell_format, self._reading.rules, *own)
 
         return self.read(batch, float, read)
 
     def dates(self, batch: Batch) -> Array:
         def read(cells: Cells, which: Array) -> Array:
-            return quantities.dates(cells, batch.spelling, self._reading.rules, self._units[which])
+            return quantities.dates(
+                cells, batch.cell_format, self._reading.rules, self._units[which]
+            )
 
         return self.read(batch, HOURS, read)
 
@@ -171,7 +173,7 @@ class FieldReader:
         def of_kind(kind: str) -> FieldGroup:
             return FieldGroup([field for field in fields if field.kind == kind], reading)
 
-        self.kinds, self._rules = Kinds.of(fields), reading.rules
+        self.kinds, self._rules = FieldsByKind.of(fields), reading.rules
         self._categories, self._bins, self._hours = map(of_kind, _KEYED[:3])
         self._numbers, self._dates, self._texts = map(of_kind, ("numeric", "date", "text"))
         in_a_cross = reading._replace(literal=frozenset(), guessed=frozenset())
@@ -182,14 +184,17 @@ class FieldReader:
             if field.parts
         ]
 
-    def read(self, batch: Batch) -> tuple[Values, Names, list[Names]]:
+    def read(self, batch: Batch) -> tuple[ParsedFields, Names, list[Names]]:
         """Also the names of the keys, and of each lot of words."""
         keys = self._categories.keys(batch)
         crosses = [[_as_category(part, batch) for part in parts] for parts in self._crosses]
         if len(keys) < self.kinds.keys.size:
             bins, hours = Binned.bins(self._bins.numbers(batch)), self._hours.hours(batch)
             crossed = (combined([own for own, _ in parts]) for parts in crosses)
-            numbered = _number_keys(bins, bins == Binned.HOLE), _number_keys(hours, hours < 0)
+            numbered = (
+                _number_keys(bins, bins == Binned.MISSING_BIN),
+                _number_keys(hours, hours < 0),
+            )
             keys = np.vstack([keys, *numbered, *crossed])
 
         def names(cells: Array) -> Any:
@@ -213,7 +218,11 @@ class FieldReader:
         numbers = self._numbers.numbers(batch)
         for column in self._offsets:
             numbers = np.vstack([numbers, _offsets(column, batch)])
-        return Values(self.kinds, keys, numbers, self._dates.dates(batch), words), names, word_names
+        return (
+            ParsedFields(self.kinds, keys, numbers, self._dates.dates(batch), words),
+            names,
+            word_names,
+        )
 
     def _tokens(self, cells: Cells, which: Array) -> tuple[Array, Array, Names]:
         return ngrams.tokens(cells, self._rules, [self._texts.fields[k] for k in which])
@@ -221,16 +230,18 @@ class FieldReader:
 
 def _offsets(column: FieldGroup, batch: Batch) -> Array:
     numbers, is_exposure = column.numbers(batch)[0], column.fields[0].kind == "exposure"
-    if not (sound := numbers > 0 if is_exposure else ~np.isnan(numbers)).all():
+    if not (valid := numbers > 0 if is_exposure else ~np.isnan(numbers)).all():
         complaint = "which is no offset. Give every row a number"
         if is_exposure:
             complaint = "and an exposure must be above 0. Fix it, or drop the row"
-        raise column.error(batch, 0, int(sound.argmin()), complaint)
+        raise column.error(batch, 0, int(valid.argmin()), complaint)
     return np.log(numbers) if is_exposure else numbers
 
 
-def _number_keys(numbers: Array, holes: Array) -> Array:
-    return np.where(holes, np.uint64(MISSING), scrambled(numbers.astype(np.int64).view(np.uint64)))
+def _number_keys(numbers: Array, missing: Array) -> Array:
+    return np.where(
+        missing, np.uint64(MISSING), scrambled(numbers.astype(np.int64).view(np.uint64))
+    )
 
 
 def _as_category(part: FieldGroup, batch: Batch) -> tuple[Array, Names]:

@@ -38,7 +38,7 @@ def asks_for_terms(encoding: Encoding) -> bool:
     return bool(encoding.pairs) or any(field.curve or field.tfidf for field in encoding.fields)
 
 
-class Builder:
+class ExpansionBuilder:
     def __init__(self, sample: Store, job: Job, *, only_asked: bool) -> None:
         """`only_asked`: it is for no other terms than those that the user has named."""
         assert sample.encoding is not None
@@ -57,7 +57,7 @@ class Builder:
             present = np.concatenate([counts[:0], *(counts[a:b] for a, b, _ in self.texts)])
             self._idf = 1 + np.log(np.float32(1 + sample.rows) / (1 + present.astype(np.float32)))
 
-    def of_rows(self, sample: Store, rows: Array, job: Job) -> "Builder":
+    def of_rows(self, sample: Store, rows: Array, job: Job) -> "ExpansionBuilder":
         """The same, with the knots of these rows alone."""
         own, builder = _all_knots(sample, list(self._knots), rows, job), copy.copy(self)
         builder._knots = {variable: own[variable] or x for variable, x in self._knots.items()}

@@ -16,7 +16,7 @@ _ENTRIES_AT_ONCE, _LEAST_ROWS = 4096, 8  # so that they stay in the CPU's cache
 
 
 class _VariableArrays(NamedTuple):
-    """A variable's value falls in an interval between any of its knots, or is a level."""
+    """Lookup tables from a variable's value to its interval between knots, or to its level."""
 
     slots: Array  # for each stored feature, its interval's number, or -1. A number has its first
     owners: Array  # for each interval, its variable
@@ -27,6 +27,8 @@ class _VariableArrays(NamedTuple):
 
 
 class _Bases(NamedTuple):
+    """Lookup tables from a variable's interval to the values of each basis's functions."""
+
     variables: Array
     shifts: Array  # from the number of a variable's interval to its place in the three below
     cells: Array  # the first of the two functions that are not 0 there
@@ -35,6 +37,8 @@ class _Bases(NamedTuple):
 
 
 class _Grids(NamedTuple):
+    """The bases, the strides, the first feature and the scale of each grid, as arrays."""
+
     bases: Array  # three for each grid. Those that it lacks have one function, which is 1
     entries: Array  # of each of those
     strides: Array
@@ -43,6 +47,8 @@ class _Grids(NamedTuple):
 
 
 class Expander:
+    """Applies an `Expansion` to sparse rows, appending curves and pairs and weighting text."""
+
     def __init__(self, expansion: Expansion) -> None:
         self.expansion, grids = expansion, expansion.grids
         bases = list(dict.fromkeys(basis for grid in grids for basis in grid.bases))
@@ -61,7 +67,7 @@ class Expander:
         )
 
     def expand(self, rows: Rows, count: int) -> None:
-        """In place. Before the first row there must be room for what all `count` rows gain."""
+        """Expand `count` rows in place. There must be room before them for all that they gain."""
         done = 0
         for first, end, scale in self.expansion.texts:
             _weigh(rows, count, first, self.expansion.idf[done : done + end - first], scale)
@@ -70,7 +76,7 @@ class Expander:
         _expand(rows, count, width, self._variables, self._bases, self._grids)
 
     def expanded(self, rows: Rows) -> Rows:
-        """A copy."""
+        """An expanded copy of the rows."""
         count, entries = rows.offsets.size - 1, int(rows.offsets[-1])
         room = count * self.expansion.row_entries
         out: Any = LAYOUT.allocate(count, room + entries)

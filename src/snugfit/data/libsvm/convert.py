@@ -10,9 +10,9 @@ import numpy as np
 
 from snugfit.data.chunks import CHUNK_BYTES, TextChunk, decompression_bytes, read_pieces, whole_rows
 from snugfit.data.inputs import InputFile
-from snugfit.data.labels import LabelCensus
+from snugfit.data.labels import LabelCounts
 from snugfit.data.libsvm import faults
-from snugfit.data.libsvm.parser import Parsed, ParseFault, parse
+from snugfit.data.libsvm.parser import ParseBuffers, ParseFault, parse
 from snugfit.data.rows import Rows
 from snugfit.data.source import MAX_INDEX, Block
 from snugfit.data.store.writer import EncodedBlock, Float16RangeError, StoreWriter, encode_blocks
@@ -40,7 +40,7 @@ class _ParsedChunk:
 
 def convert_libsvm(files: list[InputFile], out: StoreWriter, job: Job, float16: bool) -> None:
     with job.loading_kernels():
-        _parse(TextChunk(b"\n", 0), Parsed.for_text(1))
+        _parse(TextChunk(b"\n", 0), ParseBuffers.for_text(1))
     fixed = max(map(decompression_bytes, files))
 
     def cost(threads: int) -> int:
@@ -58,8 +58,8 @@ class _LibsvmConversion:
         self._job = job
         self._threads = threads
         self._writer = out
-        self._scratch = Pool(lambda: Parsed.for_text(_ORDINARY_CHUNK_BYTES), threads)
-        self._labels = LabelCensus()
+        self._scratch = Pool(lambda: ParseBuffers.for_text(_ORDINARY_CHUNK_BYTES), threads)
+        self._labels = LabelCounts()
         self._columns = 0
         self._has_index_0 = False
 
@@ -91,7 +91,7 @@ class _LibsvmConversion:
         for chunk in whole_rows(file, read_pieces(file, CHUNK_BYTES), self._job.budget):
             if chunk.text is not None and len(chunk.text) > _ORDINARY_CHUNK_BYTES:
                 # Parsed here and now, so that only one such line takes room at a time.
-                yield _parse(chunk, Parsed.for_text(len(chunk.text)), self._float16)
+                yield _parse(chunk, ParseBuffers.for_text(len(chunk.text)), self._float16)
             else:
                 yield chunk
 
@@ -121,7 +121,7 @@ def _lines_before(file: InputFile, start: int) -> int:
     return sum(piece.count(b"\n") for piece, _ in pieces)
 
 
-def _parse(chunk: TextChunk, scratch: Parsed, float16: bool = False) -> _ParsedChunk:
+def _parse(chunk: TextChunk, scratch: ParseBuffers, float16: bool = False) -> _ParsedChunk:
     if chunk.text is None:
         return _ParsedChunk(chunk.file_position, fault=faults.LINE_TOO_LONG)
     rows, lines, fault, detail = parse(np.frombuffer(chunk.text, np.uint8), MAX_INDEX, scratch)

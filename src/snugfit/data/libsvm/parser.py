@@ -22,6 +22,8 @@ _strtod = types.ExternalFunction("strtod", types.float64(types.uintp, types.uint
 
 
 class ParseFault(IntEnum):
+    """Why `parse` stopped early, if it did."""
+
     NONE = 0
     LABEL = 1
     PAIR = 2
@@ -30,8 +32,8 @@ class ParseFault(IntEnum):
     REPEATED_INDEX = 5
 
 
-class Parsed(NamedTuple):
-    """Room for what a text of some length can hold. Only the part in use becomes resident."""
+class ParseBuffers(NamedTuple):
+    """The output arrays of `parse`, sized for the worst case. Only what is used is resident."""
 
     labels: Array  # NaN for a row without one
     lines: Array  # of each row, from 0
@@ -41,7 +43,7 @@ class Parsed(NamedTuple):
     number_end: Array  # where strtod says that it stopped
 
     @classmethod
-    def for_text(cls, size: int) -> "Parsed":
+    def for_text(cls, size: int) -> "ParseBuffers":
         rows, entries = size // 2 + 1, size // 4 + 1
         return cls(
             np.empty(rows),
@@ -166,7 +168,7 @@ def _is_qid(text: Array, at: Any) -> Any:
 
 
 @large_kernel
-def parse(text: Array, max_index: int, out: Parsed) -> tuple[int, int, ParseFault, Any]:
+def parse(text: Array, max_index: int, out: ParseBuffers) -> tuple[int, int, ParseFault, Any]:
     """Parse `text`, which ends with a line break, up to its first fault.
 
     Returns the rows, the whole lines, the fault, and the position of the word at fault (or the

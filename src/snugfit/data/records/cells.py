@@ -14,16 +14,16 @@ import numpy as np
 from snugfit.data.encoding.conventions import zone_of
 from snugfit.data.encoding.keys import FNV_PRIME, FNV_START, GOLDEN
 from snugfit.data.encoding.schema import Encoding
-from snugfit.data.tables import date_spelling
-from snugfit.data.tables.number_spelling import (
+from snugfit.data.tables import date_formats
+from snugfit.data.tables.cell_format import CellError, CellFormat
+from snugfit.data.tables.number_formats import (
     LARGEST_NUMBER,
     NO_PERCENT_SIGN,
     NOT_A_NUMBER,
+    known_decimal_mark,
+    normalised_number,
     numeric_markers,
-    plain_mark,
-    plainly,
 )
-from snugfit.data.tables.spelling import CellError, Spelling
 
 _START, _PRIME, _GOLDEN, _BITS = int(FNV_START), int(FNV_PRIME), int(GOLDEN), 2**64 - 1
 _WHOLE = re.compile(r"(-?[0-9]+)\.0+")
@@ -91,7 +91,7 @@ class CellReader:
 
     def __init__(self, encoding: Encoding) -> None:
         self._keeps_case = encoding.rules.keep_case
-        self._spelling = Spelling(None, encoding.day_first, encoding.decimal == ",")
+        self._spelling = CellFormat(None, encoding.day_first, encoding.decimal == ",")
         self.missing = frozenset(folded(trimmed(each)) for each in encoding.rules.missing)
         self.missing_numbers = frozenset(numeric_markers(encoding.rules.missing, self._spelling))
 
@@ -118,10 +118,12 @@ class CellReader:
             number = float(value)
         elif not (text := self.present(value)):
             return math.nan
-        elif _PLAIN_NUMBER.fullmatch(text) and (plain_mark(self._spelling) or "." not in text):
+        elif _PLAIN_NUMBER.fullmatch(text) and (
+            known_decimal_mark(self._spelling) or "." not in text
+        ):
             number = float(text)
         else:
-            text, written = plainly(text, self._spelling)
+            text, written = normalised_number(text, self._spelling)
             number = float(text)
         if number in self.missing_numbers:
             return math.nan
@@ -136,7 +138,7 @@ class CellReader:
     def hour(self, value: Any) -> int | None:
         if not (text := self.present(value)):
             return None
-        if not (match := date_spelling.match_time(text)) or (hour := _hour(match.groupdict())) < 0:
+        if not (match := date_formats.match_time(text)) or (hour := _hour(match.groupdict())) < 0:
             raise CellError("which is not a time of day")
         return hour
 
@@ -153,21 +155,21 @@ class CellReader:
         with contextlib.suppress(ValueError):
             if text[4:5] == text[7:8] == "-":
                 return datetime.fromisoformat(text)
-        for pattern, (seconds, origin) in date_spelling.COUNTS.items():
+        for pattern, (seconds, origin) in date_formats.COUNTS.items():
             if re.fullmatch(pattern, text):
                 count = float(text.replace(",", ".")) * seconds + 0.5 * (seconds > 1)
                 return _EPOCH + timedelta(seconds=math.floor(count) + origin)
-        if match := date_spelling.COMPACT.fullmatch(text) or date_spelling.match_date(text):
+        if match := date_formats.COMPACT.fullmatch(text) or date_formats.match_date(text):
             parts = match.groupdict()
             (month, day), year = self._month_and_day(parts), int(parts["year"])
             with contextlib.suppress(ValueError):
-                year = date_spelling.full_year(year) if len(parts["year"]) == 2 else year
+                year = date_formats.full_year(year) if len(parts["year"]) == 2 else year
                 return datetime(year, month, day, _hour(parts))
         raise CellError("which is not a date")
 
     def _month_and_day(self, parts: dict[str, Any]) -> tuple[int, int]:
         if "first" not in parts:
-            month = date_spelling.MONTH_NUMBERS.get(parts["month"]) or int(parts["month"])
+            month = date_formats.MONTH_NUMBERS.get(parts["month"]) or int(parts["month"])
             return month, int(parts["day"])
         first, second, day_first = (
             int(parts["first"]),
@@ -175,10 +177,10 @@ class CellReader:
             self._spelling.day_first,
         )
         if day_first is None:
-            if date_spelling.may_start_with_year(parts):
-                raise CellError(date_spelling.MAY_START_WITH_YEAR)
+            if date_formats.may_start_with_year(parts):
+                raise CellError(date_formats.MAY_START_WITH_YEAR)
             if parts["mark"] != "." and first != second and max(first, second) <= 12:
-                raise CellError(date_spelling.EITHER_OF_TWO_DAYS)
+                raise CellError(date_formats.EITHER_OF_TWO_DAYS)
             day_first = second <= 12 if parts["mark"] == "." else first > 12
         return (second, first) if day_first else (first, second)
 

@@ -13,7 +13,7 @@ from snugfit.data.names import Header, quoted
 from snugfit.data.records.cells import CellReader
 from snugfit.data.records.expanding import RowExpander
 from snugfit.data.records.fields import Entries, Record, encoder_type
-from snugfit.data.tables.spelling import CellError
+from snugfit.data.tables.cell_format import CellError
 from snugfit.errors import InputError
 
 _WHY_NEEDED = "which the model needs (None stands for a missing value)"

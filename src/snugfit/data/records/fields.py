@@ -14,7 +14,7 @@ from snugfit.data.encoding.encoders import NOTHING, Binned, Calendar, Hashed, bi
 from snugfit.data.encoding.schema import Field
 from snugfit.data.records.cells import CellReader, combined, scrambled
 from snugfit.data.records.words import bucket_counts
-from snugfit.data.tables.spelling import CellError
+from snugfit.data.tables.cell_format import CellError
 from snugfit.runtime.messages import warn
 
 Record = Mapping[Any, Any]
@@ -42,7 +42,7 @@ def part_key(part: Field, value: Any, cells: CellReader) -> int:
 
 def _bin_of(number: float) -> int:
     if math.isnan(number):
-        return Binned.HOLE
+        return Binned.MISSING_BIN
     steps = min(bisect.bisect_left(bin_edges(), abs(number)), Binned.MOST)
     return Binned.MOST + (steps if number > 0 else -steps)
 
@@ -50,7 +50,7 @@ def _bin_of(number: float) -> int:
 class FieldEncoder:
     def __init__(self, field: Field, encoder: Any, start: int, cells: CellReader) -> None:
         self.field, self._encoder, self._start, self._cells = field, encoder, start, cells
-        self._hole = start + encoder.hole
+        self._missing_feature = start + encoder.missing_feature
 
     def add(self, record: Record, entries: Entries) -> None:
         raise NotImplementedError
@@ -62,7 +62,7 @@ class _Number(FieldEncoder):
         if number == number:
             entries[self._start] = (number - self._encoder.mean) / self._encoder.scale
         else:
-            entries[self._hole] = 1.0
+            entries[self._missing_feature] = 1.0
 
 
 class _OffsetField(FieldEncoder):
@@ -82,10 +82,10 @@ class _DateField(FieldEncoder):
     def add(self, record: Record, entries: Entries) -> None:
         field, calendar, start = self.field, self._encoder, self._start
         if not (time := self._cells.date(value := record[field.name], field.unit)):
-            entries[self._hole] = 1.0
+            entries[self._missing_feature] = 1.0
             return
         is_moved = field.unit and not isinstance(value, str)
-        if not is_moved and (warning := conventions.about_the_clock(field, str(value))):
+        if not is_moved and (warning := conventions.time_zone_warning(field, str(value))):
             warn(warning)
         entries[start + Calendar.MONTH + time.month - 1] = 1.0
         entries[start + Calendar.DAY + time.day - 1] = 1.0
@@ -105,7 +105,7 @@ class _Text(FieldEncoder):
 
     def add(self, record: Record, entries: Entries) -> None:
         if not (text := self._cells.present(record[self.field.name])):
-            entries[self._hole] = 1.0
+            entries[self._missing_feature] = 1.0
         for bucket, count in bucket_counts(text, self.field, self._encoder).items():
             is_repeated = self.counts_words and count > 1
             # In float32, as a table's are.
@@ -130,7 +130,7 @@ class _Keyed(FieldEncoder):
         if (feature := self._features.get(key)) is not None:
             entries[self._start + feature] = 1.0
         elif not key & 1:
-            entries[self._hole] = 1.0
+            entries[self._missing_feature] = 1.0
         elif self._buckets:
             entries[self._start + ((key >> 32) * self._buckets >> 32)] = 1.0
 
@@ -156,7 +156,7 @@ class _CategoryField(_Keyed):
 class _Bin(_Keyed):
     def _key(self, record: Record) -> int:
         number = _bin_of(self._cells.number(record[self.field.name], self.field.unit))
-        return 0 if number == Binned.HOLE else scrambled(number)
+        return 0 if number == Binned.MISSING_BIN else scrambled(number)
 
 
 class _Hour(_Keyed):

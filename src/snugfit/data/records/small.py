@@ -11,7 +11,7 @@ from snugfit.data.matrices import SparseRows
 from snugfit.data.names import quoted
 from snugfit.data.records.encoder import RecordEncoder, as_rows, renamed
 from snugfit.data.records.fields import Record
-from snugfit.data.trained import Trained
+from snugfit.data.trained import TrainingSchema
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.runtime.messages import warn
@@ -32,7 +32,7 @@ def as_records(X: Any) -> Sequence[Record] | None:
 class SmallReader:
     """Threads may share it."""
 
-    def __init__(self, trained: Trained, column_names: list[str] | None) -> None:
+    def __init__(self, trained: TrainingSchema, column_names: list[str] | None) -> None:
         self._trained, self._names = trained, column_names
 
     @functools.cached_property
@@ -41,7 +41,7 @@ class SmallReader:
         return RecordEncoder(self._trained.encoding, self._trained.expansion)
 
     def read(self, X: Any, weights: Array | None) -> Array | Pieces | None:
-        """A dense matrix, or sparse rows in pieces. `weights` are for a table's `Tally`.
+        """A dense matrix, or sparse rows in pieces. `weights` are for a table's `DriftCounts`.
 
         None leaves X to a job, which also says what is wrong with it.
         """
@@ -68,20 +68,20 @@ class SmallReader:
         )
 
     def _encoded(self, records: Sequence[Record], weights: Array | None) -> Pieces:
-        encoder, encoding, tally = self._encoder, self._trained.encoding, None
+        encoder, encoding, counts = self._encoder, self._trained.encoding, None
         if encoding and len(records) >= drift.LEAST_ROWS:
-            tally = drift.Tally(encoding, weights)
+            counts = drift.DriftCounts(encoding, weights)
         step = 1 + _ENTRIES_AT_ONCE // self._row_cells
         for start in range(0, len(records), step):
             some = enumerate(records[start : start + step], start)
             rows = [encoder.stored(_checked(record, row), row) for row, record in some]
-            if tally:
-                tally.add(as_rows(rows))
+            if counts:
+                counts.add(as_rows(rows))
             for entries in rows if encoder.expander else ():
                 encoder.expander.expand(entries)  # type: ignore[union-attr]
             yield as_rows(rows)
-        if encoding and tally:
-            for warning in drift.warnings_of(tally.findings(encoding), encoding):
+        if encoding and counts:
+            for warning in drift.warnings_of(counts.findings(encoding), encoding):
                 warn(warning)
 
     def _of_frame(self, X: Any) -> list[Record] | None:
@@ -113,14 +113,14 @@ class SmallReader:
         if X.shape[1:] != (features,) or not 0 < X.shape[0] + X.data.size <= MOST_NUMBERS:
             return None
         rows = SparseRows(X.indptr, X.indices, X.data)
-        is_sound = (
+        is_valid = (
             rows.size > 0
             and rows.offsets[0] == 0
             and rows.offsets[-1] == rows.indices.size
             and (rows.offsets[1:] >= rows.offsets[:-1]).all()
             and 0 <= rows.indices.min(initial=0) <= rows.indices.max(initial=0) < features
         )
-        return iter([rows]) if is_sound and _is_finite(rows.values) else None
+        return iter([rows]) if is_valid and _is_finite(rows.values) else None
 
     def _plain_records(self, records: Sequence[Record]) -> Array:
         if self._trained.first_index is not None:

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from snugfit.data.encoding.schema import JSON_GROWTH, Encoding
-from snugfit.data.labels import LabelCensus
+from snugfit.data.labels import LabelCounts
 from snugfit.data.rows import Layout, kernel_type
 from snugfit.data.source import BLOCK_ENTRIES, MAX_INDEX, Block
 from snugfit.data.store.blocks import StoredBlocks
@@ -102,7 +102,7 @@ class Store(StoredBlocks):
         self.warnings = list(map(str, description.get("warnings", ())))
         names = description["label_names"]
         self.label_names = None if names is None else np.array(names, object)
-        self.labels = LabelCensus(
+        self.labels = LabelCounts(
             {label: count for label, count, _ in description["labels"]},
             {label: place for label, _, place in description["labels"]},
             description["more_labels"],

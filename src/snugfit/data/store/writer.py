@@ -9,7 +9,7 @@ import xxhash
 
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.formats import STORE_MAGIC
-from snugfit.data.labels import Label, LabelCensus
+from snugfit.data.labels import Label, LabelCounts
 from snugfit.data.source import BLOCK_ENTRIES, Block, block_starts, joined_blocks, slice_block
 from snugfit.data.store.format import HEADER, RECORD, TRAILER, VERSION, decode, encode
 
@@ -98,7 +98,7 @@ class StoreWriter:
         *,
         dense: bool,
         columns: int,
-        labels: LabelCensus,
+        labels: LabelCounts,
         label_names: list[Label] | None = None,
         libsvm_has_index_0: bool | None = None,
         encoding: Encoding | None = None,

@@ -11,7 +11,7 @@ import pyarrow.ipc
 
 from snugfit.data.inputs import InputFile
 from snugfit.data.tables.cells import joined
-from snugfit.data.tables.part import Part, Piece, bytes_of, without_saved_index
+from snugfit.data.tables.reader import LazyBatch, TableReader, bytes_of, without_saved_index
 from snugfit.errors import InputError
 from snugfit.memory.mapped import TOUCH_BYTES
 from snugfit.runtime.job import Job
@@ -30,7 +30,7 @@ def reading(file: InputFile, kind: str) -> Iterator[None]:
         ) from None
 
 
-class ArrowPart(Part):
+class ArrowReader(TableReader):
     """The IPC file (Feather) or stream format. It is mapped, and each slice is copied out."""
 
     def __init__(self, file: InputFile) -> None:
@@ -65,7 +65,7 @@ class ArrowPart(Part):
             return map(reader.get_batch, range(reader.num_record_batches))
         return iter(reader)
 
-    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
+    def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
         mapping, done, number = self._map(), 0, 0
         with reading(self._file, "Arrow"):
             reader = self._open(mapping)  # asked for some columns only, it would copy them whole
@@ -80,7 +80,7 @@ class ArrowPart(Part):
                         copies.append(joined([cells]))
                         mapping.madvise(mmap.MADV_DONTNEED)
                     copy = pa.record_batch(copies, views.schema.names) if copies else views
-                    yield from self.arrow_pieces(copy, done, share)
+                    yield from self.split_arrow_batch(copy, done, share)
                     done += rows
                 batch = cells = views = take = None  # type: ignore[assignment]  # room for the next
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from snugfit.data.tables.cell_format import CellFormat
 from snugfit.data.tables.cells import Cells, Group, as_strings
-from snugfit.data.tables.spelling import Spelling
 from snugfit.memory.arrays import Array
 
 
 @dataclass
-class Places:
+class RowLocations:
     """Where a batch's rows are in their source, for messages."""
 
     prefix: str  # such as "sales.csv, line"
@@ -27,13 +27,13 @@ class Places:
 class Batch:
     groups: list[Cells]
     slots: Array  # for each column, its group and its place in that
-    place: Places
+    place: RowLocations
     is_typed: bool  # whether its source tells a null from a text
     skipped: Counter[str] = field(default_factory=Counter)  # rows that were left out, by reason
-    spelling: Spelling = Spelling()  # noqa: RUF009  # immutable
+    cell_format: CellFormat = CellFormat()  # noqa: RUF009  # immutable
 
     @staticmethod
-    def of(groups: list[Group], place: Places, *, is_typed: bool) -> "Batch":
+    def of(groups: list[Group], place: RowLocations, *, is_typed: bool) -> "Batch":
         slots = np.empty((sum(len(columns) for columns, _ in groups), 2), np.int32)
         for number, (columns, _) in enumerate(groups):
             slots[columns, 0], slots[columns, 1] = number, np.arange(len(columns))
@@ -68,7 +68,7 @@ class Batch:
             cells.take(self._cells_at(np.arange(len(cells) // self.size), rows))
             for cells in self.groups
         ]
-        place = Places(self.place.prefix, self.place.numbers[rows])
+        place = RowLocations(self.place.prefix, self.place.numbers[rows])
         return dataclasses.replace(self, groups=groups, place=place)
 
     def _cells_at(self, places: Array, rows: Array) -> Array:

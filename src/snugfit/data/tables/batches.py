@@ -14,7 +14,7 @@ from snugfit.data.chunks import MAX_LINE_BYTES
 from snugfit.data.spool import Spool
 from snugfit.data.tables.arrow_runtime import plain_allocator
 from snugfit.data.tables.batch import Batch
-from snugfit.data.tables.part import BATCH_BYTES, BATCH_WORK_BYTES, Piece
+from snugfit.data.tables.reader import BATCH_BYTES, BATCH_WORK_BYTES, LazyBatch
 from snugfit.data.tables.table import Table
 from snugfit.memory import meter
 from snugfit.memory.limits import format_size
@@ -27,21 +27,25 @@ _WORK_PER_LONG_ROW_BYTE = 32  # if it is read as words
 _LONGEST_ROW_WORK = _WORK_PER_LONG_ROW_BYTE * MAX_LINE_BYTES * 3 // 2
 
 
-class Batches:
+class BatchPipeline:
     """The source is read once. A batch that was only looked at is kept, and comes again."""
 
-    def __init__(self, pieces: Generator[Piece], name: str, job: Job, held: int = 0) -> None:
+    def __init__(
+        self, lazy_batches: Generator[LazyBatch], name: str, job: Job, held: int = 0
+    ) -> None:
         """`held` is what the source holds while it is read."""
         self.skipped = Counter[str]()  # rows so far, by reason
         self.growth = 1  # a batch is cut into so many, if so much more than usual is made from it
         self._name, self._job, self._reader_bytes = name, job, held
-        self._upcoming = deque([pieces])
+        self._upcoming = deque([lazy_batches])
         self._spools: list[Spool] = []
         self._is_open, self._room = False, 0  # the room is for the batches, while they are read
 
     @staticmethod
-    def of(table: Table, names: list[str], job: Job) -> "Batches":
-        return Batches(table.pieces(names, job), table.name, job, table.reader_bytes(names))
+    def of(table: Table, names: list[str], job: Job) -> "BatchPipeline":
+        return BatchPipeline(
+            table.lazy_batches(names, job), table.name, job, table.reader_bytes(names)
+        )
 
     def map(self, work: Callable[[Any], Result]) -> Generator[Result]:
         """Yield `work` of each batch with rows, in order. Once closed, the last comes again."""
@@ -50,20 +54,20 @@ class Batches:
             return ([work(batch)] if batch.size else []), batch.skipped  # which work may add to
 
         with closing(self._map(run, self._job.threads, self.growth)) as done:
-            for piece, (results, skipped) in done:
+            for lazy, (results, skipped) in done:
                 yield from results
                 self.skipped += skipped
-                self._job.advance(piece.share_done)
+                self._job.advance(lazy.share_done)
 
     def look_ahead(self) -> Generator[Batch]:
         """Yield batches with rows, all of which come again once this is closed."""
         self._spools.append(spool := Spool(self._job))
         try:
             with closing(self._map(lambda batch: batch, 1)) as done:
-                for piece, batch in done:
+                for lazy, batch in done:
                     if batch.size:
                         yield batch
-                    spool.add((batch, *piece[1:]))
+                    spool.add((batch, *lazy[1:]))
         finally:
             self._upcoming.appendleft(replayed(spool))
 
@@ -73,8 +77,8 @@ class Batches:
             self._confirm(f"the levels of {self._name}", later=size, coming=size)
 
     def close(self) -> None:
-        for pieces in self._upcoming:
-            pieces.close()
+        for lazy_batches in self._upcoming:
+            lazy_batches.close()
         for spool in self._spools:
             spool.close()
 
@@ -97,22 +101,26 @@ class Batches:
 
     def _map(
         self, work: Callable[[Batch], Any], most_threads: int, growth: int = 1
-    ) -> Generator[tuple[Piece, Any]]:
-        budget, purpose, taken = self._job.budget, f"reading {self._name}", deque[Piece]()
+    ) -> Generator[tuple[LazyBatch, Any]]:
+        budget, purpose, taken = self._job.budget, f"reading {self._name}", deque[LazyBatch]()
 
-        def run(piece: Piece) -> Any:
-            if _is_long(piece):
-                size = _WORK_PER_LONG_ROW_BYTE * piece.size
-                row = f"a row of about {format_size(piece.size)} in {self._name}"
+        def run(lazy: LazyBatch) -> Any:
+            if _is_long(lazy):
+                size = _WORK_PER_LONG_ROW_BYTE * lazy.size
+                row = f"a row of about {format_size(lazy.size)} in {self._name}"
                 budget.require(size - room, row, later=max(0, _LONGEST_ROW_WORK - size), wait=False)
-            return work(piece.read())
+            return work(lazy.read())
 
         with plain_allocator(), self._reserved(most_threads, purpose) as room:
             threads = threads_within(self._room, _work_bytes, most_threads)
             try:
                 # A batch with a long row runs alone, and has the room of all the threads.
-                for is_long, pieces in itertools.groupby(self._pieces(taken, growth), _is_long):
-                    with closing(ordered_map(run, pieces, 1 if is_long else threads)) as results:
+                for is_long, lazy_batches in itertools.groupby(
+                    self._lazy_batches(taken, growth), _is_long
+                ):
+                    with closing(
+                        ordered_map(run, lazy_batches, 1 if is_long else threads)
+                    ) as results:
                         for result in results:
                             yield taken[0], result
                             taken.popleft()
@@ -120,26 +128,26 @@ class Batches:
             finally:
                 self._upcoming.appendleft(taken.popleft() for _ in range(len(taken)))
 
-    def _pieces(self, taken: deque[Piece], growth: int) -> Iterator[Piece]:
+    def _lazy_batches(self, taken: deque[LazyBatch], growth: int) -> Iterator[LazyBatch]:
         while self._upcoming:
-            if not (piece := next(self._upcoming[0], None)):
+            if not (lazy := next(self._upcoming[0], None)):
                 self._upcoming.popleft()
-            elif piece.growth < growth:
-                self._upcoming.appendleft(_cut(piece, growth))
+            elif lazy.growth < growth:
+                self._upcoming.appendleft(_cut(lazy, growth))
             else:
-                taken.append(piece)
-                yield piece
+                taken.append(lazy)
+                yield lazy
 
 
-def _cut(piece: Piece, growth: int) -> Generator[Piece]:
-    batch = piece.read()
-    count = max(1, min(batch.size, math.ceil(growth / piece.growth * piece.size / BATCH_BYTES)))
+def _cut(lazy: LazyBatch, growth: int) -> Generator[LazyBatch]:
+    batch = lazy.read()
+    count = max(1, min(batch.size, math.ceil(growth / lazy.growth * lazy.size / BATCH_BYTES)))
     parts = np.arange(batch.size) * count // max(1, batch.size)
     for number in range(count):
         part = batch.only(parts == number) if count > 1 else batch
         part.skipped = Counter() if number else batch.skipped
-        size = piece.size * growth // (count * piece.growth)
-        yield Piece(partial(lambda each: each, part), piece.share_done, size, growth)
+        size = lazy.size * growth // (count * lazy.growth)
+        yield LazyBatch(partial(lambda each: each, part), lazy.share_done, size, growth)
 
 
 def _work_bytes(threads: int) -> int:
@@ -147,10 +155,10 @@ def _work_bytes(threads: int) -> int:
     return BATCH_WORK_BYTES * (threads + in_flight(threads) + 1) // 2
 
 
-def _is_long(piece: Piece) -> bool:
-    return piece.size > 1.5 * BATCH_BYTES
+def _is_long(lazy: LazyBatch) -> bool:
+    return lazy.size > 1.5 * BATCH_BYTES
 
 
-def replayed(spool: Spool) -> Generator[Piece]:
-    """From a spool of batches, each with the rest of its `Piece`."""
-    return (Piece(partial(lambda batch: batch, each), *rest) for each, *rest in spool.drain())
+def replayed(spool: Spool) -> Generator[LazyBatch]:
+    """From a spool of batches, each with the rest of its `LazyBatch`."""
+    return (LazyBatch(partial(lambda batch: batch, each), *rest) for each, *rest in spool.drain())

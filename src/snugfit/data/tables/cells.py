@@ -16,7 +16,7 @@ Group = tuple[list[int], Cells]  # some columns of one type, by their places, an
 
 @dataclass
 class Texts:
-    """Cells as spans of UTF-8 bytes. It slices as a pyarrow.Array does."""
+    """An array of strings, as spans of one UTF-8 buffer. It slices as a pyarrow.Array does."""
 
     data: Array
     starts: Array  # uint32
@@ -38,7 +38,7 @@ class Texts:
 
 
 def read_only(array: Array) -> Array:
-    """Numba compiles a kernel once for arrays that can be written, and again for others."""
+    """A read-only view, so that Numba does not compile a kernel for writable arrays too."""
     view = array.view()
     view.flags.writeable = False
     return view
@@ -55,7 +55,7 @@ def is_date_type(kind: Any) -> bool:
 
 
 def as_texts(cells: Cells) -> Texts:
-    """A null becomes an empty text."""
+    """The cells as `Texts`, in which a null is an empty string."""
     if isinstance(cells, Texts):
         return cells
     strings = as_strings(cells)
@@ -66,7 +66,7 @@ def as_texts(cells: Cells) -> Texts:
 
 
 def as_strings(cells: Cells) -> Any:
-    """As a pyarrow.StringArray."""
+    """The cells as a pyarrow.StringArray."""
     if isinstance(cells, Texts):
         offsets = np.zeros(len(cells) + 1, np.uint32)
         np.cumsum(cells.ends - cells.starts, out=offsets[1:])
@@ -82,7 +82,7 @@ def strings_of(offsets: Array, data: Array) -> Any:
 
 
 def bytes_in(texts: Texts) -> Array:
-    """Of texts that lie end to end, as those of an Arrow array do."""
+    """The bytes of texts that lie end to end, as those of an Arrow array do."""
     return texts.data[texts.starts[0] : texts.ends[-1]] if len(texts) else texts.data[:0]
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from snugfit.data.tables.date_spelling import (
+from snugfit.data.tables.cell_format import AmbiguousCellError, CellError, CellFormat
+from snugfit.data.tables.date_formats import (
     COMPACT,
     COUNTS,
     EITHER_OF_TWO_DAYS,
@@ -18,8 +19,7 @@ from snugfit.data.tables.date_spelling import (
     match_time,
     may_start_with_year,
 )
-from snugfit.data.tables.shapes import Shapes, shapes_of
-from snugfit.data.tables.spelling import AmbiguousCellError, CellError, Spelling
+from snugfit.data.tables.patterns import DigitPatterns, digit_patterns
 from snugfit.memory.arrays import Array
 
 HOURS = np.dtype("M8[h]")
@@ -28,17 +28,17 @@ HOURS = np.dtype("M8[h]")
 class _Matches(NamedTuple):
     """A match for each pattern, from which the fields of every cell can be read."""
 
-    shapes: Shapes
+    texts: DigitPatterns
     matches: list[re.Match[str] | None]
 
     def each(self, fact: Any) -> Array:
         """`fact` of a match's groups, for each cell."""
         facts = [fact(match.groupdict() if match else {}) for match in self.matches]
-        return np.array(facts)[self.shapes.codes]
+        return np.array(facts)[self.texts.codes]
 
     def numbers(self, *names: str) -> list[Array]:
         """The numbers in these groups, or 0 where a cell has none."""
-        patterns, codes, digits = self.shapes
+        patterns, codes, digits = self.texts
         counts = np.array(list(map(_count_digits, patterns)))[codes]
         firsts, values, found = counts.cumsum() - counts, np.append(digits - ord("0"), 0), []
         for name in names:
@@ -70,18 +70,18 @@ def _digits_of(match: re.Match[str] | None, name: str) -> tuple[int, int]:
 
 def hours_of_day(strings: Any) -> Array:
     """Of some trimmed strings, with -1 for each that is no time of day."""
-    shapes = shapes_of(strings)
-    found = _Matches(shapes, list(map(match_time, shapes.patterns)))
+    texts = digit_patterns(strings)
+    found = _Matches(texts, list(map(match_time, texts.patterns)))
     return np.where(found.each(bool), found.hours(), -1)
 
 
-def parse_dates(strings: Any, spelling: Spelling) -> Array:
+def parse_dates(strings: Any, cell_format: CellFormat) -> Array:
     """To the hour, by the clock as it is written. Also 20240131, Excel's days and Unix times."""
-    shapes = shapes_of(strings)
-    found = _Matches(shapes, [COMPACT.fullmatch(x) or match_date(x) for x in shapes.patterns])
+    texts = digit_patterns(strings)
+    found = _Matches(texts, [COMPACT.fullmatch(x) or match_date(x) for x in texts.patterns])
     year, (month, day), hour = (
         *found.numbers("year"),
-        _months_and_days(found, spelling),
+        _months_and_days(found, cell_format),
         found.hours(),
     )
     is_short = found.each(lambda fields: len(fields.get("year", "")) == 2)
@@ -89,25 +89,25 @@ def parse_dates(strings: Any, spelling: Spelling) -> Array:
     months = (12 * (year - 1970) + month - 1).astype("M8[M]")
     days = months.astype("M8[D]") + (day - 1)
     times = days.astype(HOURS) + hour
-    is_sound = (year > 0) & (month > 0) & (month <= 12) & (hour >= 0)
-    is_sound &= days.astype("M8[M]") == months
+    is_valid = (year > 0) & (month > 0) & (month <= 12) & (hour >= 0)
+    is_valid &= days.astype("M8[M]") == months
     for pattern, (seconds, origin) in COUNTS.items():
-        counts = [bool(re.fullmatch(pattern, each)) for each in shapes.patterns]
-        if (which := np.array(counts)[shapes.codes]).any():
+        counts = [bool(re.fullmatch(pattern, each)) for each in texts.patterns]
+        if (which := np.array(counts)[texts.codes]).any():
             numbers = pc.replace_substring(strings.filter(which), ",", ".").cast(pa.float64())
             moments = np.floor(numbers.to_numpy() * seconds + 0.5 * (seconds > 1)) + origin
-            times[which], is_sound[which] = (moments // 3600).astype(int).view(HOURS), True
-    if not is_sound.all():
+            times[which], is_valid[which] = (moments // 3600).astype(int).view(HOURS), True
+    if not is_valid.all():
         order = {True: " with the day first", False: " with the month first", None: ""}
-        hint = order[spelling.day_first] * ("/" in strings[int(is_sound.argmin())].as_py())
-        raise CellError(f"which is not a date{hint}", is_sound.argmin())
+        hint = order[cell_format.day_first] * ("/" in strings[int(is_valid.argmin())].as_py())
+        raise CellError(f"which is not a date{hint}", is_valid.argmin())
     return times
 
 
-def _months_and_days(found: _Matches, spelling: Spelling) -> tuple[Array, Array]:
+def _months_and_days(found: _Matches, cell_format: CellFormat) -> tuple[Array, Array]:
     month, day, first, second = found.numbers("month", "day", "first", "second")
     month += found.each(lambda fields: MONTH_NUMBERS.get(fields.get("month"), 0))
-    day_first: Any = spelling.day_first
+    day_first: Any = cell_format.day_first
     if day_first is None:
         if (doubted := found.each(may_start_with_year)).any():
             raise AmbiguousCellError(MAY_START_WITH_YEAR, doubted.argmax())

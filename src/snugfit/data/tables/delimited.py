@@ -13,16 +13,16 @@ from snugfit.data import chunks, skipped
 from snugfit.data.dataset import Dataset
 from snugfit.data.inputs import InputFile
 from snugfit.data.names import folded, quoted
-from snugfit.data.tables.batch import Batch, Places
+from snugfit.data.tables.batch import Batch, RowLocations
 from snugfit.data.tables.cells import Texts
-from snugfit.data.tables.dialect import find_dialect, spelling_of
-from snugfit.data.tables.header import Expected
-from snugfit.data.tables.number_spelling import quantity
-from snugfit.data.tables.part import BATCH_CELLS, Part, Piece
+from snugfit.data.tables.dialect import find_dialect, infer_cell_format
+from snugfit.data.tables.header import HeaderHints
+from snugfit.data.tables.number_formats import quantity
+from snugfit.data.tables.reader import BATCH_CELLS, LazyBatch, TableReader
 from snugfit.data.tables.row_scanner import (
+    CsvSyntax,
     RowScan,
     ScanFault,
-    Syntax,
     last_row_end,
     lines_in,
     split_rows,
@@ -42,11 +42,11 @@ _OPEN_QUOTE = (
 )
 
 
-class DelimitedPart(Part):
-    def __init__(self, file: InputFile, options: Dataset, expected: Expected) -> None:
-        self.name, self._file, self._labelled = file.name, file, expected.labelled
+class DelimitedReader(TableReader):
+    def __init__(self, file: InputFile, options: Dataset, hints: HeaderHints) -> None:
+        self.name, self._file, self._labelled = file.name, file, hints.labelled
         self._encoding = file.encoding or options.encoding
-        self._second_encoding = expected.dialect.encoding
+        self._second_encoding = hints.dialect.encoding
         head, more = self._head()
         # New data may be UTF-8 though the model's was not, so the model's encoding comes second.
         if "\n".encode(self._second_encoding) != b"\n":  # such text cannot be cut as it is
@@ -55,7 +55,7 @@ class DelimitedPart(Part):
                 head, more = self._head()
             self._second_encoding = "utf-8"
         head = self._as_utf_8(head[: chunks.after_last_line(head) or None] if more else head)
-        dialect = find_dialect(head, not more, file.name, options, expected)
+        dialect = find_dialect(head, not more, file.name, options, hints)
         if not dialect.separator.isascii() or dialect.separator in '"\r\n':
             raise InputError(
                 f"{file} has the separator {quoted(dialect.separator)}, which snugfit cannot read. "
@@ -64,7 +64,7 @@ class DelimitedPart(Part):
         self.separator, self.has_header = dialect.separator, dialect.names is not None
         self.columns = dialect.names or list(map(str, range(dialect.width)))
         self._lines_before_data, self._title_rows = dialect.lines_before_data, dialect.title_rows
-        self._syntax = Syntax(
+        self._syntax = CsvSyntax(
             ord(dialect.separator),
             dialect.quotes is not False,
             dialect.padded_quotes,
@@ -79,7 +79,7 @@ class DelimitedPart(Part):
             self._header = head.splitlines()[dialect.lines_before_data - 1]
         firsts = (next(filter(str.strip, row)) for row in dialect.sample[:-1])
         self._totals_as_data = {folded(cell) for cell in firsts if _TOTAL.fullmatch(cell.strip())}
-        self.spelling = spelling_of(dialect.sample, dialect.separator)
+        self.cell_format = infer_cell_format(dialect.sample, dialect.separator)
         cell_bytes = -(-len(head) // (dialect.width * max(1, lines_in(head))))
         self.batch_bytes = min(self.batch_bytes, BATCH_CELLS * cell_bytes)
 
@@ -92,7 +92,7 @@ class DelimitedPart(Part):
     def reader_bytes(self, columns: list[int]) -> int:
         return chunks.decompression_bytes(self._file)
 
-    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
+    def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
         slots = np.full(len(self.columns), len(columns), np.uint32)  # the others share a spare row
         slots[columns] = range(len(columns))
         size, line, to_skip = max(1, self._file.size), 1, self._lines_before_data
@@ -112,7 +112,7 @@ class DelimitedPart(Part):
                 is_last = position >= size and number == len(parts)
                 where = range(line, line + lines)
                 read = partial(self._split, some, where, slots, len(columns), title_rows, is_last)
-                yield Piece(read, position / size, len(some))
+                yield LazyBatch(read, position / size, len(some))
                 line, title_rows = line + lines, 0
 
     def _of_few_cells(self, text: bytes) -> list[tuple[bytes, int]]:
@@ -160,7 +160,7 @@ class DelimitedPart(Part):
         found = split_rows(data, self._syntax, np.frombuffer(self._header, np.uint8), slots, out)
         if found.fault:
             raise self._refusal(found, lines.start)
-        place = Places(f"{self.name}, line", lines.start + out[2][: found.rows])
+        place = RowLocations(f"{self.name}, line", lines.start + out[2][: found.rows])
         if is_last and found.rows and self._labelled:
             self._refuse_totals(text[found.last_start :], place(-1))
         spans = (each[:wanted, : found.rows].ravel() for each in (starts, ends))
@@ -175,7 +175,7 @@ class DelimitedPart(Part):
         place = f"{self.name}, line {first_line + found.fault_line}"
         if found.fault == ScanFault.OPEN_QUOTE:
             return InputError(f"{place}: a quote is left open. {_OPEN_QUOTE}")
-        advice = f"Mend or remove the row, quote cells with {self.separator!r}, or pass --separator"
+        advice = f"Fix or remove the row, quote cells with {self.separator!r}, or pass --separator"
         if self._syntax.aligned:
             advice = "In columns that are aligned with spaces, write NA for an empty cell"
         return InputError(

@@ -16,11 +16,11 @@ from snugfit.data.chunks import NOT_TEXT
 from snugfit.data.dataset import Dataset
 from snugfit.data.names import folded
 from snugfit.data.tables import header
-from snugfit.data.tables.date_spelling import day_comes_first
-from snugfit.data.tables.header import Expected, Row
-from snugfit.data.tables.number_spelling import quantity
-from snugfit.data.tables.shapes import shapes_of
-from snugfit.data.tables.spelling import Spelling
+from snugfit.data.tables.cell_format import CellFormat
+from snugfit.data.tables.date_formats import day_comes_first
+from snugfit.data.tables.header import HeaderHints, Row
+from snugfit.data.tables.number_formats import quantity
+from snugfit.data.tables.patterns import digit_patterns
 from snugfit.errors import InputError
 
 SEPARATORS = "\t;|,"  # a tie goes to the earlier, since commas also turn up inside cells
@@ -62,7 +62,7 @@ class _SeparatorGuess(NamedTuple):
         counts = Counter(map(len, self.rows))
         return max(counts, key=lambda width: (counts[width] * min(width, 3), width), default=0)
 
-    def merit(self, wanted: set[str]) -> tuple[int, float]:
+    def plausibility(self, wanted: set[str]) -> tuple[int, float]:
         if (width := self.width) < 2:
             return 0, 0.0
         named = max(header.names_found([row for row in self.rows if row[1:]], wanted), default=0)
@@ -70,15 +70,15 @@ class _SeparatorGuess(NamedTuple):
 
 
 def find_dialect(
-    head: bytes, whole: bool, name: str, options: Dataset, expected: Expected
+    head: bytes, whole: bool, name: str, options: Dataset, hints: HeaderHints
 ) -> Dialect:
     """`head` is the start of the file as UTF-8, or the `whole` of it."""
     text = head.decode(errors="replace")
     _refuse_other_formats(text, name, options)
-    wanted = set(map(folded, expected.names))
+    wanted = set(map(folded, hints.names))
     stated = re.match(r'"?sep=([^\r\n])"?\r?\n', text)  # Excel's own note
     reading = _best_reading(
-        text, whole, options.separator or (stated and stated[1]), options, expected
+        text, whole, options.separator or (stated and stated[1]), options, hints
     )
     separator, aligned, quotes, rows, lines = reading
     rows, lines = rows[bool(stated) :], lines[bool(stated) :]
@@ -95,7 +95,7 @@ def find_dialect(
         )
     padded = quotes is not False and not aligned and _pads_quotes(text, separator, len(rows))
     syntax = separator, quotes, padded, aligned
-    if not (header.is_header(first, data, expected) if options.header is None else options.header):
+    if not (header.is_header(first, data, hints) if options.header is None else options.header):
         start = header.first_of_data(rows, place)
         return Dialect(*syntax, None, len(first), lines[start].start, start, rows[start:])
     top = head.splitlines()[lines[place].start :][:2]
@@ -121,9 +121,9 @@ def _refuse_other_formats(text: str, name: str, options: Dataset) -> None:
 
 
 def _best_reading(
-    text: str, whole: bool, stated: str | None, options: Dataset, expected: Expected
+    text: str, whole: bool, stated: str | None, options: Dataset, hints: HeaderHints
 ) -> _SeparatorGuess:
-    wanted, saved = set(map(folded, expected.names)), expected.dialect
+    wanted, saved = set(map(folded, hints.names)), hints.dialect
 
     def best(separators: str) -> _SeparatorGuess:
         readings = []
@@ -133,14 +133,18 @@ def _best_reading(
             readings.append(_read(text, whole, each, False, quotes))
             if each == " ":
                 readings.append(_read(text, whole, each, True, quotes))
-        return max(readings, key=lambda each: each.merit(wanted)) if readings[1:] else readings[0]
+        return (
+            max(readings, key=lambda each: each.plausibility(wanted))
+            if readings[1:]
+            else readings[0]
+        )
 
     reading = best(stated or (saved.separator or "") + SEPARATORS)
     # Spaces also turn up inside cells, so they are tried only if one column cannot be right.
     if not stated and reading.width == 1 and not any(header.names_found(reading.rows, wanted)):
         spaced = best(" ")
-        named, evenness = spaced.merit(wanted)
-        if named or (evenness > 0.9 and not wanted and expected.headerless_width != 2):
+        named, evenness = spaced.plausibility(wanted)
+        if named or (evenness > 0.9 and not wanted and hints.headerless_width != 2):
             return spaced
     return reading
 
@@ -179,20 +183,22 @@ def _pads_quotes(text: str, separator: str, rows: int) -> bool:
     return any(cell.startswith(' "') for cells, _ in strict for cell in cells[1:])
 
 
-def spelling_of(rows: list[Row], separator: str) -> Spelling:
+def infer_cell_format(rows: list[Row], separator: str) -> CellFormat:
     """What the cells that can be read in only one way say about the rest."""
     cells = pa.array(itertools.chain.from_iterable(rows), pa.string()).unique()
-    shapes, codes, _ = shapes_of(cells)
+    patterns, codes, _ = digit_patterns(cells)
     marks, dates = {".": 0, ",": 0}, []
-    for code, (shape, count) in enumerate(zip(shapes, np.bincount(codes).tolist(), strict=True)):
+    for code, (pattern, count) in enumerate(
+        zip(patterns, np.bincount(codes).tolist(), strict=True)
+    ):
         if (
-            ("." in shape or "," in shape)
-            and (found := quantity(shape))
+            ("." in pattern or "," in pattern)
+            and (found := quantity(pattern))
             and len(found.by_mark) == 1
         ):
             (mark,) = found.by_mark
-            marks[mark] += count * (mark in shape)  # 192.168.100.200 is no evidence of commas
-        elif re.search(r"(?<!\d)\d\d?[-/.]\d\d?[-/.]\d", shape):
+            marks[mark] += count * (mark in pattern)  # 192.168.100.200 is no evidence of commas
+        elif re.search(r"(?<!\d)\d\d?[-/.]\d\d?[-/.]\d", pattern):
             dates.append(code)
     dated = cells.filter(np.isin(codes, dates)).to_pylist()
     orders = set(map(day_comes_first, dated)) - {None}
@@ -201,4 +207,4 @@ def spelling_of(rows: list[Row], separator: str) -> Spelling:
     else:
         decimal = "," if marks[","] > marks["."] else "." if marks["."] else None
     day_first = orders.pop() if len(orders) == 1 else None
-    return Spelling(decimal, day_first, doubt_points=separator == ";" or marks[","] > 0)
+    return CellFormat(decimal, day_first, ambiguous_points=separator == ";" or marks[","] > 0)

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from snugfit.data.tables.cells import Group, places_by_type
-from snugfit.data.tables.part import (
+from snugfit.data.tables.reader import (
     BATCH_BYTES,
-    Part,
-    Piece,
+    LazyBatch,
+    TableReader,
     bytes_of,
     grouped,
     numbered,
@@ -27,22 +27,22 @@ def names_of(frame: Any) -> list[str]:
     return without_saved_index(names)
 
 
-class FramePart(Part):
+class FrameReader(TableReader):
     def __init__(self, frame: Any, name: str = "The frame", first_row: int = 0) -> None:
         self._frame, self.name, self._first_row = frame, name, first_row
         self.columns = names_of(frame)
 
-    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
+    def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
         """`columns` may come in any order."""
         frame, done, total = self._frame, 0, len(self._frame)
         if isinstance(frame, pa.RecordBatch):
-            yield from self.arrow_pieces(frame.select(columns), self._first_row, 1.0)
+            yield from self.split_arrow_batch(frame.select(columns), self._first_row, 1.0)
             return
         take = partial(_of_pandas if hasattr(frame, "iloc") else _of_arrow, frame, columns)
         for groups, rows, size in self.slices(take, total, len(columns)):
             read = partial(_batch, groups, self.name, self._first_row + done, rows)
             done += rows
-            yield Piece(read, done / total, size)
+            yield LazyBatch(read, done / total, size)
 
 
 # Numbers that are in groups already, and the other columns with their places.
@@ -91,10 +91,10 @@ def _bytes_of(cells: Any) -> int:
     return sum(map(bytes_of, cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]))
 
 
-class DaskFramePart(FramePart):
+class DaskFrameReader(FrameReader):
     """Brought to this process a few rows at a time."""
 
-    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
+    def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
         count = self._frame.npartitions
         for number, partition in enumerate(self._frame.to_delayed()):
             partition = partition.persist()
@@ -103,8 +103,10 @@ class DaskFramePart(FramePart):
             step = max(1, rows * _FETCHED_BYTES // max(1, int(size)))
             for start in range(0, rows, step):
                 some = partition.iloc[start : start + step].compute()
-                for piece in FramePart(some, partition_name(number), start).pieces(columns, job):
-                    yield piece._replace(share_done=(number + start / rows) / count)
+                for lazy in FrameReader(some, partition_name(number), start).lazy_batches(
+                    columns, job
+                ):
+                    yield lazy._replace(share_done=(number + start / rows) / count)
 
 
 def partition_name(number: int) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from snugfit.data.encoding.schema import SavedDialect
 from snugfit.data.names import folded
-from snugfit.data.tables.number_spelling import quantity
+from snugfit.data.tables.number_formats import quantity
 from snugfit.errors import InputError
 
 MAX_TITLE_ROWS = 100
@@ -18,7 +18,7 @@ _YEAR = re.compile(r"\s*(1[89]|2[01])[0-9]{2}\s*")
 Row = list[str]
 
 
-class Expected(NamedTuple):
+class HeaderHints(NamedTuple):
     """What the caller knows of a text table."""
 
     names: list[str]  # some of its columns
@@ -47,18 +47,18 @@ def header_place(rows: list[Row], wanted: set[str]) -> int:
     return next(named, full[0])
 
 
-def is_header(cells: Row, data: list[Row], expected: Expected) -> bool:
+def is_header(cells: Row, data: list[Row], hints: HeaderHints) -> bool:
     if [cell.strip() for cell in cells] == list(map(str, range(len(cells)))) and cells[2:]:
         return True  # as pandas writes columns that have no names
-    if expected.headerless_width:
+    if hints.headerless_width:
         return False
     if _counts_years(cells) and not any(map(_counts_years, data)):
         return True
-    position = expected.target_position
+    position = hints.target_position
     if position is not None and position < len(cells):
         others = (folded(row[position]) for row in data if position < len(row))
         return not quantity(cells[position]) and folded(cells[position]) not in others
-    names = {*map(folded, expected.names), *([] if position is None else [str(position)])}
+    names = {*map(folded, hints.names), *([] if position is None else [str(position)])}
     if names.intersection(map(folded, cells)):
         return True
     return 2 * sum(bool(quantity(cell)) for cell in cells) < sum(map(bool, cells))

@@ -1,4 +1,4 @@
-"""Many numbers at once, as people write them."""
+"""Vectorised parsing of numbers, with their thousands separators, decimal marks and units."""
 
 import re
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from snugfit.data.tables.cell_format import CellError, CellFormat
 from snugfit.data.tables.cells import Texts, as_strings, as_texts, bytes_in
-from snugfit.data.tables.number_spelling import plain_mark, plainly
-from snugfit.data.tables.shapes import shapes_of
-from snugfit.data.tables.spelling import CellError, Spelling
+from snugfit.data.tables.number_formats import known_decimal_mark, normalised_number
+from snugfit.data.tables.patterns import digit_patterns
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import exact, inlined, kernel
 
@@ -19,16 +19,16 @@ _EXACT_DIGITS = 15  # these and their power of ten are exact, so one division ro
 _POWERS = 10.0 ** np.arange(_EXACT_DIGITS + 1)
 
 
-def parse_numbers(strings: Any, spelling: Spelling) -> tuple[Array, Array]:
+def parse_numbers(strings: Any, cell_format: CellFormat) -> tuple[Array, Array]:
     """The value and the unit of each of some trimmed strings."""
-    patterns, codes, digits = shapes_of(strings)
+    patterns, codes, digits = digit_patterns(strings)
     templates, units = [], []
     for code, pattern in enumerate(patterns):
         try:
-            number, unit = plainly(pattern, spelling)
+            number, unit = normalised_number(pattern, cell_format)
         except CellError as error:
             error.cell = int((codes == code).argmax())
-            raise _in_its_own_digits(error, strings[error.cell].as_py(), spelling) from None
+            raise _in_its_own_digits(error, strings[error.cell].as_py(), cell_format) from None
         # Each digit gets a place. Those of a unit come last, and are cut off.
         templates.append(re.sub("[0-9]", "#", number) + "#" * len(re.findall("[0-9]", unit)))
         units.append(unit)
@@ -40,19 +40,19 @@ def parse_numbers(strings: Any, spelling: Spelling) -> tuple[Array, Array]:
     return filled.cast(pa.float64()).to_numpy(), np.array(units, str)[codes]
 
 
-def _in_its_own_digits(error: CellError, text: str, spelling: Spelling) -> CellError:
+def _in_its_own_digits(error: CellError, text: str, cell_format: CellFormat) -> CellError:
     try:
-        plainly(text, spelling)
+        normalised_number(text, cell_format)
     except CellError as own:
         own.cell = error.cell
         return own
     return error
 
 
-def short_numbers(texts: Texts, spelling: Spelling) -> Array:
+def short_numbers(texts: Texts, cell_format: CellFormat) -> Array:
     """Read the cells such as -12.5. An empty one gives NaN, and any other infinity."""
     out = np.empty(len(texts))
-    _short_numbers(*texts.arrays, ord(plain_mark(spelling) or "0"), out)
+    _short_numbers(*texts.arrays, ord(known_decimal_mark(cell_format) or "0"), out)
     return out
 
 

@@ -11,7 +11,7 @@ import pyarrow.parquet
 from snugfit.data.inputs import InputFile
 from snugfit.data.tables.arrow_files import reading
 from snugfit.data.tables.parquet_pages import Pages, extent, pages_of
-from snugfit.data.tables.part import BATCH_WORK_BYTES, Part, Piece, without_saved_index
+from snugfit.data.tables.reader import BATCH_WORK_BYTES, LazyBatch, TableReader, without_saved_index
 from snugfit.memory.limits import format_size
 from snugfit.runtime.job import Job
 from snugfit.runtime.threads import read_ahead
@@ -27,7 +27,7 @@ _LONG_ENTRY_BYTES = 100
 _BATCHES_AT_ONCE = 4
 
 
-class ParquetPart(Part):
+class ParquetReader(TableReader):
     def __init__(self, file: InputFile) -> None:
         self.name, self._file = file.name, file
         with reading(file, "Parquet"), self._file.open() as opened:
@@ -39,10 +39,10 @@ class ParquetPart(Part):
             self._column_bytes = _most_held(parquet.metadata, self._names)
 
     def reader_bytes(self, columns: list[int]) -> int:
-        # One lot is being decoded, one is being handed out, and some of a third is still in use.
+        # One group is being decoded, one is being yielded, and some of a third is still in use.
         return int(self._column_bytes[columns].sum()) + 3 * _BATCHES_AT_ONCE * self.batch_bytes
 
-    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
+    def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
         names, done = [self._names[column] for column in columns], 0
         with reading(self._file, "Parquet"):
             with self._file.open() as opened:
@@ -59,7 +59,7 @@ class ParquetPart(Part):
                     with closing(read_ahead(decoded, job.threads)) as batches:
                         for batch in batches:
                             share = (done + len(batch)) / metadata.num_rows
-                            yield from self.arrow_pieces(batch, done, share)
+                            yield from self.split_arrow_batch(batch, done, share)
                             done += len(batch)
 
     def _require_room(self, pages: dict[str, Pages], reserved: int, job: Job) -> None:

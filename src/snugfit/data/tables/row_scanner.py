@@ -1,4 +1,4 @@
-"""Where the rows and the cells of delimited text end, when quoted cells may hold line breaks."""
+"""The CSV tokeniser: kernels that find rows and cells, where quoted cells may hold line breaks."""
 
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -13,7 +13,9 @@ _TAB, _LF, _CR, _SPACE, _QUOTE = b'\t\n\r "'
 _NONE, _ONE, _BOM_BYTES, _STRIDE = map(np.uint64, (0, 1, 3, 64))
 
 
-class Syntax(NamedTuple):
+class CsvSyntax(NamedTuple):
+    """The separator and the quoting rules of a delimited file, in the form that kernels take."""
+
     separator: int
     quotes: bool
     padded_quotes: bool
@@ -22,12 +24,16 @@ class Syntax(NamedTuple):
 
 
 class ScanFault(IntEnum):
+    """Why `split_rows` stopped early, if it did."""
+
     NONE = 0
     OPEN_QUOTE = 1
     RAGGED = 2
 
 
 class RowScan(NamedTuple):
+    """What `split_rows` found in a chunk: counts of rows, and its first error."""
+
     rows: int
     blank_rows: int
     headers: int
@@ -118,7 +124,7 @@ def _last_row_end(text: Array, syntax: Any) -> tuple[Any, bool]:
         at += _ONE
 
 
-def last_row_end(text: bytes, syntax: Syntax) -> tuple[int, bool]:
+def last_row_end(text: bytes, syntax: CsvSyntax) -> tuple[int, bool]:
     """Where the last whole row ends, and whether the next has a stray quote."""
     return _last_row_end(np.frombuffer(text, np.uint8), syntax)
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from snugfit.data.dataset import is_frame, library_of
-from snugfit.data.iterators import whole
+from snugfit.data.iterators import read_once
 from snugfit.data.names import Header, quoted
-from snugfit.data.tables.frames import FramePart, names_of
-from snugfit.data.tables.part import BATCH_BYTES, Part, Piece, without_saved_index
+from snugfit.data.tables.frames import FrameReader, names_of
+from snugfit.data.tables.reader import BATCH_BYTES, LazyBatch, TableReader, without_saved_index
 from snugfit.errors import InputError, MemoryLimitError
 from snugfit.memory import mapped
 from snugfit.runtime.job import Job
@@ -23,7 +23,7 @@ _ASSUMED_CELL_BYTES = 16
 _Opened = tuple[list[str], Callable[[list[int], int], Iterable[Any]]]
 
 
-class StreamPart(Part):
+class StreamReader(TableReader):
     name = NAME
 
     def __init__(self, source: Any) -> None:
@@ -40,19 +40,19 @@ class StreamPart(Part):
     def reader_bytes(self, columns: list[int]) -> int:
         return 8 * BATCH_BYTES
 
-    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
+    def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
         wanted, done = [self.columns[column] for column in columns], 0
         rows = self.batch_rows(len(columns), _ASSUMED_CELL_BYTES * len(columns))
         places, order = columns, self.columns
         try:
             for frame in self._frames(columns, rows):
-                part = FramePart(_checked(frame), NAME, done)
-                if part.columns != order:
-                    places, order = self._places(part.columns, wanted, done), part.columns
-                for piece in part.pieces(places, job):
-                    yield piece._replace(share_done=0.0)
+                reader = FrameReader(_checked(frame), NAME, done)
+                if reader.columns != order:
+                    places, order = self._places(reader.columns, wanted, done), reader.columns
+                for lazy in reader.lazy_batches(places, job):
+                    yield lazy._replace(share_done=0.0)
                 done += len(frame)
-                del frame, part  # before the next is made
+                del frame, reader  # before the next is made
         except (InputError, MemoryLimitError):
             raise
         except Exception as error:
@@ -86,8 +86,8 @@ def _of_any(source: Any) -> _Opened:
     if hasattr(source, "__arrow_c_stream__") and not is_frame(source):
         is_reader = isinstance(source, pa.RecordBatchReader)
         reader = source if is_reader else pa.RecordBatchReader.from_stream(source)
-        return reader.schema.names, lambda *_: whole(reader)
-    frames = whole(iter([source] if is_frame(source) else source))
+        return reader.schema.names, lambda *_: read_once(reader)
+    frames = read_once(iter([source] if is_frame(source) else source))
     if not (first := list(itertools.islice(frames, 1))):
         raise InputError(f"{NAME} yields nothing. If it can be read only once, make it anew.")
     return names_of(_checked(first[0])), lambda *_: _after(first, frames)

@@ -34,12 +34,12 @@ def write_csv(batches: Iterator[Any], out: BinaryIO) -> None:
         if number == 0:
             header = io.StringIO()
             csv.writer(header, lineterminator="\n").writerow(
-                _inert(pa.array(batch.column_names)).to_pylist()
+                _escape_formulas(pa.array(batch.column_names)).to_pylist()
             )
             out.write(header.getvalue().encode())
         text = pa.BufferOutputStream()
         try:
-            safe = pa.table(list(map(_inert, batch.columns)), batch.column_names)
+            safe = pa.table(list(map(_escape_formulas, batch.columns)), batch.column_names)
             pa.csv.write_csv(safe, text, pa.csv.WriteOptions(include_header=False))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise InputError(
@@ -48,7 +48,7 @@ def write_csv(batches: Iterator[Any], out: BinaryIO) -> None:
         out.write(text.getvalue())
 
 
-def _inert(cells: Any) -> Any:
+def _escape_formulas(cells: Any) -> Any:
     """A spreadsheet would run text such as =1+1, and shows it as it is after an apostrophe."""
     if not any(word in str(cells.type) for word in ("string", "binary")):
         return cells

@@ -51,7 +51,7 @@ def new_name(suffix: str) -> str:
     return f"{secrets.token_hex(8)}.{suffix}"
 
 
-class Folder:
+class StateFolder:
     def __init__(self, model: Path) -> None:
         self.path = (whole := model.resolve()).with_name(f"{whole.name}.state")
 
@@ -86,7 +86,7 @@ class Folder:
         with write_atomically(self / name) as file:
             file.write(json.dumps(saved).encode())
 
-    def take(self, name: str, other: "Folder") -> None:
+    def take(self, name: str, other: "StateFolder") -> None:
         """Have another folder's file here too."""
         if not (self / name).exists():
             try:

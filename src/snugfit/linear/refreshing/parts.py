@@ -16,16 +16,16 @@ from snugfit.data.encoding import drift
 from snugfit.data.encoding.new_levels import NewLevels
 from snugfit.data.encoding.schema import Baseline, Encoding
 from snugfit.data.inputs import InputFile
-from snugfit.data.labels import LabelCensus
+from snugfit.data.labels import LabelCounts
 from snugfit.data.libsvm.convert import convert_libsvm
 from snugfit.data.names import quoted
 from snugfit.data.rows import Layout
-from snugfit.data.scanning import tally_of
+from snugfit.data.scanning import count_drift
 from snugfit.data.store.chain import ChainedSource
 from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
 from snugfit.errors import InputError, NoRowsError
-from snugfit.linear.refreshing.folder import REMEDY, FileStore, Folder, new_name
+from snugfit.linear.refreshing.folder import REMEDY, FileStore, StateFolder, new_name
 from snugfit.linear.refreshing.window import digest_of
 from snugfit.runtime.files import write_atomically
 from snugfit.runtime.job import Job
@@ -33,7 +33,7 @@ from snugfit.runtime.job import Job
 _Writer = Callable[[StoreWriter], None]
 
 
-def open_part(name: str, folder: Folder, job: Job) -> Store:
+def open_part(name: str, folder: StateFolder, job: Job) -> Store:
     if not (folder / name).exists():
         raise folder.damaged(f"{name} is gone")
     store = Store(folder / name, job.budget)
@@ -42,7 +42,7 @@ def open_part(name: str, folder: Folder, job: Job) -> Store:
 
 
 def parse_parts(
-    data: Dataset, files: list[InputFile], levels: NewLevels | None, folder: Folder, job: Job
+    data: Dataset, files: list[InputFile], levels: NewLevels | None, folder: StateFolder, job: Job
 ) -> Iterator[FileStore]:
     """Without files, `data` is a frame or a stream, which makes one part. `levels` grows."""
     stamps = cache.settled_stamp(files)
@@ -65,7 +65,7 @@ def parse_parts(
             cache.require_unchanged([file], [stamps[place]])
         with closing(open_part(part.store, folder, job)) as store:
             part.rows = store.rows
-            part.columns = _surveyed(store, name, levels, known, job) if levels else []
+            part.columns = _column_statistics(store, name, levels, known, job) if levels else []
         yield part
 
 
@@ -104,15 +104,15 @@ def _of_table(
             job.progress.warn(warning)
 
 
-def _surveyed(
+def _column_statistics(
     store: Store, name: str, levels: NewLevels, known: list[int], job: Job
 ) -> list[list[float | None]]:
     """Each field's missing share and range. It warns of drift from the `known` arrivals."""
     encoding = levels.first
-    tally = tally_of(store, drift.Tally(encoding, arrivals=known), job)
-    for warning in drift.warnings_of(tally.findings(encoding), encoding, is_refresh=True):
+    counts = count_drift(store, drift.DriftCounts(encoding, arrivals=known), job)
+    for warning in drift.warnings_of(counts.findings(encoding), encoding, is_refresh=True):
         job.progress.warn(f"{name}: {warning}")
-    found = np.array([tally.holes / tally.rows, tally.lows, tally.highs]).T.tolist()
+    found = np.array([counts.missing / counts.rows, counts.lows, counts.highs]).T.tolist()
     return [[x if math.isfinite(x) else None for x in each] for each in found]
 
 
@@ -133,7 +133,7 @@ class JoinedParts(ChainedSource):
     def __init__(self, stores: list[Store], like: "JoinedParts | None" = None) -> None:
         """The rows are read as those of `like` are."""
         super().__init__(stores, [range(store.block_rows.size) for store in stores])
-        self.name, self.labels, skipped = "The data", LabelCensus(), Counter[str]()
+        self.name, self.labels, skipped = "The data", LabelCounts(), Counter[str]()
         for store in stores:
             self.labels.merge(store.labels)
             skipped.update(store.skipped)

@@ -25,9 +25,9 @@ from snugfit.linear.model import LinearModel
 from snugfit.linear.model_file import save_model, state_of
 from snugfit.linear.offsets import offset_for
 from snugfit.linear.refreshing.duals import SavedDuals
-from snugfit.linear.refreshing.folder import FileStore, Folder, RefreshState, new_name
+from snugfit.linear.refreshing.folder import FileStore, RefreshState, StateFolder, new_name
 from snugfit.linear.refreshing.parts import JoinedParts, baselines_of, open_part, parse_parts
-from snugfit.linear.refreshing.resuming import Earlier, Resumption
+from snugfit.linear.refreshing.resuming import DualWarmStart, PreviousFit
 from snugfit.linear.refreshing.window import FileChanges, change_of
 from snugfit.linear.solvers.placement import DeviceChoice, DeviceRequest
 from snugfit.linear.solvers.task import Workspace
@@ -47,7 +47,7 @@ class RefreshRequest(NamedTuple):
 def refresh(model: LinearModel, request: RefreshRequest, job: Job) -> LinearModel:
     """The new model is saved. Its weights are worked on in the numbering of the stored rows."""
     _check(model, request)
-    folder = Folder(request.out)
+    folder = StateFolder(request.out)
     with folder.locked(), ExitStack() as stack:
         spared = folder.names()  # a failure deletes only what it has written itself
         stack.callback(lambda: folder.keep_only(state_of(request.out), spared))
@@ -87,7 +87,7 @@ class _Refresh:
         self,
         model: LinearModel,
         request: RefreshRequest,
-        folder: Folder,
+        folder: StateFolder,
         job: Job,
         stack: ExitStack,
     ) -> None:
@@ -96,7 +96,7 @@ class _Refresh:
         name = (model.report.refresh or {}).get("state")
         # A model that was renamed, as for a backup, has left its state beside `out`.
         is_here = name in folder.names()
-        self._old_folder = folder if is_here else Folder(request.path or request.out)
+        self._old_folder = folder if is_here else StateFolder(request.path or request.out)
         self._old = self._old_folder.read(name) or RefreshState()
         self._levels = None
         if model.encoding:
@@ -160,7 +160,7 @@ class _Refresh:
             )
         return change, new
 
-    def _open(self, part: FileStore, folder: Folder) -> Store:
+    def _open(self, part: FileStore, folder: StateFolder) -> Store:
         store = self._stack.enter_context(closing(open_part(part.store, folder, self._job)))
         if store.rows != part.rows:
             raise folder.damaged(f"{part.store} is not that of {part.name}")
@@ -208,7 +208,7 @@ class _Refresh:
         earlier = None
         if settings.class_weight != "balanced":  # whose weights change with the rows
             earlier = self._earlier(source, change, added, identity)
-        handover = Resumption(earlier, self._folder / new_name("duals"), self._stack)
+        handover = DualWarmStart(earlier, self._folder / new_name("duals"), self._stack)
         workspace = Workspace(
             source, targets.encode, job, 0, DeviceChoice(DeviceRequest("cpu"), job)
         )
@@ -222,7 +222,7 @@ class _Refresh:
 
     def _earlier(
         self, source: JoinedParts, change: FileChanges, added: range, identity: list[Any]
-    ) -> Earlier | None:
+    ) -> PreviousFit | None:
         facts, parts = self._old.duals, self._old.parts
         if not facts or facts["identity"] != identity or not change.kept:
             return None
@@ -237,7 +237,9 @@ class _Refresh:
         kept, dropped = ([spans[x.store] for x in each] for each in (change.kept, change.dropped))
         stores = [self._open(part, self._old_folder) for part in change.dropped]
         stores += source.stores[len(kept) :]
-        return Earlier(saved, kept, dropped, JoinedParts(stores, source) if stores else None, added)
+        return PreviousFit(
+            saved, kept, dropped, JoinedParts(stores, source) if stores else None, added
+        )
 
     def _save(self, fitted: LinearModel, state: RefreshState, change: FileChanges) -> LinearModel:
         model, levels, name, counts = self._model, self._levels, new_name("json"), Counter[str]()

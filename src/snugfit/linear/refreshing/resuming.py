@@ -36,7 +36,7 @@ _SMOOTHING = 0.01  # of the null model's loss, for the slopes of a loss that has
 _ROW_BYTES, _FEATURE_BYTES = 96, 64  # the second for one that occurs
 
 
-class Earlier(NamedTuple):
+class PreviousFit(NamedTuple):
     """The last refresh's duals, and how the rows and the features have changed since."""
 
     saved: SavedDuals
@@ -51,19 +51,19 @@ class Earlier(NamedTuple):
         return columns + np.uint32(len(new)) * (columns >= new.start)
 
 
-class _WarmStart(NamedTuple):
+class _StartingPoint(NamedTuple):
     iterate: Iterate
     deferred: Array
     rounded: float
     duals: Iterator[Array]
 
 
-class Resumption:
+class DualWarmStart:
     """A task's `Handover`. Afterwards, `facts` describe the file that it wrote, if it wrote one."""
 
-    def __init__(self, earlier: Earlier | None, path: Path, stack: ExitStack) -> None:
+    def __init__(self, earlier: PreviousFit | None, path: Path, stack: ExitStack) -> None:
         self._earlier, self._path, self._stack = earlier, path, stack
-        self._start: _WarmStart | None = None
+        self._start: _StartingPoint | None = None
         self.facts: dict[str, Any] | None = None
 
     def survey(self, task: Task, workspace: Workspace) -> Occurring:
@@ -95,14 +95,14 @@ class Resumption:
             del coef, change
             stepped = _stepped(start, found, task, curvature)
         stretches = itertools.chain(earlier.saved.duals(earlier.kept), duals)
-        self._start = _WarmStart(*stepped, facts["rounded"] * C**2, stretches)
+        self._start = _StartingPoint(*stepped, facts["rounded"] * C**2, stretches)
         return found
 
     def start(self, number: int, run: Runner) -> float | None:
         start, self._start = self._start, None
         if not start:
             return None
-        run(_Starting(number, start))
+        run(_RestoreDuals(number, start))
         return start.rounded
 
     def finish(
@@ -111,7 +111,7 @@ class Resumption:
         assert end.correlations is not None
         correlations = np.divide(end.correlations, self._C, out=end.correlations)
         sums = DualSums(end.coef, correlations, self._counts, columns)
-        self.facts = write_duals(self._path, sums, run(_Duals(number))) | {
+        self.facts = write_duals(self._path, sums, run(_ReadDuals(number))) | {
             "intercept": end.intercept,
             "total": end.total / self._C,
             "rounded": rounded / self._C**2,
@@ -170,7 +170,7 @@ class _SumsUpdate(NamedTuple):
 
 
 def _changes(
-    earlier: Earlier,
+    earlier: PreviousFit,
     task: Task,
     workspace: Workspace,
     coef: Array,
@@ -187,13 +187,13 @@ def _changes(
     needs = Footprint(WINDOW_BYTES, _ROW_BYTES, shard=vectors, thread=vectors)
     needs = needs._replace(load_kernels=partial(load_scoring_kernels, []))
     job.progress.stage("Reading what has changed")
-    work = _Changes(task, coef, earlier.saved.facts["intercept"], duals, dropped)
+    work = _ChangedRowsPass(task, coef, earlier.saved.facts["intercept"], duals, dropped)
     change = ThreadExecutor(source, workspace.encode, job).run_once(work, needs, workspace.purpose)
     return change, duals.stretches(ROWS_AT_ONCE, dropped)
 
 
 @dataclass
-class _Changes(Pass[_SumsUpdate]):
+class _ChangedRowsPass(Pass[_SumsUpdate]):
     task: Task
     coef: Array
     intercept: float
@@ -227,9 +227,9 @@ class _Changes(Pass[_SumsUpdate]):
 
 
 @dataclass
-class _Starting(Pass[None]):
+class _RestoreDuals(Pass[None]):
     number: int
-    start: _WarmStart
+    start: _StartingPoint
 
     def run(self, shard: Shard) -> None:
         shard.row_vector(self.number).fill(self.start.duals)
@@ -238,7 +238,7 @@ class _Starting(Pass[None]):
 
 
 @dataclass
-class _Duals(Pass[Iterator[Array]]):
+class _ReadDuals(Pass[Iterator[Array]]):
     number: int
 
     def run(self, shard: Shard) -> Iterator[Array]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.expansion.building import CURVE_INTERVALS, Builder, Interaction
+from snugfit.data.expansion.building import CURVE_INTERVALS, ExpansionBuilder, Interaction
 from snugfit.data.expansion.terms import Expansion
 from snugfit.data.source import Source
 from snugfit.data.store.reader import Store
@@ -75,7 +75,7 @@ def _chosen(source: Source, targets: Targets, job: Job) -> _Chosen:
                 f"{source.name} has {sample.rows} rows to learn from, and choosing features "
                 f"needs {LEAST_ROWS}. Fit without --auto-features (in Python, auto_features)."
             )
-        builder = Builder(sample, job, only_asked=False)
+        builder = ExpansionBuilder(sample, job, only_asked=False)
         quiet = dataclasses.replace(job, progress=_Silence())
         search = _FeatureSearch(Trials(sample, builder, targets.settings, quiet), builder, job)
         search.choose_curves()
@@ -88,7 +88,7 @@ def _chosen(source: Source, targets: Targets, job: Job) -> _Chosen:
 class _FeatureSearch:
     """It starts with the penalty for the columns as they are, and keeps the best trial so far."""
 
-    def __init__(self, trials: Trials, builder: Builder, job: Job) -> None:
+    def __init__(self, trials: Trials, builder: ExpansionBuilder, job: Job) -> None:
         self._trials, self._builder, self._job = trials, builder, job
         self.steps: list[dict[str, Any]] = []
         job.progress.stage("Choosing the penalty")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.expansion.building import PAIR_INTERVALS, Builder, Interaction
+from snugfit.data.expansion.building import PAIR_INTERVALS, ExpansionBuilder, Interaction
 from snugfit.data.expansion.terms import Basis, Variable
 from snugfit.data.expansion.variables import MOST_LEVELS, values_of
 from snugfit.data.store.reader import Store
@@ -37,7 +37,7 @@ class Screen:
     def __init__(
         self,
         sample: Store,
-        builder: Builder,
+        builder: ExpansionBuilder,
         slopes: Array,
         unexplained: Callable[[], Array],
         job: Job,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.data.expansion.building import Builder, Interaction, Terms
+from snugfit.data.expansion.building import ExpansionBuilder, Interaction, Terms
 from snugfit.data.expansion.terms import Variable
 from snugfit.data.expansion.variables import values_of
 from snugfit.data.label_sums import label_windows
@@ -52,7 +52,9 @@ class CandidateFit(NamedTuple):
 
 
 class Trials:
-    def __init__(self, sample: Store, builder: Builder, settings: Settings, job: Job) -> None:
+    def __init__(
+        self, sample: Store, builder: ExpansionBuilder, settings: Settings, job: Job
+    ) -> None:
         self._sample, self._job = sample, job
         self._settings = dataclasses.replace(settings, tol=_TOL, max_iter=_PASSES)
         targets, cpu = Targets(sample, settings, job, None), DeviceChoice(DeviceRequest("cpu"), job)

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 from distributed import get_worker
 
-from snugfit.data.spread import peers
+from snugfit.data.distributed import peers
 from snugfit.errors import MemoryLimitError
 from snugfit.memory import heap, meter
 from snugfit.memory.limits import Limit, LimitSetting, format_size
@@ -56,15 +56,15 @@ class _Notes(Progress):
         self.note(WARNING + text)
 
 
-def describe(terms: JobSettings, dask_worker: Any) -> tuple[str, int, list[str]]:
+def describe(settings: JobSettings, dask_worker: Any) -> tuple[str, int, list[str]]:
     """snugfit's version here, the limit, and the keys that have parts."""
-    return VERSION, _limit(terms, dask_worker), list(_kept)
+    return VERSION, _limit(settings, dask_worker), list(_kept)
 
 
-def serve(terms: JobSettings, work: bytes, *inputs: Any) -> WorkerReply:
+def serve(settings: JobSettings, work: bytes, *inputs: Any) -> WorkerReply:
     """A task: call `work` with the inputs and a job. Inputs that are bytes were pickled."""
     peers.listen(worker := get_worker())
-    with job_on(worker, terms, len(work)) as (job, notes):
+    with job_on(worker, settings, len(work)) as (job, notes):
         given = [pickle.loads(each) if isinstance(each, bytes) else each for each in inputs]
         return WorkerReply(
             worker.address, cloudpickle.dumps(pickle.loads(work)(*given, job)), notes
@@ -72,9 +72,11 @@ def serve(terms: JobSettings, work: bytes, *inputs: Any) -> WorkerReply:
 
 
 @contextmanager
-def job_on(worker: Any, terms: JobSettings, request_bytes: int) -> Iterator[tuple[Job, list[str]]]:
+def job_on(
+    worker: Any, settings: JobSettings, request_bytes: int
+) -> Iterator[tuple[Job, list[str]]]:
     """A job under the worker's limit, and the notes that it makes."""
-    progress, limit = _Notes(), _limit(terms, worker)
+    progress, limit = _Notes(), _limit(settings, worker)
     try:
         # Dask starts its workers with a low threshold for trimming the heap.
         with heap.usual_thresholds(), start_job(limit, worker.state.nthreads, progress) as job:
@@ -126,13 +128,15 @@ def release(key: str) -> None:
         source.close()
 
 
-def _limit(terms: JobSettings, worker: Any) -> int:
+def _limit(settings: JobSettings, worker: Any) -> int:
     """Settled once, or one that is relative would climb."""
-    if terms.key not in _limits:
+    if settings.key not in _limits:
         most = _dask_limit(worker) or Limit.parse("auto").ceiling
-        is_auto = terms.memory_limit == "auto"
-        _limits[terms.key] = most if is_auto else min(most, Limit.parse(terms.memory_limit).ceiling)
-    return _limits[terms.key]
+        is_auto = settings.memory_limit == "auto"
+        _limits[settings.key] = (
+            most if is_auto else min(most, Limit.parse(settings.memory_limit).ceiling)
+        )
+    return _limits[settings.key]
 
 
 def _dask_limit(worker: Any) -> int:

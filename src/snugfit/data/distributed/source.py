@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from snugfit.data.labels import LabelCensus
+from snugfit.data.distributed import tasks, worker
+from snugfit.data.distributed.cluster import Cluster, Submission
+from snugfit.data.distributed.partitions import Partition, PartitionSummary, SourceSettings
+from snugfit.data.labels import LabelCounts
 from snugfit.data.rows import Layout
 from snugfit.data.source import KEEPS_LOSING, MESSAGE_COPIES, MOST_LOSSES, Block, Source
-from snugfit.data.spread import visits, worker
-from snugfit.data.spread.cluster import Cluster, Submission
-from snugfit.data.spread.joined import Common, Partition, PartitionSummary
 from snugfit.errors import InputError, NoRowsError
 from snugfit.memory.budget import ORDINARY_PROCESS
 from snugfit.memory.limits import MB
@@ -25,23 +25,25 @@ _DASK_BYTES = 80 * MB  # of a worker, beyond an ordinary process
 _PIECE_BYTES = 4 * MB
 
 
-class Recipe(NamedTuple):
+class PartitionLoader(NamedTuple):
     """How the parts are made, any number of times."""
 
     load: Callable[..., Partition]
-    orders: list[Submission]
+    submissions: list[Submission]
     within: str = ""  # goes before a place in a part, with {} for the part's number
 
 
 class DistributedSource(Source):
     """A source whose rows stay on Dask's workers. Its blocks are only handles to the parts."""
 
-    def __init__(self, name: str, recipe: Recipe, cluster: Cluster, stack: ExitStack) -> None:
+    def __init__(
+        self, name: str, loader: PartitionLoader, cluster: Cluster, stack: ExitStack
+    ) -> None:
         """Closing it closes `stack`."""
-        self.name, self._recipe, self.cluster = name, recipe, cluster
+        self.name, self._loader, self.cluster = name, loader, cluster
         self._summaries: dict[int, PartitionSummary] = {}
         self._holders: dict[int, str] = {}  # the address of each part
-        self._load(range(len(recipe.orders)))
+        self._load(range(len(loader.submissions)))
         if not self._summaries:
             raise NoRowsError(f"{name} has no rows. Check that it was written to its end.")
         summaries = list(self._summaries.values())
@@ -54,9 +56,9 @@ class DistributedSource(Source):
         self.weighted = any(each.weighted for each in summaries)
         zeros = [each.libsvm_has_index_0 for each in summaries]
         self.libsvm_has_index_0 = None if zeros[0] is None else any(zeros)
-        self.labels = LabelCensus()
+        self.labels = LabelCounts()
         for number, each in self._summaries.items():
-            self.labels.merge(each.labels, recipe.within.format(number))
+            self.labels.merge(each.labels, loader.within.format(number))
         self.skipped = sum(
             (collections.Counter(x.skipped) for x in summaries), collections.Counter()
         )
@@ -111,12 +113,14 @@ class DistributedSource(Source):
     def _for_piece(self, work: Any, number: int, piece: slice) -> tuple[list[str], Any]:
         address = self._holders[number]
         place = self._parts_by_address()[address].index(number)
-        return [address], partial(visits.on_piece, work, place, piece)
+        return [address], partial(tasks.on_piece, work, place, piece)
 
-    def _ask(self, order: Callable[[], tuple[list[str], Any]], combine: Any, finish: Any) -> Any:
-        """`order` gives the workers and their work, and is asked again after a loss."""
+    def _ask(
+        self, request_for: Callable[[], tuple[list[str], Any]], combine: Any, finish: Any
+    ) -> Any:
+        """`request_for` gives the workers and their work, and is asked again after a loss."""
         features, layout, _ = self._as_stored if self.expander else (self.features, self.layout, 0)
-        common = Common(
+        shared = SourceSettings(
             self.name,
             layout,
             features,
@@ -129,13 +133,13 @@ class DistributedSource(Source):
             self.expansion,
         )
         for _ in range(MOST_LOSSES):
-            (addresses, work), parts = order(), self._parts_by_address()
+            (addresses, work), parts = request_for(), self._parts_by_address()
             first_rows = [{k: self._first_row[k] for k in parts[each]} for each in addresses]
-            request = visits.Reduction(
-                self.cluster.terms, common, first_rows, work, combine, finish
+            request = tasks.Reduction(
+                self.cluster.settings, shared, first_rows, work, combine, finish
             )
             try:
-                total = self.cluster.call(visits.reduce_with, request, addresses)
+                total = self.cluster.call(tasks.reduce_with, request, addresses)
             except worker.LostError as error:
                 cause = error.__cause__
                 self._recover()
@@ -159,16 +163,16 @@ class DistributedSource(Source):
     def _load(self, numbers: Iterable[int]) -> None:
         loads = collections.Counter(dict.fromkeys(self.cluster.addresses(), 0))
         loads.update(address for address in self._holders.values() if address in loads)
-        orders = {}
+        submissions = {}
         for number in numbers:
             loads[address := min(loads, key=loads.__getitem__)] += 1
-            order = self._recipe.orders[number]
-            orders[number] = Submission(address, (number, *order.given), order.inputs)
+            task = self._loader.submissions[number]
+            submissions[number] = Submission(address, (number, *task.given), task.inputs)
         load = partial(
-            visits.load_and_keep, self.cluster.key, self._recipe.load, self._recipe.within
+            tasks.load_and_keep, self.cluster.key, self._loader.load, self._loader.within
         )
-        with closing(self.cluster.run(load, list(orders.values()))) as replies:
-            for number, (address, summary) in zip(orders, replies, strict=True):
+        with closing(self.cluster.run(load, list(submissions.values()))) as replies:
+            for number, (address, summary) in zip(submissions, replies, strict=True):
                 if self._summaries.get(number, summary) != summary:
                     raise InputError(
                         f"{self.name} changed during the fit: a part that had to be read again "

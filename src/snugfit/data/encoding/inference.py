@@ -11,22 +11,22 @@ import pyarrow as pa
 
 from snugfit.data.dataset import Dataset, as_list
 from snugfit.data.encoding.options import FeatureOptions
-from snugfit.data.encoding.sampling import Sample, Sampler
+from snugfit.data.encoding.sampling import ColumnSample, ColumnSampler
 from snugfit.data.encoding.schema import OFFSETS, CellRules, Field
 from snugfit.data.names import listed, quoted
 from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.cells import is_date_type, is_number_type
-from snugfit.data.tables.date_spelling import match_date, match_time, utc_offset
+from snugfit.data.tables.date_formats import match_date, match_time, utc_offset
 from snugfit.data.tables.dates import hours_of_day
-from snugfit.data.tables.number_spelling import CODE, quantity
-from snugfit.data.tables.shapes import shapes_of
+from snugfit.data.tables.number_formats import CODE, quantity
+from snugfit.data.tables.patterns import digit_patterns
 from snugfit.data.tables.table import Table
 from snugfit.errors import InputError
 
 MOST_NAMED_AMOUNTS = 20  # labels such as "$10" that are still taken for classes
 MOST_NAMED_TIMES = 96  # times of day that are still categories: one for each quarter of an hour
-# With this many distinct numbers or dates for each other value, the others are faults to report.
-STRAY_RATIO = 4
+# With this many distinct numbers or dates for each other value, the others are errors to report.
+VALID_PER_INVALID = 4
 TEXT_WORDS, TEXT_DISTINCT_SHARE = 3, 0.2
 _SIGNS = set("$€£¥₹%")
 _KINDS = ("categorical", "numeric", "text", "date", "bin")
@@ -38,7 +38,7 @@ _match_date = functools.lru_cache(maxsize=1024)(match_date)
 
 
 @dataclass
-class Fields:
+class InferredSchema:
     columns: list[str]  # all that are read
     features: list[Field]
     target: Field | None
@@ -49,7 +49,7 @@ class Fields:
     options: FeatureOptions
 
 
-class Guesser:
+class SchemaInferrer:
     """A column is taken for a category until it has shown a value."""
 
     def __init__(self, table: Table, data: Dataset, rules: CellRules) -> None:
@@ -80,13 +80,13 @@ class Guesser:
         table.require(self.columns, "which the first file has")
         table.refuse_others([*table.columns, *self._ignored])
         self._undeclared = table.undeclared | {target, weight, *map(self._roles.get, OFFSETS)}
-        self.sampler = Sampler(self.columns, rules)
+        self.sampler = ColumnSampler(self.columns, rules)
         self._fields = {name: Field(name, stated.get(name, "categorical")) for name in self.columns}
 
     def look_at(self, batches: Iterator[Batch]) -> None:
         samples = self.sampler.sample(batches)
         values = pa.array([x for sample in samples.values() for x in sample.values], pa.string())
-        patterns, codes, _ = shapes_of(values)
+        patterns, codes, _ = digit_patterns(values)
         shaped = map(patterns.__getitem__, codes.tolist())
         plain = {x for x in patterns if _PLAIN.fullmatch(x) and not CODE.fullmatch(x)}
         for name, sample in samples.items():
@@ -101,7 +101,7 @@ class Guesser:
                 self._fields[name] = Field(name, "categorical")
             self._lengths[name] = sum(map(len, sample.values)) / max(1, len(sample.values))
 
-    def fields(self) -> Fields:
+    def fields(self) -> InferredSchema:
         fields, weight = self._fields, self._weight
         features = [
             self._options.applied(fields[name], self._lengths.get(name, 0)) for name in self._plain
@@ -113,7 +113,7 @@ class Guesser:
             features.append(Field(":".join(names), "cross", parts=tuple(parts)))
         roles = self._roles
         features += [Field(roles[x], x, fields[roles[x]].unit) for x in OFFSETS if x in roles]
-        return Fields(
+        return InferredSchema(
             self.columns,
             features,
             None if self._target is None else fields[self._target],
@@ -168,7 +168,7 @@ def _crossed(table: Table, given: str, target: str | None) -> list[str]:
     return names
 
 
-def _guess(name: str, sample: Sample, patterns: Counter[str], stated: str | None) -> Field:
+def _guess(name: str, sample: ColumnSample, patterns: Counter[str], stated: str | None) -> Field:
     """`patterns` counts those of the sample's values."""
     kind = stated or _kind_by_type(sample.type) or _kind_of(sample, patterns)
     if kind == "date":
@@ -191,19 +191,19 @@ def _kind_by_type(kind: pa.DataType) -> str | None:
     return "date" if is_date_type(kind) else "numeric" if pa.types.is_floating(kind) else None
 
 
-def _kind_of(sample: Sample, patterns: Counter[str]) -> str:
-    def prevail(fits: Callable[[str], object]) -> bool:
-        strays = itertools.accumulate(0 if fits(each) else n for each, n in patterns.items())
-        return all(STRAY_RATIO * count <= len(sample.values) - count for count in strays)
+def _kind_of(sample: ColumnSample, patterns: Counter[str]) -> str:
+    def most_fit(fits: Callable[[str], object]) -> bool:
+        invalid = itertools.accumulate(0 if fits(each) else n for each, n in patterns.items())
+        return all(VALID_PER_INVALID * count <= len(sample.values) - count for count in invalid)
 
-    if prevail(_quantity):
+    if most_fit(_quantity):
         units, count = _units(patterns), sum(n for each, n in patterns.items() if _quantity(each))
         # Many numbers in a few units are quantities; a few, such as 2B and 4B, are names.
         with_units = len(units) <= 3 and (count >= 20 or units <= {"", *_SIGNS})
-        if with_units or prevail(lambda each: (found := _quantity(each)) and not found.unit):
+        if with_units or most_fit(lambda each: (found := _quantity(each)) and not found.unit):
             has_codes = any(CODE.fullmatch(each) or _MASKED.fullmatch(each) for each in patterns)
             return "categorical" if has_codes else "numeric"
-    if prevail(_match_date):
+    if most_fit(_match_date):
         return "date"
     has_many = sample.is_full or len(sample.values) > MOST_NAMED_TIMES
     if (
@@ -217,7 +217,7 @@ def _kind_of(sample: Sample, patterns: Counter[str]) -> str:
     return "text" if is_text else "categorical"
 
 
-def _target(name: str, sample: Sample, patterns: Counter[str], stated: str | None) -> Field:
+def _target(name: str, sample: ColumnSample, patterns: Counter[str], stated: str | None) -> Field:
     """A few values are classes unless all are plain numbers. Many are read as any column's are."""
     guessed = _guess(name, sample, patterns, stated)
     has_many = (

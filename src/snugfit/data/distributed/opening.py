@@ -7,38 +7,38 @@ from typing import Any
 
 from snugfit.data.converting import check_libsvm_options, load_table_reader
 from snugfit.data.dataset import Dataset, client_of, files_of
+from snugfit.data.distributed.cluster import Cluster
+from snugfit.data.distributed.files import of_libsvm, of_store
+from snugfit.data.distributed.source import DistributedSource
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.formats import is_table
 from snugfit.data.inputs import describe, find_files, is_url
-from snugfit.data.spread.cluster import Cluster
-from snugfit.data.spread.files import of_libsvm, of_store
-from snugfit.data.spread.source import DistributedSource
 from snugfit.data.store.reader import Store
 from snugfit.errors import InputError
 from snugfit.runtime.job import Job
 
 
-def spread_arrays(X: Any, y: Any, weights: Any, job: Job) -> DistributedSource:
-    from snugfit.data.spread.arrays import of_arrays
+def distribute_arrays(X: Any, y: Any, weights: Any, job: Job) -> DistributedSource:
+    from snugfit.data.distributed.arrays import of_arrays
 
     with ExitStack() as stack:
         cluster = Cluster(client_of(X), job, stack)
         return DistributedSource("X", of_arrays(X, y, weights), cluster, stack)
 
 
-def spread_store(data: Dataset, store: Store, job: Job) -> DistributedSource:
+def distribute_store(data: Dataset, store: Store, job: Job) -> DistributedSource:
     with closing(store), ExitStack() as stack:
         cluster = Cluster(client_of(data), job, stack)
         store.path = Path(_absolute(data).source[0])
-        spread = DistributedSource(
+        source = DistributedSource(
             store.name, of_store(store, len(cluster.addresses())), cluster, stack
         )
-        spread.encoding, spread.float16 = store.encoding, store.float16
-        spread.description_bytes = store.description_bytes
-        return spread
+        source.encoding, source.float16 = store.encoding, store.float16
+        source.description_bytes = store.description_bytes
+        return source
 
 
-def spread_parsed(
+def distribute_parsed(
     data: Dataset, labelled: bool, encoding: Encoding | None, job: Job
 ) -> DistributedSource:
     data = _absolute(data)
@@ -49,22 +49,22 @@ def spread_parsed(
         count = len(cluster.addresses())
         if encoding or is_table(data):
             load_table_reader(data, job, learning=not encoding)
-            from snugfit.data.spread.tables import of_table
+            from snugfit.data.distributed.tables import of_table
 
-            recipe, encoding = of_table(data, encoding, labelled, cluster, job)
+            loader, encoding = of_table(data, encoding, labelled, cluster, job)
         else:
             check_libsvm_options(data)
-            recipe = of_libsvm(files, data.float16, count)
-        if len(recipe.orders) < count:
+            loader = of_libsvm(files, data.float16, count)
+        if len(loader.submissions) < count:
             job.progress.note(
-                f"Only {len(recipe.orders)} of the {count} workers get a part of {name}. To use "
-                "them all, give more files or partitions, or convert it to a store."
+                f"Only {len(loader.submissions)} of the {count} workers get a part of {name}. "
+                "To use them all, give more files or partitions, or convert it to a store."
             )
         job.progress.stage(f"Reading {name}")
-        spread = DistributedSource(name, recipe, cluster, stack)
-    spread.encoding, spread.float16 = encoding, data.float16
-    spread.description_bytes = encoding.working_bytes if encoding else 0
-    return spread
+        source = DistributedSource(name, loader, cluster, stack)
+    source.encoding, source.float16 = encoding, data.float16
+    source.description_bytes = encoding.working_bytes if encoding else 0
+    return source
 
 
 def _absolute(data: Dataset) -> Dataset:

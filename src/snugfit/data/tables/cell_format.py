@@ -3,12 +3,12 @@
 from typing import NamedTuple, SupportsInt
 
 
-class Spelling(NamedTuple):
+class CellFormat(NamedTuple):
     """How one file writes numbers and dates. None is unknown."""
 
     decimal: str | None = None
     day_first: bool | None = None
-    doubt_points: bool = False  # whether 1.234 might be a thousand, failing other evidence
+    ambiguous_points: bool = False  # whether 1.234 might be a thousand, failing other evidence
 
 
 class CellError(ValueError):

@@ -7,7 +7,7 @@ import numpy as np
 
 from snugfit.data.dataset import SplitSide
 from snugfit.data.expansion.terms import Expansion
-from snugfit.data.labels import LabelCensus
+from snugfit.data.labels import LabelCounts
 from snugfit.data.offsets import Offset
 from snugfit.data.rows import Layout
 from snugfit.data.source import Block, Runs, Source
@@ -23,7 +23,7 @@ class PartitionSummary(NamedTuple):
     longest_block: int  # in rows
     columns: int
     layout: Layout
-    labels: LabelCensus
+    labels: LabelCounts
     weighted: bool
     libsvm_has_index_0: bool | None
     digest: str
@@ -31,7 +31,7 @@ class PartitionSummary(NamedTuple):
     split_by: str | None
 
 
-class Common(NamedTuple):
+class SourceSettings(NamedTuple):
     """What holds for all the parts together."""
 
     name: str
@@ -60,7 +60,7 @@ class Partition(NamedTuple):
             int(store.block_rows.max()),
             store.columns,
             store.layout,
-            LabelCensus() if own.start else store.labels,  # which is of all its blocks
+            LabelCounts() if own.start else store.labels,  # which is of all its blocks
             store.weighted,
             store.libsvm_has_index_0,
             store.content_digest(),
@@ -72,11 +72,13 @@ class Partition(NamedTuple):
         self.store.close()
 
 
-class Joined(ChainedSource):
+class WorkerSource(ChainedSource):
     """Its rows have the numbers that they have in the whole of the data."""
 
-    def __init__(self, parts: list[Partition], first_rows: list[int], common: Common) -> None:
-        self.name, self.layout, self.features, self.first_index, self.weighted = common[:5]
+    def __init__(
+        self, parts: list[Partition], first_rows: list[int], shared: SourceSettings
+    ) -> None:
+        self.name, self.layout, self.features, self.first_index, self.weighted = shared[:5]
         self._parts, self._starts, self.split_by = parts, first_rows, parts[0].store.split_by
         super().__init__([part.store for part in parts], [part.blocks for part in parts])
         self.resident_bytes = 0  # a worker leaves its rows to the page cache
@@ -84,29 +86,29 @@ class Joined(ChainedSource):
         self.first_rows = np.concatenate(
             [first + rows.cumsum() - rows for first, rows in zip(first_rows, sizes, strict=True)]
         )
-        self.labels = LabelCensus()
+        self.labels = LabelCounts()
         # A table's parts name their labels alike. Each part of an array has only its own.
         self._names: list[Array | None] = [None] * len(parts)
-        if common.is_table:
+        if shared.is_table:
             self.label_names = self.stores[0].label_names
         else:
             lists = (store.label_names for store in self.stores)
             self._names = [None if each is None else np.array(each.tolist()) for each in lists]
-        self.follow(common)
+        self.follow(shared)
 
-    def follow(self, common: Common) -> None:
+    def follow(self, shared: SourceSettings) -> None:
         """Read the rows as the client's source now does."""
-        self._common, self.share, self.offset = common, common.share, common.offset
-        self.first_held_out, ours, theirs = common.first_held_out, self.expansion, common.expansion
+        self._shared, self.share, self.offset = shared, shared.share, shared.offset
+        self.first_held_out, ours, theirs = shared.first_held_out, self.expansion, shared.expansion
         if (ours and ours.digest) != (theirs and theirs.digest):
             self.expand(theirs)
 
-    def piece(self, part: int, blocks: slice) -> "Joined":
+    def piece(self, part: int, blocks: slice) -> "WorkerSource":
         """Some blocks of one of its parts."""
         store, all_blocks = self._parts[part]
         own = all_blocks[blocks]
         first = self._starts[part] + int(store.block_rows[all_blocks.start : own.start].sum())
-        return Joined([Partition(store, own)], [first], self._common)
+        return WorkerSource([Partition(store, own)], [first], self._shared)
 
     def read(self, block: int) -> Block:
         found, names = super().read(block), self._names[self._owners[block]]

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from snugfit.data.tables.batch import Batch, Places
+from snugfit.data.tables.batch import Batch, RowLocations
+from snugfit.data.tables.cell_format import CellFormat
 from snugfit.data.tables.cells import Group, joined, places_by_type
-from snugfit.data.tables.spelling import Spelling
 from snugfit.memory.limits import MB
 from snugfit.runtime.job import Job
 
@@ -30,26 +30,26 @@ _OFFSET_BYTES = {
 }
 
 
-class Piece(NamedTuple):
+class LazyBatch(NamedTuple):
     """A batch that any thread can finish reading."""
 
     read: Callable[[], Batch]
     share_done: float  # of the part
     size: int  # in bytes. One long row can make it any size
-    growth: int = 1  # that the size allows for, as in `Batches`
+    growth: int = 1  # that the size allows for, as in `BatchPipeline`
 
 
-class Part(ABC):
+class TableReader(ABC):
     name: str
     columns: list[str]
     has_header = True
     batch_bytes = BATCH_BYTES
-    spelling = Spelling()
+    cell_format = CellFormat()
     separator: str | None = None  # if it is text
     undeclared: frozenset[str] = frozenset()  # columns that may come as dictionaries, but are none
 
     @abstractmethod
-    def pieces(self, columns: list[int], job: Job) -> Iterator[Piece]:
+    def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
         """These columns, which ascend."""
 
     def reader_bytes(self, columns: list[int]) -> int:
@@ -84,7 +84,9 @@ class Part(ABC):
             if not rows <= 1.25 * fitting <= 1.5 * rows:
                 rows = min(8 * rows, fitting)
 
-    def arrow_pieces(self, batch: Any, first_row: int, share_done: float) -> Iterator[Piece]:
+    def split_arrow_batch(
+        self, batch: Any, first_row: int, share_done: float
+    ) -> Iterator[LazyBatch]:
         """Of a pyarrow.RecordBatch of any size, all of whose columns are wanted."""
         by_type, width = places_by_type(batch.schema.types), batch.num_columns
         ragged = [
@@ -102,7 +104,7 @@ class Part(ABC):
         fitting = self.batch_rows(width, batch.get_total_buffer_size() / max(1, len(batch)))
         count = max(1, round(len(batch) / fitting))
         for some, rows, size in self.slices(take, len(batch), width, -(-len(batch) // count)):
-            yield Piece(partial(read, some, first_row), share_done, size)
+            yield LazyBatch(partial(read, some, first_row), share_done, size)
             first_row += rows
 
 
@@ -147,5 +149,5 @@ def grouped(columns: list[Any], by_type: list[list[int]]) -> list[Group]:
 
 def numbered(groups: list[Group], name: str, first_row: int, rows: int) -> Batch:
     """A batch whose rows are known by their number, from 1."""
-    places = Places(f"{name}, row", np.arange(first_row + 1, first_row + rows + 1))
+    places = RowLocations(f"{name}, row", np.arange(first_row + 1, first_row + rows + 1))
     return Batch.of(groups, places, is_typed=True)

@@ -36,7 +36,7 @@ class AbortedError(Exception):
 class _Mailbox:
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.letters: dict[int, deque[bytes]] = defaultdict(deque)  # by sender
+        self.messages: dict[int, deque[bytes]] = defaultdict(deque)  # by sender
         self.error: BaseException | None = None
         self.running: asyncio.Future[Any] | None = None
         self.worker: Any = None
@@ -47,7 +47,7 @@ class _Mailbox:
             self.changed.notify_all()
 
     def wait_for(self, has_come: Callable[[], object]) -> None:
-        """A worker that has closed gets no letter and no abort, and its process may live on."""
+        """A worker that has closed gets no message and no abort, and its process may live on."""
         with self.changed:
             while not self.changed.wait_for(lambda: self.error or has_come(), _SECONDS_TO_LOOK):
                 if self.worker.status.name in ("closed", "failed"):
@@ -103,9 +103,9 @@ class Peers:
             self.worker.rpc.reuse(self._call.addresses[rank], comm)
 
     def _send(self, rank: int, numbers: Array) -> None:
-        letter = {"name": self._call.name, "sender": self.rank, "numbers": numbers.tobytes()}
-        self._await_sending()  # which keeps letters in order, and few of them in memory
-        message = {"op": "snugfit_post", "reply": False, **letter}
+        payload = {"name": self._call.name, "sender": self.rank, "numbers": numbers.tobytes()}
+        self._await_sending()  # which keeps messages in order, and few of them in memory
+        message = {"op": "snugfit_post", "reply": False, **payload}
         self._sending = self._start(self._write(rank, message))
 
     def _await_sending(self) -> None:
@@ -113,9 +113,9 @@ class Peers:
             self._mailbox.wait_for(self._sending.done)
 
     def _receive(self, rank: int) -> Array:
-        letters = self._mailbox.letters[rank]
-        self._mailbox.wait_for(letters.__len__)
-        return np.frombuffer(letters.popleft())
+        messages = self._mailbox.messages[rank]
+        self._mailbox.wait_for(messages.__len__)
+        return np.frombuffer(messages.popleft())
 
     def _start(self, coroutine: Any) -> Future[Any]:
         mailbox = self._mailbox
@@ -152,7 +152,7 @@ class Peers:
 def listen(worker: Any) -> None:
     """Let this worker's peers reach it."""
     worker.handlers["snugfit_serve"] = lambda call, rank: serve(call, rank, worker)
-    worker.handlers["snugfit_post"] = lambda **letter: _post(worker.address, **letter)
+    worker.handlers["snugfit_post"] = lambda **payload: _post(worker.address, **payload)
 
 
 async def serve(call: bytes, rank: int, dask_worker: Any) -> tuple[bool, bytes]:
@@ -204,7 +204,7 @@ def _post(address: str, name: str, sender: int, numbers: bytes) -> None:
     if (name, address) in _mailboxes or (name, address) not in _ended:
         mailbox = _mailboxes[name, address]
         with mailbox.changed:
-            mailbox.letters[sender].append(numbers)
+            mailbox.messages[sender].append(numbers)
             mailbox.changed.notify_all()
 
 

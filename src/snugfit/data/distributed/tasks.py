@@ -5,10 +5,15 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from snugfit.data.distributed import worker
+from snugfit.data.distributed.partitions import (
+    Partition,
+    PartitionSummary,
+    SourceSettings,
+    WorkerSource,
+)
+from snugfit.data.distributed.peers import Peers
 from snugfit.data.source import Source
-from snugfit.data.spread import worker
-from snugfit.data.spread.joined import Common, Joined, Partition, PartitionSummary
-from snugfit.data.spread.peers import Peers
 from snugfit.errors import InputError, NoRowsError
 from snugfit.runtime.job import Job
 
@@ -31,26 +36,26 @@ def load_and_keep(
 class Reduction(NamedTuple):
     """See `Source.reduce`."""
 
-    terms: worker.JobSettings
-    common: Common
+    settings: worker.JobSettings
+    shared: SourceSettings
     first_rows: list[dict[int, int]]  # of each rank's parts
     work: Callable[[Source, Job], Any]
     combine: Callable[[Any, Any], Any]
     finish: Callable[[Any, Source], Any] | None
 
 
-class Total(NamedTuple):
+class ReductionResult(NamedTuple):
     result: Any
     bytes_read: int
     notes: list[str]
 
 
-def reduce_with(peers: Peers, request: bytes) -> Total:
+def reduce_with(peers: Peers, request: bytes) -> ReductionResult:
     asked: Reduction = pickle.loads(request)
-    source = _joined(asked.terms.key, asked.first_rows[peers.rank], asked.common)
-    source.follow(asked.common)
+    source = _worker_source(asked.settings.key, asked.first_rows[peers.rank], asked.shared)
+    source.follow(asked.shared)
     source.all_reduce = peers.all_reduce if asked.first_rows[1:] else None
-    with worker.job_on(peers.worker, asked.terms, len(request)) as (job, notes):
+    with worker.job_on(peers.worker, asked.settings, len(request)) as (job, notes):
         before, result = source.bytes_from_disk, asked.work(source, job)
         read = source.bytes_from_disk - before
         with job.budget.awaiting_others():
@@ -60,7 +65,7 @@ def reduce_with(peers: Peers, request: bytes) -> Total:
                 del below
         if asked.finish and peers.rank == 0:
             result = asked.finish(result, source)
-    return Total(result, read, notes)
+    return ReductionResult(result, read, notes)
 
 
 def on_piece(
@@ -71,13 +76,15 @@ def on_piece(
     job: Job,
 ) -> list[Any]:
     """All that `work` yields for some blocks of one of the source's parts."""
-    assert isinstance(source, Joined)
+    assert isinstance(source, WorkerSource)
     return list(work(source.piece(part, piece), job))
 
 
-def _joined(key: str, first_rows: dict[int, int], common: Common) -> Joined:
+def _worker_source(key: str, first_rows: dict[int, int], shared: SourceSettings) -> WorkerSource:
     with suppress(worker.LostError):
         return worker.kept(key, tuple(first_rows))
-    source = Joined([worker.kept(key, n) for n in first_rows], list(first_rows.values()), common)
+    source = WorkerSource(
+        [worker.kept(key, n) for n in first_rows], list(first_rows.values()), shared
+    )
     worker.keep(key, tuple(first_rows), source)
     return source

@@ -12,7 +12,7 @@ import cloudpickle
 import dask
 import distributed
 
-from snugfit.data.spread import peers, worker
+from snugfit.data.distributed import peers, worker
 from snugfit.errors import InputError
 from snugfit.runtime.job import Job
 from snugfit.runtime.progress import WARNING
@@ -29,7 +29,7 @@ class Submission(NamedTuple):
     inputs: tuple[Any, ...] = ()  # Dask computes these
 
 
-class Done(NamedTuple):
+class TaskResult(NamedTuple):
     address: str
     result: Any
 
@@ -42,7 +42,7 @@ class Cluster:
         if not isinstance(self._client, distributed.Client) or self._client.status != "running":
             raise InputError(f"The client is {client!r}. Give an open Dask client, or an address.")
         self.key = f"{self._client.id} {uuid.uuid4().hex}"
-        self.terms = worker.JobSettings(self.key, job.budget.limit.setting)
+        self.settings = worker.JobSettings(self.key, job.budget.limit.setting)
         self.bytes_sent = self.bytes_returned = 0
         self._noted: set[str] = set()
         self._size = len(self.addresses())
@@ -66,15 +66,15 @@ class Cluster:
             progress, warning = self._job.progress, text.removeprefix(WARNING)
             (progress.note if warning == text else progress.warn)(warning)
 
-    def run(self, work: Callable[..., Any], orders: list[Submission]) -> Generator[Done]:
+    def run(self, work: Callable[..., Any], submissions: list[Submission]) -> Generator[TaskResult]:
         """`work(*given, *inputs, job)` for each order. Results come over one at a time."""
         client, pickled = self._client, cloudpickle.dumps(work)
-        self.bytes_sent += len(pickled) * len({order.address for order in orders})
+        self.bytes_sent += len(pickled) * len({submission.address for submission in submissions})
         # As a task's result it goes from worker to worker, and Dask makes it again if it is lost.
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": 2**62}):
             shared = client.submit(bytes, pickled, key=f"snugfit-question-{uuid.uuid4().hex}")
         del pickled
-        futures = self._submit(shared, orders)
+        futures = self._submit(shared, submissions)
         try:
             while futures:
                 reply = self._await(futures[0])
@@ -82,9 +82,9 @@ class Cluster:
                 for text in reply.notes:
                     self.note(text)
                 self.bytes_returned += len(reply.result)
-                yield Done(reply.address, pickle.loads(reply.result))
+                yield TaskResult(reply.address, pickle.loads(reply.result))
                 del reply
-                self._job.advance(1 - len(futures) / len(orders))
+                self._job.advance(1 - len(futures) / len(submissions))
         finally:
             for future in (*futures, shared):
                 future.release()
@@ -126,25 +126,34 @@ class Cluster:
         """Drop what passes have left on the workers, but for their parts."""
         self._client.run(worker.reset, self.key, on_error="ignore")
 
-    def _submit(self, shared: Any, orders: list[Submission]) -> list[Any]:
-        def arguments(order: Submission) -> list[Any]:
-            return [self.terms, shared, *map(cloudpickle.dumps, order.given), *order.inputs]
+    def _submit(self, shared: Any, submissions: list[Submission]) -> list[Any]:
+        def arguments(submission: Submission) -> list[Any]:
+            return [
+                self.settings,
+                shared,
+                *map(cloudpickle.dumps, submission.given),
+                *submission.inputs,
+            ]
 
         def key() -> str:
             return f"snugfit-{uuid.uuid4().hex}"
 
-        if any(order.inputs for order in orders):  # in one graph, as they may share their sources
+        if any(
+            submission.inputs for submission in submissions
+        ):  # in one graph, as they may share their sources
             serve = dask.delayed(worker.serve)
-            return self._client.compute([serve(*arguments(o), dask_key_name=key()) for o in orders])
+            return self._client.compute(
+                [serve(*arguments(o), dask_key_name=key()) for o in submissions]
+            )
         return [
             self._client.submit(
                 worker.serve,
-                *arguments(order),
+                *arguments(submission),
                 key=key(),
-                workers=order.address,
+                workers=submission.address,
                 allow_other_workers=True,
             )
-            for order in orders
+            for submission in submissions
         ]
 
     def _await(self, future: Any) -> worker.WorkerReply:
@@ -158,7 +167,7 @@ class Cluster:
 
     def _inspect_workers(self) -> int:
         try:
-            found = self._client.run(worker.describe, self.terms, on_error="return")
+            found = self._client.run(worker.describe, self.settings, on_error="return")
         except ModuleNotFoundError as error:
             found = {"the cluster": error}
         limits, keys = [], set()

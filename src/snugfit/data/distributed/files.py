@@ -7,27 +7,27 @@ from typing import BinaryIO
 
 from snugfit.data import cache
 from snugfit.data.chunks import MAX_LINE_BYTES, codec_of
+from snugfit.data.distributed.cluster import Submission
+from snugfit.data.distributed.partitions import Partition
+from snugfit.data.distributed.source import PartitionLoader
 from snugfit.data.inputs import InputFile
 from snugfit.data.libsvm.convert import convert_libsvm
-from snugfit.data.spread.cluster import Submission
-from snugfit.data.spread.joined import Partition
-from snugfit.data.spread.source import Recipe
 from snugfit.data.store.reader import Store
 from snugfit.data.store.writer import StoreWriter
 from snugfit.errors import InputError
 from snugfit.runtime.job import Job
 
 
-def of_store(store: Store, count: int) -> Recipe:
+def of_store(store: Store, count: int) -> PartitionLoader:
     """Each worker reads its blocks where they are."""
     ends = sorted({store.block_rows.size * k // count for k in range(count + 1)})
     file = InputFile(store.path, store.name)
-    return Recipe(
+    return PartitionLoader(
         partial(_open, file), [Submission(None, (b,)) for b in map(range, ends, ends[1:])]
     )
 
 
-def of_libsvm(files: list[InputFile], float16: bool, count: int) -> Recipe:
+def of_libsvm(files: list[InputFile], float16: bool, count: int) -> PartitionLoader:
     sizes = [file.size for file in files]
     cuts = [sum(sizes) * k // count for k in range(1, count)]
     pieces = [
@@ -37,8 +37,10 @@ def of_libsvm(files: list[InputFile], float16: bool, count: int) -> Recipe:
         )
         for piece in _cut(file, size, [at - start for at in cuts if start < at < start + size])
     ]
-    orders = [Submission(None, ([pieces[k] for k in group],)) for group in grouped(pieces, count)]
-    return Recipe(partial(_parse, float16), orders)
+    submissions = [
+        Submission(None, ([pieces[k] for k in group],)) for group in grouped(pieces, count)
+    ]
+    return PartitionLoader(partial(_parse, float16), submissions)
 
 
 def grouped(files: list[InputFile], count: int) -> list[list[int]]:
@@ -58,7 +60,7 @@ def require_visible(files: list[InputFile]) -> None:
             )
 
 
-def whole(store: Store) -> Partition:
+def whole_partition(store: Store) -> Partition:
     return Partition(store, range(store.block_rows.size))
 
 
@@ -90,4 +92,4 @@ def _parse(float16: bool, files: list[InputFile], job: Job) -> Partition:
 
     require_visible(files)
     variant = ["part", float16, [(file.name, file.span) for file in files]]
-    return whole(cache.find(files, variant, job) or cache.add(files, variant, write, job))
+    return whole_partition(cache.find(files, variant, job) or cache.add(files, variant, write, job))

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from snugfit.data.tables.spelling import AmbiguousCellError, CellError, Spelling
+from snugfit.data.tables.cell_format import AmbiguousCellError, CellError, CellFormat
 
 _QUANTITY = re.compile(
     r"(?P<open>\()?(?P<sign>[-+])?\s*(?P<prefix>[$€£¥₹])?\s*(?P<sign2>-)?"
@@ -46,13 +46,13 @@ def quantity(text: str) -> Quantity | None:
     return Quantity(by_mark, unit) if by_mark else None
 
 
-def plainly(text: str, spelling: Spelling) -> tuple[str, str]:
+def normalised_number(text: str, cell_format: CellFormat) -> tuple[str, str]:
     """The number as Python writes it, and its unit."""
     if not (found := quantity(text)):
         raise CellError(NOT_A_NUMBER)
     readings = found.by_mark
-    mark = spelling.decimal or (
-        "." if "." in text and not spelling.doubt_points and "." in readings else None
+    mark = cell_format.decimal or (
+        "." if "." in text and not cell_format.ambiguous_points and "." in readings else None
     )
     if mark is None and len(set(readings.values())) > 1:
         raise AmbiguousCellError(
@@ -64,15 +64,17 @@ def plainly(text: str, spelling: Spelling) -> tuple[str, str]:
     return readings[mark] if mark else next(iter(readings.values())), found.unit
 
 
-def plain_mark(spelling: Spelling) -> str:
+def known_decimal_mark(cell_format: CellFormat) -> str:
     """The decimal mark that is beyond doubt, if any."""
-    return spelling.decimal or ("" if spelling.doubt_points else ".")
+    return cell_format.decimal or ("" if cell_format.ambiguous_points else ".")
 
 
-def numeric_markers(missing: list[str], spelling: Spelling) -> Iterator[float]:
+def numeric_markers(missing: list[str], cell_format: CellFormat) -> Iterator[float]:
     """The numbers among the words for a missing value."""
     for marker in missing:
         if found := quantity(marker):
-            yield float(found.by_mark.get(spelling.decimal or ".") or min(found.by_mark.values()))
+            yield float(
+                found.by_mark.get(cell_format.decimal or ".") or min(found.by_mark.values())
+            )
         elif re.fullmatch("-?inf(inity)?", marker):
             yield float(marker)

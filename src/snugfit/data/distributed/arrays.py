@@ -11,23 +11,25 @@ from snugfit.data import cache
 from snugfit.data.arrays import open_arrays
 from snugfit.data.converting import write_arrays
 from snugfit.data.dataset import is_dask
-from snugfit.data.spread.cluster import Submission
-from snugfit.data.spread.files import whole
-from snugfit.data.spread.joined import Partition
-from snugfit.data.spread.source import Recipe
+from snugfit.data.distributed.cluster import Submission
+from snugfit.data.distributed.files import whole_partition
+from snugfit.data.distributed.partitions import Partition
+from snugfit.data.distributed.source import PartitionLoader
 from snugfit.data.store.writer import StoreWriter
 from snugfit.errors import InputError
 from snugfit.runtime.job import Job
 
 
-def of_arrays(X: Any, y: Any, weights: Any) -> Recipe:
+def of_arrays(X: Any, y: Any, weights: Any) -> PartitionLoader:
     if X.ndim != 2:
         raise InputError(f"X has {X.ndim} dimensions, and needs two: rows and columns.")
     if isinstance(X, dask.array.Array) and X.numblocks[1] > 1:
         X = X.rechunk({1: -1})
-    beside = [_alike(X, each, name) for each, name in ((y, "y"), (weights, "sample_weight"))]
-    orders = [Submission(None, (), inputs) for inputs in zip(_partitions(X), *beside, strict=True)]
-    return Recipe(_store, orders, "Partition {}: ")
+    beside = [_aligned(X, each, name) for each, name in ((y, "y"), (weights, "sample_weight"))]
+    submissions = [
+        Submission(None, (), inputs) for inputs in zip(_partitions(X), *beside, strict=True)
+    ]
+    return PartitionLoader(_store, submissions, "Partition {}: ")
 
 
 def _partitions(collection: Any) -> list[Any]:
@@ -40,7 +42,7 @@ def _known_lengths(collection: Any) -> tuple[int, ...] | None:
     return None if math.isnan(sum(lengths)) else lengths
 
 
-def _alike(X: Any, values: Any, name: str) -> list[Any]:
+def _aligned(X: Any, values: Any, name: str) -> list[Any]:
     """Their partitions, cut as those of X are."""
     count, lengths = X.npartitions, _known_lengths(X)
     if values is None or not np.ndim(values):
@@ -69,4 +71,6 @@ def _length(partition: Any) -> int:
 
 def _store(X: Any, y: Any, weights: Any, job: Job) -> Partition:
     source = open_arrays(X, y, weights, job)
-    return whole(cache.add([], None, lambda out: write_arrays(source, StoreWriter(out), job), job))
+    return whole_partition(
+        cache.add([], None, lambda out: write_arrays(source, StoreWriter(out), job), job)
+    )

@@ -10,13 +10,13 @@ from snugfit.memory.arrays import Array
 _ZERO, _ONE, _A = map(np.uint8, b"01a")
 
 
-class Shapes(NamedTuple):
+class DigitPatterns(NamedTuple):
     patterns: list[str]  # in the order of their first cells
     codes: Array  # each cell's pattern
     digits: Array  # of all the cells, as bytes
 
 
-def shapes_of(strings: Any) -> Shapes:
+def digit_patterns(strings: Any) -> DigitPatterns:
     """A pattern has 1 for each digit: $2,048.50 has the pattern $1,011.11.
 
     It keeps a leading zero, which marks a code, and what may be part of a unit, as in mg/24h.
@@ -24,7 +24,7 @@ def shapes_of(strings: Any) -> Shapes:
     texts = as_texts(strings)
     data, offsets = bytes_in(texts), np.append(texts.starts, texts.ends[-1:])
     if not data.size:
-        return Shapes([""][: len(texts)], np.zeros(len(texts), np.int32), data)
+        return DigitPatterns([""][: len(texts)], np.zeros(len(texts), np.int32), data)
     offsets -= offsets[0]
     before = np.append(_ZERO, data)
     before[offsets] = 0
@@ -34,4 +34,4 @@ def shapes_of(strings: Any) -> Shapes:
     slashes = np.flatnonzero((follows_letter | (before == ord("_"))) & (data == ord("/")))
     is_kept[np.minimum(slashes[:, np.newaxis] + (1, 2, 3), data.size - 1)] = True
     coded = strings_of(offsets, data - (is_digit & ~is_kept) * (data - _ONE)).dictionary_encode()
-    return Shapes(coded.dictionary.to_pylist(), coded.indices.to_numpy(), data[is_digit])
+    return DigitPatterns(coded.dictionary.to_pylist(), coded.indices.to_numpy(), data[is_digit])

@@ -10,7 +10,7 @@ from snugfit.data.encoding.levels import Levels
 from snugfit.data.encoding.profiles import one_hot
 from snugfit.data.encoding.schema import Field, Target
 from snugfit.data.encoding.values import FieldGroup, option
-from snugfit.data.labels import MAX_DISTINCT, Label, LabelCensus
+from snugfit.data.labels import MAX_DISTINCT, Label, LabelCounts
 from snugfit.data.names import quoted
 from snugfit.data.tables.batch import Batch
 from snugfit.errors import InputError
@@ -19,7 +19,7 @@ from snugfit.memory.arrays import Array
 
 class LabelProfile:
     def __init__(self) -> None:
-        self.census = LabelCensus()  # of numbers, or of the keys of words
+        self.seen = LabelCounts()  # of numbers, or of the keys of words
         self._words = Levels(1, MAX_DISTINCT)
         self._booleans = False
 
@@ -31,20 +31,21 @@ class LabelProfile:
             self._words.add(tokens, partial(column.names, batch))
             if self._words.overflowed[0]:
                 raise InputError(f"{batch.place(0)} on: the {_too_many_labels(column.fields[0])}")
-        self.census.add(labels, batch.place)
-        return (labels != next(iter(self.census.counts), None)).view(np.uint8)
+        self.seen.add(labels, batch.place)
+        return (labels != next(iter(self.seen.counts), None)).view(np.uint8)
 
     def require_kind(self, field: Field | None) -> None:
         """The first labels may all have been None, which tells nothing of the column's kind."""
         if field and field.kind == "numeric" and self._words.size:
+            place = min(self.seen.first_places.values())
             raise InputError(
-                f"{min(self.census.first_places.values())}: column {quoted(field.name)} holds "
+                f"{place}: column {quoted(field.name)} holds "
                 '"None", which is not a finite number. Pass --missing None or '
                 f"{option('--categorical', field.name)}."
             )
 
     def merge(self, later: "LabelProfile", field: Field | None) -> None:
-        self.census.merge(later.census)
+        self.seen.merge(later.seen)
         self._words.merge(later._words, swapped=False)
         self._booleans |= later._booleans
         if field and self._words.overflowed[0]:
@@ -58,9 +59,9 @@ class LabelProfile:
         )
         return Target(field, found.keys, labels)
 
-    def named_census(self, field: Field) -> LabelCensus:
+    def named_counts(self, field: Field) -> LabelCounts:
         target = self.target(field)
-        return self.census.renamed(dict(zip(target.keys, target.labels, strict=True)))
+        return self.seen.renamed(dict(zip(target.keys, target.labels, strict=True)))
 
 
 def _too_many_labels(field: Field) -> str:
