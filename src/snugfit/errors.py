@@ -2,7 +2,19 @@
 
 
 class InputError(ValueError):
-    """A file, array or setting that snugfit cannot use."""
+    """A file, an array or a setting that snugfit cannot use. It is a `ValueError`.
+
+    The message names the cause, the place and what to change.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> try:
+    ...     snugfit.Ridge(alpha=-1).fit([[0], [1]], [0, 1])
+    ... except snugfit.InputError as error:
+    ...     print(error)
+    alpha is -1, and must be a finite number of 0 or more.
+    """
 
 
 class NoRowsError(InputError):
@@ -10,7 +22,32 @@ class NoRowsError(InputError):
 
 
 class MemoryLimitError(MemoryError):
-    """The job cannot run under the stated limit. `needed` is a limit, in bytes, that would do."""
+    """The job cannot run under the stated memory limit. It is a `MemoryError`.
+
+    Parameters
+    ----------
+    message : str
+        What did not fit, and what to do about it.
+    needed : int
+        A limit that would do, in bytes.
+
+    Attributes
+    ----------
+    needed : int
+        That limit. A fit that is refused before it has read its data can only estimate it, so a
+        smaller one may work, and very wide data may be refused again with a higher figure.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> X, y = [[0], [1], [2]], [1, 3, 5]
+    >>> try:
+    ...     snugfit.Ridge(memory_limit="50MB").fit(X, y)
+    ... except snugfit.MemoryLimitError as error:
+    ...     model = snugfit.Ridge(memory_limit=error.needed).fit(X, y)
+    >>> model.memory_limit > 50_000_000
+    True
+    """
 
     def __init__(self, message: str, needed: int) -> None:
         super().__init__(message, needed)  # both, so that it crosses to another process whole

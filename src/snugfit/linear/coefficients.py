@@ -27,10 +27,32 @@ _MOST_FEATURES = 10_000  # as the work grows with their cube
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """A row for the intercept, if there is one, and for each feature that the rows have.
+    """A model's coefficients with their standard errors, as an estimator's `summary` gives them.
 
-    A base level, or any feature that those before it add up to, has a coefficient of 0 and
-    standard errors of NaN. `pandas.DataFrame(vars(summary))` makes a frame of it.
+    It has a row for the intercept, if there is one, and for each feature that the rows have. The
+    levels of a category are measured against its base, which is the level with the most weight. A
+    base has a coefficient of 0 and errors of NaN, and so has any feature that those before it add
+    up to. It prints as a table, and `pandas.DataFrame(vars(summary))` makes a frame of it.
+
+    Attributes
+    ----------
+    feature : ndarray of str
+        The name of each row.
+    coef : ndarray
+        The coefficients. They give the same predictions as the estimator's `coef_`.
+    std_error : ndarray
+        The usual standard errors, from Fisher's information.
+    robust_std_error : ndarray
+        The sandwich estimate (HC0), which does not assume that the model's variance is right.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> X, y = [[0], [1], [2], [3]], [1, 3, 4, 8]
+    >>> print(snugfit.Ridge(alpha=0).fit(X, y).summary(X, y))
+    feature            coef     std error        robust
+    intercept           0.7      0.793725      0.278209
+    x0                  2.2      0.424264      0.253772
     """
 
     feature: Array
@@ -39,7 +61,20 @@ class Summary:
     robust_std_error: Array
 
     def to_json(self) -> dict[str, list[Any]]:
-        """With null for NaN."""
+        """Give the summary in types that `json.dumps` accepts.
+
+        Returns
+        -------
+        dict of lists
+            A list for each attribute, with None in place of NaN.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> X, y = [[0], [1], [2], [3]], [1, 3, 4, 8]
+        >>> snugfit.Ridge(alpha=0).fit(X, y).summary(X, y).to_json()["feature"]
+        ['intercept', 'x0']
+        """
         return {k: [x if x == x else None for x in each.tolist()] for k, each in vars(self).items()}
 
     def __repr__(self) -> str:

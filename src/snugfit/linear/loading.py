@@ -15,10 +15,36 @@ def load(path: PathLike, *, predict_only: Literal[False] = False) -> "LinearEsti
 @overload
 def load(path: PathLike, *, predict_only: Literal[True]) -> PredictOnly: ...
 def load(path: PathLike, *, predict_only: bool = False) -> "LinearEstimator | PredictOnly":
-    """Read a fitted estimator from a file that `save` or `snugfit train` wrote. Runs no code.
+    """Read a model from a file that `save` or `snugfit train` wrote.
 
-    With `predict_only`, the result is no estimator, and scikit-learn is not imported. It has only
-    `predict`, `predict_proba`, `decision_function` and `explain`, for dicts and small inputs.
+    The file holds only numbers and text, so loading it runs no code from it.
+
+    Parameters
+    ----------
+    path : str or path
+        The model's file.
+    predict_only : bool, default=False
+        Whether to return a lighter object for serving, which does not import scikit-learn.
+
+    Returns
+    -------
+    estimator or PredictOnly
+        The fitted estimator, or else a `PredictOnly`. A model that a `CV` estimator chose comes
+        back as the plain estimator, with the chosen penalty.
+
+    Raises
+    ------
+    InputError
+        If the file is not a model, is damaged, or is in the format of a later release.
+    OSError
+        If the file cannot be opened.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> snugfit.Ridge(alpha=0).fit([[0], [1], [2]], [1, 3, 5]).save("line.model")
+    >>> snugfit.load("line.model").predict([[10]]).round(3)
+    array([21.])
     """
     model = load_model(path)
     if predict_only:

@@ -67,9 +67,24 @@ def squeezed(results: Array) -> Array:
 
 
 class PredictOnly:
-    """A model that answers small calls and does nothing else. It needs only NumPy.
+    """A model that only predicts, as `snugfit.load(path, predict_only=True)` returns it.
 
-    Its methods are an estimator's, and take a dict, a list of dicts, or a small frame or matrix.
+    It needs little more than NumPy, and is safe to call from many threads. Its methods take a
+    small input: a dict with a key for each column, a list of such dicts, a frame of up to about
+    4000 cells, or an array or CSR matrix of up to 65,536 numbers.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        A classifier's labels. A regression does not have this attribute.
+
+    Examples
+    --------
+    >>> import pandas, snugfit
+    >>> frame = pandas.DataFrame({"city": ["Oslo", "Rome"] * 20})
+    >>> snugfit.LogisticRegression().fit(frame, ["cold", "warm"] * 20).save("city.model")
+    >>> snugfit.load("city.model", predict_only=True).predict({"city": "Rome"}).tolist()
+    ['warm']
     """
 
     def __init__(self, model: LinearModel) -> None:
@@ -78,21 +93,115 @@ class PredictOnly:
             self.classes_ = np.array(model.classes)
 
     def predict(self, X: Any) -> Array:
-        """The class or the number of each row."""
+        """Predict the class or the number of each row.
+
+        Parameters
+        ----------
+        X : dict, list of dicts, small frame or small matrix
+            The rows, with the columns that the model was fitted on.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,) or (n_rows, n_targets)
+            A label from a classifier, or a number from a regression.
+
+        Raises
+        ------
+        InputError
+            If `X` is too large, or does not suit the model.
+
+        Examples
+        --------
+        >>> import numpy, snugfit
+        >>> snugfit.Ridge(alpha=0).fit([[0], [1]], [1, 3]).save("line.model")
+        >>> snugfit.load("line.model", predict_only=True).predict(numpy.array([[2]])).round(3)
+        array([5.])
+        """
         return squeezed(self._model.predictor.predictions(self._call(X).scores()))
 
     def predict_proba(self, X: Any) -> Array:
-        """For each row, the probability of each of `classes_`."""
+        """Predict the probability of each class, for each row.
+
+        Parameters
+        ----------
+        X : dict, list of dicts, small frame or small matrix
+            The rows, with the columns that the model was fitted on.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_classes)
+            The probabilities, in the order of `classes_`.
+
+        Raises
+        ------
+        InputError
+            If the model is not a logistic regression, or `X` is too large or does not suit it.
+
+        Examples
+        --------
+        >>> import numpy, snugfit
+        >>> snugfit.LogisticRegression().fit([[0], [2]], [0, 1]).save("two.model")
+        >>> model = snugfit.load("two.model", predict_only=True)
+        >>> model.predict_proba(numpy.array([[1]])).round(2)
+        array([[0.5, 0.5]])
+        """
         if not self._model.has_probabilities:
             raise InputError("Only a logistic regression has probabilities. Call predict.")
         return self._model.predictor.probabilities(self._call(X).scores())
 
     def decision_function(self, X: Any) -> Array:
-        """Each row's score, x·w + b."""
+        """Compute each row's score, x·w + b.
+
+        Parameters
+        ----------
+        X : dict, list of dicts, small frame or small matrix
+            The rows, with the columns that the model was fitted on.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,) or (n_rows, n_scores)
+            A score for each class or target. Two classes share one.
+
+        Raises
+        ------
+        InputError
+            If `X` is too large, or does not suit the model.
+
+        Examples
+        --------
+        >>> import numpy, snugfit
+        >>> snugfit.LinearSVC().fit([[0], [2]], [0, 1]).save("two.model")
+        >>> snugfit.load("two.model", predict_only=True).decision_function(numpy.array([[2]])) > 0
+        array([ True])
+        """
         return squeezed(self._call(X).scores())
 
     def explain(self, X: Any) -> Contributions:
-        """What each column adds to each row's score."""
+        """Say what each column adds to each row's score.
+
+        Parameters
+        ----------
+        X : dict, list of dicts, small frame or small matrix
+            The rows, with the columns that the model was fitted on.
+
+        Returns
+        -------
+        Contributions
+            A `Contributions`, which is a pair of the `values` and the names of their `columns`.
+
+        Raises
+        ------
+        InputError
+            If `X` is too large, or does not suit the model.
+
+        Examples
+        --------
+        >>> import numpy, snugfit
+        >>> snugfit.Ridge(alpha=0).fit([[0], [1]], [1, 3]).save("line.model")
+        >>> model = snugfit.load("line.model", predict_only=True)
+        >>> model.explain(numpy.array([[2]])).values.round(3)
+        array([[4., 1.]])
+        """
         return self._call(X).contributions()
 
     def _call(self, X: Any) -> SmallCall:

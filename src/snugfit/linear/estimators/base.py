@@ -1,7 +1,6 @@
 """What every estimator does: fit, predict, evaluate, save."""
 
 import dataclasses
-import inspect
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
@@ -23,6 +22,7 @@ from snugfit.data.tensors import off_the_gpu
 from snugfit.data.unnamed import as_unnamed, is_dense_array
 from snugfit.errors import InputError
 from snugfit.linear.contributions import Contributions
+from snugfit.linear.estimators.docstrings import ESTIMATOR, LABELLED, UNLABELLED, with_entries
 from snugfit.linear.estimators.plain import fitted_attributes, plain_estimator
 from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.model_file import save_model
@@ -41,55 +41,13 @@ if TYPE_CHECKING:
 
 Class = TypeVar("Class", bound=type)
 
-_OF_ONE_STRENGTH = """
-auto_features : bool, default=False
-    Choose curves, pairs, the features of text and the penalty's strength on held-out rows. To
-    choose the strength alone, give "auto" for it. Either way it is left in `C_` or `alpha_`.
-    This raises the default of `max_iter` to 1000."""
-_SHARED = """
-tol : float, default=1e-4
-    Stop once `gap_` is at most this.
-fit_intercept : bool, default=True
-    The intercept is never penalised.
-max_iter : int
-    The most passes over the data. The last one only certifies.
-memory_limit : int or str, default="auto"
-    A ceiling on the whole process's resident memory: bytes, "2GB", "512MiB", "+500MB"
-    (above what it holds now) or "auto".
-n_jobs : int or None, default=None
-    Threads. None uses all cores.
-random_state : int, RandomState or None, default=None
-    Seeds the order and the samples of the rows.
-verbose : int, default=0
-    Print a line for each pass.
-checkpoint : path or None, default=None
-    A folder in which each pass is saved. The same fit, run again, goes on from there.
-spill_dir : path or None, default=None
-    Where per-row state goes when memory is short. None is the cache folder.
-device : {"auto", "cpu", "cuda"}, default="auto"
-    "auto" takes a GPU if there is one and the job repays it. `report_` says which, and why.
-device_memory_limit : int or str, default="auto"
-    A ceiling on what PyTorch reserves on the GPU, in the forms of `memory_limit`.
-
-Attributes
-----------
-coef_, intercept_, n_features_in_, n_iter_
-    As in scikit-learn. For a table, `coef_` is in the columns' own units.
-gap_ : float
-    A proven upper bound on (objective - optimum) / objective. Without a penalty, an estimate.
-report_ : FitReport
-    Passes, seconds, peak memory, bytes moved and the gap after each pass.
-"""
-
 
 @dataclass_transform(eq_default=False)
 def parameters(estimator: Class) -> Class:
     """Write the `__init__` that scikit-learn asks for from the fields, and finish the doc."""
-    if estimator.__doc__:
-        own = _OF_ONE_STRENGTH * hasattr(estimator, "auto_features")
-        estimator.__doc__ = inspect.cleandoc(estimator.__doc__) + own + _SHARED
+    is_documented = bool(estimator.__doc__)
     dataclasses.dataclass(eq=False, repr=False)(estimator)
-    return estimator
+    return with_entries(ESTIMATOR)(estimator) if is_documented else estimator
 
 
 @parameters
@@ -110,48 +68,170 @@ class LinearEstimator(TransformerMixin, BaseEstimator):
     _family: ClassVar[str]  # of FAMILIES
     _several_targets: ClassVar[bool] = False
 
+    @with_entries(LABELLED)
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit a `Dataset`, or a frame, array, memory map or sparse matrix `X` with labels `y`."""
+        """Learn the weights from labelled rows, within the memory limit.
+
+        `Ridge`, `RidgeCV`, `Lasso` and `ElasticNet` also take a `y` with a column for each target.
+
+        Returns
+        -------
+        self
+            This estimator, now fitted.
+
+        Examples
+        --------
+        >>> import pandas, snugfit
+        >>> frame = pandas.DataFrame({"x": [0, 1, 2] * 10, "y": [1, 3, 5] * 10})
+        >>> frame.to_csv("line.csv", index=False)
+        >>> model = snugfit.Ridge(alpha=0).fit(snugfit.Dataset("line.csv", target="y"))
+        >>> model.predict({"x": 10}).round(3)
+        array([21.])
+        """
         return self._finish(self._fit(self._training(X, y, sample_weight)), X)
 
+    @with_entries(UNLABELLED)
     def predict(self, X: Any) -> Array:
-        """The class or the number of each row. X may also be a dict, or a list of dicts."""
+        """Predict the class or the number of each row.
+
+        The result counts towards the memory limit. For more rows than that allows, use
+        `snugfit.write_predictions`.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,) or (n_rows, n_targets)
+            A label from a classifier, or a number from a regression.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.LogisticRegression().fit([[0], [1], [2], [3]], ["a", "a", "b", "b"])
+        >>> model.predict([[0.5], [2.5]]).tolist()
+        ['a', 'b']
+        """
         return self._collect(X, Predictor.predictions)
 
+    @with_entries(UNLABELLED)
     def explain(self, X: Any) -> Contributions:
-        """What each column adds to each row's score: `values`, and the names of its `columns`.
+        """Say what each column adds to each row's score, x·w + b.
 
-        The last column is the intercept, so `values.sum(axis=1)` is the score, x·w + b.
+        In a table, a number adds 0 at its column's mean, and a category adds its level's weight.
+        What a pair of columns adds is shared equally between them.
+
+        Returns
+        -------
+        Contributions
+            A `Contributions`, which is a pair of the `values` and the names of their `columns`.
+            The last column is the intercept, so `values.sum(axis=1)` is the score.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.Ridge(alpha=0).fit([[0], [1], [2], [3]], [1, 3, 5, 7])
+        >>> values, columns = model.explain([[10]])
+        >>> columns, values.round(3)
+        (['x0', '(intercept)'], array([[20.,  1.]]))
         """
         if call := self._small_call(X):
             return call.contributions()
         with _jobs().new_data(self, model := self._current_model(), X) as (source, job):
             return _jobs().explaining.explain(model, source, job)
 
+    @with_entries(UNLABELLED)
     def transform(self, X: Any) -> Any:
-        """The features that `coef_` multiplies, as a sparse matrix with a row for each row."""
+        """Turn rows into the features that `coef_` multiplies.
+
+        `transform(X) @ coef_.T + intercept_` is the score. Numbers are in their own units, and a
+        missing one is replaced by its column's mean.
+
+        Returns
+        -------
+        scipy.sparse.csr_array of shape (n_rows, n_features)
+            The features, which `get_feature_names_out` names.
+
+        Examples
+        --------
+        >>> import pandas, snugfit
+        >>> frame = pandas.DataFrame({"city": ["Oslo", "Rome"] * 20})
+        >>> model = snugfit.Ridge().fit(frame, [5, 15] * 20)
+        >>> features = model.transform({"city": "Rome"})
+        >>> model.get_feature_names_out()[features.indices].tolist()
+        ['city=Rome']
+        """
         if call := self._small_call(X):
             return call.features()
         with _jobs().new_data(self, model := self._current_model(), X) as (source, job):
             return _jobs().explaining.features(model, source, job)
 
+    @with_entries(UNLABELLED)
     def transform_blocks(self, X: Any) -> Iterator[Any]:
-        """As `transform`, some consecutive rows at a time, for data of any size."""
+        """Yield the rows of `transform` a few at a time, for data of any size.
+
+        Yields
+        ------
+        scipy.sparse.csr_array
+            The features of some consecutive rows.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.Ridge().fit([[0], [1], [2], [3]], [1, 3, 5, 7])
+        >>> sum(block.shape[0] for block in model.transform_blocks([[4], [5]]))
+        2
+        """
         if call := self._small_call(X):
             yield call.features()
             return
         with _jobs().new_data(self, model := self._current_model(), X) as (source, job):
             yield from _jobs().explaining.feature_blocks(model, source, job)
 
+    @with_entries(LABELLED)
     def evaluate(self, X: Any, y: Any = None) -> dict[str, Any]:
-        """What `snugfit evaluate` prints, holding nothing per row beyond the limit."""
+        """Measure the model on labelled rows of any number, as `snugfit evaluate` does.
+
+        The model must have one target.
+
+        Returns
+        -------
+        dict
+            The number of `rows`, and the metrics. A classifier has `log_loss`, `auc` and
+            `accuracy`. A regression has `rmse`, `mae` and `r2`, and may add `deviance` and `d2`,
+            or `pinball_loss`. A metric that does not exist for this model or these rows is None.
+            `skipped_rows` and `drift` are added if rows were left out, or if a column has moved
+            from the training data.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.LinearSVC().fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+        >>> model.evaluate([[0.5], [2.5]], [0, 1])
+        {'rows': 2, 'log_loss': None, 'auc': 1.0, 'accuracy': 1.0}
+        """
         model = self._current_model()
         self._note_feature_names(X, reset=False)
         with _jobs().job_of(self, X) as job:
             return _jobs().evaluation.evaluate(model, X, off_the_gpu(y), job)
 
+    @with_entries(LABELLED)
     def summary(self, X: Any, y: Any = None, sample_weight: Any = None) -> "Summary":
-        """The coefficients against base levels, with standard errors. Pass what `fit` was given."""
+        """Compute the coefficients' standard errors. Pass the same data that `fit` was given.
+
+        This works for least squares, for a logistic regression of two classes and for the
+        Poisson, Gamma and Tweedie models, with up to 10,000 features and without curves, pairs,
+        TF-IDF or class weights. The errors leave out the penalty, so a model with one warns.
+
+        Returns
+        -------
+        Summary
+            A `Summary` of the coefficients and their errors, which prints as a table.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> X, y = [[0], [1], [2], [3]], [1, 3, 4, 8]
+        >>> snugfit.Ridge(alpha=0).fit(X, y).summary(X, y).std_error.round(2)
+        array([0.79, 0.42])
+        """
         return self._summary(X, y, sample_weight, None)
 
     def _summary(self, X: Any, y: Any, weights: Any, offsets: Array | None) -> "Summary":
@@ -165,9 +245,29 @@ class LinearEstimator(TransformerMixin, BaseEstimator):
             )
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
-        """What each of `coef_` stands for, such as "carrier=UA" or "date on Monday".
+        """Name the feature that each weight in `coef_` belongs to.
 
-        `input_features`, which a pipeline passes, name the columns of an array.
+        Parameters
+        ----------
+        input_features : array-like of str, default=None
+            The names of an array's columns, as a scikit-learn pipeline passes them.
+
+        Returns
+        -------
+        ndarray of str
+            Names such as "distance", "carrier=UA" or "date on Monday".
+
+        Raises
+        ------
+        NotFittedError
+            If the estimator has not been fitted.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.Ridge().fit([[0, 1], [1, 0], [2, 2]], [1, 3, 5])
+        >>> model.get_feature_names_out().tolist()
+        ['x0', 'x1']
         """
         if input_features is not None and not self._current_model().encoding:
             return _check_feature_names_in(self, input_features)
@@ -175,11 +275,49 @@ class LinearEstimator(TransformerMixin, BaseEstimator):
         return np.array(list(map(model.feature_name, range(model.coef.shape[1]))), object)
 
     def save(self, path: PathLike) -> None:
-        """Write the model for `snugfit.load` and the `snugfit` command."""
+        """Write the model to a file, for `snugfit.load` and the `snugfit` command.
+
+        Parameters
+        ----------
+        path : str or path
+            The file to write. One that exists is replaced only once the new one is complete.
+
+        Raises
+        ------
+        NotFittedError
+            If the estimator has not been fitted.
+        OSError
+            If the file cannot be written.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> snugfit.Ridge(alpha=2).fit([[0], [1], [2]], [1, 3, 5]).save("line.model")
+        >>> snugfit.load("line.model").alpha
+        2.0
+        """
         save_model(self._current_model(), path)
 
     def to_sklearn(self) -> Any:
-        """scikit-learn's own estimator with these weights, which needs no snugfit to predict."""
+        """Make scikit-learn's own estimator with these weights, which predicts without snugfit.
+
+        Returns
+        -------
+        estimator
+            A fitted estimator of scikit-learn's. Unlike this one, it accepts no missing values.
+
+        Raises
+        ------
+        InputError
+            If the model has curves or pairs, or encodes a column that is not numeric.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> plain = snugfit.Ridge().fit([[0], [1], [2]], [1, 3, 5]).to_sklearn()
+        >>> type(plain)
+        <class 'sklearn.linear_model._ridge.Ridge'>
+        """
         return plain_estimator(self._current_model())
 
     def __sklearn_tags__(self) -> Any:
@@ -285,20 +423,62 @@ class Searching(LinearEstimator):
 
 
 class LinearClassifier(ClassifierMixin, LinearEstimator):
+    @with_entries(UNLABELLED)
     def decision_function(self, X: Any) -> Array:
-        """x·w + b for each row and class. With two, above 0 means the second of `classes_`."""
+        """Compute each row's score, x·w + b, for each class.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,) or (n_rows, n_classes)
+            Two classes share one score, which is above 0 for the second of `classes_`.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.LinearSVC().fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+        >>> model.decision_function([[0], [3]]) > 0
+        array([False,  True])
+        """
         return self._collect(X, Predictor.scores)
 
+    @with_entries(LABELLED)
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Accuracy. A `Dataset` or a table's frame brings its own labels."""
+        """Measure the accuracy on labelled rows.
+
+        Returns
+        -------
+        float
+            The share of the rows whose class is predicted correctly.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.LinearSVC().fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+        >>> model.score([[0], [3]], [0, 0])
+        0.5
+        """
         if _brings_labels(y, sample_weight):
             return self.evaluate(X, y)["accuracy"]
         return super().score(X, off_the_gpu(y), off_the_gpu(sample_weight))
 
 
 class LinearRegressor(RegressorMixin, LinearEstimator):
+    @with_entries(LABELLED)
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """R². A `Dataset` or a table's frame brings its own labels."""
+        """Measure R², the share of the labels' variance that the model explains.
+
+        Returns
+        -------
+        float
+            It is 1 for perfect predictions, 0 for always predicting the mean, and can be lower.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> X, y = [[0], [1], [2], [3]], [1, 3, 4, 8]
+        >>> round(snugfit.Ridge(alpha=0).fit(X, y).score(X, y), 2)
+        0.93
+        """
         if _brings_labels(y, sample_weight):
             return self.evaluate(X, y)["r2"]
         return super().score(X, off_the_gpu(y), off_the_gpu(sample_weight))

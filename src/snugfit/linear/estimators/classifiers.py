@@ -7,6 +7,7 @@ import numpy as np
 
 from snugfit.errors import InputError
 from snugfit.linear.estimators.base import LinearClassifier, Searching, parameters
+from snugfit.linear.estimators.docstrings import UNLABELLED, with_entries
 from snugfit.linear.model import Predictor
 from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
@@ -26,12 +27,40 @@ class LogisticClassifier(LinearClassifier):
 
     _family = "logistic"
 
+    @with_entries(UNLABELLED)
     def predict_proba(self, X: Any) -> Array:
-        """For each row, the probability of each of `classes_`."""
+        """Predict the probability of each class, for each row.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_classes)
+            The probabilities, in the order of `classes_`.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.LogisticRegression().fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+        >>> model.predict_proba([[3]]).round(2)
+        array([[0.19, 0.81]])
+        """
         return self._collect(X, Predictor.probabilities)
 
+    @with_entries(UNLABELLED)
     def predict_log_proba(self, X: Any) -> Array:
-        """The logarithm of `predict_proba`."""
+        """Predict the natural logarithm of each class's probability, for each row.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_classes)
+            The logarithms, in the order of `classes_`.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.LogisticRegression().fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+        >>> model.predict_log_proba([[1.5]]).round(2)
+        array([[-0.69, -0.69]])
+        """
         return self._collect(X, _log_probabilities)
 
     def _l1_ratio(self, given: float | None) -> float:
@@ -42,22 +71,29 @@ class LogisticClassifier(LinearClassifier):
 
 @parameters
 class LogisticRegression(LogisticClassifier, Searching):
-    """Logistic regression, multinomial for three classes or more. It streams, and is certified.
+    """Logistic regression, which predicts the probability of each class.
 
-    Minimises C Σ loss + l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖².
+    It minimises `C Σ log loss + l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²`, where `C=np.inf` means no
+    penalty. With three classes or more, the model is multinomial.
 
     Parameters
     ----------
-    C : float, default=1.0
-        The inverse of the penalty's strength. `np.inf` is no penalty.
-    l1_ratio : float, default=0.0
-    penalty : {"l1", "l2", "elasticnet", None}
-        scikit-learn's older way to say the same.
-    class_weight : dict, "balanced" or None, default=None
-    warm_start : bool, default=False
-        Start from the weights of the last fit.
-    solver, dual, intercept_scaling
-        Accepted for scikit-learn's sake. They have no effect.
+    penalty : "l1", "l2", "elasticnet" or None
+        The older way in scikit-learn to choose the penalty. Prefer `l1_ratio`. "l1" and "l2"
+        override that, and None means no penalty.
+
+    See Also
+    --------
+    LogisticRegressionCV : The same, with the penalty chosen from a list by cross-validation.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> from sklearn.datasets import load_iris
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = snugfit.LogisticRegression(memory_limit="+500MB").fit(X, y)
+    >>> round(model.score(X, y), 2), model.report_.converged
+    (0.97, True)
     """
 
     penalty: str | None = "deprecated"
@@ -73,20 +109,27 @@ class LogisticRegression(LogisticClassifier, Searching):
 
 @parameters
 class LinearSVC(LinearClassifier, Searching):
-    """A linear support vector machine, one class against the rest. It streams, and is certified.
+    """A linear support vector machine, which predicts classes but not their probabilities.
 
-    Minimises C Σ loss(y (x·w + b)) + ½‖w‖², or + ‖w‖₁. Unlike scikit-learn's, it leaves b free.
+    It minimises `C Σ loss + ½ ‖w‖²`, or the same with `‖w‖₁` as the penalty. With three classes or
+    more, it fits each class against the rest. Unlike scikit-learn's, it does not penalise the
+    intercept.
 
     Parameters
     ----------
-    penalty : {"l2", "l1"}, default="l2"
-    loss : {"squared_hinge", "hinge"}, default="squared_hinge"
-    C : float, default=1.0
-    class_weight : dict, "balanced" or None, default=None
-    warm_start : bool, default=False
+    penalty : "l2" or "l1"
+        The kind of penalty. "l1" sets the weights of some features to exactly 0.
+    loss : "squared_hinge" or "hinge"
+        The hinge loss is `max(0, 1 - y (x·w + b))`, for a label y of -1 or 1.
     multi_class : "ovr"
-    dual, intercept_scaling
-        Accepted for scikit-learn's sake. They have no effect.
+        One class against the rest, which is the only choice.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> model = snugfit.LinearSVC(loss="hinge").fit([[0], [1], [4], [5]], ["a", "a", "b", "b"])
+    >>> model.predict([[2], [3]]).tolist()
+    ['a', 'b']
     """
 
     penalty: str = "l2"

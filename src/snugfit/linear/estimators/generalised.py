@@ -8,6 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from snugfit.data.tensors import off_the_gpu
 from snugfit.linear.estimators.base import LinearRegressor, Searching, parameters
+from snugfit.linear.estimators.docstrings import LABELLED, UNLABELLED, with_entries
 from snugfit.linear.model import Predictor
 from snugfit.linear.offsets import given_offsets
 from snugfit.linear.settings import Settings, checked
@@ -26,6 +27,7 @@ class GeneralisedRegressor(LinearRegressor, Searching):
     max_iter: int | None = 100
     solver: str = "lbfgs"
 
+    @with_entries(LABELLED)
     def fit(
         self,
         X: Any,
@@ -35,23 +37,52 @@ class GeneralisedRegressor(LinearRegressor, Searching):
         offset: Any = None,
         exposure: Any = None,
     ) -> Self:
-        """Fit a `Dataset`, or a frame, array, memory map or sparse matrix `X` with labels `y`.
+        """Learn the weights from labelled rows, within the memory limit.
 
-        Each row's `offset` is added to its score, or its `exposure` multiplies its mean. Give the
-        same to the other methods. A `Dataset` names a column of its own instead.
+        If you give an `offset` or an `exposure`, give one to the other methods too.
+
+        Returns
+        -------
+        self
+            This estimator, now fitted.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> X, claims, years = [[0], [0], [1], [1]], [1, 2, 3, 6], [1, 2, 1, 2]
+        >>> model = snugfit.PoissonRegressor(alpha=0).fit(X, claims, exposure=years)
+        >>> model.predict([[0], [1]]).round(2)
+        array([1., 3.])
         """
         training = self._training(X, y, sample_weight)
         offsets = self._offsets(self._settings(), offset, exposure)
         return self._finish(self._fit(training._replace(offsets=offsets)), X)
 
+    @with_entries(UNLABELLED)
     def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Array:
-        """The mean of each row. If `fit` had an exposure and this has none, it is for 1 of that."""
+        """Predict the mean of each row's label.
+
+        If `fit` had an array of exposures and this call has none, it is for an exposure of 1.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+            The predicted means.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.PoissonRegressor(alpha=0).fit([[0], [0], [1], [1]], [0, 2, 2, 4])
+        >>> model.predict([[1], [1]], exposure=[1, 10]).round(1)
+        array([ 3., 30.])
+        """
         offsets = None
         if offset is not None or exposure is not None:
             check_is_fitted(self)
             offsets = self._offsets(self._model.settings, offset, exposure)
         return self._collect(X, Predictor.predictions, offsets)
 
+    @with_entries(LABELLED)
     def summary(
         self,
         X: Any,
@@ -61,10 +92,27 @@ class GeneralisedRegressor(LinearRegressor, Searching):
         offset: Any = None,
         exposure: Any = None,
     ) -> "Summary":
-        """The coefficients against base levels, with standard errors. Pass what `fit` was given."""
+        """Compute the coefficients' standard errors. Pass the same data that `fit` was given.
+
+        This works with up to 10,000 features, and without curves, pairs or TF-IDF. The errors
+        leave out the penalty, so a model with one warns.
+
+        Returns
+        -------
+        Summary
+            A `Summary` of the coefficients and their errors, which prints as a table.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> X, y = [[0], [0], [1], [1]], [1, 3, 5, 7]
+        >>> snugfit.PoissonRegressor(alpha=0).fit(X, y).summary(X, y).std_error.round(2)
+        array([0.5 , 0.58])
+        """
         offsets = self._offsets(self._current_model().settings, offset, exposure)
         return self._summary(X, y, sample_weight, offsets)
 
+    @with_entries(LABELLED)
     def score(
         self,
         X: Any,
@@ -74,7 +122,22 @@ class GeneralisedRegressor(LinearRegressor, Searching):
         offset: Any = None,
         exposure: Any = None,
     ) -> Any:
-        """D², the share of the deviance that is explained. A `Dataset` brings its own labels."""
+        """Measure D², the share of the deviance that the model explains.
+
+        The deviance is this model's counterpart of the squared error.
+
+        Returns
+        -------
+        float
+            It is 1 for perfect predictions, 0 for always predicting the mean, and can be lower.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> X, y = [[0], [1], [2], [3]], [1, 2, 4, 8]
+        >>> round(snugfit.PoissonRegressor(alpha=0).fit(X, y).score(X, y), 2)
+        1.0
+        """
         from sklearn.metrics import d2_tweedie_score  # which a prediction does without
 
         if all(each is None for each in (y, sample_weight, offset, exposure)):
@@ -95,17 +158,17 @@ class GeneralisedRegressor(LinearRegressor, Searching):
 
 @parameters
 class PoissonRegressor(GeneralisedRegressor):
-    """Counts whose mean is exp(x·w + b). It streams, and is certified.
+    """Poisson regression, for counts. It predicts their mean as exp(x·w + b).
 
-    Minimises half the mean Poisson deviance + alpha (l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²).
+    It minimises `½ mean Poisson deviance + alpha (l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²)`. No
+    label may be negative.
 
-    Parameters
-    ----------
-    alpha : float, default=1.0
-    l1_ratio : float, default=0.0
-    warm_start : bool, default=False
-    solver
-        Accepted for scikit-learn's sake. It has no effect.
+    Examples
+    --------
+    >>> import snugfit
+    >>> model = snugfit.PoissonRegressor(alpha=0).fit([[0], [1], [2], [3]], [1, 2, 4, 8])
+    >>> model.predict([[4]]).round(1)
+    array([16.])
     """
 
     _family = "poisson"
@@ -113,14 +176,16 @@ class PoissonRegressor(GeneralisedRegressor):
 
 @parameters
 class GammaRegressor(GeneralisedRegressor):
-    """Amounts above 0 whose mean is exp(x·w + b). It streams, and is certified.
+    """Gamma regression, for amounts above 0. It predicts their mean as exp(x·w + b).
 
-    Minimises half the mean Gamma deviance + the penalty of `PoissonRegressor`.
+    It minimises `½ mean Gamma deviance + alpha (l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²)`.
 
-    Parameters
-    ----------
-    alpha, l1_ratio, warm_start, solver
-        As in `PoissonRegressor`.
+    Examples
+    --------
+    >>> import snugfit
+    >>> model = snugfit.GammaRegressor(alpha=0).fit([[0], [0], [1], [1]], [10, 30, 50, 150])
+    >>> model.predict([[0], [1]]).round()
+    array([ 20., 100.])
     """
 
     _family = "gamma"
@@ -128,21 +193,27 @@ class GammaRegressor(GeneralisedRegressor):
 
 @parameters
 class TweedieRegressor(GeneralisedRegressor):
-    """Amounts whose variance is proportional to a power of their mean. It streams.
+    """Tweedie regression, for amounts whose variance grows as a power of their mean.
 
-    Minimises half the mean Tweedie deviance + the penalty of `PoissonRegressor`. That is convex,
-    and certified, for a power from 1 to 2 with the log link and for 0 with the identity link.
+    It minimises `½ mean Tweedie deviance + alpha (l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²)`. That is
+    convex for a power from 1 to 2 with the log link, and for a power of 0 with the identity link.
     Otherwise the fit finds a local optimum, and `gap_` is an estimate.
 
     Parameters
     ----------
-    power : float, default=0.0
-        0 is the normal distribution, 1 Poisson, 2 Gamma and 3 the inverse Gaussian. One between
-        1 and 2 suits totals of claims, which are often 0. There is none between 0 and 1.
-    link : {"auto", "identity", "log"}, default="auto"
-        From the mean to x·w + b. "auto" is the identity up to a power of 0, and otherwise log.
-    alpha, l1_ratio, warm_start, solver
-        As in `PoissonRegressor`.
+    power : float
+        The distribution: 0 is normal, 1 is Poisson, 2 is Gamma and 3 is inverse Gaussian. A power
+        between 1 and 2 suits totals that are often exactly 0. There is none between 0 and 1.
+    link : "auto", "identity" or "log"
+        Whether x·w + b is the mean itself or its logarithm. "auto" is the identity for a power of
+        0 or less, and otherwise the logarithm.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> X, totals = [[0], [0], [1], [1]], [0, 40, 0, 200]
+    >>> snugfit.TweedieRegressor(power=1.5, alpha=0).fit(X, totals).predict([[0], [1]]).round()
+    array([ 20., 100.])
     """
 
     _: KW_ONLY

@@ -6,6 +6,7 @@ from sklearn.base import clone
 
 from snugfit.errors import InputError
 from snugfit.linear.estimators.base import LinearEstimator
+from snugfit.linear.estimators.docstrings import LABELLED, with_entries
 from snugfit.linear.estimators.jobs import job_of
 from snugfit.linear.fitting import FitRequest, open_fitter
 from snugfit.linear.paths import fit_in_groups, grid
@@ -14,6 +15,7 @@ from snugfit.linear.settings import checked
 Estimator = TypeVar("Estimator", bound=LinearEstimator)
 
 
+@with_entries(LABELLED)
 def fit_path(
     estimator: Estimator,
     X: Any,
@@ -23,10 +25,34 @@ def fit_path(
     strengths: Any = 20,
     eps: float = 1e-3,
 ) -> list[Estimator]:
-    """A fitted copy of `estimator` for each strength. They share their passes over the data.
+    """Fit a copy of an estimator for each of many strengths of its penalty.
 
-    `strengths` are values of its `C` or `alpha`, or their number. With an L1 penalty, a number of
-    them starts where the first weight leaves 0, and ends at a penalty `eps` times as strong.
+    The fits share their passes over the data, as far as the memory limit allows.
+
+    Parameters
+    ----------
+    estimator : estimator
+        One of snugfit's, but not a `CV` form or one with `auto_features`. It is left unchanged.
+    strengths : int or list of float
+        The values of its `C` or `alpha`, or how many to take. With an L1 penalty, those start
+        where the first weight leaves 0. Without one, they span a C of 0.001 to 100, or the values
+        of alpha that are as strong.
+    eps : float
+        With an L1 penalty and a count of strengths, the weakest as a share of the strongest.
+
+    Returns
+    -------
+    list of estimators
+        A fitted copy for each strength, in the order of the strengths.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> path = snugfit.fit_path(snugfit.Lasso(), X, y, strengths=[2, 1, 0.1])
+    >>> [int((model.coef_ != 0).sum()) for model in path]
+    [2, 3, 7]
     """
     if not isinstance(estimator, LinearEstimator) or hasattr(estimator, "cv"):
         given = f"{type(estimator).__module__.split('.')[0]}'s {type(estimator).__name__}"

@@ -9,19 +9,20 @@ from snugfit.linear.settings import Settings
 
 @parameters
 class Ridge(LinearRegressor, Searching):
-    """Least squares with an L2 penalty. It streams, and is certified.
+    """Least squares with an L2 penalty, which shrinks the weights towards 0.
 
-    Minimises Σ (y - x·w - b)² + alpha ‖w‖², for each column of y.
+    It minimises `Σ (y - x·w - b)² + alpha ‖w‖²`, for each column of y. An `alpha` of 0 gives
+    ordinary least squares.
 
-    Parameters
-    ----------
-    alpha : float, default=1.0
-        0 gives ordinary least squares.
-    positive : bool, default=False
-        Allow no negative weight.
-    warm_start : bool, default=False
-    solver, copy_X
-        Accepted for scikit-learn's sake. They have no effect, and X is never changed.
+    See Also
+    --------
+    RidgeCV : The same, with the penalty chosen from a list by cross-validation.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> snugfit.Ridge(alpha=5).fit([[0], [1], [2], [3]], [1, 3, 5, 7]).coef_.round(3)
+    array([1.])
     """
 
     alpha: float = 1.0
@@ -46,18 +47,20 @@ class SparseRegressor(LinearRegressor):
 
 @parameters
 class Lasso(SparseRegressor, Searching):
-    """Least squares with an L1 penalty. It streams, and is certified.
+    """Least squares with an L1 penalty, which sets some weights to exactly 0.
 
-    Minimises ½ mean (y - x·w - b)² + alpha ‖w‖₁, for each column of y.
+    It minimises `½ mean (y - x·w - b)² + alpha ‖w‖₁`, for each column of y.
 
-    Parameters
-    ----------
-    alpha : float, default=1.0
-    positive : bool, default=False
-        Allow no negative weight.
-    warm_start : bool, default=False
-    precompute, selection, copy_X
-        Accepted for scikit-learn's sake. They have no effect, and X is never changed.
+    See Also
+    --------
+    LassoCV : The same, with the penalty chosen from a list by cross-validation.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> X, y = [[0, 1], [1, 0], [2, 0], [3, 1]], [1, 3, 5, 7]
+    >>> snugfit.Lasso(alpha=0.25).fit(X, y).coef_.round(2)
+    array([1.8, 0. ])
     """
 
     alpha: float = 1.0
@@ -72,15 +75,21 @@ class Lasso(SparseRegressor, Searching):
 
 @parameters
 class ElasticNet(SparseRegressor, Searching):
-    """Least squares with both penalties. It streams, and is certified.
+    """Least squares with a mix of the L1 and L2 penalties.
 
-    Minimises ½ mean (y - x·w - b)² + alpha (l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²).
+    It minimises `½ mean (y - x·w - b)² + alpha (l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²)`, for each
+    column of y.
 
-    Parameters
-    ----------
-    l1_ratio : float, default=0.5
-    alpha, positive, warm_start, precompute, selection, copy_X
-        As in `Lasso`.
+    See Also
+    --------
+    ElasticNetCV : The same, with the penalty chosen from a list by cross-validation.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> X, y = [[0, 1], [1, 0], [2, 0], [3, 1]], [1, 3, 5, 7]
+    >>> snugfit.ElasticNet(alpha=0.5).fit(X, y).coef_.round(2)
+    array([1.5, 0. ])
     """
 
     alpha: float = 1.0
@@ -93,20 +102,24 @@ class ElasticNet(SparseRegressor, Searching):
 
 @parameters
 class LinearSVR(LinearRegressor, Searching):
-    """Linear support vector regression. It streams, and is certified.
+    """Linear support vector regression, which ignores small errors.
 
-    Minimises C Σ max(0, |y - x·w - b| - epsilon) + ½‖w‖². Unlike scikit-learn's, it leaves b free.
+    It minimises `C Σ loss + l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²`. Unlike scikit-learn's, it does
+    not penalise the intercept.
 
     Parameters
     ----------
-    epsilon : float, default=0.0
-    C : float, default=1.0
-    loss : {"epsilon_insensitive", "squared_epsilon_insensitive"}, default="epsilon_insensitive"
-    l1_ratio : float, default=0.0
-        The share of the penalty that is ‖w‖₁.
-    warm_start : bool, default=False
-    dual, intercept_scaling
-        Accepted for scikit-learn's sake. They have no effect.
+    epsilon : float
+        The largest error that costs nothing, in the units of the labels.
+    loss : "epsilon_insensitive" or "squared_epsilon_insensitive"
+        The first is `max(0, abs(y - x·w - b) - epsilon)`, and the second is its square.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> model = snugfit.LinearSVR(C=10).fit([[0], [1], [2], [3]], [1, 3, 5, 7])
+    >>> model.predict([[4]]).round(1)
+    array([9.])
     """
 
     _: KW_ONLY
@@ -123,20 +136,22 @@ class LinearSVR(LinearRegressor, Searching):
 
 @parameters
 class QuantileRegressor(LinearRegressor, Searching):
-    """A quantile of y, such as its median, as x·w + b. It streams, and is certified.
+    """Quantile regression, which predicts a quantile of the label, such as its median.
 
-    Minimises the mean pinball loss + alpha ‖w‖₁.
+    It minimises `mean pinball loss + alpha (l1_ratio ‖w‖₁ + ½ (1 - l1_ratio) ‖w‖²)`. The default
+    `alpha` is scikit-learn's, and is so strong that it keeps no standardised feature.
 
     Parameters
     ----------
-    quantile : float, default=0.5
-    alpha : float, default=1.0
-        The default is scikit-learn's, and so strong that it keeps no standardised feature.
-    l1_ratio : float, default=1.0
-        The share of the penalty that is ‖w‖₁. The rest is ½‖w‖².
-    warm_start : bool, default=False
-    solver, solver_options
-        Accepted for scikit-learn's sake. They have no effect.
+    quantile : float
+        The share of the labels that should lie below the prediction, above 0 and below 1.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> X, y = [[0], [1], [2], [3], [4]], [1, 3, 500, 7, 9]
+    >>> snugfit.QuantileRegressor(alpha=0.01).fit(X, y).predict([[2]]).round()
+    array([5.])
     """
 
     _: KW_ONLY

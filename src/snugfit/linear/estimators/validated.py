@@ -18,6 +18,7 @@ from snugfit.errors import InputError
 from snugfit.linear.cross_validation import PenaltyGrid, cross_validate
 from snugfit.linear.estimators.base import LinearEstimator, LinearRegressor, parameters
 from snugfit.linear.estimators.classifiers import LogisticClassifier
+from snugfit.linear.estimators.docstrings import LABELLED, with_entries
 from snugfit.linear.estimators.folds import folds_of, scoring_of
 from snugfit.linear.estimators.jobs import job_of
 from snugfit.linear.estimators.regressors import SparseRegressor
@@ -31,8 +32,30 @@ from snugfit.runtime.job import Job
 class _Validated(LinearEstimator):
     cv: Any
 
+    @with_entries(LABELLED)
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> Self:
-        """As the plain estimator's. With metadata routing, `params` such as `groups` go to `cv`."""
+        """Choose the penalty by cross-validation, and then fit all the rows with it.
+
+        Parameters
+        ----------
+        **params : dict
+            Passed to the splitter in `cv`, as `groups` is for `GroupKFold`. This needs
+            `sklearn.set_config(enable_metadata_routing=True)`.
+
+        Returns
+        -------
+        self
+            This estimator, now fitted.
+
+        Examples
+        --------
+        >>> import sklearn.datasets, sklearn.model_selection, snugfit
+        >>> X, y = sklearn.datasets.load_diabetes(return_X_y=True)
+        >>> model = snugfit.RidgeCV([0.001, 0.05, 10], cv=sklearn.model_selection.GroupKFold(3))
+        >>> with sklearn.config_context(enable_metadata_routing=True):
+        ...     model.fit(X, y, groups=[row // 2 for row in range(len(y))]).alpha_
+        0.05
+        """
         _raise_for_params(params, self, "fit")
         params = params and process_routing(self, "fit", **params).splitter.split
         settings = replace(self._settings(), l1_ratio=0.0)  # the search has the ratios
@@ -58,23 +81,46 @@ class _Validated(LinearEstimator):
 
 @parameters
 class LogisticRegressionCV(LogisticClassifier, _Validated):
-    """`LogisticRegression` at the C and the L1 ratio that validate best.
+    """`LogisticRegression` with its penalty chosen by cross-validation.
 
     Parameters
     ----------
-    Cs : int or list of floats, default=10
-        A number of them runs from 1e-4 to 1e4.
-    l1_ratios : list of floats, default=None
-        None is L2.
-    cv : int, splitter or list of splits, default=None
-        None is 5 folds. A `Dataset` takes only their number.
-    scoring : str or callable, default=None
-        None is accuracy.
-    use_legacy_attributes : bool, default=True
-        Whether `C_`, `l1_ratio_` and `scores_` have scikit-learn's older shapes.
-    refit : True
-    penalty, class_weight, solver, dual, intercept_scaling
-        As in `LogisticRegression`.
+    penalty : "l1", "l2", "elasticnet" or None
+        The older way in scikit-learn to choose the kind of penalty. Prefer `l1_ratios`.
+    Cs : int or list of float
+        The values of C to try, or how many to spread from 1e-4 to 1e4 on a logarithmic scale.
+    l1_ratios : list of float or None
+        The shares of the penalty that are L1, each of which is tried with every C. None means 0.
+    scoring : str, callable or None
+        One of scikit-learn's scorers, where None means accuracy. Any but "accuracy" and
+        "neg_log_loss" needs memory for the held-out rows' scores, and gets those as its X.
+    refit : bool
+        It must be True: the final model is always fitted to all the rows.
+    use_legacy_attributes : bool
+        Whether `C_`, `l1_ratio_` and `scores_` have the shapes of older scikit-learn releases,
+        with an entry for each row of `coef_`.
+
+    Attributes
+    ----------
+    C_ : ndarray or float
+        The value of C that was chosen.
+    l1_ratio_ : ndarray or float
+        The L1 ratio that was chosen.
+    Cs_ : ndarray
+        The values of C that were tried.
+    l1_ratios_ : ndarray
+        The L1 ratios that were tried.
+    scores_ : dict or ndarray
+        The held-out scores. With legacy attributes, each class has an array by fold and C, and
+        then by ratio if `l1_ratios` is given. Otherwise it is one array by fold, ratio and C.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> from sklearn.datasets import load_iris
+    >>> X, y = load_iris(return_X_y=True)
+    >>> snugfit.LogisticRegressionCV(Cs=[0.001, 1, 1000], max_iter=500).fit(X, y).C_
+    array([1., 1., 1.])
     """
 
     _: KW_ONLY
@@ -85,8 +131,22 @@ class LogisticRegressionCV(LogisticClassifier, _Validated):
     refit: bool = True
     use_legacy_attributes: bool = True
 
+    @with_entries(LABELLED)
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """By `scoring`, as in scikit-learn. For a `Dataset`, accuracy."""
+        """Measure the model on labelled rows, by `scoring`.
+
+        Returns
+        -------
+        float
+            The score, of which more is better. For a `Dataset`, it is always the accuracy.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> X, y = [[0], [1], [2], [3]] * 5, [0, 0, 1, 1] * 5
+        >>> snugfit.LogisticRegressionCV(Cs=[1], scoring="roc_auc").fit(X, y).score(X, y)
+        1.0
+        """
         if self.scoring is None or y is None:
             return super().score(X, y, sample_weight)
         return get_scorer(self.scoring)(
@@ -125,17 +185,34 @@ class LogisticRegressionCV(LogisticClassifier, _Validated):
 
 @parameters
 class RidgeCV(_Validated, LinearRegressor):
-    """`Ridge` at the alpha that validates best.
+    """`Ridge` with its penalty chosen by cross-validation.
 
     Parameters
     ----------
-    alphas : list of floats, default=(0.1, 1.0, 10.0)
-    cv : int, splitter or list of splits, default=None
-        None leaves one row out, exactly. From 2500 features on it takes 5 random folds.
-    scoring : str or callable, default=None
-        None is the squared error when one row is left out, and otherwise R².
-    gcv_mode
-        Accepted for scikit-learn's sake. It has no effect.
+    alphas : list of float
+        The strengths of the penalty to try.
+    cv : int, splitter or list of splits
+        The number of folds or, for arrays, any of scikit-learn's splitters. None holds out each
+        row in turn, by a formula that needs no further fits. From 2500 features on, and for a
+        `Dataset` with a `time` or a `group`, None means 5 folds.
+    scoring : str, callable or None
+        One of scikit-learn's scorers. None means R² for arrays with a `cv`, and otherwise the
+        negative mean squared error.
+
+    Attributes
+    ----------
+    alpha_ : float
+        The strength that was chosen.
+    best_score_ : float
+        Its mean score on held-out rows.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> snugfit.RidgeCV(alphas=[0.0001, 0.01, 1]).fit(X, y).alpha_
+    0.01
     """
 
     alphas: Any = (0.1, 1.0, 10.0)
@@ -181,18 +258,24 @@ class _SparseCV(_Validated, SparseRegressor):
 
 @parameters
 class LassoCV(_SparseCV):
-    """`Lasso` at the alpha that validates best.
+    """`Lasso` with its penalty chosen by cross-validation.
 
-    Parameters
+    Attributes
     ----------
-    alphas : int or list of floats, default=100
-        A number of them starts where the first weight leaves 0.
-    eps : float, default=1e-3
-        The last of those as a share of the first.
-    cv : int, splitter or list of splits, default=None
-        None is 5 folds. A `Dataset` takes only their number.
-    positive, precompute, selection, copy_X
-        As in `Lasso`.
+    alpha_ : float
+        The strength that was chosen.
+    alphas_ : ndarray of shape (n_alphas,)
+        The strengths that were tried, from the strongest to the weakest.
+    mse_path_ : ndarray of shape (n_alphas, n_folds)
+        The mean squared error of each on each fold's held-out rows.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> snugfit.LassoCV(alphas=[1, 0.05, 0.02]).fit(X, y).alpha_
+    0.05
     """
 
     _family = "lasso"
@@ -200,13 +283,31 @@ class LassoCV(_SparseCV):
 
 @parameters
 class ElasticNetCV(_SparseCV):
-    """`ElasticNet` at the alpha and the L1 ratio that validate best.
+    """`ElasticNet` with its penalty chosen by cross-validation.
 
     Parameters
     ----------
-    l1_ratio : float or list of floats, default=0.5
-    alphas, eps, cv, positive, precompute, selection, copy_X
-        As in `LassoCV`.
+    l1_ratio : float or list of float
+        The shares of the penalty that are L1, each of which is tried with every strength.
+
+    Attributes
+    ----------
+    alpha_ : float
+        The strength that was chosen.
+    l1_ratio_ : float
+        The L1 ratio that was chosen.
+    alphas_ : ndarray of shape (n_alphas,) or (n_ratios, n_alphas)
+        The strengths that were tried. If `alphas` is a count, each ratio has its own.
+    mse_path_ : ndarray of shape (n_alphas, n_folds) or (n_ratios, n_alphas, n_folds)
+        The mean squared error of each on each fold's held-out rows.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> snugfit.ElasticNetCV(l1_ratio=[0.5, 1], alphas=[1, 0.05, 0.02]).fit(X, y).l1_ratio_
+    1.0
     """
 
     _: KW_ONLY
