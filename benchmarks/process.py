@@ -21,6 +21,20 @@ figures = [os.waitstatus_to_exitcode(status), seconds, peak, usage.ru_inblock * 
 with open(sys.argv[1], "w") as file:
     json.dump([*figures, usage.ru_utime + usage.ru_stime], file)
 """
+# Windows keeps the peak only while a process lives, and Python in a venv starts a second one.
+_WINDOWS_LAUNCHER = """
+import contextlib, json, sys, time, psutil
+start, peak, cpu_seconds = time.perf_counter(), 0, 0
+child = psutil.Popen(sys.argv[2:])
+while child.poll() is None:
+    with contextlib.suppress(psutil.Error):
+        for each in (child, *child.children()):
+            peak = max(peak, each.memory_info().peak_wset)
+            cpu_seconds = max(cpu_seconds, sum(each.cpu_times()[:2]))
+    time.sleep(0.01)
+with open(sys.argv[1], "w") as file:
+    json.dump([child.returncode, time.perf_counter() - start, peak, 0, cpu_seconds], file)
+"""
 
 
 @dataclass
@@ -40,16 +54,18 @@ class Run:
 
 
 def run(*command: object, env: dict[str, object] | None = None) -> Run:
-    with tempfile.NamedTemporaryFile() as figures:
+    launcher = ["-c", _WINDOWS_LAUNCHER] if sys.platform == "win32" else ["-S", "-c", _LAUNCHER]
+    with tempfile.TemporaryDirectory() as folder:
+        figures = Path(folder) / "figures.json"
         ended = subprocess.run(
-            [sys.executable, "-S", "-c", _LAUNCHER, figures.name, *map(str, command)],
+            [sys.executable, *launcher, figures, *map(str, command)],
             env=os.environ | {name: str(value) for name, value in (env or {}).items()},
             cwd=Path(__file__).parents[1],
             capture_output=True,
-            text=True,
+            encoding="utf-8",
             check=True,
         )
-        *measured, cpu_seconds = json.load(figures)
+        *measured, cpu_seconds = json.loads(figures.read_text())
         return Run(*measured, ended.stdout, ended.stderr, cpu_seconds)
 
 

@@ -26,7 +26,7 @@ import snugfit
 from benchmarks import process
 from snugfit.data import cache
 from snugfit.data.source import Source
-from snugfit.memory import budget, meter, pages
+from snugfit.memory import budget, meter, pages, system
 from snugfit.memory.limits import MB, parse_size
 from snugfit.memory.memory_file import MemoryFile
 from snugfit.runtime.blas import serial_blas
@@ -91,7 +91,7 @@ def _loading_kernels():
 
 
 LOCKS = {
-    "ledger": lambda: budget._ledger,
+    "budgets": lambda: budget._accounts,
     "loading": _loading_kernels,
     "settings": lambda: settings_lock,
     "compiler": lambda: global_compiler_lock,
@@ -238,28 +238,28 @@ def test_a_verbose_fit_outlives_a_closed_stderr(capsys, is_none):
 def test_a_fit_reports_a_peak_where_proc_has_none(tmp_path, monkeypatch):
     (tmp_path / "status").write_text("VmSize:\t9 kB\nVmRSS:\t9 kB\n")
     known = meter.peak()
-    monkeypatch.setattr(meter, "_STATUS", tmp_path / "status")
+    monkeypatch.setattr(system, "PROCESS_FOLDER", tmp_path)
     assert 0.9 * known <= snugfit.LogisticRegression().fit(X, y).report_.peak_memory < 100 * known
 
 
 def test_a_container_with_only_a_limit_file_still_binds(tmp_path, monkeypatch):
-    (tmp_path / "membership").write_text("0::/\n")
+    (tmp_path / "cgroup").write_text("0::/\n")
     (tmp_path / "memory.max").write_text("9000\n")
-    monkeypatch.setattr(meter, "_CGROUP_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(meter, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(system, "PROCESS_FOLDER", tmp_path)
+    monkeypatch.setattr(system, "CGROUP_FOLDER", tmp_path)
     monkeypatch.setattr(meter, "resident", lambda: 4000)
     assert meter.available() == 5000
 
 
 def test_without_a_page_map_no_changed_page_is_dropped(tmp_path, monkeypatch):
-    monkeypatch.setattr(pages, "_PAGEMAP", tmp_path / "missing")
+    monkeypatch.setattr(system, "page_table", lambda *_: None)
     np.zeros(10_000).tofile(tmp_path / "zeros")
     mapped, own = np.memmap(tmp_path / "zeros", float, "c"), np.ones(10_000)
     spans = [
         pages.AddressRange(each.ctypes.data, each.ctypes.data + each.nbytes)
         for each in (mapped, own)
     ]
-    assert list(map(pages.resident_bytes, spans)) == [0, own.nbytes]
+    assert [pages.resident_bytes([each], 0) for each in spans] == [0, own.nbytes]
     mapped[:] = 1
     pages.drop_unchanged(spans[0])
     assert mapped.all()

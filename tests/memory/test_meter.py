@@ -3,16 +3,16 @@ import sys
 import pytest
 
 from benchmarks import process
-from snugfit.memory import meter
+from snugfit.memory import meter, system
 
 
 def _fake_cgroups(tmp_path, monkeypatch, membership, files):
-    (tmp_path / "membership").write_text(membership)
+    (tmp_path / "cgroup").write_text(membership)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(meter, "_CGROUP_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(meter, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(system, "PROCESS_FOLDER", tmp_path)
+    monkeypatch.setattr(system, "CGROUP_FOLDER", tmp_path)
 
 
 def test_the_tightest_ancestor_binds_and_its_page_cache_is_free(tmp_path, monkeypatch):

@@ -9,10 +9,11 @@ SCRIPT = """
 import numpy as np
 from snugfit.data.rows import Rows
 from snugfit.linear.backends import ascent
-from snugfit.linear.objective.problem import Hinge, Problem
+from snugfit.linear.objective.hinge import Hinge
+from snugfit.linear.objective.problem import Problem
 
 rows = Rows(np.array([0, 1], np.uint64), None, np.ones(1))
-batch = ascent.Batch(rows, *np.array([[1.0], [1], [0]]))
+batch = ascent.MiniBatch(rows, *np.array([[1.0], [1], [0]]))
 ascent.ascend(Problem(Hinge(), 0.01, False), batch, np.zeros(1, int), ascent.Live(np.zeros(1)), 0.0)
 print(batch.duals[0], len(ascent._ascend.stats.cache_hits))
 """

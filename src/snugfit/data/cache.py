@@ -17,6 +17,7 @@ from snugfit.errors import InputError
 from snugfit.memory.limits import format_size, parse_size
 from snugfit.memory.memory_file import MemoryFile
 from snugfit.memory.spill import cache_folder
+from snugfit.memory.system import IS_WINDOWS, open_and_delete
 from snugfit.runtime.files import remove_abandoned, write_atomically
 from snugfit.runtime.job import Job
 
@@ -54,7 +55,23 @@ def cache_size() -> int:
 
 
 def clear_cache() -> int:
-    """Delete the cached stores, and return the bytes freed. Running fits are not disturbed."""
+    """Delete the parsed copies of files that snugfit keeps in its cache folder.
+
+    The next fit parses its files again. Fits that are running are not disturbed. The environment
+    variable `SNUGFIT_CACHE_DIR` moves the folder.
+
+    Returns
+    -------
+    int
+        The number of bytes that were freed.
+
+    Examples
+    --------
+    >>> import snugfit
+    >>> freed = snugfit.clear_cache()
+    >>> snugfit.clear_cache()
+    0
+    """
     return _shrink_to(0)
 
 
@@ -95,19 +112,19 @@ def _add_on_disk(
             paths, stamp, _ = entry.name.split("-")
             for other in _folder().glob(f"{paths}-*.store"):
                 if other.name.split("-")[1] != stamp:
-                    other.unlink(missing_ok=True)
+                    _delete(other)
         _shrink_to(limit)
     _write_entry(entry, write)
-    store = _open(entry, job)
-    if keep and store.disk_bytes > limit:
+    if keep and entry.stat().st_size <= limit:
+        store = _open(entry, job)
+        _shrink_to(limit)
+        return store
+    if keep:
         job.progress.note(
             f"The parsed data is larger than the cache ({format_size(limit)}), so it will "
             "be parsed again next time. Convert it to a store, or raise SNUGFIT_CACHE_SIZE."
         )
-    if not keep or store.disk_bytes > limit:
-        entry.unlink(missing_ok=True)  # the open file lives on until this job closes it
-    _shrink_to(limit)
-    return store
+    return _open(entry, job, open_and_delete(entry))
 
 
 def _in_memory(write: Callable[[BinaryIO], None], job: Job) -> Store:
@@ -153,8 +170,8 @@ def _entry(files: list[InputFile], variant: object) -> Path:
     return _folder() / f"{_digest(paths)}-{_digest(stamp)}-{_digest(variant)}.store"
 
 
-def _open(entry: Path, job: Job) -> Store:
-    store = Store(entry, job.budget)
+def _open(entry: Path, job: Job, file: BinaryIO | None = None) -> Store:
+    store = Store(entry, job.budget, file)
     store.remedy = "Run `snugfit cache --clear`, then try again."
     with suppress(OSError):  # a read-only cache still serves
         os.utime(entry, ns=(time.time_ns(),) * 2)  # the file system's own clock is too coarse
@@ -169,6 +186,8 @@ def _write_entry(entry: Path, write: Callable[[BinaryIO], None]) -> None:
     except OSError as error:
         if error.filename is None or not entry.is_relative_to(error.filename):
             raise
+        if IS_WINDOWS and isinstance(error, PermissionError) and entry.exists():
+            return  # another process has just made it, and Windows replaces no open file
         raise _UnwritableCacheError(
             f"The cache in {_folder()} cannot be written: {error.strerror}. "
             "Set SNUGFIT_CACHE_DIR to a writable folder with room for the parsed data."
@@ -192,12 +211,22 @@ def _entries() -> list[tuple[Path, os.stat_result]]:
     return sorted(entries, key=lambda entry: entry[1].st_mtime_ns)
 
 
+def _delete(entry: Path) -> bool:
+    """False if it has to stay, as it does on Windows while a fit has it open."""
+    try:
+        entry.unlink(missing_ok=True)
+    except PermissionError:
+        if not IS_WINDOWS:
+            raise
+        return False
+    return True
+
+
 def _shrink_to(limit: int) -> int:
     entries = _entries()
     excess = sum(status.st_size for _, status in entries) - limit
     freed = 0
     for path, status in entries:
-        if freed < excess:
-            path.unlink(missing_ok=True)
+        if freed < excess and _delete(path):
             freed += status.st_size
     return freed + remove_abandoned(_folder()) + remove_abandoned(cache_folder())

@@ -11,6 +11,7 @@ from typing import IO, Any, BinaryIO
 
 from snugfit.errors import InputError
 from snugfit.memory.spill import cache_folder
+from snugfit.memory.system import change_time
 from snugfit.runtime.files import scratch_file
 
 STANDARD_INPUT = "-"
@@ -25,6 +26,8 @@ _COPIED_BYTES = 2**20
 
 @dataclass(frozen=True)
 class InputFile:
+    """One data file that can be read more than once. A pipe is first copied to disk."""
+
     path: Path
     name: str  # as the user knows it
     spool: IO[bytes] | None = field(default=None, compare=False)  # deletes `path` when it goes
@@ -49,13 +52,13 @@ class InputFile:
 
     @property
     def identity(self) -> str | None:
-        """What the cache knows it by. None if nothing tells whether it has been read before."""
+        """Its key in the cache, or None if nothing tells whether it has been read before."""
         return None if self.spool else str(self.path.resolve())
 
     def stamp(self, *, afresh: bool = False) -> tuple[Any, ...]:
-        """What a write to it changes. The last is the time of that, in nanoseconds, or 0."""
+        """Metadata that any write changes. The last item is that write's time in ns, or 0."""
         status = self.path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return status.st_ino, status.st_size, status.st_mtime_ns, change_time(status)
 
     def open(self) -> BinaryIO:
         return self.path.open("rb")

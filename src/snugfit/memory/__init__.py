@@ -1,1 +1,1 @@
-"""Limits, the meter, buffer pools and spill files. Knows only bytes."""
+"""Limits, readings of memory, buffer pools, spill files and system calls. Knows only bytes."""

@@ -1,31 +1,30 @@
 """Room under a limit, shared out among the jobs of one process."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
 from snugfit.errors import MemoryLimitError
-from snugfit.memory import meter
+from snugfit.memory import meter, system
 from snugfit.memory.limits import MB, Limit, format_size
 
 MARGIN = 8 * MB  # for what nobody reserves: interpreter objects, stacks, library pages
 RUN_TO_RUN = 4 * MB  # how much more the same program may hold on its next run
 ORDINARY_PROCESS = 320 * MB  # imports and freshly compiled kernels stay below this
 
-_ledger = threading.Condition()
+_accounts = threading.Condition()  # guards all budgets, and wakes the jobs that wait for room
 _open_budgets: set["Budget"] = set()
 
 
 def _start_afresh() -> None:
     """A forked child has neither the parent's jobs nor the thread that may hold the lock."""
-    global _ledger
-    _ledger = threading.Condition()
+    global _accounts
+    _accounts = threading.Condition()
     _open_budgets.clear()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+system.at_fork(after_in_child=_start_afresh)
 
 
 class Budget:
@@ -37,20 +36,20 @@ class Budget:
 
     def __init__(self, limit: Limit) -> None:
         self.limit = limit
-        self.largest_least = 0  # the most that any stage could not have done without
+        self.largest_least = 0  # the largest `least` of any reservation so far
         self.last_resort: Callable[[], None] | None = None  # frees memory, once, before a refusal
         self._reserved = 0
         self._waiting = False
 
     def __enter__(self) -> Self:
-        with _ledger:
+        with _accounts:
             _open_budgets.add(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        with _ledger:
+        with _accounts:
             _open_budgets.discard(self)
-            _ledger.notify_all()
+            _accounts.notify_all()
 
     def require(self, size: int, purpose: str, *, later: int = 0, wait: bool = True) -> int:
         """Return the room left, which is at least `size`, or refuse the job.
@@ -58,7 +57,7 @@ class Budget:
         If jobs in other threads take up the room, `wait` for them. `later` is what further
         stages will need; it only raises the limit that a refusal suggests.
         """
-        with _ledger:
+        with _accounts:
             while (room := self._room()) < size:
                 meter.return_freed_memory()
                 if (room := self._room()) >= size:
@@ -69,17 +68,17 @@ class Budget:
                     raise self._refusal(size - room + later, purpose)
                 self._waiting = True
                 try:
-                    _ledger.wait()
+                    _accounts.wait()
                 finally:
                     self._waiting = False
             return room
 
     @contextmanager
     def awaiting_others(self) -> Iterator[None]:
-        """While this job waits for work that may run in this process, that must not wait for it."""
-        with _ledger:
+        """Mark this job as blocked on other jobs, so that none of them waits for its room."""
+        with _accounts:
             self._waiting = True
-            _ledger.notify_all()
+            _accounts.notify_all()
         try:
             yield
         finally:
@@ -88,7 +87,7 @@ class Budget:
     @contextmanager
     def reserve(self, least: int, purpose: str, *, most: int = 0, later: int = 0) -> Iterator[int]:
         """Hold at least `least` bytes, and up to `most` if there is room. Yields the amount."""
-        with _ledger:
+        with _accounts:
             if (room := self._room()) < max(least, most):
                 meter.return_freed_memory()
                 # An earlier reservation that is in use counts twice, so room can be below 0.
@@ -99,9 +98,9 @@ class Budget:
         try:
             yield granted
         finally:
-            with _ledger:
+            with _accounts:
                 self._reserved -= granted
-                _ledger.notify_all()
+                _accounts.notify_all()
 
     def confirm(self, purpose: str, *, later: int, coming: int = 0, step: int = 0) -> None:
         """For a stage that allocates as it goes, to call between steps of up to `step` bytes.

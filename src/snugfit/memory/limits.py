@@ -26,7 +26,7 @@ class Limit:
 
     @property
     def setting(self) -> LimitSetting:
-        """As it was stated, for another process."""
+        """The limit as the user stated it, which another process can parse for itself."""
         if self.above is None:
             return self.ceiling
         return "auto" if self.is_auto else f"+{self.ceiling - self.above}"
@@ -45,13 +45,13 @@ class Limit:
 
 
 def _processes_on_this_host() -> int:
-    """As torchrun or MPI started them."""
+    """How many processes torchrun or MPI has started on this machine, which share its memory."""
     names = "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"
     return max(1, *(int(os.environ.get(name) or 1) for name in names))
 
 
 def ceiling_of(setting: LimitSetting, held: int, spare: int) -> int:
-    """A device's limit, where "auto" is `spare` above what is `held`."""
+    """A GPU's limit in bytes. "+1GB" counts from what is `held`, and "auto" is `spare` more."""
     text, what = str(setting).strip().lower(), "The device memory limit"
     if text == "auto":
         return held + spare
@@ -59,6 +59,7 @@ def ceiling_of(setting: LimitSetting, held: int, spare: int) -> int:
 
 
 def check_device_limit(setting: LimitSetting) -> None:
+    """Raise `InputError` unless `ceiling_of` could parse it."""
     ceiling_of(setting, 0, 0)
 
 

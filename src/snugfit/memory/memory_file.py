@@ -10,7 +10,7 @@ from snugfit.memory.system import nameless_file
 
 
 class MemoryFile(io.FileIO):
-    """It is full at `capacity` bytes."""
+    """A file without a name, whose writes fail as on a full disk beyond `capacity` bytes."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -23,7 +23,7 @@ class MemoryFile(io.FileIO):
         return super().write(data)
 
     def count_as_resident(self) -> None:
-        """Its pages count towards the limit only while they are mapped and touched."""
+        """Map and touch all its pages, since only then do they count towards the limit."""
         self._mapping = mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ)
         self._mapping[:: mmap.PAGESIZE]
 

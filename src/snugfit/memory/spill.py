@@ -1,4 +1,4 @@
-"""Long vectors in a file that vanishes with them, for when memory is short."""
+"""Where memory spills to disk, and long vectors that are kept there when memory is short."""
 
 import errno
 import os
@@ -12,19 +12,13 @@ import platformdirs
 
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import format_size
+from snugfit.memory.system import read_at, write_at
 
 
 def cache_folder() -> Path:
     """Where stores are cached and memory spills. Not /tmp, which is often memory itself."""
     chosen = os.environ.get("SNUGFIT_CACHE_DIR")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("snugfit")
-
-
-def write_at(descriptor: int, data: memoryview, at: int) -> None:
-    rest = data.cast("B")
-    while rest:  # a disk that is nearly full takes a part, and reports it next time
-        written = os.pwrite(descriptor, rest, at)
-        rest, at = rest[written:], at + written
 
 
 class SpilledVector:
@@ -45,7 +39,7 @@ class SpilledVector:
             stack.pop_all()
 
     def read(self, start: int, out: Array) -> None:
-        os.preadv(self._file.fileno(), [out.data], 8 * start)
+        read_at(self._file.fileno(), out.data, 8 * start)
 
     def write(self, start: int, values: Array) -> None:
         with self._advising():

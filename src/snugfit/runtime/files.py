@@ -1,20 +1,23 @@
 """Writing a file so that it appears whole or not at all."""
 
 import errno
-import fcntl
 import glob
+import io
 import os
 import secrets
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, BinaryIO
 
+import filelock
+
 from snugfit.errors import InputError
+from snugfit.memory.system import IS_WINDOWS
 
 PARTIAL_SUFFIX = ".partial"
+_GRACE_SECONDS = 60  # for a partial file that its writer may not hold just now
 
 PathLike = str | os.PathLike[str]
 
@@ -34,12 +37,15 @@ def write_atomically(path: PathLike, *, durable: bool = True) -> Iterator[Binary
     partial = target.with_name(f"{stem}{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     remove_abandoned(target.parent, stem)
     try:
-        with partial.open("xb") as file:
-            _claim(file)
-            yield file
-            file.flush()
-            if durable:
-                os.fsync(file.fileno())
+        with ExitStack() as claim:
+            with partial.open("xb") as file:
+                if not IS_WINDOWS:  # which renames only a closed file. Elsewhere the lock stays on
+                    claim.callback(os.close, os.dup(file.fileno()))
+                _claim(file)
+                yield file
+                file.flush()
+                if durable:
+                    os.fsync(file.fileno())
             partial.replace(target)
     except OSError as error:
         if error.filename == str(partial) or (error.errno and error.filename is None):
@@ -50,10 +56,26 @@ def write_atomically(path: PathLike, *, durable: bool = True) -> Iterator[Binary
             partial.unlink()
 
 
+class _ScratchFile(io.BufferedRandom):
+    """Windows would not let a `NamedTemporaryFile` be opened a second time, by its name."""
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            with suppress(OSError):  # on Windows, a reader may still have it
+                Path(self.name).unlink()
+
+    def __del__(self) -> None:
+        with suppress(OSError):
+            self.close()
+
+
 def scratch_file(folder: Path) -> IO[bytes]:
     """A named file that is deleted when it is closed or, after a kill, by `remove_abandoned`."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    file = tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=PARTIAL_SUFFIX)  # noqa: SIM115
+    name = str(folder.absolute() / f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
+    file = _ScratchFile(io.FileIO(name, "x+", opener=lambda *given: os.open(*given, 0o600)))
     _claim(file)
     return file
 
@@ -62,19 +84,29 @@ def remove_abandoned(folder: Path, prefix: str = ".") -> int:
     """Delete the partial files whose writer was killed. Returns the bytes freed."""
     freed = 0
     for path in folder.glob(f"{glob.escape(prefix)}*{PARTIAL_SUFFIX}"):
-        with suppress(OSError), path.open("rb") as file:
+        with suppress(OSError):
             status = path.stat()
-            if status.st_size or status.st_mtime < time.time() - 60:  # else it is being claimed
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_old = status.st_mtime < time.time() - _GRACE_SECONDS
+            # A writer locks its file before it fills it. On Windows, it closes it to rename it.
+            if (is_old or (status.st_size and not IS_WINDOWS)) and not _is_claimed(path):
                 path.unlink()
                 freed += status.st_size
     return freed
 
 
 def _claim(file: IO[bytes]) -> None:
-    """The lock goes with the process, however that ends."""
-    with suppress(OSError):  # where there are no locks, nothing is taken for abandoned either
-        fcntl.flock(file, fcntl.LOCK_EX)
+    """Mark a partial file as in use, by a lock that goes with the process, however that ends.
+
+    Windows needs none, since it deletes no open file, and there a lock would keep readers out.
+    """
+    if not IS_WINDOWS:
+        with suppress(OSError):  # where there are no locks, nothing is taken for abandoned either
+            filelock.lock_descriptor(file.fileno())
+
+
+def _is_claimed(path: Path) -> bool:
+    with path.open("rb") as file:
+        return not (IS_WINDOWS or filelock.lock_descriptor(file.fileno(), blocking=False))
 
 
 def check_writable(path: PathLike, inputs: Iterable[Path] = ()) -> None:

@@ -2,11 +2,12 @@
 
 import concurrent.futures.thread  # noqa: F401  # a fork must take its lock after ours
 import functools
-import os
 import sys
 import threading
 from inspect import isclass
 from typing import Any
+
+from snugfit.memory.system import at_fork
 
 loading_lock = threading.RLock()  # held while kernels load, or a job imports a module
 settings_lock = threading.RLock()  # held while a setting of the whole process changes
@@ -44,6 +45,6 @@ def _unlock_cached_properties() -> None:
             vars(member)["lock"] = threading.RLock()
 
 
-os.register_at_fork(before=_acquire, after_in_parent=_release, after_in_child=_release)
+at_fork(before=_acquire, after_in_parent=_release, after_in_child=_release)
 if sys.version_info < (3, 12):  # where all the instances of a class share a cached property's lock
-    os.register_at_fork(after_in_child=_unlock_cached_properties)
+    at_fork(after_in_child=_unlock_cached_properties)

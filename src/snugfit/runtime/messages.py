@@ -7,6 +7,8 @@ import traceback
 import warnings
 from contextlib import suppress
 
+from snugfit.memory.system import IS_WINDOWS
+
 
 def warn(text: str) -> None:
     """As a UserWarning, from the innermost caller that is not snugfit's."""
@@ -23,7 +25,8 @@ def say(message: object) -> None:
     """Write a line, or drop it if stderr is closed, full or a broken pipe."""
     if (stream := sys.stderr) is None:
         return
-    is_original = stream is sys.__stderr__
+    # A console on Windows takes text, and would garble these bytes.
+    is_original = stream is sys.__stderr__ and not IS_WINDOWS
     with suppress(OSError, ValueError):
         if is_original:
             # Python's buffer would keep a failed line and fail the exit with it, and a fork

@@ -1,10 +1,10 @@
 """Settings of the whole process, which several jobs may want at once."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from snugfit.memory.system import at_fork
 from snugfit.runtime.forks import settings_lock
 
 
@@ -32,6 +32,6 @@ def shared_setting(
                 if not users:
                     restore.close()
 
-    os.register_at_fork(after_in_child=users.clear)
-    os.register_at_fork(after_in_child=restore.close)
+    at_fork(after_in_child=users.clear)
+    at_fork(after_in_child=restore.close)
     return use

@@ -11,7 +11,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from snugfit.memory.arrays import Array
-from snugfit.memory.system import usable_cores
+from snugfit.memory.system import YIELD_FUNCTION, usable_cores
 from snugfit.runtime.kernels import inlined
 
 # A barrier is an array: how many threads meet there, how long they spin, how many have arrived,
@@ -22,7 +22,7 @@ _SPINS = 6000
 
 _acquire = types.ExternalFunction("PyThread_acquire_lock", types.intc(types.intp, types.intc))
 _release = types.ExternalFunction("PyThread_release_lock", types.void(types.intp))
-_yield_core = types.ExternalFunction("sched_yield", types.intc())
+_yield_core = types.ExternalFunction(YIELD_FUNCTION, types.intc())
 
 
 def _python(name: str, result: Any, *arguments: Any) -> Any:

@@ -26,7 +26,7 @@ from snugfit.data.store.format import (
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.memory.budget import Budget
-from snugfit.memory.system import will_read
+from snugfit.memory.system import read_at, will_read
 
 
 class DamagedStoreError(InputError):
@@ -51,11 +51,10 @@ class Store(StoredBlocks):
             raise
 
     def _read_footer(self, budget: Budget) -> tuple[Array, int, dict[str, Any]]:
-        descriptor = self._file.fileno()
-        end = os.fstat(descriptor).st_size - TRAILER.size
+        end = os.fstat(self._file.fileno()).st_size - TRAILER.size
         if end < HEADER.size:
             raise self._damaged("it is cut short")
-        _, version = HEADER.unpack(os.pread(descriptor, HEADER.size, 0))
+        _, version = HEADER.unpack(self._bytes_at(0, HEADER.size))
         if version > VERSION:
             raise InputError(
                 f"{self.path} is a store of format {version}, and this snugfit reads up to "
@@ -63,17 +62,21 @@ class Store(StoredBlocks):
             )
         if version < 1:
             raise self._damaged("it has no format version")
-        start, blocks, checksum = TRAILER.unpack(os.pread(descriptor, TRAILER.size, end))
+        start, blocks, checksum = TRAILER.unpack(self._bytes_at(end, TRAILER.size))
         record = record_type(version)
         if not HEADER.size <= start < start + blocks * record.itemsize < end:
             raise self._damaged("it is cut short")
         self.description_bytes = JSON_GROWTH * (end - start - blocks * record.itemsize)
         budget.require(end - start + self.description_bytes, f"the index of {self.path}")
-        footer = os.pread(descriptor, end - start, start)
+        footer = self._bytes_at(start, end - start)
         if xxhash.xxh3_64_intdigest(footer) != checksum:
             raise self._damaged("its index fails its checksum")
         index = np.frombuffer(footer, record, blocks)
         return upgraded(index), start, json.loads(footer[index.nbytes :])
+
+    def _bytes_at(self, start: int, size: int) -> bytearray:
+        read_at(self._file.fileno(), found := bytearray(size), start)
+        return found
 
     def _describe(self, index: Array, blocks_end: int, description: dict[str, Any]) -> None:
         self._lay_out(index, np.append(index["start"].astype(np.int64), blocks_end))
@@ -139,7 +142,7 @@ class Store(StoredBlocks):
 
     def fetch(self, block: int, out: Any) -> None:
         start, checksum, entries, rows, types = self._index.item(block)
-        count = os.preadv(self._file.fileno(), [out], start)
+        count = read_at(self._file.fileno(), out, start)
         if count < len(out) or xxhash.xxh3_64_intdigest(out) != checksum:
             raise self._damaged(f"block {block} fails its checksum")
         if not self._inspected[block]:

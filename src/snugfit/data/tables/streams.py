@@ -1,4 +1,4 @@
-"""Sources that hand over their rows in order, some at a time, and are never held whole."""
+"""Streams: sources that yield their rows in order, in batches, and are never held whole."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -13,17 +13,20 @@ from snugfit.data.names import Header, quoted
 from snugfit.data.tables.frames import FrameReader, names_of
 from snugfit.data.tables.reader import BATCH_BYTES, LazyBatch, TableReader, without_saved_index
 from snugfit.errors import InputError, MemoryLimitError
-from snugfit.memory import mapped
+from snugfit.memory import pages
 from snugfit.runtime.job import Job
 
 NAME = "The stream"
 _ASSUMED_CELL_BYTES = 16
+_BATCHES_BUFFERED = 8  # by the library that makes the stream
 
 # A source's columns, and what yields frames that have at least some of them, so many rows each.
 _Opened = tuple[list[str], Callable[[list[int], int], Iterable[Any]]]
 
 
 class StreamReader(TableReader):
+    """Reads a stream, such as a DuckDB relation, a Polars LazyFrame or a generator of frames."""
+
     name = NAME
 
     def __init__(self, source: Any) -> None:
@@ -38,7 +41,7 @@ class StreamReader(TableReader):
         self.columns = without_saved_index(names)
 
     def reader_bytes(self, columns: list[int]) -> int:
-        return 8 * BATCH_BYTES
+        return _BATCHES_BUFFERED * BATCH_BYTES
 
     def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
         wanted, done = [self.columns[column] for column in columns], 0
@@ -99,7 +102,7 @@ def _after(first: list[Any], frames: Iterator[Any]) -> Iterator[Any]:
 
 
 def _of_duckdb(relation: Any) -> _Opened:
-    """Its own stream comes in batches of a million rows."""
+    """Open a relation in small batches. Its own stream has a million rows in each."""
     if not hasattr(relation, "project"):
         return _of_any(relation.to_arrow_reader(BATCH_BYTES // 2**10))
 
@@ -155,16 +158,15 @@ def _of_hugging_face(dataset: Any) -> _Opened:
 
     def frames(columns: list[int], rows: int) -> Iterator[Any]:
         some = dataset.select_columns([names[column] for column in columns])
-        release = mapped.releaser(files)
         for table in some.with_format("arrow").iter(rows):
             yield _with_class_names(table, classes)
-            release()
+            pages.drop_files(files)
 
     return names, frames
 
 
 def _with_class_names(table: Any, classes: dict[str, Any]) -> Any:
-    """A ClassLabel holds codes, which differ between datasets, and -1 for a missing label."""
+    """Name a ClassLabel's codes, which differ between datasets. Its -1 becomes a null."""
     for place, name in enumerate(table.column_names):
         if name in classes:
             codes = table.column(place).combine_chunks()

@@ -8,6 +8,7 @@ import numpy as np
 from snugfit.memory.heap import USUAL_THRESHOLD
 from snugfit.nn.costs.timeline import Allocations, Category, StepTimeline, operator_seconds
 from snugfit.nn.costs.workload import Workload
+from snugfit.nn.devices.hardware import TENSORS_USE_GLIBC
 from snugfit.nn.tracing.trace import NEVER, Trace
 
 # A heap's size over the most that was alive in it.
@@ -114,8 +115,10 @@ def _price_weights(timeline: StepTimeline) -> None:
 
 def _resident_peaks(allocations: Allocations, threshold: int) -> tuple[float, float, bool]:
     """Malloc's heap holds more than is alive, and by how much cannot be foreseen."""
-    in_heap = (allocations.sizes < threshold) & (allocations.kinds != Category.WEIGHTS)
+    is_small, is_freed = allocations.sizes < threshold, allocations.kinds != Category.WEIGHTS
+    # Other allocators than glibc's may keep a freed block of any size.
+    in_heap = is_freed & (is_small | (not TENSORS_USE_GLIBC))
     mapped, heap = (allocations.totals(each).max() for each in (~in_heap, in_heap))
-    stranded = _STRANDED_BLOCKS * allocations.sizes[in_heap].max(initial=0)
+    stranded = _STRANDED_BLOCKS * allocations.sizes[is_freed & is_small].max(initial=0)
     worst = mapped + max(_WORST_GROWTH * heap, heap + stranded)
     return mapped + _USUAL_GROWTH * heap, worst, threshold < USUAL_THRESHOLD

@@ -29,13 +29,13 @@ class Cpu(Device):
         return meter.available()
 
     def share_of(self, tensors: Iterable[Tensor]) -> int:
-        return resident_bytes(tensors)
+        return resident_bytes(tensors, self.limit)
 
     def seems_over(self, size: int) -> bool:
         return meter.resident() > size
 
     def can_spill(self) -> bool:
-        return True
+        return self.hardware.can_store
 
     def held_by_others(self) -> int:
         return worker_bytes()

@@ -1,6 +1,5 @@
 """Files as the slower tier of a CPU."""
 
-import os
 import shutil
 import tempfile
 import weakref
@@ -15,19 +14,20 @@ from torch import Tensor
 
 from snugfit.memory import pages, system
 from snugfit.memory.pages import AddressRange
-from snugfit.memory.spill import write_at
-from snugfit.memory.sweeper import Sweeper
+from snugfit.memory.reclaimer import Reclaimer
 from snugfit.nn.devices.tier import TierFullError, span_of
 
 _MAPPED_NEARBY = 2 * 2**20  # touching a page of a file may map this much around it
 _READ_AHEAD = 64 * 2**20
 _SHARE_OF_FREE = 0.9
+_OPEN_FILES = f"{system.PROCESS_FOLDER}/fd/"  # where a file without a name has a path
 
 
 class Disk:
     """A stored tensor is a mapped file, so it is valid whether or not it is resident.
 
-    No file has a name, so not even a kill leaves one behind.
+    That takes `system.CAN_DROP_PAGES`, while stashes are plain reads and writes, which work on any
+    system. No file has a name, so not even a kill leaves one behind.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -38,7 +38,7 @@ class Disk:
         self._stashes: _File | None = None
         self._ends: list[tuple[int, Callable[[], object]]] = []  # of each, and its weak reference
         self._stored: set[weakref.ref[torch.UntypedStorage]] = set()
-        self._sweeper, self._depth = Sweeper(partial(_drop_all, self._stored)), 0
+        self._reclaimer, self._depth = Reclaimer(partial(_drop_all, self._stored)), 0
 
     def free_bytes(self) -> float:
         folder = self._folder.absolute()
@@ -53,15 +53,15 @@ class Disk:
         with self._naming_the_folder(), self._new_file() as file:
             system.allocate_on_disk(file.fileno(), like.nbytes)
             storage: Any = torch.UntypedStorage.from_file(
-                f"{system.OPEN_FILES}{file.fileno()}", True, like.nbytes
+                f"{_OPEN_FILES}{file.fileno()}", True, like.nbytes
             )
         self._stored.add(weakref.ref(storage, self._stored.discard))
-        self._sweep_outside_steps()
+        self._reclaim_outside_steps()
         strides = torch.empty_like(like, device="meta").stride()
         return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, strides)
 
     def holds(self, tensor: Tensor) -> bool:
-        return (tensor.untyped_storage().filename or "").startswith(system.OPEN_FILES)
+        return (tensor.untyped_storage().filename or "").startswith(_OPEN_FILES)
 
     owns = holds
 
@@ -94,7 +94,7 @@ class Disk:
         start = self._ends[-1][0] if self._ends else 0
         with self._naming_the_folder():
             self._stashes = self._stashes or _File(self._new_file())
-            write_at(self._stashes.number, data.numpy().data, start)
+            system.write_at(self._stashes.number, data.numpy().data, start)
         load = partial(_load, self._stashes, start, data.numel())
         self._ends.append((start + data.numel(), weakref.ref(load)))
         return load
@@ -103,21 +103,21 @@ class Disk:
     def in_step(self) -> Iterator[None]:
         """Outside a step, a thread drops the pages that the user's code reads or writes."""
         self._depth += 1
-        self._sweeper.pause()
+        self._reclaimer.pause()
         try:
             yield
         finally:
             self._depth -= 1
-            self._sweep_outside_steps()
+            self._reclaim_outside_steps()
 
     def close(self) -> None:
-        """The file of stashes lasts as long as any of them, and what is stored is still swept."""
+        """The file of stashes lasts as long as any of them, and stored tensors stay valid."""
         self._stashes, self._ends = None, []
         self._adopted.clear()
 
-    def _sweep_outside_steps(self) -> None:
+    def _reclaim_outside_steps(self) -> None:
         if self._stored and not self._depth:
-            self._sweeper.resume()
+            self._reclaimer.resume()
 
     def _new_file(self) -> IO[bytes]:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -157,6 +157,5 @@ def _load(file: _File, start: int, size: int) -> Tensor:
     if ahead := min(start, _READ_AHEAD):
         system.will_read(file.number, start - ahead, ahead)
     data = torch.empty(size, dtype=torch.uint8)
-    for at in range(0, size, _READ_AHEAD):
-        os.preadv(file.number, [data.numpy()[at : at + _READ_AHEAD].data], start + at)
+    system.read_at(file.number, data.numpy(), start)
     return data

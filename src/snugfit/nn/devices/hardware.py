@@ -1,15 +1,19 @@
 """What the cost model assumes of a device. The rates are fixed, so no plan depends on a clock."""
 
 import mmap
+import platform
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from snugfit.memory import system
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 
 _BLOCK, _LARGE_BLOCK, _SEGMENT = 512, 10 * 2**20, 2 * 2**20  # of PyTorch's caching allocator
+# On ARM, as on Windows, PyTorch brings an allocator of its own: mimalloc.
+TENSORS_USE_GLIBC = system.HAS_GLIBC and platform.machine() != "aarch64"
 
 
 class Hardware(NamedTuple):
@@ -35,6 +39,11 @@ class Hardware(NamedTuple):
     @property
     def tier(self) -> str:
         return "in host memory" if self.is_accelerator else "on disk"
+
+    @property
+    def can_store(self) -> bool:
+        """Whether weights, gradients and optimizer state can lie in the slower tier."""
+        return self.is_accelerator or system.CAN_DROP_PAGES
 
     def rounded(self, sizes: Array) -> Array:
         """As the allocator hands them out.

@@ -42,7 +42,7 @@ class Host:
         return self._pins and tensor.is_pinned()
 
     def share_of(self, tensors: Iterable[Tensor]) -> int:
-        return resident_bytes(tensors)
+        return resident_bytes(tensors, self._limit)
 
     def adopt(self, tensor: Tensor) -> bool:
         return False

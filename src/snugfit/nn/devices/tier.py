@@ -70,10 +70,10 @@ def span_of(tensor: Tensor) -> AddressRange:
     return AddressRange(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
-def resident_bytes(tensors: Iterable[Tensor]) -> int:
+def resident_bytes(tensors: Iterable[Tensor], limit: int) -> int:
     """Of those on the host. Weights from a mapped file are not resident until they are touched."""
     dense = (each for each in tensors if each.is_cpu and each.layout == torch.strided)
-    return sum(map(pages.resident_bytes, {span_of(each) for each in dense if each.numel()}))
+    return pages.resident_bytes({span_of(each) for each in dense if each.numel()}, limit)
 
 
 def store(tensor: Tensor, tier: Tier, dtype: torch.dtype | None = None) -> Tensor:

@@ -80,6 +80,8 @@ def _offers(decision: Decision) -> Iterator[str]:
         more = "A higher memory_limit" if hardware.is_accelerator else "Another spill_dir"
         room = format_size(int(max(0, budget.offloadable)))
         yield f"There is room for only {room} {hardware.tier}. {more} may let it offload more."
+    if not hardware.can_store:
+        yield "Only on Linux can a plan move weights, gradients and optimizer state to disk."
     if training.origin.type not in ("cpu", "meta") and budget.held > budget.ceiling:
         yield "Or leave the model on the CPU, and name the GPU with device=."
     if training.group.size > 1 or training.hosting or trace.is_real:

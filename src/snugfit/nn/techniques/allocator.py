@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-from snugfit.memory.heap import IS_GLIBC, Heap
+from snugfit.memory.heap import Heap
 from snugfit.memory.limits import MB
 from snugfit.nn.costs.timeline import Category, StepTimeline
 from snugfit.nn.costs.workload import Workload
+from snugfit.nn.devices.hardware import TENSORS_USE_GLIBC
 from snugfit.nn.running.execution import Execution
 from snugfit.nn.running.trimming import Trimming
 from snugfit.nn.techniques.strategy import Technique
@@ -32,7 +33,7 @@ class AllocatorControl(Technique):
         training = workload.training
         may_trim = not (training.compile or training.group.is_sharded or training.group.is_pipeline)
         options = [cls(trims=True)] * may_trim + [cls()]
-        return options * (IS_GLIBC and not workload.hardware.is_accelerator)
+        return options * (TENSORS_USE_GLIBC and not workload.hardware.is_accelerator)
 
     def joined(self, other: Self) -> Self:
         return other if self.trims else self

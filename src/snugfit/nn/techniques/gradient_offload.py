@@ -33,8 +33,8 @@ class GradientOffload(Technique):
 
     @classmethod
     def options(cls, workload: Workload) -> list[Self]:
-        is_dense = not workload.trace.sparse_bytes_per_row
-        return [cls()] * (is_dense and not SlicedUpdate.obstacle(workload))
+        can_move = workload.hardware.can_store and not workload.trace.sparse_bytes_per_row
+        return [cls()] * (can_move and not SlicedUpdate.obstacle(workload))
 
     def suits(self, strategy: Strategy, workload: Workload) -> bool:
         return SlicedUpdate in strategy.kinds

@@ -21,7 +21,8 @@ class StateOffload(Technique):
 
     @classmethod
     def options(cls, workload: Workload) -> list[Self]:
-        return [cls()] * bool(_is_large(workload).any() and not SlicedUpdate.obstacle(workload))
+        can_move = workload.hardware.can_store and _is_large(workload).any()
+        return [cls()] * bool(can_move and not SlicedUpdate.obstacle(workload))
 
     def suits(self, strategy: Strategy, workload: Workload) -> bool:
         return SlicedUpdate in strategy.kinds

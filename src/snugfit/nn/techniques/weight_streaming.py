@@ -45,6 +45,8 @@ class WeightStreaming(Technique):
         training, group = workload.training, workload.training.group
         if training.compile or group.is_sharded or group.is_pipeline:
             return []
+        if not workload.hardware.can_store:
+            return []
         if workload.hardware.is_accelerator:  # DDP's buckets, and captured steps, stay there
             groups = training.optimizer.param_groups
             may_train = group.size == 1 and not any(each.get("capturable") for each in groups)

@@ -6,6 +6,11 @@ import torch
 
 from snugfit.memory import heap, meter
 from snugfit.memory.limits import Limit, LimitSetting, ceiling_of, check_device_limit
+from snugfit.nn.devices.hardware import TENSORS_USE_GLIBC
+
+
+def _used_and_free() -> tuple[int, int]:
+    return heap.used_and_free() if TENSORS_USE_GLIBC else (meter.resident(), 0)
 
 
 class MemoryReading(NamedTuple):
@@ -24,7 +29,7 @@ class Gauge:
     def calibrate(self) -> None:
         """Find what the process holds outside malloc, now that its imports are done."""
         meter.return_freed_memory()
-        self._outside = meter.resident() - heap.used_and_free()[0]
+        self._outside = meter.resident() - _used_and_free()[0]
 
     def turn_to(self, gpu: torch.device) -> None:
         held, free = torch.cuda.memory_reserved(gpu), torch.cuda.mem_get_info(gpu)[0]
@@ -36,10 +41,10 @@ class Gauge:
             return MemoryReading(
                 torch.cuda.memory_allocated(self.gpu), torch.cuda.memory_reserved(self.gpu)
             )
-        held, (used, free) = meter.resident(), heap.used_and_free()
+        held, (used, free) = meter.resident(), _used_and_free()
         # Not all that malloc keeps is resident.
         return MemoryReading(held - min(max(held - used - self._outside, 0), free), held)
 
     def allocated(self) -> int:
         """Exact to the byte, and of both kinds: a GPU's tensors have their graphs on the host."""
-        return heap.used_and_free()[0] + (torch.cuda.memory_allocated(self.gpu) if self.gpu else 0)
+        return _used_and_free()[0] + (torch.cuda.memory_allocated(self.gpu) if self.gpu else 0)

@@ -1,7 +1,6 @@
 """Filling an account as a loop runs, and choosing the steps to look at closely."""
 
 import gc
-import os
 import time
 from contextlib import ExitStack
 
@@ -10,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from snugfit.memory.limits import format_size
+from snugfit.memory.system import at_fork
 from snugfit.nn.internals import current_dispatch_mode
 from snugfit.nn.watching.account import WARM_UP, Account
 from snugfit.nn.watching.findings import holders
@@ -173,7 +173,7 @@ def _leave_the_child_alone() -> None:
 
 
 _running: set[Observer] = set()
-os.register_at_fork(after_in_child=_leave_the_child_alone)
+at_fork(after_in_child=_leave_the_child_alone)
 
 
 def _layer_sizes(models: list[nn.Module]) -> list[tuple[str, tuple[int, ...], int]]:

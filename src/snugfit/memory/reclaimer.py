@@ -9,12 +9,12 @@ from snugfit.memory.limits import MB
 _SECONDS, _GROWTH = 0.002, 8 * MB
 
 
-class Sweeper:
-    """A thread that calls `sweep` whenever resident memory has grown. It starts out paused."""
+class Reclaimer:
+    """A thread that calls `reclaim` whenever resident memory has grown. It starts out paused."""
 
-    def __init__(self, sweep: Callable[[], bool]) -> None:
-        """`sweep` says whether there is anything left to watch."""
-        self._sweep, self._paused, self._lock = sweep, threading.Event(), threading.Lock()
+    def __init__(self, reclaim: Callable[[], bool]) -> None:
+        """`reclaim` drops pages, and returns whether there are mappings left to watch."""
+        self._reclaim, self._paused, self._lock = reclaim, threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
 
     def resume(self) -> None:
@@ -35,7 +35,7 @@ class Sweeper:
             least = min(least, now := meter.resident())
             if now > least + _GROWTH:
                 with self._lock:
-                    if not self._sweep():
+                    if not self._reclaim():
                         self._thread = None
                         return
                 least = meter.resident()
