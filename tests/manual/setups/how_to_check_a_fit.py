@@ -1,0 +1,3 @@
+from tests.manual.setups import _samples
+
+_samples.write_orders()

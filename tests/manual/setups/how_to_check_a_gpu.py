@@ -1,0 +1,3 @@
+from tests.manual import dry_run
+
+dry_run.enter_clone()
