@@ -71,7 +71,7 @@ def _paths(text: Path, source, job, repeats: int) -> dict:
 
     def parse_all() -> None:
         file = InputFile(text, text.name)
-        for chunk in whole_rows(file, read_pieces(file, CHUNK_BYTES), job.budget):
+        for chunk in whole_rows(read_pieces(file, CHUNK_BYTES)):
             parse(np.frombuffer(chunk.text, np.uint8), MAX_INDEX, scratch)
 
     gathering = best(lambda: _gather(rows.indices, weights))

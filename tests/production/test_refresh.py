@@ -319,7 +319,16 @@ def test_the_commands(days, tmp_path):
     ran = command("refresh", tmp_path / "model", *days[1:4], *options[-2:]).checked()
     assert "2 kept, 1 new, 1 dropped" in ran.stdout
     assert_optimal(snugfit.load(tmp_path / "model"), days[1:4])
-    assert (
-        "--validation"
-        in command("train", *days, *options, "--refreshable", "--validation", 0.1).stderr
-    )
+    (tmp_path / "model").unlink()
+    refused = command("train", *days, *options, "--refreshable", "--validation", 0.1)
+    assert "not one side of a split" in refused.stderr
+    assert "drop --refreshable" in refused.stderr
+    assert not (tmp_path / "model").exists()  # it was refused before the fit
+
+
+def test_swapped_arguments_are_named_as_the_cause(model, days):
+    for data in (days[0], days, Dataset(days)):
+        for fitted in (model, str(model), snugfit.load(model)):
+            with pytest.raises(InputError, match="Give the model first, then the data"):
+                snugfit.refresh(data, fitted, out=model)
+    assert "Give the model first" in command("refresh", *days, model, "--out", model).stderr

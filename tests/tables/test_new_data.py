@@ -220,3 +220,23 @@ def test_python_warns_of_dates_that_were_saved_as_numbers(first):
     said = _caught(lambda: Ridge().fit(Dataset(frame, target="y")))
     assert (said.count("Column"), "pass --date 'Order date'" in said) == (1, True)
     assert not _caught(lambda: Ridge().fit(Dataset(frame, target="y", numeric="Order date")))
+
+
+@pytest.mark.parametrize("columns", [["price", "city"], ["item count"]])
+def test_a_series_is_refused_with_both_ways_out(orders, columns):
+    model = LogisticRegression().fit(X := orders[columns], orders["returned"])
+    for series in (X.iloc[0], X[columns[0]], pl.from_pandas(X[columns[0]])):
+        with (
+            warnings.catch_warnings(action="ignore", category=UserWarning),  # of its lack of names
+            pytest.raises(InputError, match=r"X is a Series.*iloc\[\[0\]\].*to_frame"),
+        ):
+            model.predict(series)
+    assert model.predict(X.iloc[[0]]) == model.predict(X)[0]
+
+
+def test_true_and_false_are_refused_for_labels_that_were_1_and_0(orders, tmp_path):
+    frame = orders[["price"]].assign(late=orders["returned"] == "Yes")
+    model = LogisticRegression().fit(Dataset(frame.astype({"late": int}), target="late"))
+    frame.to_csv(path := tmp_path / "new.csv", index=False)
+    with pytest.raises(InputError, match=r'new\.csv, line 2: column "late".*write 1 for True'):
+        model.score(Dataset(path))

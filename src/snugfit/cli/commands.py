@@ -140,8 +140,7 @@ def export(
     from snugfit.exporting.files import export_model
     from snugfit.linear.model_file import load_model
 
-    check_writable(out, inputs=[model])
-    for warning in export_model(load_model(model), out, table, keep or []):
+    for warning in export_model(load_model(model), out, table, keep or [], [model]):
         print(f"warning: {warning}", file=sys.stderr)
     print(f"Wrote {out} ({format_size(out.stat().st_size)}).", file=sys.stderr)
 

@@ -53,6 +53,7 @@ def refresh(
         from snugfit.linear.refreshing import refresh as refreshing
         from snugfit.report import summaries
 
+        refreshing.refuse_model_as_data(data[-1])
         old = load_model(model, job)
         settings = dataclasses.replace(old.settings, max_iter=max_passes or old.settings.max_iter)
         request = refreshing.RefreshRequest(dataset, model, out, keep_old)
@@ -60,5 +61,5 @@ def refresh(
     for warning in fitted.shortfalls("--max-passes"):
         print(f"warning: {warning}", file=sys.stderr)
     lines = {"model": settings.describe()} | summaries.fit_lines(fitted.report)
-    result = dataclasses.asdict(fitted.report) | {"settings": dataclasses.asdict(settings)}
+    result = summaries.fit_json(fitted)
     print(json.dumps(result) if as_json else summaries.aligned(list(lines.items())))

@@ -20,7 +20,7 @@ from snugfit.cli.options import (
     with_options,
 )
 from snugfit.cli.running import running
-from snugfit.data.dataset import Dataset, files_of, share_of
+from snugfit.data.dataset import Dataset, files_of
 from snugfit.data.formats import TABLE_SUFFIXES, is_store
 from snugfit.errors import InputError
 from snugfit.runtime.files import check_writable
@@ -68,11 +68,10 @@ def train(
     if report and report.resolve() == out.resolve():
         raise InputError(f"--out and --report are both {out}. Give each its own file.")
     training, held_out = _split(Dataset(data, client=scheduler, **options), validation)
-    if refreshable and (scheduler or share_of(training) or is_store(files_of(training))):
-        raise InputError(
-            "--refreshable needs whole files, and cannot take a store, --scheduler or a share for "
-            "--validation. Drop it, and let the first refresh read the files."
-        )
+    if refreshable:
+        from snugfit.linear.refreshing.window import check_refreshable
+
+        check_refreshable(training, " Or drop --refreshable, and let the first refresh read it.")
     inputs = [file.path for each in (training, held_out) if each for file in files_of(each)]
     for path in filter(None, (out, report)):
         check_writable(path, inputs)
@@ -104,12 +103,9 @@ def train(
         else:
             fitted = fitting.fit(rows, settings, job)
         save_model(fitted, out)
-        result = dataclasses.asdict(fitted.report) | {
-            "settings": dataclasses.asdict(fitted.settings)
-        }
+        result = summaries.fit_json(fitted) | terms_of(fitted)
         lines = {"model": fitted.settings.describe(), "predicts": summaries.subject(fitted.classes)}
         lines |= summaries.term_lines(terms_of(fitted)) | summaries.fit_lines(fitted.report)
-        result |= terms_of(fitted)
         try:
             if refreshable:
                 from snugfit.linear.refreshing import refresh

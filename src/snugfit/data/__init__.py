@@ -1,1 +1,1 @@
-"""Readers, the block store and windows. Knows no model."""
+"""Reading data of any size as blocks of encoded rows. Nothing here knows of a model."""

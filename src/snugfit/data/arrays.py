@@ -18,6 +18,7 @@ from snugfit.data.source import (
     Runs,
     Source,
     block_starts,
+    rows_per_block,
 )
 from snugfit.data.tensors import as_tensor, is_on_a_gpu, on_the_host
 from snugfit.errors import InputError, NoRowsError
@@ -28,11 +29,14 @@ from snugfit.runtime.threads import ordered_map
 
 _ROWS_AT_ONCE = 64 * BLOCK_ROWS  # when only offsets or labels are read
 _BLOCKS_PER_CHECK = 32
-_DENSE_BLOCK_BYTES = 8 * BLOCK_ENTRIES
+_FLOAT_BYTES = _INDEX_BYTES = 8
+_DENSE_BLOCK_BYTES = _FLOAT_BYTES * BLOCK_ENTRIES
+_READ_BYTES_PER_ENTRY = 2 * (_FLOAT_BYTES + _INDEX_BYTES)  # as read, and as checked or summed
+_MAPPED_ARRAYS = 4  # whose pages one read may bring in
 
 
 class NotNumbersError(InputError, TypeError):
-    """scikit-learn's tools expect a TypeError here."""
+    """X cannot be read as numbers. It is also a TypeError, which scikit-learn's tools expect."""
 
 
 def open_arrays(X: Any, y: Any, weights: Any, job: Job) -> Source:
@@ -57,6 +61,8 @@ def open_arrays(X: Any, y: Any, weights: Any, job: Job) -> Source:
 
 
 class ArraySource(Source):
+    """A source over the caller's own arrays. It holds the labels, and a subclass reads the rows."""
+
     name = "X"
 
     def __init__(self, parts: list[Array], starts: Array, entries: Array) -> None:
@@ -114,9 +120,8 @@ class ArraySource(Source):
         self.held_bytes = sum(
             p.nbytes for p, r in zip(self._parts, releasable, strict=True) if not r
         )
-        self.read_bytes = (
-            32 * int(self.block_entries.max()) + any(releasable) * 4 * mapped.TOUCH_BYTES
-        )
+        mapped_pages = _MAPPED_ARRAYS * mapped.TOUCH_BYTES if any(releasable) else 0
+        self.read_bytes = _READ_BYTES_PER_ENTRY * int(self.block_entries.max()) + mapped_pages
         unread = sum(map(mapped.unread_bytes, self._parts))
         with job.budget.reserve(
             unread + self.read_bytes,
@@ -183,10 +188,13 @@ class ArraySource(Source):
 
 
 class _DenseSource(ArraySource):
+    """A source over a two-dimensional NumPy array or memory map."""
+
     def __init__(self, X: Array, shape: tuple[int, int] | None = None) -> None:
         self._X, (rows, self.features) = X, shape or X.shape
         step = min(
-            BLOCK_ROWS, max(1, _DENSE_BLOCK_BYTES // max(1, self.features * max(4, X.itemsize)))
+            rows_per_block(),
+            max(1, _DENSE_BLOCK_BYTES // max(1, self.features * max(4, X.itemsize))),
         )
         starts = np.append(np.arange(0, rows, step), rows)
         super().__init__([X], starts, np.diff(starts) * self.features)
@@ -208,7 +216,7 @@ class _DenseSource(ArraySource):
 
 
 class _TensorSource(_DenseSource):
-    """Rows on a GPU. Only work that the host has to do reads them from there."""
+    """A source over a tensor on a GPU. Rows are copied to the host only for work done there."""
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
@@ -230,11 +238,13 @@ class _TensorSource(_DenseSource):
         return Rows(np.arange(0, values.size + 1, self.features), None, values)
 
     def _check_blocks(self, first: int) -> bool:
-        """The host looks only if there is a fault, to name its place."""
+        """Scan on the host only if a value is not finite, to name its place."""
         return not self._is_finite and super()._check_blocks(first)
 
 
 class _SparseSource(ArraySource):
+    """A source over a SciPy CSR matrix."""
+
     def __init__(self, X: Any) -> None:
         self._X = X
         rows, self.features = X.shape
@@ -280,7 +290,7 @@ class _SparseSource(ArraySource):
         return rows
 
     def _summed(self, rows: Rows) -> Rows:
-        """SciPy's meaning of a repeated column is the sum. The caller's matrix is left alone."""
+        """A copy in which a row's repeated columns are added up, as SciPy understands them."""
         assert rows.indices is not None
         values = np.ones(rows.indices.size) if rows.values is None else rows.values
         shape = (rows.offsets.size - 1, self.features)
@@ -301,7 +311,8 @@ def as_array(X: Any, job: Job) -> Array:
             )
             # Left to itself, a frame of mixed types would turn into boxed Python numbers.
             uniform = len(set(map(str, getattr(X, "dtypes", [""])))) == 1
-            with job.budget.reserve(8 * cells, "a copy of X as an array", later=TYPICAL_WORK_BYTES):
+            size = _FLOAT_BYTES * cells
+            with job.budget.reserve(size, "a copy of X as an array", later=TYPICAL_WORK_BYTES):
                 X = np.asarray(X, None if uniform else np.float64)
                 X = X.astype(np.float64) if X.dtype == object else X
         except (TypeError, ValueError) as error:
@@ -329,6 +340,6 @@ def _as_csr(X: Any, job: Job) -> Any:
     if X.format == "csr":
         return X
     copies = 1 if X.format in ("csc", "coo") else 3  # other formats go by way of COO
-    size = copies * (X.nnz * (8 + X.dtype.itemsize) + 8 * X.shape[0])
+    size = copies * (X.nnz * (_INDEX_BYTES + X.dtype.itemsize) + _INDEX_BYTES * X.shape[0])
     with job.budget.reserve(size, "a copy of X as CSR", later=TYPICAL_WORK_BYTES):
         return X.tocsr()

@@ -37,7 +37,7 @@ _LISTS = (
 
 
 class SplitSide(NamedTuple):
-    """One side of a split."""
+    """One side of a train/test split: the share that is held out, and whether this is that side."""
 
     held_out: float
     is_held_out: bool
@@ -45,64 +45,110 @@ class SplitSide(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Dataset:
-    """Data that is read in blocks, within the memory limit. docs/data.md has the details.
+    """Data that is read a block at a time, so that it need not fit in memory.
+
+    Making one only names the data and says how to read it. Pass it to an estimator's `fit`,
+    `predict` or `evaluate` in place of X and y. A table's columns are encoded as features by their
+    kind, which is guessed unless you name it.
+
+    A "column" below is a name, or a position counted from 0. "Columns" is one of those, a range of
+    positions such as "1-13", or a list.
 
     Parameters
     ----------
     source : path, URL, open file, list of those, frame or stream
-        Files, folders or globs of CSV, TSV, Parquet, Arrow or LIBSVM; a store; "-" for standard
-        input; a pandas, Polars, Arrow or Dask table; or a stream of rows, such as a DuckDB
-        relation, a Polars LazyFrame, a Hugging Face dataset or a function that yields frames.
-    target : column
-        The labels of a table. A column is a name or a position from 0.
-    weight : column
-        Each row's weight, in a fit and in an evaluation.
-    offset, exposure : column
-        For a regression, a known term of each row's score. An exposure, such as the years that a
-        policy ran, multiplies the mean: its logarithm is the offset.
-    time, group : column
-        Splits and folds then hold out the latest rows, or whole groups. It stays a feature too,
-        unless it is ignored.
-    categorical, numeric, text, date : columns
-        Read these so, whatever they look like.
-    bin : columns
-        Skewed counts, to be one-hot by their order of magnitude.
-    ignore : columns
-    cross : "a:b" or list of them
-        Add a category for each combination of two or more columns.
-    curve : columns
+        Files, folders or globs of CSV, TSV, Parquet, Arrow or LIBSVM; a store that
+        `snugfit.convert` wrote; "-" for standard input; a pandas, Polars, Arrow or Dask table; or
+        a stream of rows, such as a DuckDB relation, a Polars LazyFrame, a Hugging Face dataset or
+        a function that yields frames.
+    target : column, default=None
+        The column of a table that holds the labels.
+    weight : column, default=None
+        The column that says how much each row counts, in a fit and in an evaluation.
+    offset : column, default=None
+        For a regression, a known number that is added to each row's score.
+    exposure : column, default=None
+        For a regression with the log link, a known factor of each row's mean, such as the years
+        for which a policy ran. Give either this or `offset`.
+    time : column, default=None
+        A date or a number. Splits and folds then hold out the latest rows. The column stays a
+        feature too, unless `ignore` names it.
+    group : column, default=None
+        Splits and folds then hold out whole groups, such as all the rows of a customer. Give
+        either this or `time`.
+    categorical : columns, default=None
+        Read these as categories, with a feature for each level, which is each distinct value.
+    numeric : columns, default=None
+        Read these as numbers, which are standardised.
+    text : columns, default=None
+        Read these as free text, with hashed features for the words.
+    date : columns, default=None
+        Read these as dates, with features for the year, month, day, weekday and hour.
+    bin : columns, default=None
+        Read these as skewed counts, with a feature for each order of magnitude: two for each
+        doubling.
+    ignore : columns, default=None
+        Leave these out.
+    cross : str or list of str, default=None
+        Each "a:b" adds a category whose levels are the combinations of those columns' values.
+    curve : columns, default=None
         Give each of these numbers or dates a piecewise-linear curve, in place of a straight line.
-    pair : "a:b" or list of them
-        Add a surface for two columns together. Each may be a number, a date or a category.
+    pair : str or list of str, default=None
+        Each "a:b" adds a surface for the joint effect of two numbers, dates or categories.
     ngrams : int, default=1
-        Text has a feature for each run of up to so many words.
+        Text gets a feature for each run of up to this many words, from 1 to 4.
     char_ngrams : int, default=None
-        Text also has a feature for each run of so many characters.
+        Text also gets a feature for each run of this many characters in a word, from 2 to 8.
     tfidf : bool, default=False
-        Weigh text's features by TF-IDF. Otherwise each is present or absent.
-    max_levels : int, default=10000
-        A category with more levels than this is hashed. Only one that is not can be exported.
-    missing : text or list of texts
-        Further spellings of a missing value.
-    not_missing : text or list of texts
+        Whether to weigh the features of text by TF-IDF. Otherwise each is present or absent.
+    max_levels : int, default=None
+        A category with more levels than this is hashed, and then cannot be exported. It may be
+        from 300 to 2,000,000, and None means 10,000.
+    missing : str or list of str, default=None
+        Further spellings of a missing value, beside an empty cell, "NA", "null" and the like.
+    not_missing : str or list of str, default=None
         Usual spellings of a missing value, such as "NA", that are ordinary values here.
     keep_case : bool, default=False
-        Tell categories apart by their letter case.
+        Whether categories that differ only in letter case are different levels.
     skip_unlabelled : bool, default=False
-        Leave out rows whose target is missing, rather than refuse them.
-    separator, header, decimal, day_first : default=None
-        How a text table is written. None works it out for each file, or refuses if it cannot.
+        Whether to leave out rows whose label is missing. Otherwise such a row is an error.
+    separator : str, default=None
+        The character between a text table's cells, or "tab". For this and the next three, None
+        works it out from each file, and raises an error if the file leaves it in doubt.
+    header : bool, default=None
+        Whether the first row names the columns.
+    decimal : "." or ",", default=None
+        The decimal mark.
+    day_first : bool, default=None
+        Whether 01/02/2024 is the first of February.
     encoding : str, default="utf-8"
+        The character encoding of text files.
     quotes : bool, default=None
-        Whether a double quote at the start of a cell opens a quoted cell. By default it does,
-        but a cell that swallows lines which all look like rows is refused.
+        Whether a double quote at the start of a cell opens a quoted cell. With None it does, but
+        a quoted cell that swallows lines which all look like rows is an error.
     zero_based : bool, default=None
-        Whether LIBSVM index 0 or 1 is the first column. By default a fit takes 0 if any file has
-        that index, as scikit-learn does, and a fitted model keeps to what it was trained with.
+        Whether a LIBSVM file's first column has the index 0 and not 1. With None, a fit takes 0 if
+        any file has that index, and a fitted model reads new files as it read its own.
     float16 : bool, default=False
-        Store the values rounded to half precision. The certificate is then for the rounded data.
-    client : dask.distributed.Client or its scheduler's address, default=None
-        Its workers parse and keep the data. A Dask table takes the current client by itself.
+        Whether to store values in two bytes each. The fit's gap is then for the rounded data.
+    client : dask.distributed.Client or str, default=None
+        A Dask client, or its scheduler's address, whose workers are to parse and keep the data. A
+        Dask table takes the current client by itself.
+
+    Raises
+    ------
+    InputError
+        If `source` is of another type, or an option is out of range or conflicts with another.
+        Faults in the data itself are raised later, when it is read.
+
+    Examples
+    --------
+    >>> import pandas, snugfit
+    >>> orders = [(10115, "no"), (80331, "yes"), (80331, "yes"), (80331, "no")] * 25
+    >>> pandas.DataFrame(orders, columns=["zip", "late"]).to_csv("orders.csv", index=False)
+    >>> data = snugfit.Dataset("orders.csv", target="late", categorical="zip")
+    >>> snugfit.LogisticRegression().fit(data).predict({"zip": 80331}).tolist()
+    ['yes']
     """
 
     source: Any
@@ -189,9 +235,36 @@ class Dataset:
             ) from None
 
     def split(self, held_out: float) -> tuple["Dataset", "Dataset"]:
-        """The rows to train on, and a share of them held out. The same rows every time.
+        """Divide the rows into some to train on and some to hold out, without copying them.
 
-        They are drawn at random, unless the `Dataset` has a `time` or a `group`.
+        The held-out rows are the latest if the `Dataset` has a `time`, whole groups if it has a
+        `group`, and otherwise random. They are the same rows every time.
+
+        Parameters
+        ----------
+        held_out : float
+            About what share of the rows to hold out, above 0 and below 1.
+
+        Returns
+        -------
+        training : Dataset
+            The rows to train on.
+        validation : Dataset
+            The rows that are held out.
+
+        Raises
+        ------
+        InputError
+            If the share is out of range, or if this `Dataset` is itself one side of a split.
+
+        Examples
+        --------
+        >>> import pandas, snugfit
+        >>> frame = pandas.DataFrame({"x": [0, 1, 2, 3] * 250, "y": [1, 3, 5, 7] * 250})
+        >>> training, validation = snugfit.Dataset(frame, target="y").split(0.2)
+        >>> model = snugfit.Ridge().fit(training)
+        >>> model.report_.rows + model.evaluate(validation)["rows"]
+        1000
         """
         if not 0 < held_out < 1:
             raise InputError(f"The share to hold out is {held_out}, and must lie between 0 and 1.")
@@ -215,7 +288,7 @@ def is_frame(data: object) -> bool:
 
 
 def is_stream(data: object) -> bool:
-    """Whether it hands over a table's rows some at a time. Mere iterables are not counted."""
+    """Whether `data` yields a table's rows in batches. Mere iterables are not counted."""
     marks = (
         "__arrow_c_stream__",
         "fetch_record_batch",
@@ -239,7 +312,7 @@ def is_read_once(data: Dataset) -> bool:
 
 
 def start_reading(data: Dataset) -> None:
-    """What is left of a stream must not pass for the whole."""
+    """Refuse a second reading of a stream, whose remainder would pass for the whole."""
     if is_read_once(data) and data._found.setdefault("reader", token := object()) is not token:
         raise InputError(iterators.USED_UP)
 
@@ -283,14 +356,14 @@ def files_of(data: Dataset) -> list[InputFile]:
 
 
 def with_files(data: Dataset, files: list[InputFile]) -> Dataset:
-    """The same options, for some of its files."""
+    """A copy of `data` that has the same options, and reads only these files."""
     (data := copy.copy(data)).source = [key := object()]
     data._found = {key: files}
     return data
 
 
 def forget_urls(data: object) -> None:
-    """A job asks a server once what it holds. The next job must ask again."""
+    """Drop what was learned from servers about `data`, so that the next job asks again."""
     for source in list(filter(is_url, data._found)) if isinstance(data, Dataset) else ():
         data._found.pop(source, None)  # type: ignore[attr-defined]
 

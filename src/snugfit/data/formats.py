@@ -1,9 +1,9 @@
-"""Which reader a `Dataset` needs, and the memory that importing that reader takes."""
+"""The registry of file formats: which reader a file needs, and what importing that takes."""
 
 import importlib.util
 import sys
 from contextlib import suppress
-from enum import Enum, auto
+from typing import Literal, NamedTuple
 
 from snugfit.data.dataset import Dataset, files_of
 from snugfit.data.inputs import InputFile
@@ -12,34 +12,40 @@ from snugfit.memory.limits import MB
 
 STORE_MAGIC = b"\x89SNUGFIT"
 TABLE_SUFFIXES = {".csv", ".tsv", ".psv", ".tab"}
-_COMPRESSED_SUFFIXES = {".gz", ".bz2", ".zst"}
+CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}  # by the suffix of a compressed file
+HEAD_BYTES = 64  # the longest that a format's magic may be
 # Measured growth of resident memory, rounded up.
 _PYARROW_BYTES, _PANDAS_BYTES = 56 * MB, 48 * MB
 _TYPICAL_READER_BYTES = 72 * MB
 
 
-class Format(Enum):
-    STORE = auto()
-    PARQUET = auto()
-    ARROW = auto()
-    TEXT = auto()
+class FileFormat(NamedTuple):
+    """A kind of data file: how it is recognised, and the `TableReader` that reads it."""
+
+    reader: str  # as "module:Class", so that PyArrow is imported only to read a table
+    magic: bytes | tuple[bytes, ...] = ()  # what such a file starts with
+    suffix: str | None = None  # in lower case, for a format that has no magic bytes
+    # What the reader needs of a file behind a URL. A "local" one is downloaded first.
+    access: Literal["local", "seekable", "sequential"] = "local"
 
 
-_MAGICS = {
-    STORE_MAGIC: Format.STORE,
-    b"PAR1": Format.PARQUET,
-    b"ARROW1": Format.ARROW,
-    b"\xff\xff\xff\xff": Format.ARROW,  # the stream format
-}
+STORE = FileFormat("", STORE_MAGIC)  # encoded already, and so no table
+TEXT = FileFormat("snugfit.data.tables.delimited:DelimitedReader", access="sequential")
+FORMATS = [
+    STORE,
+    FileFormat("snugfit.data.tables.parquet:ParquetReader", b"PAR1", access="seekable"),
+    FileFormat("snugfit.data.tables.arrow_files:ArrowReader", (b"ARROW1", b"\xff\xff\xff\xff")),
+]
 
 
-def format_of(file: InputFile) -> Format:
-    head = file.head(8)
-    return next((found for magic, found in _MAGICS.items() if head.startswith(magic)), Format.TEXT)
+def format_of(file: InputFile) -> FileFormat:
+    """The first of `FORMATS` that the file matches. Any other is text: delimited, or LIBSVM."""
+    head, suffixes = file.head(HEAD_BYTES), file.suffixes
+    return next((x for x in FORMATS if head.startswith(x.magic) or x.suffix in suffixes), TEXT)
 
 
 def is_store(files: list[InputFile]) -> bool:
-    store = next((file for file in files if format_of(file) is Format.STORE), None)
+    store = next((file for file in files if format_of(file) is STORE), None)
     if store and files[1:]:
         raise InputError(
             f"{store} is a store, which cannot be joined with other files. "
@@ -49,18 +55,18 @@ def is_store(files: list[InputFile]) -> bool:
 
 
 def is_table(data: Dataset) -> bool:
-    """Text is LIBSVM, unless its name or the need for a target says otherwise."""
+    """Whether `data` is a table. Text is LIBSVM, unless its name or the options say otherwise."""
     files = files_of(data)
     return not is_store(files) and (
         not files
         or data.target is not None
         or data.separator is not None
-        or any(format_of(f) is not Format.TEXT or TABLE_SUFFIXES & {*f.suffixes} for f in files)
+        or any(format_of(f) is not TEXT or TABLE_SUFFIXES & {*f.suffixes} for f in files)
     )
 
 
 def arrow_import_bytes() -> int:
-    """PyArrow imports pandas too, as soon as it converts a value, wherever that is installed."""
+    """The memory that importing PyArrow will take. It imports pandas too, if that is installed."""
     size = _PYARROW_BYTES * ("pyarrow.compute" not in sys.modules)
     with suppress(ModuleNotFoundError):  # as the command arranges
         if "pandas" not in sys.modules and importlib.util.find_spec("pandas"):
@@ -74,4 +80,4 @@ def reader_bytes(data: object) -> int:
         return 0
     if is_table(data):
         return arrow_import_bytes() + _TYPICAL_READER_BYTES
-    return _PYARROW_BYTES * any(_COMPRESSED_SUFFIXES & {*f.suffixes} for f in files_of(data))
+    return _PYARROW_BYTES * any(CODECS.keys() & {*f.suffixes} for f in files_of(data))

@@ -1,4 +1,4 @@
-"""Iterators that were left half read. What remains of one must not pass for the whole."""
+"""A guard against iterators that were left half read, whose remainder would pass for the whole."""
 
 import weakref
 from collections import deque

@@ -14,10 +14,12 @@ from snugfit.runtime.job import Job
 Counts = Callable[[Array], Array]  # from rows' split keys to how often each row is taken
 
 LABELS_AT_ONCE = 2**15
-_ROW_BYTES = 64
+_CELL_BYTES = 16  # a row's float64 for one fold or one score, and its copy
 
 
 class LabelMoments(NamedTuple):
+    """For each fold, the weighted sum and sum of squares of the targets, about an `origin`."""
+
     totals: Array  # of the weights
     origin: Array  # which keeps the digits of targets that are large and close together
     sums: Array
@@ -31,6 +33,8 @@ class LabelMoments(NamedTuple):
 
 
 class LabelSums(NamedTuple):
+    """Passes over the labels alone, which give each fold's class totals or target moments."""
+
     encode: LabelEncoder
     columns: Array | None  # a regression's targets, if there are several
     scores: int
@@ -57,7 +61,8 @@ class LabelSums(NamedTuple):
 
     def _weighted(self, source: Source, job: Job) -> Iterator[tuple[Array, Array, Array]]:
         """Row numbers, labels, and a row of weights for each fold."""
-        for window in label_windows(source, self.encode, job, 16 * (len(self.folds) + self.scores)):
+        row_bytes = _CELL_BYTES * (len(self.folds) + self.scores)
+        for window in label_windows(source, self.encode, job, row_bytes):
             keys = window.split_keys()
             weights = [window.weights * (fold(keys) if fold else 1) for fold in self.folds]
             yield window.row_numbers(), window.targets, np.array(weights)
@@ -66,10 +71,10 @@ class LabelSums(NamedTuple):
 def label_windows(
     source: Source, encode: LabelEncoder | None, job: Job, row_bytes: int = 0
 ) -> Iterator[LabelWindow]:
-    """Of all the rows, in order. The caller needs `row_bytes` for each row of one."""
+    """Yield the labels of all the rows, in order. The caller needs `row_bytes` for each row."""
     blocks = max(1, LABELS_AT_ONCE // int(source.block_rows.max()))
     shape = WindowShape(blocks, blocks * int(source.block_rows.max()), 0, 0)
-    size = (_ROW_BYTES + row_bytes) * shape.rows + source.read_bytes
+    size = (LabelWindow.MOST_ROW_BYTES + row_bytes) * shape.rows + source.read_bytes
     with job.budget.reserve(size, "the labels"):
         window = LabelWindow(source, shape, encode)
         for some in in_order(source.block_rows.size, blocks):
@@ -82,7 +87,7 @@ def of_rows(columns: Array | None, labels: Array, row_numbers: Array) -> Array:
 
 
 def require_range(source: Source, row_numbers: Array, targets: Array, least: float) -> None:
-    """`least` is minus infinity, 0, or the least number above 0."""
+    """Refuse a target below `least`, which is minus infinity, 0, or the least number above 0."""
     if not (valid := np.isfinite(targets) & (targets >= least)).all():
         row, column = np.argwhere(~valid)[0].tolist()
         label = float(targets[row, column])

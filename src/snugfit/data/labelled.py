@@ -27,6 +27,8 @@ def is_all_numeric(frame: Any) -> bool:
 
 
 class LabelledStore(ArraySource):
+    """A source whose rows come from a store, and whose labels and weights come from arrays."""
+
     def __init__(self, rows: int, y: Any, weights: Any) -> None:
         """The labels are checked before the frame is read. `attach` then gives its store."""
         super().__init__([np.empty(0)], np.array([0, rows]), np.zeros(1, int))

@@ -16,6 +16,8 @@ Label = bool | int | float | str
 
 @dataclass
 class LabelCounts:
+    """How many rows have each label, and where each label first appears, for messages."""
+
     counts: dict[Label, int] = field(default_factory=dict)
     first_places: dict[Label, str] = field(default_factory=dict)
     overflowed: bool = False
@@ -51,7 +53,7 @@ class LabelCounts:
             self.counts[label] = self.counts.get(label, 0) + count
 
     def renamed(self, names: dict[Any, Label]) -> "LabelCounts":
-        """The census with `names` in place of the labels that they name."""
+        """A copy with `names` in place of the labels that they name."""
         counts = {names.get(label, label): count for label, count in self.counts.items()}
         places = {names.get(label, label): place for label, place in self.first_places.items()}
         return replace(self, counts=counts, first_places=places)

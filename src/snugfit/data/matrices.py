@@ -8,7 +8,7 @@ from snugfit.memory.arrays import Array
 
 
 class SparseRows(NamedTuple):
-    """Row i is entries offsets[i] to offsets[i + 1], as in a CSR matrix."""
+    """A CSR matrix as three NumPy arrays. Row i is entries offsets[i] to offsets[i + 1]."""
 
     offsets: Array
     indices: Array

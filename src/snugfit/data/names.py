@@ -16,7 +16,7 @@ def folded(name: str) -> str:
 
 
 class Header:
-    """Finds a name among a part's columns: as it is written, or else folded."""
+    """The column names of a file or a frame. It finds a name as it is written, or else folded."""
 
     def __init__(self, names: list[str], place: str) -> None:
         self.names, self._place = names, place
@@ -67,7 +67,7 @@ def listed(names: list[str]) -> str:
 
 
 def printable(text: str, longest: int = 60) -> str:
-    """Control characters in a user's text must not reach a terminal."""
+    """`text` cut short and with control characters escaped, so that it is safe for a terminal."""
     shown = text[:longest] + ("..." if text[longest:] else "")
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in shown)
 

@@ -1,4 +1,4 @@
-"""A known term in each row's score, fitted as other targets and weights without it."""
+"""The offset of a generalised linear model, which is absorbed into the targets and the weights."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 
 
 class Offset(NamedTuple):
-    """With the identity link, an offset o is taken from the target.
+    """A known term in each row's score, and where to find it.
+
+    With the identity link, an offset o is taken from the target.
 
     With the log link, a Tweedie deviance of power p at y and exp(s + o) is exp((2 - p) o) times
     that at y exp(-o) and exp(s).

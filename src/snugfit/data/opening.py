@@ -20,6 +20,7 @@ from snugfit.data.dataset import (
     is_frame,
     is_stream,
     kept_stores,
+    library_of,
     share_of,
     stated_options,
 )
@@ -52,7 +53,16 @@ def open_source(
     trained: TrainingSchema | None = None,
     searched: bool = False,
 ) -> Iterator[Source]:
-    """Data that is `searched` for features is read as a table, if it can be."""
+    """Open a `Dataset`, a frame or arrays as a source, which is closed at the block's end.
+
+    New data is read as the `trained` model's was. Data that will be `searched` for features is read
+    as a table, if it can be.
+    """
+    if library_of(X) in ("pandas", "polars") and type(X).__name__ == "Series":
+        raise InputError(
+            "X is a Series, which could be one row or one column. For a row, pass a dict or a "
+            "frame, as frame.iloc[[0]] is. For a column, pass X.to_frame()."
+        )
     if searched and isinstance(X, Dataset):
         X = for_search(X)
     if encoding := trained.encoding if trained else None:
@@ -84,7 +94,7 @@ def open_source(
 
 
 def note_unpredicted(counts: Mapping[str, int], job: Job) -> None:
-    """Predictions have no summary to count the rows that were left out."""
+    """Tell the user of the rows that were left out, since predictions have no summary."""
     if counts:
         (job.progress.warn if skipped.BLANK in counts else job.progress.note)(
             f"There is no prediction for {skipped.described(counts)}."

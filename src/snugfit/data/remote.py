@@ -12,20 +12,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from snugfit.data.formats import Format, format_of
+from snugfit.data.formats import HEAD_BYTES, format_of
 from snugfit.data.inputs import InputFile, public_name, spool
 from snugfit.errors import InputError
 from snugfit.memory.spill import cache_folder
 from snugfit.runtime.files import scratch_file
 
-_HEAD_BYTES = 64
 _REQUEST_BYTES = 4 * 2**20
 _SILENT_SECONDS = 120
-_MAPPED = Format.ARROW, Format.STORE  # formats that need a local file
 
 
 @dataclass(frozen=True)
 class RemoteFile(InputFile):
+    """A data file that is read over HTTP or from an object store, such as S3."""
+
     url: str = field(default="", repr=False)
     key: str = ""  # its path in an object store. Empty over HTTP
     is_local = False
@@ -50,7 +50,7 @@ class RemoteFile(InputFile):
 
     @property
     def identity(self) -> str | None:
-        """A query may choose the data as well as hold a secret, so it rules the cache out."""
+        """Its key in the cache. A URL with a query has none, as that may hold a secret."""
         return self.name if self._status[1] and (self.key or "?" not in self.url) else None
 
     def stamp(self, *, afresh: bool = False) -> tuple[Any, ...]:
@@ -58,18 +58,16 @@ class RemoteFile(InputFile):
 
     @functools.cached_property
     def _head(self) -> bytes:
-        with io.BufferedReader(self._reader(seekable=False), _HEAD_BYTES) as file:
-            return file.read(_HEAD_BYTES)
+        with io.BufferedReader(self._reader(seekable=False), HEAD_BYTES) as file:
+            return file.read(HEAD_BYTES)
 
     def head(self, size: int) -> bytes:
-        assert size <= _HEAD_BYTES
+        assert size <= HEAD_BYTES
         return self._head[:size]
 
     def open(self) -> BinaryIO:
-        is_parquet = format_of(self) is Format.PARQUET
-        return io.BufferedReader(
-            self._reader(seekable=is_parquet), 1 if is_parquet else _REQUEST_BYTES
-        )
+        seeks = format_of(self).access == "seekable"
+        return io.BufferedReader(self._reader(seekable=seeks), 1 if seeks else _REQUEST_BYTES)
 
     @contextmanager
     def local_copy(self, extents: Iterable[range]) -> Iterator[Path]:
@@ -84,10 +82,8 @@ class RemoteFile(InputFile):
 
     def readable(self) -> InputFile:
         """Itself, or a copy on disk if it cannot be read where it is."""
-        is_whole = self._status[0] is None or format_of(self) in _MAPPED
-        if not is_whole and (
-            self.key or format_of(self) is not Format.PARQUET or self._has_ranges()
-        ):
+        access = "local" if self._status[0] is None else format_of(self).access
+        if access == "sequential" or (access == "seekable" and (self.key or self._has_ranges())):
             return self
         with io.BufferedReader(self._reader(seekable=False), _REQUEST_BYTES) as file:
             return spool(file, self.name)
@@ -118,7 +114,7 @@ class RemoteFile(InputFile):
 
 
 class _Reader(io.RawIOBase):
-    """Any library's file, which must deliver all of its `size`."""
+    """A raw stream over any library's remote file, which fails if that ends before its `size`."""
 
     def __init__(self, file: Any, size: int | None, explaining_errors: Callable[[], Any]) -> None:
         self._file, self._size, self._explaining_errors = file, size, explaining_errors
@@ -170,7 +166,7 @@ def files_at(url: str) -> list[InputFile]:
 
 
 def _is_wanted(key: str, root: str, pattern: str) -> bool:
-    """As on a disk: * stays within one name, and names such as _SUCCESS are bookkeeping."""
+    """Whether a key matches as on a disk: * stays within a name, and _SUCCESS is left out."""
     names, wanted = key.split("/"), pattern.rstrip("/").split("/")
     matches = len(names) >= len(wanted) and all(map(fnmatch.fnmatchcase, names, wanted))
     if "**" in wanted:
@@ -188,7 +184,7 @@ def _merged(extents: Iterable[range]) -> list[range]:
 
 
 def _object_store(url: str) -> tuple[Any, str]:
-    """The environment may name the server and hold the credentials, so it is part of the key."""
+    """The URL's file system and path. It reconnects if the environment's credentials change."""
     return _connect(url, tuple(os.environ.items()), os.getpid())
 
 

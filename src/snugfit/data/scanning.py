@@ -15,12 +15,12 @@ from snugfit.data.source import Source
 from snugfit.data.store.writer import MOST_BLOCK_ROWS
 from snugfit.runtime.job import Job
 
-_ENTRY_BYTES = 16
+_ENTRY_BYTES = 16  # the int64 index and the float64 value that `as_sparse` makes
 _BLOCKS_COUNTED = 200  # enough that sorted data is not taken for drift
 
 
 def as_sparse(rows: Rows, first_index: int | None = None) -> SparseRows:
-    """Of a block. An index below the first becomes -1."""
+    """A block's rows as `SparseRows`. An index below `first_index` becomes -1."""
     offsets = rows.offsets.astype(np.int64)
     if rows.indices is None:
         assert rows.values is not None
@@ -31,7 +31,7 @@ def as_sparse(rows: Rows, first_index: int | None = None) -> SparseRows:
 
 
 def block_entries(source: Source) -> int:
-    """The most that a block has, with its curves and pairs."""
+    """The most entries that a block has, with its curves and pairs."""
     most = MOST_BLOCK_ROWS * (1 + source.entries // source.rows)  # a cluster's blocks are parts
     return min(int(source.block_entries.max()), most)
 
@@ -59,7 +59,7 @@ def _blocks(features: int, source: Source, job: Job) -> Iterator[SparseRows]:
 
 
 def count_drift(source: Source, empty: DriftCounts, job: Job) -> DriftCounts:
-    """Of blocks from all over the source."""
+    """Add a sample of blocks from all over the source to the `empty` counts."""
     return source.reduce(partial(_count_drift, empty, source.entries + 1), DriftCounts.plus, job)
 
 

@@ -21,6 +21,7 @@ from snugfit.data.rows import Layout, Rows
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
+from snugfit.runtime.overrides import overrides
 from snugfit.runtime.threads import Result
 
 # Small blocks mix well when shuffled into windows; large ones are cheap to read.
@@ -37,7 +38,7 @@ KEEPS_LOSING = (
 
 
 class Block(NamedTuple):
-    """Consecutive rows. Its arrays may be of any numeric type, and its offsets start at 0."""
+    """Consecutive rows with their labels. Arrays may be of any numeric type. Offsets start at 0."""
 
     rows: Rows
     labels: Array | None
@@ -50,13 +51,18 @@ class Block(NamedTuple):
 
 
 class Runs(NamedTuple):
-    """Where some blocks lie, within arrays that may hold much else."""
+    """The positions of some blocks within larger arrays, so that one call can copy them all."""
 
     arrays: tuple[Array | None, ...]  # a block's six. Dense rows need no offsets
     starts: Array  # in each array, of each block
 
 
 class Source(ABC):
+    """A data set as numbered blocks of rows, which any thread may read in any order.
+
+    Arrays, stores and rows on Dask's workers are all sources, so solvers need know only this.
+    """
+
     name: str  # for messages
     layout: Layout
     features: int
@@ -218,7 +224,7 @@ class Source(ABC):
         return self.read(block)[1:3]
 
     def prefetch(self, blocks: Array) -> None:  # noqa: B027
-        """These blocks will be read soon."""
+        """Give notice that these blocks will be read soon."""
 
     def keep_resident(self, size: int) -> None:  # noqa: B027
         """Keep up to `size` bytes in memory once they have been read."""
@@ -231,7 +237,7 @@ def block_starts(offsets: Array) -> list[int]:
     """Cut rows with these offsets into blocks of even size. Ends with the number of rows."""
     rows = offsets.size - 1
     # In these units a block's worth of rows or of entries is 1, whichever a row has more of.
-    filled = np.maximum(np.diff(offsets) / BLOCK_ENTRIES, 1 / BLOCK_ROWS).cumsum()
+    filled = np.maximum(np.diff(offsets) / BLOCK_ENTRIES, 1 / rows_per_block()).cumsum()
     if rows == 0:
         return [0]
     blocks = int(np.ceil(filled[-1]))
@@ -247,7 +253,7 @@ def even_blocks(batches: Iterable[Block]) -> Iterator[Block]:
         offsets = rows.rows.offsets
         while True:
             fitting = int(offsets.searchsorted(offsets[start] + BLOCK_ENTRIES, "right")) - 1
-            if (end := max(start + 1, min(start + BLOCK_ROWS, fitting))) >= rows.size:
+            if (end := max(start + 1, min(start + rows_per_block(), fitting))) >= rows.size:
                 break
             yield slice_block(rows, start, end)
             start = end
@@ -256,7 +262,7 @@ def even_blocks(batches: Iterable[Block]) -> Iterator[Block]:
 
 
 def joined_blocks(blocks: list[Block]) -> Block:
-    """They must have the same arrays."""
+    """Concatenate blocks, which must all have the same arrays."""
     if not blocks[1:]:
         return blocks[0]
     lengths = np.concatenate([np.diff(each.rows.offsets.astype(np.int64)) for each in blocks])
@@ -274,3 +280,7 @@ def slice_block(block: Block, start: int, end: int) -> Block:
         None if values is None else values[entries],
     )
     return Block(rows, *(None if each is None else each[start:end] for each in block[1:]))
+
+
+def rows_per_block() -> int:
+    return overrides.block_rows or BLOCK_ROWS

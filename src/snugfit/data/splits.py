@@ -21,6 +21,8 @@ _KEYS_KEPT = 2**17  # to find quantiles from
 
 
 class Fold(NamedTuple):
+    """One fold of cross-validation: functions from split keys to rows' weights on each side."""
+
     train: Counts
     test: Counts
 
@@ -42,9 +44,10 @@ def settle_share(source: Source, job: Job) -> None:
 
 
 def folds_in(source: Source, count: int, job: Job, *, or_fewer: bool = False) -> list[Fold]:
-    """By time, each fold trains on all that came before its rows, and the last is listed first.
+    """The folds of cross-validation: at random, by group or by time.
 
-    A group's key is a hash, so cutting those into ranges assigns the groups at random, and evenly.
+    By time, each fold trains on all that came before its rows, and the last is listed first. A
+    group's key is a hash, so cutting those into ranges assigns groups at random, and evenly.
     """
     if count < 2:
         raise InputError(f"Cross-validation needs 2 folds or more, not {count}.")

@@ -39,7 +39,7 @@ def on_the_host(tensor: Any) -> Array:
 
 
 def off_the_gpu(array: Any) -> Any:
-    """For labels and weights, which the host needs."""
+    """A NumPy copy of an array that is on a GPU. Any other is returned as it is."""
     return on_the_host(_shared(array)) if is_on_a_gpu(array) else array
 
 

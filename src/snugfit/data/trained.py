@@ -1,4 +1,4 @@
-"""What a model asks of new data."""
+"""The columns and features that a fitted model expects of new data."""
 
 from typing import NamedTuple
 

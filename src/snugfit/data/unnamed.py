@@ -21,7 +21,7 @@ def is_dense_array(X: Any) -> bool:
 
 
 def as_unnamed(X: Any, encoding: Encoding) -> Any:
-    """A frame goes by position, if the encoding was learned from an array."""
+    """A frame as an array, if its names differ and the encoding was learned from an array."""
     has_names = encoding.columns != _names(len(encoding.fields)) or not encoding.takes_arrays
     if (
         has_names

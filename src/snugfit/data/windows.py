@@ -9,14 +9,16 @@ from snugfit.data.rows import Rows
 from snugfit.data.runs import join_renumbered, join_runs
 from snugfit.data.source import LOCATED_BYTES, Runs, Source
 from snugfit.memory.arrays import Array
+from snugfit.runtime.overrides import overrides
 
 LabelEncoder = Callable[[Array], Array]
 
-_MORE_ROW_BYTES = 40  # for a split key, an offset, and what is made of those
+_LABEL_BYTES, _ROW_START_BYTES, _ROW_NUMBER_BYTES = 16, 8, 8  # the first: a target and a weight
+_KEY_AND_OFFSET_BYTES = 40  # a row's split key and offset, and the temporaries made from those
 
 
 class WindowShape(NamedTuple):
-    """Room for any `blocks` blocks of a source."""
+    """The capacity of a window, which is enough for any `blocks` blocks of a source."""
 
     blocks: int
     rows: int
@@ -31,11 +33,10 @@ class WindowShape(NamedTuple):
         """
         rows = np.sort(source.block_rows)[::-1].cumsum()
         entries = np.sort(source.block_entries)[::-1].cumsum()
-        sizes = (
-            rows * (24 + row_bytes + _MORE_ROW_BYTES * _has_more(source))
-            + entries * source.layout.entry_bytes
+        sizes = Window.bytes_for(source, rows, entries) + rows * row_bytes
+        last = (
+            max(least, int(np.searchsorted(sizes, min(size, overrides.window_bytes), "right"))) - 1
         )
-        last = max(least, int(np.searchsorted(sizes, size, "right"))) - 1
         return cls(last + 1, int(rows[last]), int(entries[last]), int(sizes[last]))
 
 
@@ -58,13 +59,15 @@ def reading_bytes(source: Source, shape: WindowShape) -> int:
     return source.read_bytes + min(shape.size, LOCATED_BYTES)
 
 
-def _has_more(source: Source) -> bool:
+def _has_extras(source: Source) -> bool:
     """Whether a row's label and weight depend on more than what is stored as those."""
     return bool(source.split_by or source.offset)
 
 
 class LabelWindow:
-    """The labels of some blocks' rows, as numbers, and their weights."""
+    """A reused buffer that holds the labels, as numbers, and the weights of some blocks."""
+
+    MOST_ROW_BYTES = _LABEL_BYTES + _KEY_AND_OFFSET_BYTES + _ROW_NUMBER_BYTES
 
     def __init__(self, source: Source, shape: WindowShape, encode: LabelEncoder | None) -> None:
         self._source = source
@@ -72,7 +75,7 @@ class LabelWindow:
         if encode and source.label_names is not None:
             self._encode = encode(source.label_names).take
         self._targets, self._weights = np.empty((2, shape.rows))
-        self._keys, self._offsets = np.empty((2, shape.rows * _has_more(source)))
+        self._keys, self._offsets = np.empty((2, shape.rows * _has_extras(source)))
         self.count = 0
         self.blocks = np.empty(0, np.int64)
         self.bounds = np.zeros(1, np.int64)  # of those blocks' rows here
@@ -83,7 +86,7 @@ class LabelWindow:
 
     @property
     def weights(self) -> Array:
-        """0 for a row on the other side of a split."""
+        """Each row's weight, which is 0 on the other side of a split."""
         return self._weights[: self.count]
 
     def row_numbers(self, first_rows: Array | None = None) -> Array:
@@ -113,7 +116,7 @@ class LabelWindow:
     def _read(self) -> None:
         for place, number in enumerate(self.blocks.tolist()):
             rows = slice(*self.bounds[place : place + 2])
-            if _has_more(self._source):
+            if _has_extras(self._source):
                 block = self._source.read(number)
                 self._copy_labels(rows, *block[1:])
                 self._copy_offsets(rows, block.rows)
@@ -135,15 +138,24 @@ class LabelWindow:
 
 
 class Window(LabelWindow):
-    """The rows themselves too. The first `count` are in use."""
+    """A reused buffer that holds the rows of some blocks, with their labels and weights.
+
+    The first `count` rows are in use.
+    """
 
     def __init__(self, source: Source, shape: WindowShape, encode: LabelEncoder | None) -> None:
         super().__init__(source, shape, encode)
         self.rows = self._buffer = source.layout.allocate(shape.rows, shape.entries)
         self._numbers: Array | None = None
 
+    @staticmethod
+    def bytes_for(source: Source, rows: Array, entries: Array) -> Array:
+        """The size of the buffers of windows that have so many rows and entries."""
+        row_bytes = _LABEL_BYTES + _ROW_START_BYTES + _KEY_AND_OFFSET_BYTES * _has_extras(source)
+        return rows * row_bytes + entries * source.layout.entry_bytes
+
     def fill(self, blocks: Array, numbers: Array | None = None) -> None:
-        """Given `numbers`, each sparse entry's column is replaced by its entry there."""
+        """Copy these blocks in. Given `numbers`, each sparse column j becomes numbers[j]."""
         self._numbers = numbers
         super().fill(blocks)
 

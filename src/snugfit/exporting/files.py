@@ -1,5 +1,6 @@
 """`export`: a model, with its encoding, as a file that needs no snugfit."""
 
+from collections.abc import Iterable
 from datetime import timedelta, timezone
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,17 +22,47 @@ _NUMBERS = ("numeric", "bin", *OFFSETS)
 
 
 def export(model: Any, *, out: PathLike, table: str = "data", keep: Any = None) -> None:
-    """Write a fitted estimator as ONNX or as one SQL query, by the ending of `out`.
+    """Write a model as an ONNX file or as one SQL query, which predicts without snugfit.
 
-    Both take raw columns. The query reads them from `table`, which may be "schema.table", and
-    copies the columns that `keep` names. docs/production.md has the inputs and the outputs.
+    Both take a table's raw columns, since they hold the encoding as well as the weights. The query
+    runs on DuckDB, PostgreSQL and SQLite. ONNX needs the `onnx` extra.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted estimator of snugfit's.
+    out : str or path
+        The file to write. Its name must end in ".onnx" or ".sql", which chooses the format.
+    table : str, default="data"
+        The table that the query reads, which may be written as "schema.table". Only for SQL.
+    keep : str or list of str, default=None
+        Columns that the query copies into its result, such as an id. Only for SQL.
+
+    Raises
+    ------
+    InputError
+        If the name has another ending, if the model has hashed features such as free text, if it
+        has too many columns for SQL, or if ONNX is not installed.
+    OSError
+        If the file cannot be written.
+
+    Examples
+    --------
+    >>> import pandas, pathlib, snugfit
+    >>> frame = pandas.DataFrame({"city": ["Oslo", "Rome"] * 20})
+    >>> model = snugfit.Ridge().fit(frame, [5, 15] * 20)
+    >>> snugfit.export(model, out="city.sql", table="trips")
+    >>> 'FROM "trips"' in pathlib.Path("city.sql").read_text()
+    True
     """
     for warning in export_model(model_of(model), Path(out), table, as_list(keep)):
         warn(warning)
 
 
-def export_model(model: LinearModel, out: Path, table: str, keep: list[str]) -> list[str]:
-    """Returns warnings."""
+def export_model(
+    model: LinearModel, out: Path, table: str, keep: list[str], inputs: Iterable[Path] = ()
+) -> list[str]:
+    """Write the model to `out`, which must be none of the `inputs`. Returns warnings."""
     is_sql = out.suffix.lower() == ".sql"
     if not is_sql and out.suffix.lower() != ".onnx":
         raise InputError(f"{out} ends in neither .onnx nor .sql. Choose a name that does.")
@@ -39,7 +70,7 @@ def export_model(model: LinearModel, out: Path, table: str, keep: list[str]) -> 
         raise InputError("--table and --keep are for SQL. Drop them, or export to a .sql file.")
     if not np.isfinite(model.coef).all():
         raise InputError("The model has weights that are not finite. Fit it again.")
-    check_writable(out)
+    check_writable(out, inputs)
     contents = _as_sql(model, table, keep) if is_sql else _as_onnx(model)
     with write_atomically(out) as file:
         file.write(contents)

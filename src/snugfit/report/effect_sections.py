@@ -51,7 +51,7 @@ def effect_sections(model: LinearModel, effects: list[Effect]) -> Iterator[str]:
 
 
 def feature_section(model: LinearModel, features: list[Feature]) -> str:
-    """For a model whose features are its columns."""
+    """The table of the strongest features, for a model whose features are its columns."""
     rows = (
         [
             _cell(name),

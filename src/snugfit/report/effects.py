@@ -32,6 +32,8 @@ _MOST_BARS, _MOST_IN_ORDER, _MOST_CELLS, _FEW_CELLS = 15, 31, 12, 4
 
 
 class Curve(NamedTuple):
+    """A chart of what a number adds to the score, across its range."""
+
     variable: Variable
     points: Array  # the values of its stored feature
     effects: Array
@@ -39,6 +41,8 @@ class Curve(NamedTuple):
 
 
 class Bars(NamedTuple):
+    """A chart of what each level or word adds to the score."""
+
     title: str
     names: list[str]
     effects: Array
@@ -46,11 +50,15 @@ class Bars(NamedTuple):
 
 
 class HeatMap(NamedTuple):
+    """A chart of what a pair or a triple adds to the score."""
+
     sides: list[tuple[str, list[str]]]  # each variable's name, and those of its cells
     effects: Array  # NaN for a cell without rows
 
 
 class Effect(NamedTuple):
+    """How much one column or pair moves the score, and the charts that show how."""
+
     name: str
     spread: float  # the standard deviation of what it adds to the score
     score: int  # which it moves the most, and its charts are for
@@ -58,24 +66,25 @@ class Effect(NamedTuple):
 
 
 def effects_of(model: LinearModel, source: Source, job: Job) -> list[Effect]:
-    """The largest spread first. `source` is left without its expansion."""
+    """The effect of each column and pair, the largest first. `source` loses its expansion."""
     rows = min(_ROWS, _ENTRIES * source.rows / source.entries, _SCORES / len(model.coef))
     source.expand(None)
     encode = partial(encoded_labels, classes=model.classes)
-    size = _ENTRY_BYTES * _ENTRIES + _FEATURE_BYTES * model.coef.shape[1] + _SCORE_BYTES * _SCORES
     with closing(drawn_sample(source, encode, model.classes, job, rows)) as sample:
-        job.budget.require(size, "the report's charts")
         return _Decomposition(model, sample, job).effects()
 
 
 class _Decomposition:
-    """A pair keeps only what neither of its variables can explain alone, as in a functional ANOVA.
+    """A functional ANOVA of a model's scores on a sample, into columns and pairs.
 
-    The fit itself shares a variable's own effect among its curve and all its pairs.
+    A pair keeps only what neither of its variables can explain alone. The fit itself shares a
+    variable's own effect among its curve and all its pairs.
     """
 
     def __init__(self, model: LinearModel, sample: Store, job: Job) -> None:
         assert model.encoding is not None
+        matrix = _ENTRY_BYTES * _ENTRIES + _FEATURE_BYTES * model.coef.shape[1]
+        job.budget.require(matrix + _SCORE_BYTES * _SCORES, "the report's charts")
         self._model, self._encoding, self._sample, self._job = model, model.encoding, sample, job
         self._expansion = expansion = model.expansion or Expansion(model.coef.shape[1])
         block = joined_blocks(list(map(sample.read, range(sample.block_rows.size))))
@@ -110,7 +119,7 @@ class _Decomposition:
         return sorted([*found, *(effect for effect, _ in columns)], key=lambda x: -x.spread)
 
     def _sum(self, first: int, end: int) -> Array:
-        """Of these features' terms, for each row and score."""
+        """The sum of these features' terms, for each row and score."""
         return self._X[:, first:end] @ self._model.coef[:, first:end].T
 
     def _values(self, variable: Variable) -> Array:
@@ -222,7 +231,7 @@ class _Decomposition:
         )
 
     def _words(self, field: int, score: int) -> Bars:
-        """Those with the largest spread, each with what it adds to a row that has it."""
+        """The words that move the score most, each with what it adds to a row that has it."""
         encoder: Any = self._encoding.encoders[field]
         features = self._encoding.starts[field] + np.array(encoder.named())
         own, coef = self._X[:, features], self._model.coef[score, features]
@@ -241,7 +250,7 @@ class _Decomposition:
         return Bars(column, names, effects[order], shares[shown][order])
 
     def _shown_levels(self, variable: Variable, values: Array, most: int) -> Array:
-        """The places of the most frequent that have names. Hours and the like keep their order."""
+        """The places of the most frequent named levels. Hours and the like keep their order."""
         counts = np.bincount(
             values[~np.isnan(values)].astype(int), minlength=len(variable.features)
         )

@@ -15,13 +15,15 @@ _AT_ONCE = 2**16
 
 
 class Feature(NamedTuple):
+    """One feature of a model, with its name and its weight."""
+
     name: str
     effect: float  # on the score: of being present or, for a number, of one standard deviation
     coefficient: float  # in the column's own units
 
 
 def strongest_features(model: LinearModel, deviations: Array | None = None) -> list[Feature]:
-    """Given the features' standard `deviations`, each effect is that of one."""
+    """The features with the largest effects: of one standard deviation, given `deviations`."""
     coef, width, best = model.coef.ravel(), model.coef.shape[1], np.empty(0, np.int64)
     sizes = _is_interpretable(model) if deviations is None else deviations[:width]
 

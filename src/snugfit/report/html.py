@@ -34,6 +34,8 @@ _DIAGONAL = Guide("", (0, 0), (1, 1))
 
 
 class Quality(NamedTuple):
+    """A model's metrics, curves and explanation on some rows, as the page shows them."""
+
     rows_are: str  # such as "held-out"
     metrics: Metrics
     curves: Curves
@@ -54,7 +56,39 @@ def quality_of(model: LinearModel, X: Any, y: Any, rows_are: str, job: Job) -> Q
 
 
 def write_report(model: Any, X: Any, y: Any = None, *, out: PathLike) -> None:
-    """Write the page of a fitted estimator, with its metrics and effects on `X` and `y`."""
+    """Write one self-contained HTML page about a model, as `snugfit train --report` does.
+
+    The page shows the model's metrics on the given rows, the effect of each column, and where the
+    fit's time and memory went. It is made under the model's own `memory_limit`.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted estimator of snugfit's, with one target.
+    X : Dataset, frame, array or sparse matrix
+        The rows to evaluate, preferably ones that the model was not fitted to.
+    y : array-like of shape (n_rows,), default=None
+        The labels. Leave it out for a `Dataset`, which brings its own.
+    out : str or path
+        The file to write.
+
+    Raises
+    ------
+    InputError
+        If the model is not snugfit's or has several targets, or if the data does not suit it.
+    MemoryLimitError
+        If the model's `memory_limit` is too small.
+    OSError
+        If the file cannot be written.
+
+    Examples
+    --------
+    >>> import pathlib, snugfit
+    >>> X, y = [[0], [1], [2], [3]], [0, 1, 0, 1]
+    >>> snugfit.write_report(snugfit.LogisticRegression().fit(X, y), X, y, out="fit.html")
+    >>> "Where the time went" in pathlib.Path("fit.html").read_text(encoding="utf-8")
+    True
+    """
     check_writable(out)
     fitted = model_of(model)
     with start_job(model.memory_limit, model.n_jobs, spill_dir=model.spill_dir) as job:

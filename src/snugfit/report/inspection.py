@@ -11,6 +11,7 @@ from snugfit.data.dataset import Dataset, forget_urls
 from snugfit.data.formats import is_table, reader_bytes
 from snugfit.data.opening import open_source
 from snugfit.data.products import load_products
+from snugfit.data.store.format import estimated_bytes
 from snugfit.linear.model import LinearModel, model_of
 from snugfit.linear.solvers.dual.solver import least_bytes
 from snugfit.memory import meter
@@ -25,7 +26,42 @@ Facts = dict[str, Any]
 def inspect(
     subject: Any, *, memory_limit: LimitSetting = "auto", n_jobs: int | None = None
 ) -> Facts:
-    """Facts about a `Dataset` or a fitted estimator, as `snugfit inspect --json` prints them."""
+    """Say how data would be read, or what a model holds, as `snugfit inspect --json` does.
+
+    Parameters
+    ----------
+    subject : Dataset or estimator
+        The data, which is read in full, or a fitted estimator of snugfit's.
+    memory_limit : int or str, default="auto"
+        A ceiling on the whole process's resident memory, such as "2GB", as for an estimator.
+    n_jobs : int or None, default=None
+        The number of threads. None uses all cores.
+
+    Returns
+    -------
+    dict
+        For data: its `rows`, `skipped_rows`, `features`, `labels` with their counts, `columns`
+        and `warnings`. Three estimates in bytes follow: `disk` for the parsed data,
+        `least_memory` for a fit, and `resident_memory` for a fit that keeps the data in memory.
+
+        For a model: its `settings`, `classes`, `report`, `intercepts`, the number of
+        `nonzero_weights`, its `strongest_features`, and its `curves`, `pairs` and `triples`.
+
+    Raises
+    ------
+    InputError
+        If the data cannot be read, or `subject` is neither of the two.
+    MemoryLimitError
+        If `memory_limit` is too small.
+
+    Examples
+    --------
+    >>> import pandas, snugfit
+    >>> frame = pandas.DataFrame({"city": ["Oslo", "Rome"] * 20, "degrees": [5.5, 15.5] * 20})
+    >>> facts = snugfit.inspect(snugfit.Dataset(frame, target="degrees"))
+    >>> [(column["name"], column["read_as"]) for column in facts["columns"]]
+    [('city', 'categorical'), ('degrees', 'target')]
+    """
     if not isinstance(subject, Dataset):
         return model_facts(model_of(subject))
     with start_job(memory_limit, n_jobs, reader_bytes=reader_bytes(subject)) as job:
@@ -53,10 +89,8 @@ def data_facts(data: Dataset, job: Job) -> Facts:
     fitting = least_bytes(facts["features"])
     # The fit has kernels of its own to load, and on a first run to compile.
     least = held + COMPILE_BYTES + SECOND_COMPILE_BYTES + max(fitting, job.budget.largest_least)
-    return facts | {
-        "least_memory": least,
-        "resident_memory": least + facts["disk"] + 8 * facts["rows"],
-    }
+    duals = np.dtype(float).itemsize * facts["rows"]
+    return facts | {"least_memory": least, "resident_memory": least + facts["disk"] + duals}
 
 
 def _stored_facts(data: Dataset, job: Job) -> Facts:
@@ -98,7 +132,8 @@ def _table_facts(data: Dataset, job: Job) -> Facts:
     columns += [_column(name, "ignored") for name in fields.ignored]
     features = sum(encoder.width for encoder in encoders)
     has_values = any(field.kind == "numeric" for field in fields.features)
-    entry_bytes = (2 if features <= 2**16 else 4) + has_values * (2 if data.float16 else 8)
+    value_bytes = np.dtype(np.float16 if data.float16 else float).itemsize if has_values else 0
+    entries = sum(column.entries for column in found.columns)
     return {
         "rows": rows,
         "skipped_rows": dict(found.skipped),
@@ -108,7 +143,7 @@ def _table_facts(data: Dataset, job: Job) -> Facts:
         else [],
         "columns": columns,
         "warnings": found.warnings(),
-        "disk": 3 * rows + entry_bytes * sum(column.entries for column in found.columns),
+        "disk": estimated_bytes(rows, entries, features, value_bytes),
     }
 
 

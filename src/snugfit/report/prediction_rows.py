@@ -23,20 +23,18 @@ from snugfit.data.source import Block, slice_block
 from snugfit.data.tables.arrow_runtime import plain_allocator
 from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.cells import Cells, Texts, as_strings
-from snugfit.data.tables.writing import write_csv, write_parquet
+from snugfit.data.tables.writing import WRITER_BYTES, write_csv, write_parquet
 from snugfit.errors import InputError
 from snugfit.linear.explaining import in_steps, reading_rows
 from snugfit.linear.model import LinearModel
-from snugfit.memory.limits import MB
 from snugfit.report.result_columns import ResultColumns
 from snugfit.runtime.job import Job
 
-_WRITING_BYTES = 16 * MB
 _SCORES_AT_ONCE, _ENTRIES_AT_ONCE = 2**16, 2**19
 
 
 class ExtraColumns(NamedTuple):
-    """Beside the predictions."""
+    """The columns that are to be written beside the predictions."""
 
     keep: list[str]  # columns of the data, to copy in front of them
     explains: bool = False
@@ -61,12 +59,12 @@ def write_rows(
 def _of_source(model: LinearModel, data: Dataset, wanted: ExtraColumns, job: Job) -> Generator[Any]:
     from snugfit.linear.prediction import drift_of, score_windows  # which import SciPy
 
-    spare = _WRITING_BYTES, _WRITING_BYTES
+    spare = WRITER_BYTES, WRITER_BYTES
     with open_source(data, None, job, labelled=False, trained=model.trained) as source:
         drift_of(model, source, job)
         columns = ResultColumns(model, wanted.explains, source.layout.dense)
         if wanted.explains:
-            with reading_rows(model, source, job, _WRITING_BYTES, "contributions") as blocks:
+            with reading_rows(model, source, job, WRITER_BYTES, "contributions") as blocks:
                 for rows in (each for block in blocks for each in in_steps(block, columns.cells)):
                     yield pa.table(columns.explained(rows), columns.names)
             return
@@ -76,7 +74,7 @@ def _of_source(model: LinearModel, data: Dataset, wanted: ExtraColumns, job: Job
 
 
 def _of_table(model: LinearModel, data: Dataset, wanted: ExtraColumns, job: Job) -> Generator[Any]:
-    """Each batch is scored as it is read, so the table is read once and needs no store."""
+    """Yield results as each batch is read, so that the table is read once and needs no store."""
     assert model.encoding is not None
     stamp = cache.settled_stamp(files := files_of(data))
     load_table_reader(data, job, learning=False)
@@ -112,7 +110,7 @@ def _of_table(model: LinearModel, data: Dataset, wanted: ExtraColumns, job: Job)
         return [_plain(batch.column(place)) for place in places], block
 
     with (
-        job.budget.reserve(_WRITING_BYTES, "writing predictions", later=job.later_bytes),
+        job.budget.reserve(WRITER_BYTES, "writing predictions", later=job.later_bytes),
         closing(conversion.map(finish, table, job)) as found,
     ):
         for cells, block in found:
@@ -134,7 +132,7 @@ def _of_table(model: LinearModel, data: Dataset, wanted: ExtraColumns, job: Job)
 
 
 def _plain(cells: Cells) -> Any:
-    """As an Arrow array without a dictionary. An empty cell of a text file is a null."""
+    """The cells as an Arrow array without a dictionary. A text file's empty cell is a null."""
     if isinstance(cells, Texts):
         strings = as_strings(cells)
         return pc.if_else(pc.is_in(strings, pa.array(["", " "])), None, strings)

@@ -14,30 +14,58 @@ from snugfit.data.dataset import (
     is_frame,
     is_stream,
 )
-from snugfit.data.formats import arrow_import_bytes, reader_bytes
+from snugfit.data.formats import CODECS, arrow_import_bytes, reader_bytes
 from snugfit.errors import InputError
 from snugfit.linear.model import LinearModel, model_of
 from snugfit.runtime.files import PathLike, check_writable, write_atomically
 from snugfit.runtime.job import Job, start_job
 
-_NOT_WRITTEN = (
-    ".gz",
-    ".bz2",
-    ".zst",
-    ".zip",
-    ".xlsx",
-    ".tsv",
-    ".arrow",
-    ".feather",
-    ".json",
-    ".jsonl",
-)
+_NOT_WRITTEN = (*CODECS, ".zip", ".xlsx", ".tsv", ".arrow", ".feather", ".json", ".jsonl")
 
 
 def write_predictions(
     model: Any, data: Any, *, out: PathLike, keep: Columns = None, explain: bool = False
 ) -> None:
-    """Write what `snugfit predict` does, for a fitted estimator and a `Dataset` or a frame."""
+    """Write a prediction for each row to a file, as `snugfit predict` does.
+
+    Nothing is held for each row, so the data may be of any size. The work is done under the
+    model's own `memory_limit`.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted estimator of snugfit's.
+    data : Dataset, frame or stream
+        The rows, which need no labels.
+    out : str or path
+        The file to write: Parquet if its name ends in ".parquet" or ".pq", and otherwise CSV. It
+        has the column `prediction` and, for a classifier, the probabilities or the scores.
+    keep : str or list of str, default=None
+        Columns of a table to copy in front of the predictions, such as an id.
+    explain : bool, default=False
+        Whether to add each row's score, and what the intercept and each column add to it.
+
+    Raises
+    ------
+    InputError
+        If the data is an array or does not suit the model, or if the name of `out` suggests
+        another format, such as ".json" or ".gz".
+    MemoryLimitError
+        If the model's `memory_limit` is too small.
+    OSError
+        If the file cannot be written.
+
+    Examples
+    --------
+    >>> import pandas, snugfit
+    >>> frame = pandas.DataFrame({"city": ["Oslo", "Rome"] * 20})
+    >>> model = snugfit.Ridge().fit(frame, [5, 15] * 20)
+    >>> snugfit.write_predictions(model, frame.head(2), out="degrees.csv", keep="city")
+    >>> pandas.read_csv("degrees.csv").round(1)
+       city  prediction
+    0  Oslo         5.2
+    1  Rome        14.8
+    """
     fitted, data = model_of(model), Dataset(data) if is_frame(data) or is_stream(data) else data
     if not isinstance(data, Dataset):
         raise InputError("This takes a Dataset or a frame. For arrays, call the model's predict.")

@@ -14,7 +14,10 @@ from snugfit.memory.arrays import Array
 
 
 class ResultColumns:
-    """Of several classes, the contributions are to the score of the one that is predicted."""
+    """Makes the named output columns of predictions, from scores or from rows.
+
+    With several classes, the contributions are to the score of the one that is predicted.
+    """
 
     def __init__(self, model: LinearModel, explains: bool, is_dense: bool) -> None:
         self._model, self.names, self._explainer = model, model.result_names, None

@@ -1,5 +1,6 @@
 """A fit, an evaluation or an inspection as a few aligned lines."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ from snugfit.data.labels import Label, show_label
 from snugfit.data.names import listed, printable, quoted
 from snugfit.data.skipped import described
 from snugfit.linear.evaluation import Metrics
-from snugfit.linear.model import FitReport
+from snugfit.linear.model import FitReport, LinearModel
 from snugfit.linear.settings import Settings
 from snugfit.memory.limits import format_size
 
@@ -25,6 +26,11 @@ _METRIC_NAMES = {
 _LABELS_SHOWN = 6
 
 Lines = dict[str, str]
+
+
+def fit_json(model: LinearModel) -> dict[str, Any]:
+    """The report and the settings of a fit, as `--json` prints them."""
+    return dataclasses.asdict(model.report) | {"settings": dataclasses.asdict(model.settings)}
 
 
 def fit_lines(report: FitReport) -> Lines:

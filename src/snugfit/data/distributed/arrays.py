@@ -43,7 +43,7 @@ def _known_lengths(collection: Any) -> tuple[int, ...] | None:
 
 
 def _aligned(X: Any, values: Any, name: str) -> list[Any]:
-    """Their partitions, cut as those of X are."""
+    """The partitions of `values`, cut as those of X are."""
     count, lengths = X.npartitions, _known_lengths(X)
     if values is None or not np.ndim(values):
         return [values] * count

@@ -22,7 +22,7 @@ _POLL_SECONDS = 1  # a call to a worker that is gone would wait for Dask's far l
 
 
 class Submission(NamedTuple):
-    """One task. Dask runs it elsewhere if the worker is gone, or busy with other work."""
+    """The arguments of one task. Dask runs it elsewhere if its worker is gone or busy."""
 
     address: str | None  # None: wherever its inputs are
     given: tuple[Any, ...] = ()
@@ -30,11 +30,15 @@ class Submission(NamedTuple):
 
 
 class TaskResult(NamedTuple):
+    """What a task returned, and the address of the worker that ran it."""
+
     address: str
     result: Any
 
 
 class Cluster:
+    """One job's connection to a Dask cluster, which runs tasks and collective calls on it."""
+
     def __init__(self, client: Any, job: Job, stack: ExitStack) -> None:
         """`stack` ends what was begun on the cluster."""
         self._job = job

@@ -19,7 +19,7 @@ from snugfit.runtime.job import Job
 
 
 def of_store(store: Store, count: int) -> PartitionLoader:
-    """Each worker reads its blocks where they are."""
+    """Divide a store's blocks among `count` workers, each of which reads its own in place."""
     ends = sorted({store.block_rows.size * k // count for k in range(count + 1)})
     file = InputFile(store.path, store.name)
     return PartitionLoader(
@@ -65,7 +65,7 @@ def whole_partition(store: Store) -> Partition:
 
 
 def _cut(file: InputFile, size: int, places: list[int]) -> list[InputFile]:
-    """At the end of the line that each place is in."""
+    """Cut a text file into spans, at the end of the line that each of `places` is in."""
     ends = {0, size}
     if codec_of(file) or not file.is_local:
         return [file]

@@ -68,7 +68,7 @@ def distribute_parsed(
 
 
 def _absolute(data: Dataset) -> Dataset:
-    """A worker has a working folder of its own."""
+    """A copy with absolute paths, since a worker has a working folder of its own."""
     if not (files := files_of(data)):
         return data
     for file in files:

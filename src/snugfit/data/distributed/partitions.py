@@ -1,4 +1,4 @@
-"""A worker's parts as one source, and what each says of itself."""
+"""The partitions that a worker holds, their summaries, and the source that joins them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from snugfit.memory.arrays import Array
 
 
 class PartitionSummary(NamedTuple):
+    """The sizes and the labels of a partition, which is all that the client learns of it."""
+
     rows: int
     entries: int
     blocks: int
@@ -32,7 +34,7 @@ class PartitionSummary(NamedTuple):
 
 
 class SourceSettings(NamedTuple):
-    """What holds for all the parts together."""
+    """The attributes of the client's source, which each worker's source takes over."""
 
     name: str
     layout: Layout
@@ -48,6 +50,8 @@ class SourceSettings(NamedTuple):
 
 
 class Partition(NamedTuple):
+    """A range of a store's blocks, which one worker holds."""
+
     store: Store
     blocks: range
 
@@ -73,7 +77,7 @@ class Partition(NamedTuple):
 
 
 class WorkerSource(ChainedSource):
-    """Its rows have the numbers that they have in the whole of the data."""
+    """One worker's partitions as a source. Rows keep their numbers in the whole of the data."""
 
     def __init__(
         self, parts: list[Partition], first_rows: list[int], shared: SourceSettings
@@ -104,7 +108,7 @@ class WorkerSource(ChainedSource):
             self.expand(theirs)
 
     def piece(self, part: int, blocks: slice) -> "WorkerSource":
-        """Some blocks of one of its parts."""
+        """A source of some blocks of one of its partitions."""
         store, all_blocks = self._parts[part]
         own = all_blocks[blocks]
         first = self._starts[part] + int(store.block_rows[all_blocks.start : own.start].sum())

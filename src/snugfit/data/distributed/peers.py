@@ -23,6 +23,8 @@ _NUMBERS_AT_ONCE, _SECONDS_TO_LOOK = 2**18, 0.2
 
 
 class Collective(NamedTuple):
+    """A call that runs on all these workers at once."""
+
     name: str  # starts with the key of the client's data
     addresses: list[str]  # by rank
     work: Callable[["Peers", bytes], Any]
@@ -34,6 +36,8 @@ class AbortedError(Exception):
 
 
 class _Mailbox:
+    """The messages that one worker has received in a collective call, or that call's error."""
+
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.messages: dict[int, deque[bytes]] = defaultdict(deque)  # by sender
@@ -47,7 +51,7 @@ class _Mailbox:
             self.changed.notify_all()
 
     def wait_for(self, has_come: Callable[[], object]) -> None:
-        """A worker that has closed gets no message and no abort, and its process may live on."""
+        """Block until `has_come()`. It polls, since a closed worker gets no message or abort."""
         with self.changed:
             while not self.changed.wait_for(lambda: self.error or has_come(), _SECONDS_TO_LOOK):
                 if self.worker.status.name in ("closed", "failed"):
@@ -62,7 +66,7 @@ _ended: deque[tuple[str, str]] = deque(maxlen=1000)  # a message may outlast its
 
 
 class Peers:
-    """What a call's work has of the other workers. Its methods block."""
+    """A worker's communicator in a collective call. Its methods block."""
 
     def __init__(self, worker: Any, call: Collective, rank: int) -> None:
         self.worker, self.rank, self._call = worker, rank, call
@@ -74,7 +78,7 @@ class Peers:
         self._replies = [self._start(self._ask(child)) for child in children]
 
     def results_below(self) -> Iterator[Any]:
-        """Those of this worker's children in the tree."""
+        """Yield the results of this worker's children in the tree."""
         while self._replies:
             self._mailbox.wait_for(self._replies[0].done)
             yield pickle.loads(self._replies.pop(0).result())

@@ -1,4 +1,4 @@
-"""Rows that workers hold. Work goes to them, and a part that is lost is loaded again."""
+"""Rows that Dask's workers hold. Work goes to them, and a lost partition is loaded again."""
 
 import collections
 from collections.abc import Callable, Generator, Iterable
@@ -26,7 +26,7 @@ _PIECE_BYTES = 4 * MB
 
 
 class PartitionLoader(NamedTuple):
-    """How the parts are made, any number of times."""
+    """The function and the tasks that load each partition, again if its worker is lost."""
 
     load: Callable[..., Partition]
     submissions: list[Submission]
@@ -118,7 +118,7 @@ class DistributedSource(Source):
     def _ask(
         self, request_for: Callable[[], tuple[list[str], Any]], combine: Any, finish: Any
     ) -> Any:
-        """`request_for` gives the workers and their work, and is asked again after a loss."""
+        """Run a reduction. `request_for` gives the workers and work, and is called after a loss."""
         features, layout, _ = self._as_stored if self.expander else (self.features, self.layout, 0)
         shared = SourceSettings(
             self.name,

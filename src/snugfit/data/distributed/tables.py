@@ -1,4 +1,4 @@
-"""A table's files or partitions. Their surveys are merged, so that all get one encoding."""
+"""A table's files or partitions on workers. Their profiles are merged, for one encoding."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -71,7 +71,7 @@ def of_table(
 
 
 def _on_table(work: Callable[[Table, Job], Any], origin: Any, held: Any, job: Job) -> Any:
-    """Given files and their table, or a name with a spelling, and a frame."""
+    """Run `work` on files and their `Table`, or on a name with a cell format, and a frame."""
     load_table_reader(None, job)
     if isinstance(held, Table):
         files: list[InputFile] = origin

@@ -1,4 +1,4 @@
-"""What a distributed source asks of a worker: to load a part, and to work on its parts."""
+"""The functions that a distributed source runs on a worker, to load and to reduce partitions."""
 
 import pickle
 from collections.abc import Callable, Iterable
@@ -34,7 +34,7 @@ def load_and_keep(
 
 
 class Reduction(NamedTuple):
-    """See `Source.reduce`."""
+    """A request for `Source.reduce`, as it is sent to every worker."""
 
     settings: worker.JobSettings
     shared: SourceSettings
@@ -45,6 +45,8 @@ class Reduction(NamedTuple):
 
 
 class ReductionResult(NamedTuple):
+    """The combined result of some workers, with the bytes that they read and their notes."""
+
     result: Any
     bytes_read: int
     notes: list[str]

@@ -34,18 +34,24 @@ class LostError(Exception):
 
 @dataclass(frozen=True)
 class JobSettings:
+    """The key of a client's job, and the memory limit that each worker is to keep for it."""
+
     key: str
     memory_limit: LimitSetting
 
 
 @dataclass(frozen=True)
 class WorkerReply:
+    """A task's pickled result, with its worker's address and the notes for the user."""
+
     address: str
     result: bytes
     notes: list[str]
 
 
 class _Notes(Progress):
+    """A `Progress` that collects a worker's notes and warnings, for the client to show."""
+
     def __init__(self) -> None:
         self.notes: list[str] = []
 
@@ -113,7 +119,7 @@ def parts_of(key: str) -> list[object]:
 
 
 def reset(key: str) -> None:
-    """A part's name is its number. Any other is of a source that joins some."""
+    """Close the sources that join a job's partitions. Only a partition's name is a number."""
     kept = _kept.get(key, {})
     for name in [name for name in kept if not isinstance(name, int)]:
         kept.pop(name).close()
@@ -129,7 +135,7 @@ def release(key: str) -> None:
 
 
 def _limit(settings: JobSettings, worker: Any) -> int:
-    """Settled once, or one that is relative would climb."""
+    """The job's limit on this worker. It is settled once, or a relative one would climb."""
     if settings.key not in _limits:
         most = _dask_limit(worker) or Limit.parse("auto").ceiling
         is_auto = settings.memory_limit == "auto"

@@ -1,1 +1,1 @@
-"""Encoding: from the cells of a table to features. docs/data.md gives the rules."""
+"""Encoding: from the cells of a table to features, such as one-hot levels and scaled numbers."""

@@ -32,6 +32,8 @@ from snugfit.runtime.threads import Result
 
 @dataclasses.dataclass
 class Conversion:
+    """One pass that encodes a table's rows by a known encoding, with their labels and weights."""
+
     encoding: Encoding
     target: Target | None
     weight: Field | None

@@ -12,12 +12,12 @@ from snugfit.data.tables.number_formats import CODE
 
 
 def codes_of(encoder: Any) -> list[str]:
-    """Its levels that are digits but no quantity, such as 00123."""
+    """The encoder's levels that are digits but no quantity, such as 00123."""
     return sorted(filter(CODE.fullmatch, encoder.levels))
 
 
 def lost_code(codes: list[str], kind: str) -> str | None:
-    """The first that a number of this type, by Arrow's name for it, cannot tell from another."""
+    """The first code that would be altered as a number of this type, by Arrow's name for it."""
     if kind not in ("halffloat", "float", "double"):
         return next((code for code in codes if code[0] == "0"), None)
     lost = (x for x in codes if x[0] in "0+" or kind != "double" or float(x) >= 2**53)
@@ -25,7 +25,7 @@ def lost_code(codes: list[str], kind: str) -> str | None:
 
 
 def zone_of(name: str) -> tzinfo:
-    """As Arrow names it: Europe/Paris, or +01:00."""
+    """The time zone that Arrow names so: Europe/Paris, or +01:00."""
     if name == "UTC" or re.match("[-+]", name):
         return timezone(timedelta(minutes=utc_offset(f":00{name}") or 0))
     return ZoneInfo(name)

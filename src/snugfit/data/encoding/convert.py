@@ -30,9 +30,11 @@ from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
 from snugfit.runtime.job import Job
 
+_LEAST_WORD_BYTES = 2  # a letter and a space
+
 
 class _PendingBatch(NamedTuple):
-    """A batch that waits for the encoding. Codes stand for its keys."""
+    """A parsed batch that waits in a spool until the encoding is known. Its keys are codes."""
 
     values: ParsedFields
     is_hashed: Array
@@ -58,7 +60,7 @@ def table_to_fit(data: Dataset, given: Array | None = None) -> Table:
 
 
 def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | None = None) -> None:
-    """The table is read once, into a spool that is encoded when the totals are known.
+    """Learn a table's encoding and write its store, reading it once by way of a spool.
 
     `given` are labels that are not in the table. The store does not get them.
     """
@@ -70,7 +72,8 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
         kept = _PendingBatch(
             values, is_hashed, rows.labels, rows.weights, rows.split_keys, place, Counter()
         )
-        spool.add((kept, found.profile.rows, 2 * sum(each.keys.size for each in values.words)))
+        text_bytes = _LEAST_WORD_BYTES * sum(each.keys.size for each in values.words)
+        spool.add((kept, found.profile.rows, text_bytes))
 
     with closing(Spool(job)) as spool:
         found = profile_table(table, data, job, keep, given)
@@ -107,7 +110,7 @@ def learn_and_write(data: Dataset, out: StoreWriter, job: Job, given: Array | No
 
 
 def _target_apart(found: TableProfile) -> Target:
-    """For labels that were given apart, in case a column of another table has them."""
+    """The target for labels that were given as y, in case a column of another table has them."""
     classes: list[Label] = [
         each for each in found.labels.seen.counts if isinstance(each, str | bool)
     ]
@@ -161,7 +164,7 @@ def _finish(
     warnings: list[str],
     new_levels: NewLevels | None = None,
 ) -> None:
-    """A store with new levels has no encoding of its own, since its model's will go on growing."""
+    """End the store. One with new levels gets no encoding, as its model's will go on growing."""
     job.budget.require(encoding.working_bytes, "the table's levels")
     out.finish(
         dense=False,

@@ -1,4 +1,4 @@
-"""Which columns of new data have moved from the training data, as its encoded rows show."""
+"""Data drift: which columns of new data differ from the training data, by their encoded rows."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from snugfit.memory.arrays import Array
 LEAST_ROWS = 20
 COUNTED_ENTRIES = 500_000  # past about so many, the shares come from a sample of the rows
 _AT_ONCE = 2**17
-COUNTING_BYTES = 48 * _AT_ONCE
+_ENTRY_BYTES = 48  # of the temporaries in `DriftCounts.add`
+COUNTING_BYTES = _ENTRY_BYTES * _AT_ONCE
 _LEAST_CHANGE, _STANDARD_ERRORS = 0.05, 4
 _ROUNDING = 1e-3  # of a number's size, which float16 may have moved it by
 _MOST_WARNINGS = 10
@@ -23,7 +24,7 @@ Finding = dict[str, Any]  # the column, what has moved, its share of the rows, a
 
 
 class DriftCounts:
-    """Counts of stored features, by field."""
+    """For each field of new data, how many rows are missing, unseen or out of range."""
 
     def __init__(
         self, encoding: Encoding, weights: Array | None = None, arrivals: Sequence[int] = ()
@@ -84,7 +85,7 @@ class DriftCounts:
         return self
 
     def findings(self, encoding: Encoding) -> list[Finding]:
-        """The largest moves first."""
+        """The significant drifts, the largest first."""
         found, counted = [], self.rows**2 / max(1, self.squared_weights)
         for k, (field, encoder, usual) in enumerate(
             zip(encoding.fields, encoding.encoders, encoding.baselines, strict=True)
@@ -138,7 +139,7 @@ def _warning(finding: Finding, usual: Baseline, is_refresh: bool) -> str:
 
 
 def _range_of(encoder: Any, usual: Baseline) -> tuple[float, float]:
-    """Of a number's standardised values."""
+    """A number's range in training, standardised and widened for rounding."""
     if not usual.range:
         return -math.inf, math.inf
     low, high = ((each - encoder.mean) / encoder.scale for each in usual.range)

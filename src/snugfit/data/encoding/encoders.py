@@ -19,6 +19,8 @@ TRUTHS = [("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")]
 
 
 class Encoder(ABC):
+    """The features that one field becomes. Models save each subclass's dataclass fields."""
+
     @property
     @abstractmethod
     def width(self) -> int: ...
@@ -64,10 +66,12 @@ class Standardised(Encoder):
 
 @dataclass
 class Binned(Encoder):
-    """There is a bin for 0, and two for each doubling of 1 + |x| on either side.
+    """A number's encoder that is one-hot by its order of magnitude.
 
-    Each that was `seen` in training is a feature, and stands for the others nearest to it. The
-    last feature marks a missing value. Before version 3, a model had a feature for every bin.
+    There is a bin for 0, and two for each doubling of 1 + |x| on either side.
+
+    Each that was `seen` in training is a feature, and stands for the others nearest to it. The last
+    feature marks a missing value. Before version 3, a model had a feature for every bin.
     """
 
     MOST = 128
@@ -108,7 +112,7 @@ def bin_edges() -> Array:
 
 @dataclass
 class Clock(Encoder):
-    """One feature for each hour of the day, then one for a missing value."""
+    """A time of day's encoder: one feature for each hour, then one for a missing value."""
 
     width = 25
 
@@ -121,10 +125,10 @@ class Clock(Encoder):
 
 @dataclass
 class Calendar(Encoder):
-    """A missing value, or one feature each for the month, day, weekday, hour and year.
+    """A date's encoder: one-hot by month, day, weekday, hour and year, or else as missing.
 
-    A year counts as the nearest of the `seen_years`. Before version 3, a model had none, and a
-    year outside its range had no feature. With a `trend`, a last feature is the time, scaled.
+    A year counts as the nearest of the `seen_years`. Before version 3, a model had none, and a year
+    outside its range had no feature. With a `trend`, a last feature is the time, scaled.
     """
 
     first_year: int
@@ -180,7 +184,10 @@ class Calendar(Encoder):
 
 @dataclass
 class OneHot(Encoder):
-    """One feature for each level, then one for a missing value. Any other level has none."""
+    """A category's encoder: a feature for each level, then one for a missing value.
+
+    A level that training did not have gets no feature.
+    """
 
     keys: list[int]
     levels: list[str]  # as they were first written. Before version 6 they were normalised

@@ -1,10 +1,11 @@
-"""What kind each column is, from the user's options or else from its first values."""
+"""Schema inference: each column's kind, from the user's options or else from its first values."""
 
 import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from snugfit.data.encoding.options import FeatureOptions
 from snugfit.data.encoding.sampling import ColumnSample, ColumnSampler
 from snugfit.data.encoding.schema import OFFSETS, CellRules, Field
 from snugfit.data.names import listed, quoted
-from snugfit.data.tables.batch import Batch
+from snugfit.data.tables.batches import BatchPipeline
 from snugfit.data.tables.cells import is_date_type, is_number_type
 from snugfit.data.tables.date_formats import match_date, match_time, utc_offset
 from snugfit.data.tables.dates import hours_of_day
@@ -39,6 +40,8 @@ _match_date = functools.lru_cache(maxsize=1024)(match_date)
 
 @dataclass
 class InferredSchema:
+    """The kind and the role of each column of a table, as far as they are known."""
+
     columns: list[str]  # all that are read
     features: list[Field]
     target: Field | None
@@ -50,7 +53,7 @@ class InferredSchema:
 
 
 class SchemaInferrer:
-    """A column is taken for a category until it has shown a value."""
+    """Infers each column's kind from a sample. A column is a category until it shows a value."""
 
     def __init__(self, table: Table, data: Dataset, rules: CellRules) -> None:
         target, weight = (_one(table, getattr(data, role), role) for role in ("target", "weight"))
@@ -83,8 +86,9 @@ class SchemaInferrer:
         self.sampler = ColumnSampler(self.columns, rules)
         self._fields = {name: Field(name, stated.get(name, "categorical")) for name in self.columns}
 
-    def look_at(self, batches: Iterator[Batch]) -> None:
-        samples = self.sampler.sample(batches)
+    def look_at(self, batches: BatchPipeline) -> None:
+        with closing(batches.look_ahead()) as ahead:
+            samples = self.sampler.sample(ahead)
         values = pa.array([x for sample in samples.values() for x in sample.values], pa.string())
         patterns, codes, _ = digit_patterns(values)
         shaped = map(patterns.__getitem__, codes.tolist())
@@ -143,7 +147,7 @@ def _one(table: Table, given: str | int | None, role: str) -> str | None:
 
 
 def _present(table: Table, given: str) -> list[str]:
-    """A column to ignore may be one that only a later file has."""
+    """The columns that --ignore names, one of which may be in a later file only."""
     return [given] if table.only_later(given) else table.resolve(given, "--ignore")
 
 
@@ -169,7 +173,7 @@ def _crossed(table: Table, given: str, target: str | None) -> list[str]:
 
 
 def _guess(name: str, sample: ColumnSample, patterns: Counter[str], stated: str | None) -> Field:
-    """`patterns` counts those of the sample's values."""
+    """The field for a column, from its sample and the counts of that sample's digit patterns."""
     kind = stated or _kind_by_type(sample.type) or _kind_of(sample, patterns)
     if kind == "date":
         offsets = sorted({each for each in map(utc_offset, sample.values) if each is not None})
@@ -218,7 +222,7 @@ def _kind_of(sample: ColumnSample, patterns: Counter[str]) -> str:
 
 
 def _target(name: str, sample: ColumnSample, patterns: Counter[str], stated: str | None) -> Field:
-    """A few values are classes unless all are plain numbers. Many are read as any column's are."""
+    """The field for the target. A few values are classes, unless all are plain numbers."""
     guessed = _guess(name, sample, patterns, stated)
     has_many = (
         pa.types.is_floating(sample.type)

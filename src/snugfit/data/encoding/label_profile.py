@@ -18,6 +18,8 @@ from snugfit.memory.arrays import Array
 
 
 class LabelProfile:
+    """The distinct labels of a table, with their counts and names, gathered batch by batch."""
+
     def __init__(self) -> None:
         self.seen = LabelCounts()  # of numbers, or of the keys of words
         self._words = Levels(1, MAX_DISTINCT)
@@ -35,7 +37,7 @@ class LabelProfile:
         return (labels != next(iter(self.seen.counts), None)).view(np.uint8)
 
     def require_kind(self, field: Field | None) -> None:
-        """The first labels may all have been None, which tells nothing of the column's kind."""
+        """Refuse a numeric target whose first labels were all "None", and so taken for a class."""
         if field and field.kind == "numeric" and self._words.size:
             place = min(self.seen.first_places.values())
             raise InputError(

@@ -38,7 +38,7 @@ _OF_A_DATE = re.compile(r"date|datum|day|time|(^|[ _])(at|on|ts|dt)$", re.IGNORE
 
 
 class TableProfile:
-    """All that was learned about a table's rows."""
+    """The statistics of a table's features and labels, from which its encoding is made."""
 
     def __init__(self, fields: InferredSchema, data: Dataset) -> None:
         self.fields, self.rules = fields, rules_to_learn(data)
@@ -63,7 +63,7 @@ class TableProfile:
         )
 
     def add(self, rows: ParsedRows, reader: RowReader, given: Array | None = None) -> Array:
-        """Returns the keys' codes. `given` has all the rows' labels, if the table has none."""
+        """Count a batch, and return its keys' codes. `given` has all the labels, if apart."""
         size, labels = rows.batch.size, rows.labels
         if given is not None and len(own := given[self.profile.rows :][:size]) == size:
             labels = own
@@ -83,9 +83,10 @@ class TableProfile:
         return list(self.profile.columns(self.fields.features))
 
     def encoders(self) -> list[Any]:
-        """Short of buckets, columns get them by the root of their levels, for few collisions.
+        """Each field's encoder. Hashed fields share a fixed number of buckets.
 
-        Those with the fewest levels come first, and what they cannot use goes to the others.
+        Short of those, they get them by the root of their levels, for the fewest collisions. Those
+        with the fewest levels come first, and what they cannot use goes to the others.
         """
         levels = [column.hashed_levels for column in self.columns]
         per_level, left = [float(BUCKETS_PER_LEVEL)] * len(levels), float(MOST_BUCKETS)
@@ -97,7 +98,7 @@ class TableProfile:
         return [each.encoder(share) for each, share in zip(self.columns, per_level, strict=True)]
 
     def encoding(self, table: Table, target: Target | None = None) -> Encoding:
-        """`target` is for labels that are not in the table."""
+        """The encoding that was learned. `target` is for labels that are not in the table."""
         rows = self.profile.rows
         return Encoding(
             self.fields.features,
@@ -168,8 +169,7 @@ def profile_table(
     with closing(BatchPipeline.of(table, inferrer.columns, job)) as batches:
         has_first_value = True
         while has_first_value:
-            with closing(batches.look_ahead()) as ahead:
-                inferrer.look_at(ahead)
+            inferrer.look_at(batches)
             found.fields, has_first_value = inferrer.fields(), False
             batches.growth = growth_of(found.fields.features)
             if inferrer.sampler.is_done:
@@ -193,14 +193,13 @@ ByParts = Callable[[Table, Callable[[Table, Job], TableProfile]], Iterator[Table
 
 
 def profile_by_parts(table: Table, data: Dataset, job: Job, by_parts: ByParts) -> TableProfile:
-    """The parts must agree on the columns' kinds, so those are guessed first."""
+    """Profile each partition of a table and merge the results. All must share one schema."""
     inferrer = SchemaInferrer(table, data, rules_to_learn(data))
     job.progress.stage(f"Profiling {table.name}")
     with closing(BatchPipeline.of(table, inferrer.columns, job)) as batches:
         has_first_value = True
         while has_first_value:
-            with closing(batches.look_ahead()) as ahead:
-                inferrer.look_at(ahead)
+            inferrer.look_at(batches)
             with closing(batches.map(inferrer.sampler.has_first_value)) as news:
                 has_first_value = not inferrer.sampler.is_done and any(news)
     found = TableProfile(inferrer.fields(), data)

@@ -15,6 +15,8 @@ _FIRST_ROWS = 8  # of a batch, in which a time is looked for
 
 
 class MismatchChecker:
+    """Checks new batches for codes that were read as numbers, and for another time zone."""
+
     def __init__(self, encoding: Encoding, columns: list[str]) -> None:
         places = {name: place for place, name in enumerate(columns)}
         codes = {

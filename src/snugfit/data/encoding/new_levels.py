@@ -18,11 +18,15 @@ from snugfit.data.expansion.terms import Basis, Expansion, Grid, Tfidf
 from snugfit.data.names import quoted
 from snugfit.errors import InputError
 from snugfit.memory.arrays import Array
+from snugfit.memory.budget import Budget
 
 MOST_NEW_LEVELS = 100_000  # of one column
+_COPIES_TO_STORED, _COPIES_TO_GROWN = 3, 2  # of the weights, while they are renumbered
 
 
 class NewLevels:
+    """The levels that refreshes have added to an encoding, and the two numberings of features."""
+
     def __init__(self, grown: Encoding, arrivals: list[int]) -> None:
         """`arrivals` has the field of each level that has joined so far, in order."""
         self._counts, encoders, own = Counter(arrivals), list(grown.encoders), {}
@@ -85,14 +89,17 @@ class NewLevels:
             encoders[field].levels.append(name)
         return dataclasses.replace(self.first, encoders=encoders)
 
-    def to_stored(self, coef: Array) -> Array:
-        """From the grown encoding's numbering. Features past the encoding's stay where they are."""
+    def to_stored(self, coef: Array, budget: Budget) -> Array:
+        """Weights in the stored rows' numbering. Features past the encoding's do not move."""
         places, end = self._places(), self.stored
-        return np.hstack([np.delete(coef[:, :end], places, 1), coef[:, places], coef[:, end:]])
+        with budget.reserve(_COPIES_TO_STORED * coef.nbytes, "the weights"):
+            return np.hstack([np.delete(coef[:, :end], places, 1), coef[:, places], coef[:, end:]])
 
-    def to_grown(self, coef: Array) -> Array:
+    def to_grown(self, coef: Array, budget: Budget) -> Array:
+        """Weights in the grown encoding's numbering."""
         new = slice(self.first.starts[-1], self.stored)
-        return np.insert(np.delete(coef, new, 1), self._insertion_points(), coef[:, new], 1)
+        with budget.reserve(_COPIES_TO_GROWN * coef.nbytes, "the weights"):
+            return np.insert(np.delete(coef, new, 1), self._insertion_points(), coef[:, new], 1)
 
     def expansion_to_stored(self, expansion: Expansion) -> Expansion:
         return _moved(expansion, np.sort(self._places()), -1)

@@ -44,12 +44,12 @@ def tokens(cells: Cells, rules: CellRules, fields: list[Field]) -> tuple[Array, 
 
     def names(places: Array) -> Any:
         places = order[places]
-        lots = ends.searchsorted(places, "right")
+        groups = ends.searchsorted(places, "right")
         parts = [
-            as_strings(each.take(places[lots == k] - (ends[k] - len(each))))
+            as_strings(each.take(places[groups == k] - (ends[k] - len(each))))
             for k, each in enumerate(spans)
         ]
-        joined = pa.concat_arrays(parts).take(lots.argsort(kind="stable").argsort())
+        joined = pa.concat_arrays(parts).take(groups.argsort(kind="stable").argsort())
         return pc.replace_substring_regex(joined, _BETWEEN_WORDS, " ")
 
     return keys[order], owners[order], names
@@ -63,7 +63,7 @@ def _runs_of_words(words: Spans, count: int) -> Spans:
 
 
 def _runs_of_characters(words: Spans, count: int) -> Spans:
-    """Within each word, with _ on either side. A word that is too short for one is taken whole."""
+    """The character n-grams of each word, padded with _. A shorter word is taken whole."""
     keys, cells, spelled = words
     present = np.flatnonzero(keys != MISSING)
     padded = as_texts(pc.binary_join_element_wise("_", as_strings(spelled.take(present)), "_", ""))

@@ -13,6 +13,8 @@ _SEARCHED_WORDS, _SEARCHED_CHARACTERS, _SHORT_TEXT = 2, 4, 150
 
 
 class FeatureOptions:
+    """The curves, pairs and text features that a `Dataset` asks for, resolved to columns."""
+
     def __init__(self, table: Table, data: Dataset, columns: list[str]) -> None:
         self._for_search, self._columns = is_for_search(data), columns
         self._text = data.ngrams, data.char_ngrams or 0, data.tfidf
@@ -26,7 +28,7 @@ class FeatureOptions:
         self.has_ngrams = self._asks_for_text or self._for_search  # or TF-IDF, if there is text
 
     def applied(self, field: Field, mean_length: float) -> Field:
-        """`mean_length` is that of the column's values."""
+        """The field with its options set. `mean_length` is that of the column's values."""
         if field.name in self._curves:
             field = dataclasses.replace(field, curve=True)
         if field.kind == "date":
@@ -43,7 +45,7 @@ class FeatureOptions:
         )
 
     def check(self, fields: list[Field]) -> None:
-        """That the columns have turned out to be of kinds that their options apply to."""
+        """Refuse an option for a column that has turned out to be of the wrong kind."""
         for field in fields:
             if field.curve and field.kind not in ("numeric", "date"):
                 raise _wrong_kind(field, "--curve", "a number or a date")
@@ -65,7 +67,7 @@ class FeatureOptions:
         return names
 
     def _paired(self, table: Table, given: str) -> list[list[str]]:
-        """A name may hold a colon or a comma itself."""
+        """The pairs that --pair names. A name may itself hold a colon or a comma."""
         splits = ((given[:at], given[at + 1 :]) for at, mark in enumerate(given) if mark == ":")
         parts = next((each for each in splits if all(map(table.has, each))), None)
         if not parts and "," in given:

@@ -43,7 +43,7 @@ _LATEST = np.iinfo(np.int64).max
 
 
 class FieldProfile(NamedTuple):
-    """All that was learned of one field."""
+    """One field's statistics, its encoder, and whether it looks like an id or a leak."""
 
     encoder: Callable[[float], Encoder]  # given the buckets for each level, if it is hashed
     summary: str
@@ -89,6 +89,8 @@ class Vocabulary:
 
 
 class FeatureProfiler:
+    """Gathers the statistics of all of a table's features, batch by batch."""
+
     def __init__(self, fields: int, has_ngrams: bool, max_levels: int | None) -> None:
         self.rows, words = 0, NAMED_NGRAMS if has_ngrams else ONE_HOT_LEVELS
         self.categories = Vocabulary(fields, max_levels or ONE_HOT_LEVELS)
@@ -101,7 +103,7 @@ class FeatureProfiler:
         self._years: set[tuple[int, int]] = set()  # each with its field
 
     def add(self, rows: ParsedRows, classes: Array) -> Array:
-        """`classes` is 0 for rows with the first label seen, else 1. Returns the keys' codes."""
+        """Count a batch, and return its keys' codes. `classes` is 0 for the first label, or 1."""
         kinds, keys, numbers, dates, words = rows.values
         self.rows += rows.batch.size
         self._numbers.add(numbers, kinds.numbers, classes)
@@ -140,7 +142,7 @@ class FeatureProfiler:
         self._years.update(zip(fields[places].tolist(), (years + 1970).tolist(), strict=True))
 
     def merge(self, later: "FeatureProfiler", *, swapped: bool) -> None:
-        """As if its rows had been added here. `swapped`: it saw another label first."""
+        """Add the statistics of later rows. `swapped`: those began with another label."""
         self.rows += later.rows
         self.categories.merge(later.categories, swapped=swapped)
         self._words.merge(later._words, swapped=swapped)
@@ -285,7 +287,7 @@ def one_hot(keys: list[int], levels: list[str]) -> OneHot:
 
 
 def _synonyms(levels: list[str]) -> list[list[int]]:
-    """Times of day may be served with a type, and true and false as 1 and 0, or yes and no."""
+    """Other keys for the same levels: typed times of day, and 1 or yes for true."""
     if levels and all(map(typed_times, levels)):
         places = {word: k for k, level in enumerate(levels) for word in typed_times(level)}
         words = sorted(places.keys() - set(levels))

@@ -33,7 +33,7 @@ class CodeError(CellError):
 
 @contextmanager
 def _among(places: Array) -> Iterator[None]:
-    """The block reads the cells at these places."""
+    """Renumber the cell of a `CellError` that is raised while reading those at these places."""
     try:
         yield
     except CellError as error:
@@ -87,7 +87,7 @@ def numbers(
 
 
 def _written(strings: Any, cell_format: CellFormat, units: Array) -> tuple[Array, Any]:
-    """Their values, and whether each is without a unit."""
+    """Parse strings as numbers. Also returns whether each is without a unit."""
     if (
         known_decimal_mark(cell_format) == "."
         or not (bytes_in(as_texts(strings)) == ord(".")).any()
@@ -121,7 +121,7 @@ def dates(cells: Cells, cell_format: CellFormat, rules: CellRules, zones: Array)
 
 
 def _written_dates(strings: Any, cell_format: CellFormat) -> Array:
-    """Arrow is faster with ISO 8601, but takes long to fail on anything else."""
+    """Parse strings as dates. Arrow is faster with ISO 8601, but slow to fail on anything else."""
     is_iso = pc.all(pc.match_like(strings, "____-__-__%"), min_count=0).as_py()
     for offset in (None, _UTC_OFFSET) if is_iso else ():
         local = pc.replace_substring_regex(strings, offset, r"\1") if offset else strings
@@ -131,7 +131,7 @@ def _written_dates(strings: Any, cell_format: CellFormat) -> Array:
 
 
 def hours(cells: Cells, rules: CellRules) -> Array:
-    """Of the day, and -1 for a missing value."""
+    """The cells as hours of the day, or -1 for a missing value."""
     places, strings = texts.present(cells, rules)
     found = np.full(len(cells), -1)
     if places.size:

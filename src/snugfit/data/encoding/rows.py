@@ -19,6 +19,8 @@ from snugfit.memory.arrays import Array
 
 
 class ParsedRows(NamedTuple):
+    """A batch with its features, labels and weights parsed, but not yet encoded."""
+
     batch: Batch
     values: ParsedFields
     labels: Array | None  # numbers, or the keys of words
@@ -29,6 +31,8 @@ class ParsedRows(NamedTuple):
 
 
 class RowReader:
+    """Parses the features, the label, the weight and the split key of each row of a batch."""
+
     def __init__(
         self,
         fields: list[Field],
@@ -48,7 +52,7 @@ class RowReader:
             self.target = FieldGroup([target.field], plain._replace(rules=rules, labels=True))
 
     def read(self, batch: Batch) -> ParsedRows | None:
-        """None if no row is left. Those that are left out are counted in `batch`."""
+        """Parse a batch, or return None if no row is left. Skipped rows are counted in `batch`."""
         labels, absent = self._labels(batch)
         if absent.any():
             batch.skipped[skipped.UNLABELLED] = int(absent.sum())
@@ -99,7 +103,10 @@ class RowReader:
 
 
 def label_rules(rules: CellRules, target: Target, literal: frozenset[str]) -> CellRules:
-    """None is a common name for a class. Yes and yes are one class, unless a model has both."""
+    """The rules for reading labels.
+
+    "None" is a common name for a class. Yes and yes are one class, unless a model has both.
+    """
     classes = {str(label).lower() for label in target.labels}
     names = classes | (literal & {"none"})
     missing = [each for each in rules.missing if not each or each not in names]

@@ -24,6 +24,8 @@ _NOT_YET = 2**62
 
 
 class ColumnSample(NamedTuple):
+    """A column's type and its first distinct values, from which its kind is inferred."""
+
     type: Any
     values: list[str]  # the first few distinct ones, unless the type tells enough
     is_full: bool  # whether there were more
@@ -31,7 +33,7 @@ class ColumnSample(NamedTuple):
 
 
 class ColumnSampler:
-    """What it finds does not depend on how the rows are cut into batches."""
+    """Samples each column from its first value on, however the rows are cut into batches."""
 
     def __init__(self, names: list[str], rules: CellRules) -> None:
         self._most = max(20, min(SAMPLE_VALUES, SAMPLE_CELLS // len(names)))
@@ -53,7 +55,7 @@ class ColumnSampler:
         return bool(self._empty.read(batch, np.uint64, self._keys).any())
 
     def sample(self, batches: Iterator[Batch]) -> dict[str, ColumnSample]:
-        """Of the columns that have their first value in the first batch, or while that goes on."""
+        """Sample the columns whose first value is in the first batch, or in those read for it."""
         columns, count, seen = self._empty, len(self._empty.fields), 0
         levels, distinct, fields = Levels(count, self._most), HyperLogLog(count), np.arange(count)
         firsts, present, types = (

@@ -15,7 +15,7 @@ from snugfit.data.matrices import SparseRows
 from snugfit.memory.arrays import Array
 
 JSON_GROWTH = 6  # bytes of Python objects and text for each byte of a saved encoding
-_BYTES_PER_LEVEL = 300
+_BYTES_PER_LEVEL = 300  # its key and name as Python objects, in a lookup table and as JSON
 _CHARACTERS_PER_WORD = 6
 OFFSETS = ("offset", "exposure")
 
@@ -41,7 +41,7 @@ class Field:
 
     @property
     def split_by(self) -> str:
-        """What it is, if rows are split by it."""
+        """Either "group" or "time", for a field that rows are split by."""
         return "group" if self.kind == "categorical" else "time"
 
     @property
@@ -60,6 +60,8 @@ class Field:
 
 @dataclass
 class CellRules:
+    """Which words mean a missing value, and whether letter case tells categories apart."""
+
     missing: list[str]  # in lower case
     keep_case: bool
 
@@ -108,6 +110,8 @@ class Units(NamedTuple):
 
 @dataclass
 class Encoding:
+    """All that is needed to turn a table's rows into features. Models and stores save it."""
+
     fields: list[Field]
     encoders: list[Encoder]
     target: Target

@@ -58,13 +58,13 @@ def keys_of(words: list[str], *, keep_case: bool = False) -> Array:
 
 
 def exact_keys(texts: Texts) -> Array:
-    """Of texts that are normalised already."""
+    """The keys of texts that are normalised already."""
     hash_texts(texts.arrays, _AS_IT_IS, *_NO_MARKERS, keys := np.empty(len(texts), np.uint64))
     return keys
 
 
 def categories(cells: Cells, rules: CellRules, literal: frozenset[str] = frozenset()) -> Array:
-    """Their keys. Of the words for a missing value, the `literal` ones keep a key of their own."""
+    """The cells' keys. Of the words for a missing value, `literal` ones keep a key of their own."""
     if pa.types.is_dictionary(cells.type) and len(cells.dictionary) <= len(cells):
         entries = _of_texts(as_texts(cells.dictionary), rules, literal)
         codes = cells.indices.fill_null(entries.size) if cells.null_count else cells.indices
@@ -80,7 +80,7 @@ def _of_texts(texts: Texts, rules: CellRules, literal: frozenset[str]) -> Array:
 
 
 def as_levels(cells: Cells) -> Cells:
-    """As text, Arrow would write the id 12345678901 as 1.2345678901e+10."""
+    """Floats as text, with whole ones as integers. Arrow would write an id as 1.2345678901e+10."""
     if not pa.types.is_floating(cells.type):
         return cells
     numbers = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)

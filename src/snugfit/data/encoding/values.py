@@ -24,7 +24,7 @@ _KEYED = ("categorical", "bin", "time", "cross")
 
 
 class FieldsByKind(NamedTuple):
-    """The numbers of the fields that are read in each way."""
+    """The numbers of the fields that are parsed as keys, as numbers, as dates and as words."""
 
     keys: Array
     numbers: Array
@@ -40,7 +40,7 @@ class FieldsByKind(NamedTuple):
 
 
 class ParsedFields(NamedTuple):
-    """A batch as it is before anything is known of the other rows. A matrix has a row a field."""
+    """A batch's fields, parsed but not yet encoded. Each matrix has a row for each field."""
 
     kinds: FieldsByKind
     keys: Array
@@ -50,7 +50,7 @@ class ParsedFields(NamedTuple):
 
 
 class ReadingOptions(NamedTuple):
-    """How cells are read."""
+    """The columns that batches have, and the rules for parsing their cells."""
 
     columns: list[str]  # of the batches
     rules: CellRules
@@ -145,6 +145,8 @@ class FieldGroup:
             advice = f"Pass {as_categories} or {option('--numeric', name)}"
         elif self._reading.labels and not self._reading.learning:
             advice = "Label the rows as in training"
+            if batch.text_at(self.places[field], row).lower() in ("true", "false"):
+                advice = "The model's labels are numbers, so write 1 for True and 0 for False"
         else:
             advice = f"Pass {option('--missing', batch.text_at(self.places[field], row))}"
             advice += f" or {as_categories}" * self._reading.learning
@@ -164,11 +166,13 @@ class FieldGroup:
 
 
 def option(flag: str, value: str) -> str:
-    """As it could be pasted into a shell."""
+    """A flag and its value, quoted so that they can be pasted into a shell."""
     return f"{flag} {shlex.quote(printable(value))}"
 
 
 class FieldReader:
+    """Parses all the features of a batch, with one `FieldGroup` for each kind."""
+
     def __init__(self, fields: list[Field], reading: ReadingOptions) -> None:
         def of_kind(kind: str) -> FieldGroup:
             return FieldGroup([field for field in fields if field.kind == kind], reading)
@@ -185,7 +189,7 @@ class FieldReader:
         ]
 
     def read(self, batch: Batch) -> tuple[ParsedFields, Names, list[Names]]:
-        """Also the names of the keys, and of each lot of words."""
+        """The parsed fields, and functions that give the names of their keys and of their words."""
         keys = self._categories.keys(batch)
         crosses = [[_as_category(part, batch) for part in parts] for parts in self._crosses]
         if len(keys) < self.kinds.keys.size:

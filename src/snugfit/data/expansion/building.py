@@ -16,6 +16,7 @@ from snugfit.runtime.job import Job
 
 CURVE_INTERVALS, PAIR_INTERVALS = (4, 16, 64, 256), (8, 32)
 _KNOTS_BYTES = 14_000  # of one variable
+_IDF_BYTES = 12  # of one feature: its int32 count, its float32 weight and a temporary
 _CLOSEST_KNOTS = 1e-12  # of a standard deviation
 
 Interaction = tuple[Variable, ...]  # a pair or a triple
@@ -39,6 +40,8 @@ def asks_for_terms(encoding: Encoding) -> bool:
 
 
 class ExpansionBuilder:
+    """Makes an `Expansion` for any `Terms`, with the knots and the IDF of a sample of rows."""
+
     def __init__(self, sample: Store, job: Job, *, only_asked: bool) -> None:
         """`only_asked`: it is for no other terms than those that the user has named."""
         assert sample.encoding is not None
@@ -53,7 +56,8 @@ class ExpansionBuilder:
             x for x in found if (self._knots[x] if x.is_number else not is_year(x, encoding))
         ]
         self.texts = list(_texts(encoding))
-        with job.budget.reserve(12 * sum(end - first for first, end, _ in self.texts), "the IDF"):
+        text_features = sum(end - first for first, end, _ in self.texts)
+        with job.budget.reserve(_IDF_BYTES * text_features, "the IDF"):
             present = np.concatenate([counts[:0], *(counts[a:b] for a, b, _ in self.texts)])
             self._idf = 1 + np.log(np.float32(1 + sample.rows) / (1 + present.astype(np.float32)))
 
@@ -92,7 +96,7 @@ class ExpansionBuilder:
         return Basis(variable, self._knots[variable][intervals] if variable.is_number else ())
 
     def expansion(self, terms: Terms, growth: float = 1.0) -> Expansion | None:
-        """For `growth` times the rows that the scales were chosen on."""
+        """The expansion, for `growth` times the rows that the terms' scales were chosen on."""
         grids: list[Grid] = []
         for curve in terms.curves:
             resolutions = CURVE_INTERVALS[: terms.resolutions]
@@ -114,7 +118,7 @@ class ExpansionBuilder:
         detail: float,
         growth: float,
     ) -> list[Grid]:
-        """Resolutions that come out the same make one grid.
+        """The grids of one term. Resolutions that come out the same make one.
 
         With more rows, a finer one takes the place of the coarsest, once its cells hold as many.
         """

@@ -16,6 +16,7 @@ from snugfit.data.encoding.schema import Encoding
 from snugfit.memory.arrays import Array
 
 _CELL_BYTES, _CELLS_PER_BASIS = 120, 20  # the second stands for a basis's own objects
+_SLOT_BYTES = 4  # an `Expander` has an int32 for each stored feature
 
 
 class Variable(NamedTuple):
@@ -62,7 +63,7 @@ class Grid(NamedTuple):
 
 
 class Tfidf(NamedTuple):
-    """The stored features from `first` up to `end` get their IDF, and then this length in a row."""
+    """TF-IDF for the stored features from `first` up to `end`, with the row norm `scale`."""
 
     first: int
     end: int
@@ -71,9 +72,10 @@ class Tfidf(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Expansion:
-    """The stored features keep their numbers, and those of the grids follow.
+    """The curves, pairs and TF-IDF weights that are applied to stored rows as they are read.
 
-    A number that has a curve is clipped to the curve's knots, so that it is flat past them.
+    The stored features keep their numbers, and those of the grids follow. A number that has a curve
+    is clipped to the curve's knots, so that it is flat past them.
     """
 
     stored: int
@@ -95,9 +97,9 @@ class Expansion:
 
     @property
     def working_bytes(self) -> int:
-        """What it takes to make the tables of its kernel, or to write it as JSON."""
+        """The memory that it takes to make its `Expander`, or to write it as JSON."""
         cells = sum(basis.size + _CELLS_PER_BASIS for grid in self.grids for basis in grid.bases)
-        return _CELL_BYTES * cells + 4 * self.stored
+        return _CELL_BYTES * cells + _SLOT_BYTES * self.stored
 
     @functools.cached_property
     def variables(self) -> list[Variable]:
@@ -108,7 +110,7 @@ class Expansion:
         return list(dict.fromkeys(x.variables for x in self.grids if len(x.bases) == order))
 
     def knots_of(self, variable: Variable) -> list[float]:
-        """Of all its bases."""
+        """The knots of all the variable's bases."""
         bases = (basis for grid in self.grids for basis in grid.bases)
         return sorted(
             {knot for basis in bases if basis.variable == variable for knot in basis.knots}
@@ -121,7 +123,7 @@ class Expansion:
 
     @functools.cached_property
     def digest(self) -> str:
-        """It leaves out the IDF, which follows from the rows."""
+        """A hash of it, without the IDF, which follows from the rows."""
         return xxhash.xxh3_128_hexdigest(json.dumps(self.to_json()).encode())
 
     def feature_name(self, feature: int, encoding: Encoding) -> str:
@@ -132,14 +134,14 @@ class Expansion:
         return f"{' and '.join(names)} (grid {place})"
 
     def to_json(self) -> dict[str, Any]:
-        """Without the IDF."""
+        """Its description, without the IDF."""
         places = {variable: place for place, variable in enumerate(self.variables)}
         grids = [[[[places[x], knots] for x, knots in bases], scale] for bases, scale in self.grids]
         return {"stored": self.stored, "variables": [*places], "grids": grids, "texts": self.texts}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], idf: Array) -> "Expansion":
-        """Kernels check no bounds, so one that makes no sense raises a ValueError."""
+        """Rebuild and validate it, since kernels check no bounds. Raises a ValueError."""
         variables = [
             Variable(str(name), int(field), tuple(map(int, features)), bool(is_number))
             for name, field, features, is_number in saved["variables"]

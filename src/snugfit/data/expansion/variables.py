@@ -13,12 +13,13 @@ from snugfit.runtime.job import Job
 
 MOST_LEVELS = 255  # of a category in a pair: its most frequent. The others count as one
 _VALUES_AT_ONCE = 2**20
-_VALUE_BYTES, _ENTRY_BYTES = 8, 48
+_VALUE_BYTES = 8
+_FEATURE_BYTES, _ENTRY_BYTES = 4, 48  # an int32 count or slot; the temporaries of a block's entry
 
 
 def feature_counts(sample: Store, job: Job) -> Array:
     """How many rows have each stored feature."""
-    with job.budget.reserve(4 * sample.columns + _reading_bytes(sample), "counting features"):
+    with job.budget.reserve(_scan_bytes(sample), "counting features"):
         counts = np.zeros(sample.columns, np.int32)
         for number in range(sample.block_rows.size):
             np.add.at(counts, sample.read(number).rows.indices, np.int32(1))  # type: ignore[arg-type]
@@ -26,7 +27,7 @@ def feature_counts(sample: Store, job: Job) -> Array:
 
 
 def variables_of(encoding: Encoding, counts: Array) -> list[Variable]:
-    """A date has several, of which its trend is the first. Text has none."""
+    """The variables of all fields. A date has several, its trend first, and text has none."""
     found = []
     for number, (field, encoder) in enumerate(zip(encoding.fields, encoding.encoders, strict=True)):
         first, end = encoding.starts[number : number + 2]
@@ -52,9 +53,9 @@ def is_year(variable: Variable, encoding: Encoding) -> bool:
 
 
 def values_of(sample: Store, variables: list[Variable], job: Job) -> Iterator[Array]:
-    """Each variable's in turn: its number, or the place of its level, or else NaN."""
+    """Yield each variable's values in the sample: its number, the place of its level, or NaN."""
     step = max(1, _VALUES_AT_ONCE // sample.rows)
-    size = _VALUE_BYTES * step * sample.rows + 4 * sample.columns + _reading_bytes(sample)
+    size = _VALUE_BYTES * step * sample.rows + _scan_bytes(sample)
     for start in range(0, len(variables), step):
         with job.budget.reserve(size, "a sample's columns"):
             values = _read(sample, variables[start : start + step])
@@ -78,5 +79,6 @@ def _read(sample: Store, variables: list[Variable]) -> Array:
     return found
 
 
-def _reading_bytes(sample: Store) -> int:
-    return _ENTRY_BYTES * sample.read_bytes // 2  # an entry is stored in two bytes or more
+def _scan_bytes(sample: Store) -> int:
+    block = _ENTRY_BYTES * sample.read_bytes // 2  # an entry is stored in two bytes or more
+    return _FEATURE_BYTES * sample.columns + block

@@ -1,4 +1,4 @@
-"""Words for what the parser refused."""
+"""Error messages for the LIBSVM lines that the parser refuses."""
 
 import re
 

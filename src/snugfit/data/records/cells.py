@@ -46,7 +46,7 @@ def combined(keys: list[int]) -> int:
 
 
 def key_of(text: str) -> int:
-    """Of a text that is `folded` already."""
+    """The key of a text that is `folded` already."""
     state = _START
     for byte in text.encode(errors="surrogatepass"):
         state = (state ^ byte) * _PRIME & _BITS
@@ -54,7 +54,7 @@ def key_of(text: str) -> int:
 
 
 def lowered(text: str) -> str:
-    """Letter by letter, as Arrow does it. Python has special rules for these two."""
+    """Lower case, letter by letter as in Arrow. Python has special rules for Σ and İ."""
     return text.lower() if text.isascii() else text.replace("Σ", "\u03c3").replace("İ", "i").lower()
 
 
@@ -72,7 +72,7 @@ def trimmed(text: str) -> str:
 
 
 def text_of(value: Any) -> str:
-    """Trimmed, and empty for any library's null."""
+    """The value as trimmed text, which is empty for any library's null."""
     if isinstance(value, str):
         return trimmed(value)
     if isinstance(value, bool | np.bool_):
@@ -96,7 +96,7 @@ class CellReader:
         self.missing_numbers = frozenset(numeric_markers(encoding.rules.missing, self._spelling))
 
     def key(self, value: Any) -> int:
-        """That of a missing value is even, and is 0 unless it is a word such as "None"."""
+        """The value's key. That of a missing value is even: 0, unless it is a word like "None"."""
         level = folded(text := text_of(value))
         if level in self.missing:
             return key_of(level) - 1 if level else 0
@@ -108,7 +108,7 @@ class CellReader:
         return "" if folded(text) in self.missing else text
 
     def number(self, value: Any, unit: str) -> float:
-        """NaN if it is missing."""
+        """The value as a number, or NaN if it is missing."""
         written = ""
         if type(value) is float:
             number = value
@@ -143,7 +143,7 @@ class CellReader:
         return hour
 
     def date(self, value: Any, zone: str) -> datetime | None:
-        """By the clock as it is written, but a time with a zone is first moved to `zone`."""
+        """The value as a date, by the clock as written. One with a zone is moved to `zone`."""
         if isinstance(value, np.datetime64):
             value = value.astype("M8[s]").item()
         if isinstance(value, datetime) and value == value:
@@ -186,8 +186,6 @@ class CellReader:
 
 
 def _hour(parts: dict[str, Any]) -> int:
-    """-1 for a time that no clock shows."""
-    hour = int(parts.get("hour") or 0)
-    if half := parts.get("half"):
-        hour = hour % 12 + 12 * (half == "pm")
+    """The hour of a matched time, or -1 for one that no clock shows."""
+    hour = date_formats.hour_of(parts)
     return hour if hour < 24 and int(parts.get("minute") or 0) < 60 else -1

@@ -20,7 +20,7 @@ _WHY_NEEDED = "which the model needs (None stands for a missing value)"
 
 
 class RecordEncoder:
-    """It never changes, so threads may share it."""
+    """Applies an encoding to one dict at a time. It never changes, so threads may share it."""
 
     def __init__(self, encoding: Encoding, expansion: Expansion | None) -> None:
         cells, has_tfidf = CellReader(encoding), any(field.tfidf for field in encoding.fields)

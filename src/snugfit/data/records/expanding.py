@@ -8,6 +8,8 @@ from snugfit.data.records.fields import Entries
 
 
 class RowExpander:
+    """Applies an `Expansion` to one row's features, in plain Python."""
+
     def __init__(self, expansion: Expansion) -> None:
         self._expansion, variables = expansion, expansion.variables
         self._places = {
@@ -55,7 +57,7 @@ class RowExpander:
 def _functions(
     found: tuple[int, float] | None, knots: tuple[float, ...], last: int
 ) -> tuple[tuple[int, float], ...]:
-    """Those of a basis that are not 0, and their values."""
+    """The functions of a basis that are not 0, and their values."""
     if not (found and knots):
         return ((found[0] if found else last, 1.0),)
     cell = bisect.bisect_right(knots, found[1], 1, last - 1) - 1

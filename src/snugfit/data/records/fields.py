@@ -48,6 +48,8 @@ def _bin_of(number: float) -> int:
 
 
 class FieldEncoder:
+    """Adds one field's features to a row. There is a subclass for each kind of field."""
+
     def __init__(self, field: Field, encoder: Any, start: int, cells: CellReader) -> None:
         self.field, self._encoder, self._start, self._cells = field, encoder, start, cells
         self._missing_feature = start + encoder.missing_feature
@@ -57,6 +59,8 @@ class FieldEncoder:
 
 
 class _Number(FieldEncoder):
+    """Encodes a number as its z-score."""
+
     def add(self, record: Record, entries: Entries) -> None:
         number = self._cells.number(record[self.field.name], self.field.unit)
         if number == number:
@@ -66,6 +70,8 @@ class _Number(FieldEncoder):
 
 
 class _OffsetField(FieldEncoder):
+    """Encodes an offset as it is, or an exposure as its logarithm."""
+
     def add(self, record: Record, entries: Entries) -> None:
         number = self._cells.number(record[self.field.name], self.field.unit)
         is_exposure = self.field.kind == "exposure"
@@ -75,6 +81,8 @@ class _OffsetField(FieldEncoder):
 
 
 class _DateField(FieldEncoder):
+    """Encodes a date by its month, day, weekday, hour, year and trend."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._years = self._encoder.year_features().tolist()
@@ -101,6 +109,8 @@ class _DateField(FieldEncoder):
 
 
 class _Text(FieldEncoder):
+    """Encodes a text by which hashed words and n-grams it has."""
+
     counts_words = False
 
     def add(self, record: Record, entries: Entries) -> None:
@@ -113,11 +123,13 @@ class _Text(FieldEncoder):
 
 
 class _CountedText(_Text):
+    """Encodes a text by the logarithms of its counts, for TF-IDF."""
+
     counts_words = True
 
 
 class _Keyed(FieldEncoder):
-    """One-hot or hashed. A subclass finds the key."""
+    """Encodes a field by a key, which is one-hot or hashed. A subclass finds the key."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -139,6 +151,8 @@ class _Keyed(FieldEncoder):
 
 
 class _CategoryField(_Keyed):
+    """Encodes a category."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         codes = conventions.codes_of(self._encoder)
@@ -154,17 +168,23 @@ class _CategoryField(_Keyed):
 
 
 class _Bin(_Keyed):
+    """Encodes a number by its bin."""
+
     def _key(self, record: Record) -> int:
         number = _bin_of(self._cells.number(record[self.field.name], self.field.unit))
         return 0 if number == Binned.MISSING_BIN else scrambled(number)
 
 
 class _Hour(_Keyed):
+    """Encodes a time of day by its hour."""
+
     def _key(self, record: Record) -> int:
         return part_key(self.field, record[self.field.name], self._cells)
 
 
 class _Cross(_Keyed):
+    """Encodes the combination of several columns as one category."""
+
     def _key(self, record: Record) -> int:
         keys = []
         for place, part in enumerate(self.field.parts):
@@ -176,7 +196,7 @@ class _Cross(_Keyed):
 
 
 def encoder_type(field: Field, has_tfidf: bool) -> type[FieldEncoder]:
-    """`has_tfidf`: whether any of the table's texts has that."""
+    """The class that encodes this field. `has_tfidf`: whether any of the table's texts has that."""
     kinds = {
         "numeric": _Number,
         "date": _DateField,

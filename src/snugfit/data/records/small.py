@@ -30,7 +30,7 @@ def as_records(X: Any) -> Sequence[Record] | None:
 
 
 class SmallReader:
-    """Threads may share it."""
+    """Turns small inputs into a model's features without starting a job. Threads may share it."""
 
     def __init__(self, trained: TrainingSchema, column_names: list[str] | None) -> None:
         self._trained, self._names = trained, column_names

@@ -1,4 +1,4 @@
-"""Reading stored blocks, many at a time, through a mirror of as many as there is room for."""
+"""Reading stored blocks, many at a time, through a cache of as many as there is room for."""
 
 import itertools
 import threading
@@ -14,6 +14,8 @@ from snugfit.memory.arrays import Array
 
 
 class StoredBlocks(Source):
+    """A source of blocks in the store's format. A subclass fetches their bytes."""
+
     def _lay_out(self, index: Array, bounds: Array) -> None:
         """`bounds` are where the blocks would start in one file, and then where they end."""
         self._index, self._bounds, self._counting = index, bounds, threading.Lock()
@@ -29,7 +31,7 @@ class StoredBlocks(Source):
 
     @abstractmethod
     def announce(self, block: int) -> None:
-        """It will be fetched soon."""
+        """Give notice that the block will be fetched soon."""
 
     def keep_resident(self, size: int) -> None:
         # A mirror of the file's start. Windows are drawn at random, so any part saves as much.

@@ -9,7 +9,7 @@ from snugfit.data.store.reader import Store
 
 
 class ChainedSource(StoredBlocks):
-    """It has the blocks. Whoever makes it says what holds for them all, such as their layout."""
+    """The blocks of several stores as one source. Its maker sets their layout and labels."""
 
     def __init__(self, stores: list[Store], blocks: list[range]) -> None:
         self.stores = stores

@@ -20,7 +20,7 @@ ALIGNMENT = 8
 
 
 def record_type(version: int) -> np.dtype[Any]:
-    """Of a block, in the index."""
+    """The type of one block's record in the index."""
     sizes = [("start", "<u8"), ("checksum", "<u8"), ("entries", "<u8"), ("rows", "<u4")]
     return np.dtype([*sizes, ("types", "u1", len(SECTIONS) - (version < 3))])
 
@@ -76,8 +76,14 @@ def encode(block: Block) -> tuple[bytes, list[int]]:
     return b"".join(parts), [0 if s is None else 1 + TYPES[1:].index(s.dtype) for s in sections]
 
 
+def estimated_bytes(rows: int, entries: int, features: int, value_bytes: int) -> int:
+    """About what `encode` makes of a table's rows, if each value takes `value_bytes`."""
+    offset_bytes, label_bytes, index_bytes = 2, 1, 2 if features <= 2**16 else 4
+    return (offset_bytes + label_bytes) * rows + (index_bytes + value_bytes) * entries
+
+
 def decode(payload: Any, rows: int, entries: int, types: list[int]) -> Block:
-    """Views into `payload`."""
+    """The block that `encode` wrote, as views into `payload`."""
     sections: list[Array | None] = []
     at = 0
     for count, code in zip((rows + 1, entries, entries, rows, rows, rows), types, strict=True):
@@ -92,7 +98,7 @@ def decode(payload: Any, rows: int, entries: int, types: list[int]) -> Block:
 
 
 def sections(payload: Array, places: Array, records: Array) -> Runs:
-    """Of sound blocks of the same types, which start at these `places` in `payload`."""
+    """Locate the arrays of valid blocks of the same types, which start at `places` in `payload`."""
     rows, entries = records["rows"].astype(np.int64), records["entries"].astype(np.int64)
     kinds = [TYPES[code] for code in records["types"][0].tolist()]
     widths = np.array([[0 if kind is None else kind.itemsize] for kind in kinds])

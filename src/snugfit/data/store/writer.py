@@ -18,6 +18,8 @@ MOST_BLOCK_ROWS = 8192
 
 
 class EncodedBlock(NamedTuple):
+    """A block as the bytes that a store holds, with what its index records about it."""
+
     payload: bytes
     checksum: int
     entries: int
@@ -26,13 +28,15 @@ class EncodedBlock(NamedTuple):
 
     @classmethod
     def of(cls, block: Block) -> "EncodedBlock":
-        """The costly part of writing, which any thread can do."""
+        """Encode a block. This is the costly part of writing, and any thread can do it."""
         payload, types = encode(block)
         entries = int(block.rows.offsets[-1])
         return cls(payload, xxhash.xxh3_64_intdigest(payload), entries, block.size, types)
 
 
 class Float16RangeError(ValueError):
+    """A value in this `row` is too large for float16."""
+
     def __init__(self, row: int) -> None:
         super().__init__(
             "a value is beyond 65504, the largest float16. Scale it, or drop --float16."
@@ -41,7 +45,7 @@ class Float16RangeError(ValueError):
 
 
 def rounded(rows: Block) -> Block:
-    """With its values as float16."""
+    """The block with its values as float16."""
     offsets, _, values = rows.rows
     if values is None:
         return rows
@@ -60,13 +64,16 @@ def encode_blocks(rows: Block, *, float16: bool) -> list[EncodedBlock]:
 
 
 def _joined(blocks: list[EncodedBlock]) -> EncodedBlock:
-    """They have the same types, but for their offsets."""
+    """Concatenate blocks that have the same types, but for their offsets."""
     parts = [decode(np.frombuffer(b.payload, np.uint8), b.rows, b.entries, b.types) for b in blocks]
     return EncodedBlock.of(joined_blocks(parts))
 
 
 class StoreWriter:
-    """Far into a store it joins blocks of short rows, for a small index and for large reads."""
+    """Writes a store: `append` each block, then `finish`.
+
+    Far into a store it joins blocks of short rows, for a small index and for large reads.
+    """
 
     def __init__(self, file: BinaryIO, *, joins: bool = True) -> None:
         self._file, self._most_rows = file, MOST_BLOCK_ROWS * joins

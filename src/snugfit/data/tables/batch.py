@@ -1,4 +1,4 @@
-"""Some consecutive rows of a table."""
+"""A batch: some consecutive rows of a table, before their cells are parsed."""
 
 import dataclasses
 from collections import Counter
@@ -14,7 +14,7 @@ from snugfit.memory.arrays import Array
 
 @dataclass
 class RowLocations:
-    """Where a batch's rows are in their source, for messages."""
+    """The line or row number that each of a batch's rows has in its source, for messages."""
 
     prefix: str  # such as "sales.csv, line"
     numbers: Array
@@ -25,6 +25,8 @@ class RowLocations:
 
 @dataclass
 class Batch:
+    """Some consecutive rows of a table. All the columns of one type share an array, or group."""
+
     groups: list[Cells]
     slots: Array  # for each column, its group and its place in that
     place: RowLocations

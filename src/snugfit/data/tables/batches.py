@@ -28,7 +28,10 @@ _LONGEST_ROW_WORK = _WORK_PER_LONG_ROW_BYTE * MAX_LINE_BYTES * 3 // 2
 
 
 class BatchPipeline:
-    """The source is read once. A batch that was only looked at is kept, and comes again."""
+    """Runs a function over a table's batches on threads, in order and within the limit.
+
+    The source is read only once. A batch that `look_ahead` has yielded is kept, and comes again.
+    """
 
     def __init__(
         self, lazy_batches: Generator[LazyBatch], name: str, job: Job, held: int = 0
@@ -72,7 +75,7 @@ class BatchPipeline:
             self._upcoming.appendleft(replayed(spool))
 
     def make_room(self, size: int) -> None:
-        """For what the caller is about to allocate, beyond the batches."""
+        """Confirm that `size` more bytes fit, which the caller is about to allocate."""
         if size:
             self._confirm(f"the levels of {self._name}", later=size, coming=size)
 
@@ -160,5 +163,5 @@ def _is_long(lazy: LazyBatch) -> bool:
 
 
 def replayed(spool: Spool) -> Generator[LazyBatch]:
-    """From a spool of batches, each with the rest of its `LazyBatch`."""
+    """Read back a spool of batches, each of which was saved with the rest of its `LazyBatch`."""
     return (LazyBatch(partial(lambda batch: batch, each), *rest) for each, *rest in spool.drain())

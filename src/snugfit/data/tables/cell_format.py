@@ -1,10 +1,10 @@
-"""How a file writes its numbers and dates, and what a cell that defies that raises."""
+"""A file's format for numbers and dates, and the errors for a cell that does not follow it."""
 
 from typing import NamedTuple, SupportsInt
 
 
 class CellFormat(NamedTuple):
-    """How one file writes numbers and dates. None is unknown."""
+    """How one file writes numbers and dates, as a locale would say. None is unknown."""
 
     decimal: str | None = None
     day_first: bool | None = None
@@ -20,4 +20,4 @@ class CellError(ValueError):
 
 
 class AmbiguousCellError(CellError):
-    """The message names the option that settles it."""
+    """A cell can be read in two ways. The message names the option that settles it."""

@@ -1,4 +1,4 @@
-"""One date or time of day as people write it."""
+"""The formats of dates and times of day that are recognised, matched one string at a time."""
 
 import re
 import unicodedata
@@ -67,18 +67,23 @@ def match_time(text: str) -> re.Match[str] | None:
     return _TIME_OF_DAY.fullmatch(_plain(text))
 
 
+def hour_of(groups: dict[str, Any]) -> int:
+    """The hour of a matched date or time by the 24-hour clock, or 0 if it has none."""
+    hour, half = int(groups.get("hour") or 0), groups.get("half")
+    return hour % 12 + 12 * (half == "pm") if half else hour
+
+
 def typed_times(text: str) -> list[str]:
     """How Python, Arrow and databases write this time of day, if it is one in whole seconds."""
     if not (found := match_time(text)) or re.search("[.,]", text):
         return []
-    hour, half, seconds = int(found["hour"]), found["half"], [*re.findall(r"\d+", text), "00"][2]
-    hour = hour % 12 + 12 * (half == "pm") if half else hour
+    hour, seconds = hour_of(found.groupdict()), [*re.findall(r"\d+", text), "00"][2]
     whole = f"{hour:02}:{found['minute']}:{seconds}"
     return [whole, *(f"{whole}.{'0' * digits}" for digits in (3, 6, 9))]
 
 
 def utc_offset(text: str) -> int | None:
-    """In minutes, if a time is written with one."""
+    """The UTC offset in minutes that a time is written with, if any."""
     if not (found := _UTC_OFFSET.search(text.strip())):
         return None
     minutes = 60 * int(found["hours"] or 0) + int(found["minutes"] or 0)
@@ -86,7 +91,7 @@ def utc_offset(text: str) -> int | None:
 
 
 def day_comes_first(text: str) -> bool | None:
-    """None unless `text` is a date that can be read in only one order."""
+    """Whether the day precedes the month, or None unless `text` can be read in only one order."""
     match = match_date(text)
     if not match or "first" not in match.groupdict() or may_start_with_year(match.groupdict()):
         return None
@@ -95,10 +100,10 @@ def day_comes_first(text: str) -> bool | None:
 
 
 def full_year(short: Any) -> Any:
-    """From two digits, as POSIX has it."""
+    """The year that two digits stand for, as POSIX has it."""
     return 1969 + (short - 69) % 100
 
 
 def may_start_with_year(fields: dict[str, Any]) -> bool:
-    """As 24-01-31 may. With slashes or dots, that order is too rare to doubt every date for."""
+    """Whether a date is like 24-01-31. With slashes or dots, the year is too rarely first."""
     return fields.get("mark") == "-" and len(fields["year"]) == len(fields["first"]) == 2

@@ -1,4 +1,4 @@
-"""Many dates or times of day at once, as people write them."""
+"""Vectorised parsing of dates and times of day, in the formats of `date_formats.py`."""
 
 import re
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ HOURS = np.dtype("M8[h]")
 
 
 class _Matches(NamedTuple):
-    """A match for each pattern, from which the fields of every cell can be read."""
+    """A regular expression's match for each digit pattern, from which every cell can be read."""
 
     texts: DigitPatterns
     matches: list[re.Match[str] | None]
@@ -50,7 +50,7 @@ class _Matches(NamedTuple):
         return found
 
     def hours(self) -> Array:
-        """-1 for a time that no clock shows."""
+        """Each cell's hour, or -1 for a time that no clock shows."""
         hour, minute = self.numbers("hour", "minute")
         half = self.each(lambda fields: {"am": 0, "pm": 12}.get(fields.get("half"), -1))
         hour = np.where(half < 0, hour, hour % 12 + half)
@@ -69,14 +69,14 @@ def _digits_of(match: re.Match[str] | None, name: str) -> tuple[int, int]:
 
 
 def hours_of_day(strings: Any) -> Array:
-    """Of some trimmed strings, with -1 for each that is no time of day."""
+    """The hour of each trimmed string, or -1 for one that is no time of day."""
     texts = digit_patterns(strings)
     found = _Matches(texts, list(map(match_time, texts.patterns)))
     return np.where(found.each(bool), found.hours(), -1)
 
 
 def parse_dates(strings: Any, cell_format: CellFormat) -> Array:
-    """To the hour, by the clock as it is written. Also 20240131, Excel's days and Unix times."""
+    """Parse dates to the hour, ignoring UTC offsets. Also 20240131, Excel's days and Unix times."""
     texts = digit_patterns(strings)
     found = _Matches(texts, [COMPACT.fullmatch(x) or match_date(x) for x in texts.patterns])
     year, (month, day), hour = (

@@ -1,4 +1,4 @@
-"""CSV and its kin. The text is cut into chunks of whole rows, which any thread splits."""
+"""CSV, TSV and other delimited text, cut into chunks of whole rows that any thread can split."""
 
 import itertools
 import re
@@ -43,6 +43,10 @@ _OPEN_QUOTE = (
 
 
 class DelimitedReader(TableReader):
+    """Reads one delimited text file, in the dialect that its first lines show."""
+
+    takes_options = True
+
     def __init__(self, file: InputFile, options: Dataset, hints: HeaderHints) -> None:
         self.name, self._file, self._labelled = file.name, file, hints.labelled
         self._encoding = file.encoding or options.encoding
@@ -98,7 +102,7 @@ class DelimitedReader(TableReader):
         size, line, to_skip = max(1, self._file.size), 1, self._lines_before_data
         title_rows = self._title_rows
         pieces = chunks.read_pieces(self._file, self.batch_bytes, self._encoding)
-        for text, position in chunks.whole_rows(self._file, pieces, None, self._find_cut):
+        for text, position in chunks.whole_rows(pieces, self._find_cut):
             if text is None:
                 raise InputError(
                     f"{self.name}, line {line}: the row is longer than the limit of "
@@ -131,7 +135,7 @@ class DelimitedReader(TableReader):
         return chunks.after_last_line(text)
 
     def _as_utf_8(self, text: bytes) -> bytes:
-        """Text that neither encoding can read stays as it is."""
+        """Recode text from the model's encoding if it is not UTF-8, and if that can read it."""
         for encoding in () if text.isascii() else ("utf-8", self._second_encoding):
             try:
                 return text.decode(encoding).encode()

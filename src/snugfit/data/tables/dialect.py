@@ -37,6 +37,8 @@ _OTHER_FORMATS = {
 
 
 class Dialect(NamedTuple):
+    """A delimited file's separator, quoting and header, with the rows that they were found from."""
+
     separator: str
     quotes: bool | None
     padded_quotes: bool  # as in: 1, "a, b"
@@ -72,7 +74,7 @@ class _SeparatorGuess(NamedTuple):
 def find_dialect(
     head: bytes, whole: bool, name: str, options: Dataset, hints: HeaderHints
 ) -> Dialect:
-    """`head` is the start of the file as UTF-8, or the `whole` of it."""
+    """Sniff a file's dialect from `head`, which is its start as UTF-8, or the `whole` of it."""
     text = head.decode(errors="replace")
     _refuse_other_formats(text, name, options)
     wanted = set(map(folded, hints.names))
@@ -184,7 +186,7 @@ def _pads_quotes(text: str, separator: str, rows: int) -> bool:
 
 
 def infer_cell_format(rows: list[Row], separator: str) -> CellFormat:
-    """What the cells that can be read in only one way say about the rest."""
+    """The decimal mark and the order of dates, from the cells that can be read in only one way."""
     cells = pa.array(itertools.chain.from_iterable(rows), pa.string()).unique()
     patterns, codes, _ = digit_patterns(cells)
     marks, dates = {".": 0, ",": 0}, []

@@ -28,12 +28,14 @@ def names_of(frame: Any) -> list[str]:
 
 
 class FrameReader(TableReader):
+    """Reads a pandas, Polars or Arrow table that is in memory."""
+
     def __init__(self, frame: Any, name: str = "The frame", first_row: int = 0) -> None:
         self._frame, self.name, self._first_row = frame, name, first_row
         self.columns = names_of(frame)
 
     def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
-        """`columns` may come in any order."""
+        """Yield batches of these columns, which may come in any order."""
         frame, done, total = self._frame, 0, len(self._frame)
         if isinstance(frame, pa.RecordBatch):
             yield from self.split_arrow_batch(frame.select(columns), self._first_row, 1.0)
@@ -92,7 +94,7 @@ def _bytes_of(cells: Any) -> int:
 
 
 class DaskFrameReader(FrameReader):
-    """Brought to this process a few rows at a time."""
+    """Reads a Dask frame by fetching a few rows at a time to this process."""
 
     def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
         count = self._frame.npartitions

@@ -19,7 +19,7 @@ Row = list[str]
 
 
 class HeaderHints(NamedTuple):
-    """What the caller knows of a text table."""
+    """What the caller knows of a text table, which helps to find its header and its separator."""
 
     names: list[str]  # some of its columns
     target_position: int | None = None  # if the target was given so, there may be no header
@@ -74,9 +74,10 @@ def _counts_years(cells: Row) -> bool:
 
 
 def first_of_data(rows: list[Row], place: int) -> int:
-    """Without a header, a sparse row above the first full one is a title only if it is no data.
+    """The first row of data in a file without a header, whose first full row is at `place`.
 
-    That is, if it has another number of cells, or words where the full row has a number.
+    A sparse row above that is a title if it has another number of cells, or words where the full
+    row has a number.
     """
     full = rows[place]
 

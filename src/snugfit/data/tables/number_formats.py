@@ -1,4 +1,4 @@
-"""One number as people write it."""
+"""The formats of numbers that are recognised, such as $1,234.50, matched one string at a time."""
 
 import re
 import unicodedata
@@ -24,6 +24,8 @@ NO_PERCENT_SIGN = "which has no % sign, in a column of percentages. Write it wit
 
 
 class Quantity(NamedTuple):
+    """A number's possible readings, by decimal mark, and its unit."""
+
     by_mark: dict[str, str]  # for each decimal mark under which it is well formed, as Python has it
     unit: str
 

@@ -22,12 +22,15 @@ _READ_BUFFER_BYTES = 2**16
 _OPEN_COLUMN_BYTES = 4 * 2**20
 _WRITERS_OF_LARGE_PAGES = ("DuckDB", "fastparquet")
 _COPIES_OF_A_PAGE = 3
+_DICTIONARY_GROWTH = 12  # from its compressed size to what an open column holds for it
 _LONG_ENTRY_BYTES = 100
 # So many are decoded at once, as each column's dictionary must first return to the CPU's cache.
 _BATCHES_AT_ONCE = 4
 
 
 class ParquetReader(TableReader):
+    """Reads one Parquet file, a row group at a time and in batches of bounded size."""
+
     def __init__(self, file: InputFile) -> None:
         self.name, self._file = file.name, file
         with reading(file, "Parquet"), self._file.open() as opened:
@@ -40,7 +43,8 @@ class ParquetReader(TableReader):
 
     def reader_bytes(self, columns: list[int]) -> int:
         # One group is being decoded, one is being yielded, and some of a third is still in use.
-        return int(self._column_bytes[columns].sum()) + 3 * _BATCHES_AT_ONCE * self.batch_bytes
+        decoded = 3 * _BATCHES_AT_ONCE * self.batch_bytes
+        return int(self._column_bytes[columns].sum()) + decoded
 
     def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
         names, done = [self._names[column] for column in columns], 0
@@ -103,13 +107,13 @@ class ParquetReader(TableReader):
 
 
 def _stays_coded(pages: Pages, batch_rows: int) -> bool:
-    """PyArrow copies a dictionary into each batch. That pays for few entries, or long ones."""
+    """Whether to keep the dictionary, which is copied into each batch: if few or long entries."""
     pays = 2 * pages.entries < batch_rows or pages.longest_entry > _LONG_ENTRY_BYTES
     return pays and bool(pages.is_coded.all())
 
 
 def _pages_by_name(file: BinaryIO, chunks: list[Any], names: list[str]) -> dict[str, Pages]:
-    """Of the columns whose cells vary in length."""
+    """The pages of each column whose cells vary in length."""
     flat = set(names)
     return {
         chunk.path_in_schema: pages_of(file, chunk)
@@ -146,5 +150,5 @@ def _open_bytes(chunk: Any, large_pages: bool) -> int:
     if chunk.has_dictionary_page and chunk.total_uncompressed_size < 2 * chunk.num_values:
         # Codes of under two bytes: a small dictionary, and pages that are packed already.
         packed = chunk.data_page_offset - chunk.dictionary_page_offset
-        return min(whole, _OPEN_COLUMN_BYTES, _OPEN_COLUMN_BYTES // 2 + 12 * packed)
+        return min(whole, _OPEN_COLUMN_BYTES, _OPEN_COLUMN_BYTES // 2 + _DICTIONARY_GROWTH * packed)
     return min(whole, _OPEN_COLUMN_BYTES)

@@ -22,7 +22,7 @@ _LARGEST_UNPACKED = 2 * 2**20  # here, where no room is reserved
 
 
 class Pages(NamedTuple):
-    """Of one column of strings in one row group."""
+    """The page sizes of one column of strings in one row group."""
 
     rows: Array  # of each page
     sizes: Array  # of each page, unpacked
@@ -62,7 +62,10 @@ def pages_of(file: BinaryIO, chunk: Any) -> Pages:
 
 
 def _longest_entry(file: BinaryIO, header: dict[int, Any], codec: str) -> int:
-    """Of a dictionary page. Each entry follows its length, which has a zero byte. Text has none."""
+    """A bound on the length of a dictionary page's entries.
+
+    Each entry follows its length, which has a zero byte. Text has none.
+    """
     size = header[_UNPACKED]
     bound = size - 4 * header[_DICTIONARY][_VALUES]
     if codec not in _CODECS or max(size, header[_PACKED]) > _LARGEST_UNPACKED:
@@ -77,7 +80,7 @@ def _longest_entry(file: BinaryIO, header: dict[int, Any], codec: str) -> int:
 
 
 def _structure(file: BinaryIO) -> dict[int, Any]:
-    """Its integers and structures, by their fields' numbers."""
+    """Read a Thrift structure: its integers and inner structures, by their fields' numbers."""
     fields: dict[int, Any] = {}
     number = 0
     while tag := file.read(1)[0]:

@@ -1,4 +1,4 @@
-"""Texts as patterns. Cells that differ only in their digits are parsed in Python just once."""
+"""Strings grouped by pattern, so that those which differ only in digits are matched once."""
 
 from typing import Any, NamedTuple
 
@@ -11,13 +11,15 @@ _ZERO, _ONE, _A = map(np.uint8, b"01a")
 
 
 class DigitPatterns(NamedTuple):
+    """Some strings as their distinct patterns, each string's pattern, and their digits."""
+
     patterns: list[str]  # in the order of their first cells
     codes: Array  # each cell's pattern
     digits: Array  # of all the cells, as bytes
 
 
 def digit_patterns(strings: Any) -> DigitPatterns:
-    """A pattern has 1 for each digit: $2,048.50 has the pattern $1,011.11.
+    """Group strings by pattern, which has 1 for each digit: $2,048.50 gives $1,011.11.
 
     It keeps a leading zero, which marks a code, and what may be part of a unit, as in mg/24h.
     """

@@ -1,4 +1,4 @@
-"""What a reader of one file, frame or stream provides."""
+"""`TableReader`, the base class of the readers of files, frames and streams."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -31,17 +31,25 @@ _OFFSET_BYTES = {
 
 
 class LazyBatch(NamedTuple):
-    """A batch that any thread can finish reading."""
+    """A batch that is yet to be decoded, which any thread can do by calling `read`."""
 
     read: Callable[[], Batch]
-    share_done: float  # of the part
+    share_done: float  # of the reader's rows
     size: int  # in bytes. One long row can make it any size
     growth: int = 1  # that the size allows for, as in `BatchPipeline`
 
 
 class TableReader(ABC):
+    """Reads one file, frame or stream as batches of bounded size.
+
+    A file's reader is made from an `InputFile`, and is listed in `FORMATS` in `data/formats.py`. It
+    sets `name` and `columns`, and implements `lazy_batches`, most easily by passing Arrow record
+    batches to `split_arrow_batch`.
+    """
+
     name: str
     columns: list[str]
+    takes_options = False  # whether it is made from the `Dataset` and `HeaderHints` too
     has_header = True
     batch_bytes = BATCH_BYTES
     cell_format = CellFormat()
@@ -50,10 +58,10 @@ class TableReader(ABC):
 
     @abstractmethod
     def lazy_batches(self, columns: list[int], job: Job) -> Iterator[LazyBatch]:
-        """These columns, which ascend."""
+        """Yield all the rows of the columns at these positions, which ascend."""
 
     def reader_bytes(self, columns: list[int]) -> int:
-        """What it holds while these columns are read, beyond the batches."""
+        """The memory that the reader holds while it reads these columns, beyond the batches."""
         return 0
 
     def batch_rows(self, columns: int, bytes_per_row: float) -> int:
@@ -87,7 +95,10 @@ class TableReader(ABC):
     def split_arrow_batch(
         self, batch: Any, first_row: int, share_done: float
     ) -> Iterator[LazyBatch]:
-        """Of a pyarrow.RecordBatch of any size, all of whose columns are wanted."""
+        """Cut a pyarrow.RecordBatch of any size, with just the wanted columns, into batches.
+
+        `first_row` counts the rows before it, and `share_done` is the progress to show, 0 to 1.
+        """
         by_type, width = places_by_type(batch.schema.types), batch.num_columns
         ragged = [
             k for each in by_type if _is_ragged(batch.schema.field(each[0]).type) for k in each
@@ -109,7 +120,7 @@ class TableReader(ABC):
 
 
 def without_saved_index(names: Iterable[object]) -> list[str]:
-    """pandas saves an unnamed index as a column. With no name it is left out, as in a CSV file."""
+    """The names, with "" for an index that pandas has saved, so that it is left out."""
     return ["" if name.startswith("__index_level_") else name.strip() for name in map(str, names)]
 
 
@@ -118,7 +129,7 @@ def _is_ragged(kind: Any) -> bool:
 
 
 def bytes_of(cells: Any) -> int:
-    """Of a slice alone, once decoded. Arrow would count a dictionary, or what views point to."""
+    """The decoded size of a slice. Arrow would count a dictionary, or what views point to."""
     if pa.types.is_dictionary(cells.type):
         codes = cells.indices.drop_null() if cells.null_count else cells.indices
         return 4 * len(cells) + _length(cells.dictionary, codes.to_numpy())

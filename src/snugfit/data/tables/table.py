@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import pkgutil
 import re
 import urllib.parse
 from collections.abc import Generator
@@ -13,17 +14,14 @@ import pyarrow as pa
 
 from snugfit.data.dataset import Dataset, files_of, is_dask, is_frame, start_reading
 from snugfit.data.encoding.schema import SavedDialect
-from snugfit.data.formats import Format, format_of
+from snugfit.data.formats import format_of
 from snugfit.data.inputs import InputFile, describe
 from snugfit.data.names import Header, quoted
-from snugfit.data.tables.arrow_files import ArrowReader
 from snugfit.data.tables.arrow_runtime import plain_allocator
 from snugfit.data.tables.batch import Batch
 from snugfit.data.tables.cell_format import CellFormat
-from snugfit.data.tables.delimited import DelimitedReader
 from snugfit.data.tables.frames import DaskFrameReader, FrameReader
 from snugfit.data.tables.header import HeaderHints
-from snugfit.data.tables.parquet import ParquetReader
 from snugfit.data.tables.reader import LazyBatch, TableReader
 from snugfit.data.tables.streams import StreamReader
 from snugfit.errors import InputError
@@ -34,6 +32,8 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 class _TableFile(NamedTuple):
+    """One of a table's files: its reader, and the columns that its partition folders add."""
+
     reader: TableReader
     header: Header  # the reader's own columns, then its partitions'
     partitions: list[str | None]
@@ -59,6 +59,8 @@ class _TableFile(NamedTuple):
 
 
 class Table:
+    """Several files, a frame or a stream, read as one table whose columns match by name."""
+
     def __init__(
         self, data: Dataset, hints: HeaderHints, trained: CellFormat | None = None
     ) -> None:
@@ -106,7 +108,7 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
-        """The first file's. A column without a name is a saved index, and is left out."""
+        """The first file's column names. A saved index has no name, and is left out."""
         names = self._files[0].header.names
         return [name for name in names if name and name not in self._constant_partitions]
 
@@ -146,7 +148,7 @@ class Table:
             header.require(names, why_needed)
 
     def refuse_others(self, known: list[str]) -> None:
-        """A column that only a later file has would otherwise be lost without a word."""
+        """Refuse a column that only a later file has, which would otherwise be lost silently."""
         known_names = Header(list({*known, *self._constant_partitions}), self.name)
         for reader, header, _ in self._files[1:]:
             for name in filter(None, header.names):
@@ -173,18 +175,18 @@ class Table:
             )
 
     def of_files(self, places: list[int]) -> "Table":
-        """Some of its files, read as they are among all."""
+        """A table of some of its files, which are read just as they are among all."""
         table = copy.copy(self)
         table._files = [self._files[place] for place in places]
         return table
 
     @property
     def cell_format(self) -> CellFormat:
-        """Of the first file, or of the frame."""
+        """The format of numbers and dates in the first file, or in the frame."""
         return self._files[0].reader.cell_format
 
     def as_partition(self, name: str, cell_format: CellFormat) -> "Table":
-        """A frame that is a partition of another is read as that one is."""
+        """Give this frame the name and the format of the Dask frame that it is a partition of."""
         reader = self._files[0].reader
         self.name, reader.name, reader.cell_format = name, name, cell_format
         return self
@@ -194,7 +196,7 @@ class Table:
         return max(each.reader.reader_bytes(each.locate(names)[0]) for each in self._files)
 
     def lazy_batches(self, names: list[str], job: Job) -> Generator[LazyBatch]:
-        """Their batches have the named columns, in that order."""
+        """Yield all the rows, in batches that have the named columns in that order."""
         for number, file in enumerate(self._files):
             own, places = file.locate(names)
             for lazy in file.reader.lazy_batches(own, job):
@@ -210,10 +212,8 @@ def _reader_for(data: Dataset) -> TableReader:
 
 
 def _open(file: InputFile, data: Dataset, hints: HeaderHints) -> TableReader:
-    found = format_of(file)
-    if found is Format.TEXT:
-        return DelimitedReader(file, data, hints)
-    return ParquetReader(file) if found is Format.PARQUET else ArrowReader(file)
+    reader = pkgutil.resolve_name(format_of(file).reader)
+    return reader(file, data, hints) if reader.takes_options else reader(file)
 
 
 def _partitions(file: InputFile) -> dict[str, str | None]:

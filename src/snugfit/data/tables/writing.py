@@ -11,7 +11,9 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from snugfit.errors import InputError
+from snugfit.memory.limits import MB
 
+WRITER_BYTES = 16 * MB  # one table of results, and either writer's buffers for it
 _FORMULA = r"^\s*[-+=@]|^[\t\r]"
 _PLAIN_NUMBER = r"^\s*[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*$"
 
@@ -49,7 +51,7 @@ def write_csv(batches: Iterator[Any], out: BinaryIO) -> None:
 
 
 def _escape_formulas(cells: Any) -> Any:
-    """A spreadsheet would run text such as =1+1, and shows it as it is after an apostrophe."""
+    """Put an apostrophe before text such as =1+1, which a spreadsheet would otherwise run."""
     if not any(word in str(cells.type) for word in ("string", "binary")):
         return cells
     texts = cells.cast(pa.string())

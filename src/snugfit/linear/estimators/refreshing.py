@@ -31,15 +31,52 @@ def refresh(
     memory_limit: LimitSetting = "auto",
     n_jobs: int | None = None,
 ) -> LinearEstimator:
-    """Fit `model` to `data` from where it stands, save the result as `out`, and return it.
+    """Fit a model again after its files have changed, going on from its last fit.
 
-    `model` is a model's file, or a fitted estimator whose `tol` and `max_iter` then count. `data`
-    is a `Dataset`, or the source of one, and names all the files that the model is to be fitted to.
-    Files that an earlier refresh has read are not parsed again, and those that it had but that are
-    not named are dropped. With `keep_old=True` they stay, so `data` need only be what is new.
-    Dropping over half of them needs `keep_old=False`. The rows' state is kept in a folder beside
-    `out`, which may be `model` itself.
+    The result is the optimum for all the files, under the model's own settings. Files that an
+    earlier refresh has read are not parsed again, because their rows are kept in a folder beside
+    the model, whose name is that of `out` with ".state" added.
+
+    Parameters
+    ----------
+    model : path or estimator
+        A model's file, or a fitted estimator, whose `tol` and `max_iter` then apply.
+    data : Dataset, or the source of one
+        All the files that the model is to be fitted to now. Its other files are dropped.
+    out : str or path
+        Where to save the new model. It may be the old model's file.
+    keep_old : bool or None, default=None
+        True keeps the files that `data` does not name, so it need only name the new ones. False
+        drops them. None drops them too, but refuses to drop more than half.
+    memory_limit : int or str, default="auto"
+        A ceiling on the whole process's resident memory, such as "2GB", as for an estimator.
+    n_jobs : int or None, default=None
+        The number of threads. None uses all cores.
+
+    Returns
+    -------
+    estimator
+        The new model, as it was saved. Its `report_.refresh` says what was kept and dropped.
+
+    Raises
+    ------
+    InputError
+        If the files do not suit the model, if too many would be dropped, or if the estimator's
+        parameters have changed since its fit.
+    MemoryLimitError
+        If `memory_limit` is too small.
+
+    Examples
+    --------
+    >>> import pandas, snugfit
+    >>> day = pandas.DataFrame({"x": [0.5, 1.5, 2.5] * 20, "y": [1, 3, 5] * 20})
+    >>> day.to_csv("day1.csv", index=False)
+    >>> snugfit.Ridge().fit(snugfit.Dataset("day1.csv", target="y")).save("line.model")
+    >>> day.head(30).to_csv("day2.csv", index=False)
+    >>> snugfit.refresh("line.model", "day*.csv", out="line.model").report_.rows
+    90
     """
+    refreshing.refuse_model_as_data(data)
     data = data if isinstance(data, Dataset) else Dataset(data)
     path = Path(model) if isinstance(model, str | os.PathLike) else None
     with start_job(memory_limit, n_jobs, None, None, reader_bytes(data), TYPICAL_FIT_BYTES) as job:

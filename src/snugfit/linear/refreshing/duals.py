@@ -13,10 +13,14 @@ from snugfit.runtime.files import write_atomically
 
 ROWS_AT_ONCE = 2**17
 _TYPES = "<f8", "<f8", "<f8", "<u4"  # of the arrays of `DualSums`
+_DUAL, _COLUMN = np.dtype("<f8"), np.dtype(_TYPES[-1])
 
 
 class DualSums(NamedTuple):
-    """Of the features that occur. They leave out the factor C, which may change with the rows."""
+    """The weights and the sums that dual ascent ended with, for the features that occur.
+
+    The sums leave out the factor C, which may change with the rows.
+    """
 
     coef: Array
     correlations: Array  # Σ a x
@@ -25,7 +29,7 @@ class DualSums(NamedTuple):
 
 
 def write_duals(path: Path, sums: DualSums, duals: Iterable[Array]) -> dict[str, Any]:
-    """Returns what `SavedDuals` needs. The file can be done without, so it need not be durable."""
+    """Write the file, and return what `SavedDuals` needs. Its loss only costs time, so no fsync."""
     digest = xxhash.xxh3_64()
     with write_atomically(path, durable=False) as file:
         for arrays in (map(np.ascontiguousarray, sums, _TYPES), duals):
@@ -36,12 +40,14 @@ def write_duals(path: Path, sums: DualSums, duals: Iterable[Array]) -> dict[str,
 
 
 class SavedDuals:
+    """Reads the file that `write_duals` wrote."""
+
     def __init__(self, path: Path, facts: dict[str, Any]) -> None:
         self._path, self.facts, self._features = path, facts, int(facts["features"])
         self.sums_bytes = self._features * sum(np.dtype(each).itemsize for each in _TYPES)
 
     def is_whole(self, rows: int) -> bool:
-        if not self._path.exists() or self._path.stat().st_size != self.sums_bytes + 8 * rows:
+        if not self._path.exists() or self._path.stat().st_size != self._offset_of(rows):
             return False
         with self._path.open("rb") as file:
             digest = hashlib.file_digest(file, xxhash.xxh3_64)
@@ -53,12 +59,15 @@ class SavedDuals:
 
     def columns(self) -> Array:
         """The features that the saved sums are for."""
-        offset = self.sums_bytes - 4 * self._features
-        return np.fromfile(self._path, _TYPES[-1], self._features, offset=offset)
+        offset = self.sums_bytes - _COLUMN.itemsize * self._features
+        return np.fromfile(self._path, _COLUMN, self._features, offset=offset)
 
     def duals(self, spans: Iterable[range]) -> Iterator[Array]:
         """The saved duals of these rows, some at a time."""
         for span in spans:
             for start in span[::ROWS_AT_ONCE]:
                 count = min(ROWS_AT_ONCE, span.stop - start)
-                yield np.fromfile(self._path, "<f8", count, offset=self.sums_bytes + 8 * start)
+                yield np.fromfile(self._path, _DUAL, count, offset=self._offset_of(start))
+
+    def _offset_of(self, row: int) -> int:
+        return self.sums_bytes + _DUAL.itemsize * row

@@ -28,7 +28,7 @@ _NAME = re.compile(r"[0-9a-f]{16}\.(json|store|duals)")
 
 @dataclass
 class FileStore:
-    """The rows of one file."""
+    """The record of one data file: how to recognise it, and the store that has its rows."""
 
     name: str  # for messages
     store: str  # a file in the folder
@@ -42,6 +42,8 @@ class FileStore:
 
 @dataclass
 class RefreshState:
+    """All that a refresh keeps for the next: its files' stores, new levels and duals."""
+
     parts: list[FileStore] = field(default_factory=list)
     arrivals: list[int] = field(default_factory=list)  # see `NewLevels`
     duals: dict[str, Any] | None = None  # see `SavedDuals`
@@ -52,6 +54,8 @@ def new_name(suffix: str) -> str:
 
 
 class StateFolder:
+    """The folder of stores and states beside a model. `folder / name` is one of its files."""
+
     def __init__(self, model: Path) -> None:
         self.path = (whole := model.resolve()).with_name(f"{whole.name}.state")
 

@@ -44,7 +44,7 @@ def open_part(name: str, folder: StateFolder, job: Job) -> Store:
 def parse_parts(
     data: Dataset, files: list[InputFile], levels: NewLevels | None, folder: StateFolder, job: Job
 ) -> Iterator[FileStore]:
-    """Without files, `data` is a frame or a stream, which makes one part. `levels` grows."""
+    """Parse each file into a store, adding to `levels`. A frame or a stream makes one store."""
     stamps = cache.settled_stamp(files)
     writers = _of_table(data, files, levels, job) if levels else _of_libsvm(data, files, job)
     for place, (name, write) in enumerate(writers):
@@ -130,6 +130,8 @@ def baselines_of(parts: list[FileStore], encoding: Encoding) -> list[Baseline]:
 
 
 class JoinedParts(ChainedSource):
+    """The stores of a model's files as one source."""
+
     def __init__(self, stores: list[Store], like: "JoinedParts | None" = None) -> None:
         """The rows are read as those of `like` are."""
         super().__init__(stores, [range(store.block_rows.size) for store in stores])

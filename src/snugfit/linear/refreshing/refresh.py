@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import itertools
 import json
+import os
 from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.dataset import Dataset, client_of, files_of, forget_urls, share_of
+from snugfit.data.dataset import Dataset, files_of, forget_urls
 from snugfit.data.encoding.new_levels import NewLevels
 from snugfit.data.encoding.schema import Field
-from snugfit.data.formats import is_store, is_table
+from snugfit.data.formats import is_table
+from snugfit.data.inputs import InputFile
 from snugfit.data.labels import show_label
 from snugfit.data.names import quoted
 from snugfit.data.opening import first_index_of
@@ -22,13 +24,13 @@ from snugfit.data.store.reader import Store
 from snugfit.errors import InputError
 from snugfit.linear.fitting import FitRequest, Fitter, TrainingData
 from snugfit.linear.model import LinearModel
-from snugfit.linear.model_file import save_model, state_of
+from snugfit.linear.model_file import is_model, save_model, state_of
 from snugfit.linear.offsets import offset_for
 from snugfit.linear.refreshing.duals import SavedDuals
 from snugfit.linear.refreshing.folder import FileStore, RefreshState, StateFolder, new_name
 from snugfit.linear.refreshing.parts import JoinedParts, baselines_of, open_part, parse_parts
 from snugfit.linear.refreshing.resuming import DualWarmStart, PreviousFit
-from snugfit.linear.refreshing.window import FileChanges, change_of
+from snugfit.linear.refreshing.window import FileChanges, change_of, check_refreshable
 from snugfit.linear.solvers.placement import DeviceChoice, DeviceRequest
 from snugfit.linear.solvers.task import Workspace
 from snugfit.linear.targets import Targets
@@ -38,6 +40,8 @@ from snugfit.runtime.job import Job
 
 
 class RefreshRequest(NamedTuple):
+    """The arguments of a refresh, other than the model."""
+
     data: Dataset
     path: Path | None  # of the model, if it was read from a file
     out: Path
@@ -45,7 +49,7 @@ class RefreshRequest(NamedTuple):
 
 
 def refresh(model: LinearModel, request: RefreshRequest, job: Job) -> LinearModel:
-    """The new model is saved. Its weights are worked on in the numbering of the stored rows."""
+    """Fit the model again and save it. Meanwhile its weights have the stored rows' numbering."""
     _check(model, request)
     folder = StateFolder(request.out)
     with folder.locked(), ExitStack() as stack:
@@ -57,15 +61,20 @@ def refresh(model: LinearModel, request: RefreshRequest, job: Job) -> LinearMode
         return fitted
 
 
+def refuse_model_as_data(data: object) -> None:
+    """Catch swapped arguments, before either of them is opened as what it is not."""
+    name = f"a {type(data).__name__}" if hasattr(data, "_current_model") else None
+    if isinstance(data, str | Path) and os.path.isfile(data):  # noqa: PTH113  # a long URL
+        name = f"the model {data}" if is_model(InputFile(Path(data), "").head(9)) else None
+    if name:
+        raise InputError(f"The data to refresh on is {name}. Give the model first, then the data.")
+
+
 def _check(model: LinearModel, request: RefreshRequest) -> None:
-    data, files = request.data, files_of(request.data)
-    check_writable(request.out, [file.path for file in files])
+    data = request.data
+    check_writable(request.out, [file.path for file in files_of(data)])
+    check_refreshable(data)
     faults = {
-        "A refresh reads whole files, so the Dataset cannot be one side of a split.": share_of(
-            data
-        ),
-        "A refresh runs in one process. Drop the client.": client_of(data),
-        "A refresh keeps a store of each file itself. Name the original files.": is_store(files),
         "The model has several targets, which a file cannot give. Fit it again with warm_start.": (
             not model.classes and len(model.coef) > 1
         ),
@@ -83,6 +92,8 @@ def _check(model: LinearModel, request: RefreshRequest) -> None:
 
 
 class _Refresh:
+    """One refresh: it reads the new files, fits the model, and saves that with its state."""
+
     def __init__(
         self,
         model: LinearModel,
@@ -110,8 +121,9 @@ class _Refresh:
 
     def run(self) -> LinearModel:
         model, levels, job = self._model, self._levels, self._job
-        with job.budget.reserve(3 * model.coef.nbytes * bool(self._old.arrivals), "the weights"):
-            coef = levels.to_stored(model.coef) if levels and self._old.arrivals else model.coef
+        coef = model.coef
+        if levels and self._old.arrivals:
+            coef = levels.to_stored(coef, job.budget)
         expansion = levels and model.expansion and levels.expansion_to_stored(model.expansion)
         with job.timeline.phase("reading"):
             change, new = self._read()
@@ -121,7 +133,8 @@ class _Refresh:
         if expansion:
             source.expand(dataclasses.replace(expansion, stored=source.features), job)
         added = range(was, source.stored_features)
-        with job.budget.reserve(8 * len(coef) * source.features, f"{source.features:,} features"):
+        size = coef.itemsize * len(coef) * source.features
+        with job.budget.reserve(size, f"{source.features:,} features"):
             coef = np.hstack([coef[:, :was], np.zeros((len(coef), len(added))), coef[:, was:]])
         start = dataclasses.replace(model, coef=coef)
         del coef
@@ -249,8 +262,7 @@ class _Refresh:
             counts.update(
                 encoding.fields[k].name for k in state.arrivals[len(self._old.arrivals) :]
             )
-            with self._job.budget.reserve(2 * fitted.coef.nbytes, "the weights"):
-                coef = levels.to_grown(fitted.coef) if state.arrivals else fitted.coef
+            coef = levels.to_grown(fitted.coef, self._job.budget) if state.arrivals else fitted.coef
             expansion = fitted.expansion and levels.expansion_to_grown(fitted.expansion)
             fitted = dataclasses.replace(fitted, coef=coef, encoding=encoding, expansion=expansion)
         account = {

@@ -52,6 +52,8 @@ class PreviousFit(NamedTuple):
 
 
 class _StartingPoint(NamedTuple):
+    """The iterate and the duals that a warm start gives the solver."""
+
     iterate: Iterate
     deferred: Array
     rounded: float
@@ -59,7 +61,10 @@ class _StartingPoint(NamedTuple):
 
 
 class DualWarmStart:
-    """A task's `Handover`. Afterwards, `facts` describe the file that it wrote, if it wrote one."""
+    """A task's `Handover`, which starts dual ascent from saved duals and saves the new ones.
+
+    Afterwards, `facts` describe the file that it wrote, if it wrote one.
+    """
 
     def __init__(self, earlier: PreviousFit | None, path: Path, stack: ExitStack) -> None:
         self._earlier, self._path, self._stack = earlier, path, stack
@@ -73,7 +78,7 @@ class DualWarmStart:
         source, budget, facts = workspace.source, workspace.job.budget, earlier.saved.facts
         source.resident_bytes = 0  # so few passes do not repay a mirror of the stores
         later = _FEATURE_BYTES * facts["features"]
-        with budget.reserve(8 * source.features + later, workspace.purpose):
+        with budget.reserve(np.dtype(float).itemsize * source.features + later, workspace.purpose):
             coef = np.zeros(source.features)
             coef[earlier.columns()] = earlier.saved.sums().coef
         change, duals = _changes(earlier, task, workspace, coef, self._stack)
@@ -158,15 +163,20 @@ def _stepped(
 
 
 class _SumsUpdate(NamedTuple):
+    """What the dropped rows and the new ones change in the saved sums."""
+
     correlations: Array
     counts: Array
     sums: Array  # the changes of the rows and of Σ a; the new rows' curvature, and their number
 
     @classmethod
     def none(cls, features: int) -> "_SumsUpdate":
-        return cls(
-            np.full(features, 0.0), np.full(features, 0.0), np.zeros(4)
-        )  # touched, to be counted
+        # Unlike np.zeros, np.full touches the pages, so that the budget sees them.
+        return cls(np.full(features, 0.0), np.full(features, 0.0), np.zeros(4))
+
+    @staticmethod
+    def bytes_for(features: int) -> int:
+        return 2 * np.dtype(float).itemsize * features  # the correlations and the counts
 
 
 def _changes(
@@ -177,13 +187,13 @@ def _changes(
     stack: ExitStack,
 ) -> tuple[_SumsUpdate, Iterator[Array]]:
     """What the rows that leave and arrive do to the sums, and the duals of those that arrive."""
-    source, job = earlier.changed, workspace.job
+    source, job, vectors = earlier.changed, workspace.job, _SumsUpdate.bytes_for(coef.size)
     if not source:
-        job.budget.require(4 * coef.nbytes, workspace.purpose)
+        job.budget.require(2 * vectors, workspace.purpose)  # as a pass would: a shard's, a thread's
         return _SumsUpdate.none(coef.size), iter(())
     duals = stack.enter_context(closing(RowVector(source, job.spill_dir)))
     duals.fill(earlier.saved.duals(earlier.dropped))
-    dropped, vectors = sum(map(len, earlier.dropped)), 2 * coef.nbytes
+    dropped = sum(map(len, earlier.dropped))
     needs = Footprint(WINDOW_BYTES, _ROW_BYTES, shard=vectors, thread=vectors)
     needs = needs._replace(load_kernels=partial(load_scoring_kernels, []))
     job.progress.stage("Reading what has changed")
@@ -194,6 +204,8 @@ def _changes(
 
 @dataclass
 class _ChangedRowsPass(Pass[_SumsUpdate]):
+    """A pass over the dropped and the new rows, which also gives the new ones their duals."""
+
     task: Task
     coef: Array
     intercept: float
@@ -228,6 +240,8 @@ class _ChangedRowsPass(Pass[_SumsUpdate]):
 
 @dataclass
 class _RestoreDuals(Pass[None]):
+    """A pass that puts the starting point into a shard."""
+
     number: int
     start: _StartingPoint
 
@@ -239,6 +253,8 @@ class _RestoreDuals(Pass[None]):
 
 @dataclass
 class _ReadDuals(Pass[Iterator[Array]]):
+    """A pass that returns a shard's duals, some at a time."""
+
     number: int
 
     def run(self, shard: Shard) -> Iterator[Array]:

@@ -1,24 +1,40 @@
 """Which of the named files a model has rows of already, and which of its files have left."""
 
 import hashlib
-import re
 from typing import NamedTuple
 
 import xxhash
 
+from snugfit.data.dataset import Dataset, client_of, files_of, share_of
+from snugfit.data.formats import CODECS, is_store
 from snugfit.data.inputs import InputFile
 from snugfit.errors import InputError
 from snugfit.linear.refreshing.folder import FileStore
 
 
 class FileChanges(NamedTuple):
+    """The files that a refresh keeps, drops and has to parse."""
+
     kept: list[FileStore]  # in their old order
     dropped: list[FileStore]
     new: list[InputFile]
 
 
+def check_refreshable(data: Dataset, alternative: str = "") -> None:
+    """Refuse data that a refresh cannot keep the state of. `alternative` ends the message."""
+    if share_of(data):
+        fault = "reads whole files, not one side of a split. Validate on a separate file."
+    elif client_of(data):
+        fault = "runs in one process. Drop --scheduler (in Python, the client)."
+    elif is_store(files_of(data)):
+        fault = "keeps a store of each file itself. Name the original files."
+    else:
+        return
+    raise InputError(f"A refresh {fault}{alternative}")
+
+
 def digest_of(file: InputFile) -> str | None:
-    """Folders such as day=3 are columns, so they count too."""
+    """A hash of a local file's contents, and of its partition folders, such as day=3."""
     if not file.is_local:
         return None
     with file.open() as contents:
@@ -29,11 +45,12 @@ def digest_of(file: InputFile) -> str | None:
 
 def _names_of(file: InputFile | FileStore) -> set[str]:
     """What it may still be called after its folder has moved, or it has been compressed."""
-    return {re.sub(r"\.(gz|bz2|zst|zip)$", "", str(x)) for x in (file.name, file.identity)}
+    names = {str(file.name), str(file.identity)}
+    return {x.rpartition(".")[0] if x.endswith(tuple(CODECS)) else x for x in names}
 
 
 def change_of(old: list[FileStore], files: list[InputFile], keep_old: bool | None) -> FileChanges:
-    """A file is known by its path and stamp or, if it was moved or touched, by its contents."""
+    """Match files to old stores by path and stamp or, if moved or touched, by their contents."""
     unclaimed, found, new = dict(enumerate(old)), dict[int, FileStore](), []
     by_stamp = {(part.identity, tuple(part.stamp)): k for k, part in unclaimed.items()}
     others = []
