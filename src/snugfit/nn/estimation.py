@@ -23,17 +23,48 @@ _SHOWN_MODULES = 8
 
 @dataclass(frozen=True)
 class Estimate:
-    """The bytes in tensors at the peak of a plain step, once the optimizer has its state.
+    """The bytes in tensors at the moment when a training step holds the most.
 
-    The interpreter, its libraries and the allocator's waste come on top.
+    `estimate` returns one. Print it for a table. The step is a plain one, without a plan, and the
+    optimizer has its state already. Python, its libraries and freed memory come on top.
+
+    Attributes
+    ----------
+    weights : int
+        The model's parameters and buffers.
+    gradients : int
+        The weights' gradients that exist at that moment.
+    optimizer_state : int
+        What the optimizer keeps between steps.
+    activations : int
+        The batch, and what the forward pass has made and still holds.
+    workspace : int
+        The temporary tensors of the backward pass and the update.
+    by_module : dict of str to int
+        The bytes of each block or other module, the largest first. The name "" stands for what is
+        outside any module. The workspace, the batch and the buffers are left out.
+    peak : int
+        The sum of the first five attributes.
+
+    Examples
+    --------
+    >>> import torch, snugfit.nn
+    >>> model = torch.nn.Linear(100, 10)
+    >>> optimizer = torch.optim.AdamW(model.parameters())
+    >>> def loss_fn(model, batch):
+    ...     return model(batch).square().mean()
+    >>> batch = torch.randn(32, 100)
+    >>> estimate = snugfit.nn.estimate(model, optimizer, loss_fn, batch)
+    >>> estimate.peak > estimate.weights + estimate.optimizer_state
+    True
     """
 
-    weights: int  # with buffers
+    weights: int
     gradients: int
     optimizer_state: int
-    activations: int  # with the batch
+    activations: int
     workspace: int
-    by_module: dict[str, int]  # all but the workspace, by block or other module, the largest first
+    by_module: dict[str, int]
 
     @property
     def peak(self) -> int:
@@ -62,7 +93,52 @@ def estimate(
     device: str | None = None,
     precision: str | None = None,
 ) -> Estimate:
-    """The model may be on the meta device, and `device` may be "cuda" where there is none."""
+    """Predict the memory of a plain training step, without running it.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        The model. It may be on the "meta" device, where it has no weights and takes no memory.
+    optimizer : torch.optim.Optimizer
+        The optimizer of the model's weights.
+    loss_fn : callable
+        Called as `loss_fn(model, batch)`. It returns the loss as a tensor of one number.
+    batch : object
+        One batch: tensors in any tuples, lists, dicts or dataclasses, with the rows along their
+        first axis.
+    device : {"cpu", "cuda"}, optional
+        The kind of device to predict for, which need not be present. The default is the model's,
+        or the CPU for a model on "meta".
+    precision : {"bfloat16", "float16"}, optional
+        Predict for a step under autocast to this type.
+
+    Returns
+    -------
+    Estimate
+        The bytes in tensors at the step's peak, by kind and by module.
+
+    Raises
+    ------
+    InputError
+        If an argument cannot be used, as when `batch` is a whole `DataLoader`.
+
+    See Also
+    --------
+    plan : Make a step fit a limit.
+
+    Examples
+    --------
+    The layer has 1,010 weights of 4 bytes each.
+
+    >>> import torch, snugfit.nn
+    >>> model = torch.nn.Linear(100, 10)
+    >>> optimizer = torch.optim.AdamW(model.parameters())
+    >>> def loss_fn(model, batch):
+    ...     return model(batch).square().mean()
+    >>> batch = torch.randn(32, 100)
+    >>> snugfit.nn.estimate(model, optimizer, loss_fn, batch).weights
+    4040
+    """
     refuse_a_loader(batch)
     training = Training(model, optimizer, loss_fn, precision)
     return estimate_of(Workload.of(Tracer(training, batch, _device_type(training, device))), batch)

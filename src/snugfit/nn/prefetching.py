@@ -22,14 +22,44 @@ _epochs = itertools.count()  # the global generator may not move between two
 
 
 def prefetch(loader: Iterable[Batch], device: str | torch.device = "cpu") -> "Prefetcher[Batch]":
-    """The batches of `loader` on `device`, each loaded by a thread during the step before it."""
+    """Load each batch in a thread, while the model works on the one before.
+
+    From its second batch on, the loader draws PyTorch's random numbers from a generator of its
+    own, so that it cannot disturb dropout. A loader that calls `torch.manual_seed`, or refills one
+    buffer for every batch, needs a `DataLoader`'s workers instead.
+
+    Parameters
+    ----------
+    loader : iterable
+        It yields batches, which are tensors in any tuples, lists, dicts or dataclasses.
+    device : str or torch.device, default "cpu"
+        Where to put their tensors. For "cuda" they go through pinned memory, on another stream.
+
+    Returns
+    -------
+    iterable
+        The loader's batches in its order. It has the loader's length, and can be iterated again if
+        the loader can. If you stop early, the batch that was loaded ahead is dropped.
+
+    Raises
+    ------
+    InputError
+        If `device` is "cuda" and PyTorch finds no GPU.
+
+    Examples
+    --------
+    >>> import torch, snugfit.nn
+    >>> loader = torch.utils.data.DataLoader(range(5), batch_size=2)
+    >>> list(snugfit.nn.prefetch(loader))
+    [tensor([0, 1]), tensor([2, 3]), tensor([4])]
+    """
     if torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise InputError(f'The device is "{device}", but PyTorch finds no GPU. Use "cpu".')
     return Prefetcher(loader, torch.device(device))
 
 
 class Prefetcher(Generic[Batch]):
-    """It holds one batch ahead, which a plan always leaves room for."""
+    """The iterable that `prefetch` returns. A plan leaves room for the batch ahead."""
 
     def __init__(self, loader: Iterable[Batch], device: torch.device) -> None:
         self._loader, self._device = loader, device

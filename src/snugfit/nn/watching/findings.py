@@ -17,6 +17,18 @@ _NAMED = 3
 
 
 class Finding(NamedTuple):
+    """A problem that was found in a watched loop.
+
+    Attributes
+    ----------
+    kind : str
+        Its name, such as "leak". `Watch.findings` lists them all.
+    evidence : str
+        What was measured, with the line of code if that is known.
+    remedy : str
+        What to do about it.
+    """
+
     kind: str
     evidence: str
     remedy: str

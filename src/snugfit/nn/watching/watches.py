@@ -29,10 +29,54 @@ def watch(
     tensorboard: PathLike | None = None,
     ranges: bool = False,
 ) -> "Watch":
-    """A `with` block that says on stderr, as it ends, where its loop's memory and time went.
+    """Find out where the memory and the time of a training loop go.
 
-    The limits are compared with, not enforced. `report` is an HTML page to write, and `tensorboard`
-    a folder for scalars. `ranges` names phases and blocks for PyTorch's profiler and Nsight.
+    Run the loop inside a `with` block on the result. When the block ends or fails, a summary is
+    printed on stderr, with any problems that were found, such as a leak or a slow loader.
+
+    Parameters
+    ----------
+    model : torch.nn.Module, optional
+        The model to follow. By default it follows those that are called in the block.
+    optimizer : torch.optim.Optimizer, optional
+        The optimizer whose `step` ends a step. By default it is the first one that steps.
+    memory_limit : str or int, default "auto"
+        A size, such as "2GB", to draw and to compare the process's memory with. It is not enforced.
+    device_memory_limit : str or int, default "auto"
+        The same for a model on a GPU, for which all the memory figures are the GPU's.
+    report : str or path, optional
+        A self-contained HTML page to write when the block ends.
+    tensorboard : str or path, optional
+        A folder in which to log time and memory for TensorBoard, for up to ten steps a second. It
+        needs the `tensorboard` package.
+    ranges : bool, default False
+        Name each phase and block for PyTorch's profiler, and on a GPU for Nsight.
+
+    Returns
+    -------
+    Watch
+        A context manager, which also holds the findings.
+
+    Raises
+    ------
+    InputError
+        If `model` or `optimizer` is of another type.
+    OSError
+        If `report` cannot be written.
+
+    Examples
+    --------
+    >>> import pathlib
+    >>> import torch, snugfit.nn
+    >>> model = torch.nn.Linear(100, 10)
+    >>> optimizer = torch.optim.AdamW(model.parameters())
+    >>> with snugfit.nn.watch(model, optimizer, report="watch.html"):
+    ...     for batch in torch.randn(3, 32, 100):
+    ...         model(batch).square().mean().backward()
+    ...         optimizer.step()
+    ...         optimizer.zero_grad()
+    >>> pathlib.Path("watch.html").exists()
+    True
     """
     if not isinstance(model, nn.Module | None) or not isinstance(optimizer, Optimizer | None):
         raise InputError(
@@ -49,7 +93,31 @@ def watch(
 
 
 class Watch:
-    """Made by `watch`. Print it for the summary, during the block or after it."""
+    """The `with` block in which a training loop is watched.
+
+    `snugfit.nn.watch` makes one, and it can be entered once. Print it for the summary, during the
+    block or after it.
+
+    Attributes
+    ----------
+    findings : list of named tuples
+        The problems found so far, each with a `kind`, its `evidence` and its `remedy`.
+
+    Examples
+    --------
+    >>> import torch, snugfit.nn
+    >>> model = torch.nn.Linear(100, 10)
+    >>> optimizer = torch.optim.AdamW(model.parameters())
+    >>> with snugfit.nn.watch(model, optimizer) as watch:
+    ...     for batch in torch.randn(3, 32, 100):
+    ...         model(batch).square().mean().backward()
+    ...         optimizer.step()
+    ...         optimizer.zero_grad()
+    >>> print(watch)
+    3 steps in ...
+    >>> [finding.kind for finding in watch.findings]
+    ['odd sizes']
+    """
 
     def __init__(self, observer: Observer, report: PathLike | None) -> None:
         self._observer, self._report = observer, report
@@ -58,7 +126,11 @@ class Watch:
 
     @property
     def findings(self) -> list[Finding]:
-        """Each has a `kind`, its `evidence` and its `remedy`."""
+        """The problems found so far, each a named tuple of `kind`, `evidence` and `remedy`.
+
+        The kind is "out of memory", "leak", "fragmentation", "slow loader", "slow copies",
+        "odd sizes" or "small operators". The other two are sentences for a person to read.
+        """
         return find(self._account())
 
     def __enter__(self) -> Self:
