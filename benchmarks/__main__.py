@@ -36,6 +36,7 @@ BENCHMARKS = {
     "text": race.from_text,
     "memory": race.in_memory,
     "edges": edges.start_and_limit,
+    "first-fit": edges.first_fit,
     "threads": threads.scaling,
     "paths": hot_paths.beside_their_limits,
     "interrupts": edges.interrupts,

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import snugfit
-from benchmarks import clicks, fashion, process
+from benchmarks import clicks, fashion, flights, process
 from benchmarks.table import print_table
 
 HEART_SCALE = Path("/usr/share/doc/liblinear-tools/examples/heart_scale")
@@ -59,6 +59,27 @@ def start_and_limit(folder: Path, rows: int, repeats: int) -> None:
         seconds, peak = statistics.median(r.seconds for r in each), max(r.peak for r in each)
         table.append([name, f"{seconds:.2f}", f"{peak / 1e6:.0f}", f"{report['passes']}", phases])
     print_table("From process start", ["Job", "Seconds", "Peak RSS, MB", "Passes", "Phases"], table)
+
+
+def first_fit(folder: Path, _rows: int, repeats: int) -> None:
+    """Each run has empty caches, as after installing. Today's code and the release take turns."""
+    release = process.source_of(process.RELEASE, folder)
+    process.run(sys.executable, "-m", "compileall", "-q", release).checked()  # as pip does
+    flights.write_csv(whole := folder / "flights.csv")
+    lines, table = whole.read_text().splitlines(keepends=True), []
+    jobs = {f"{rows:,} flights": (rows, []) for rows in (300, 2000, 20_000)}
+    jobs["2,000 flights, hinge loss"] = 2000, ["--model", "svm"]
+    for name, (rows, options) in jobs.items():
+        (small := folder / "small.csv").write_text("".join(lines[: rows + 1]))
+        train, rounds = ["train", small, "--target", "late", "--out", folder / "m", *options], []
+        for _ in range(repeats):
+            rounds.append([])
+            for code in {}, {"PYTHONPATH": release}:
+                caches = dict.fromkeys(["SNUGFIT_CACHE_DIR", "NUMBA_CACHE_DIR"], _emptied(folder))
+                rounds[-1].append(process.snugfit(*train, env=caches | code).checked().seconds)
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        table.append([name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}×"])
+    print_table("The first fit", ["Job", "Seconds", process.RELEASE, "Ratio"], table)
 
 
 def interrupts(folder: Path, rows: int, _repeats: int) -> None:

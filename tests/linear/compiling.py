@@ -24,7 +24,7 @@ from benchmarks import emulation
 from snugfit.execution.gpu.device import Tuning
 from snugfit.execution.gpu.streaming import Balancer
 from snugfit.linear.solvers import routes
-from snugfit.linear.solvers.newton import sizes
+from snugfit.runtime.overrides import overridden
 from tests.helpers import OnAGpu, labelled
 from tests.linear.references import CASES
 
@@ -80,7 +80,7 @@ def fit_all():
     fit("hinge", "dense", routes.DUAL_ASCENT, device_memory_limit="+200kB")
     for name, form in (("multinomial", "bytes"), ("multinomial-l1", "sparse"), ("svr", "tensor")):
         fit(name, form, routes.NEWTON)
-    with mock.patch.object(sizes, "side_within", lambda _: 40):
+    with overridden(hessian_side=40):
         for name, form in (("hinge", "sparse"), ("poisson", "dense")):
             fit(name, form, routes.LBFGS)
     for on_the_host in (False, True):

@@ -1,10 +1,7 @@
 import pytest
 
-from snugfit.linear.solvers import in_memory
-
 
 @pytest.fixture(autouse=True)
-def by_passes(request, monkeypatch):
+def by_passes(request, override):
     """Here, small data stands in for large, and so takes the same routes."""
-    if not request.node.get_closest_marker("in_memory"):
-        monkeypatch.setattr(in_memory, "_MOST_TASKS", 0)
+    override(may_solve_in_memory=bool(request.node.get_closest_marker("in_memory")))

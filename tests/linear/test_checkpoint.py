@@ -19,6 +19,7 @@ from snugfit import InputError, LinearSVC, LogisticRegression
 from snugfit.data.source import BLOCK_ROWS
 from snugfit.linear.solvers.dual import solver
 from snugfit.runtime import checkpoint
+from snugfit.runtime.overrides import overridden
 from snugfit.runtime.progress import Progress
 from tests.helpers import labelled, objective, problem, reference_optimum
 from tests.linear import stopped
@@ -66,7 +67,10 @@ def test_a_fit_loses_little_by_going_on_in_another_number_of_batches(tmp_path):
 
     def fit(batches, weights=None, **settings):
         model = LogisticRegression(C=0.1, tol=1e-6, random_state=0, **settings)
-        with mock.patch.multiple(solver, batches_for=lambda *_: batches, _SMALL_ENTRIES=0):
+        with (
+            mock.patch.object(solver, "batches_for", lambda *_: batches),
+            overridden(small_data_has_working_set=False),
+        ):
             return model.fit(X, y, weights)
 
     unbroken = [fit(batches).report_ for batches in (128, 512)]

@@ -19,12 +19,10 @@ from tests.helpers import command, labelled, objective, reference_optimum, thoro
 from tests.linear import stopped
 from tests.linear.references import TIGHT, stated_objective
 
-SMALL_ENTRIES = solver._SMALL_ENTRIES
-
 
 @pytest.fixture(autouse=True)
-def as_large_data(monkeypatch):
-    monkeypatch.setattr(solver, "_SMALL_ENTRIES", 0)
+def as_large_data(override):
+    override(small_data_has_working_set=False)
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +47,8 @@ def test_batches_do_not_swing_on_text(text):
     [snugfit.LogisticRegression(), snugfit.LogisticRegression(l1_ratio=1), snugfit.LinearSVC(C=10)],
     ids=repr,
 )
-def test_small_data_with_a_rare_class_takes_few_passes(monkeypatch, text, model):
-    monkeypatch.setattr(solver, "_SMALL_ENTRIES", SMALL_ENTRIES)
+def test_small_data_with_a_rare_class_takes_few_passes(override, text, model):
+    override(small_data_has_working_set=True)
     X, scores = text
     model.set_params(random_state=0).fit(X, scores > np.quantile(scores, 0.997))
     assert model.report_.passes <= 20

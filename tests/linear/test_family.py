@@ -9,7 +9,7 @@ from sklearn import linear_model, metrics
 from sklearn.exceptions import ConvergenceWarning
 
 import snugfit
-from snugfit.linear.solvers import driver, routes
+from snugfit.linear.solvers import driver
 from tests.helpers import labelled
 from tests.linear.references import CASES, TIGHT, optimum, stated_objective
 
@@ -208,9 +208,7 @@ def test_a_quantile_without_a_penalty_is_within_its_estimated_gap(quantile):
 
 def test_dual_ascent_hands_over_when_it_stalls_unless_memory_is_short(monkeypatch, force, capsys):
     X, y = labelled("signs")
-    patience = routes.patience
-    force("dual")
-    monkeypatch.setattr(routes, "patience", patience)
+    force("dual", patience=None)
     model = snugfit.LogisticRegression(C=1e3, random_state=0, verbose=1).fit(30 * X, y)
     assert 6 < model.report_.passes < 40
 

@@ -128,7 +128,14 @@ def test_counts_up_to_a_million(alpha):
 def test_balanced_classes_with_sample_weights(name):
     X, delays = _flights()
     weights = np.random.default_rng(0).lognormal(0, 2, delays.size)
-    _certified(MODELS[name](class_weight="balanced"), X[:, :-1], delays > 120, weights)
+    X, y = X[:, :-1], delays > 120
+    model = _certified(MODELS[name](class_weight="balanced"), X, y, weights)
+    # Each class gets half of the total weight, whatever its number of rows.
+    balanced = weights * weights.sum() / (2 * np.bincount(y, weights))[y.astype(int)]
+    objective = stated_objective(model, X, y, balanced)
+    assert model.report_.objective == pytest.approx(objective, rel=1e-7)
+    by_hand = MODELS[name]().fit(X, y, balanced)
+    assert objective == pytest.approx(stated_objective(by_hand, X, y, balanced), rel=2e-4)
 
 
 def test_the_ends_of_the_l1_ratio():

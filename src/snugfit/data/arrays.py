@@ -222,9 +222,8 @@ class _TensorSource(_DenseSource):
         self.tensor = tensor
         super().__init__(on_the_host(tensor[:0]), tensor.shape)
         # The extremes take no memory to find, and carry a NaN along.
-        extremes = (
-            (tensor.amin(), tensor.amax()) if tensor.numel() and tensor.is_floating_point() else ()
-        )
+        has_floats = tensor.numel() and tensor.is_floating_point()
+        extremes = (tensor.amin(), tensor.amax()) if has_floats else ()
         self._is_finite = all(each.isfinite() for each in extremes)
 
     def view(self, first: int, last: int) -> Block | None:
@@ -302,13 +301,8 @@ class _SparseSource(ArraySource):
 def as_array(X: Any, job: Job) -> Array:
     if not isinstance(X, np.ndarray) or X.dtype == object:
         try:
-            cells = (
-                int(np.prod(X.shape))
-                if hasattr(X, "shape")
-                else np.size(X[:1]) * len(X)
-                if isinstance(X, list | tuple)
-                else 0
-            )
+            cells = np.size(X[:1]) * len(X) if isinstance(X, list | tuple) else 0
+            cells = int(np.prod(X.shape)) if hasattr(X, "shape") else cells
             # Left to itself, a frame of mixed types would turn into boxed Python numbers.
             uniform = len(set(map(str, getattr(X, "dtypes", [""])))) == 1
             size = _FLOAT_BYTES * cells
@@ -316,20 +310,15 @@ def as_array(X: Any, job: Job) -> Array:
                 X = np.asarray(X, None if uniform else np.float64)
                 X = X.astype(np.float64) if X.dtype == object else X
         except (TypeError, ValueError) as error:
-            hint = (
-                " To encode its columns and missing values, pass Dataset(X, target=...)."
-                if is_frame(X)
-                else ' Text is encoded only in a frame, as set_output(transform="pandas") gives.'
-            )
+            hint = ' Text is encoded only in a frame, as set_output(transform="pandas") gives.'
+            if is_frame(X):
+                hint = " To encode its columns and missing values, pass Dataset(X, target=...)."
             raise NotNumbersError(f"X is not a table of numbers: {error}.{hint}") from None
     if np.ma.is_masked(X):
         raise InputError("X has masked values. Fill them in with X.filled(...), or drop the rows.")
     if X.ndim != 2:
-        hint = (
-            " For a file, pass snugfit.Dataset(path)."
-            if X.dtype.kind in "US"
-            else " Reshape your data."
-        )
+        is_path = X.dtype.kind in "US"
+        hint = " For a file, pass snugfit.Dataset(path)." if is_path else " Reshape your data."
         raise InputError(f"X has {X.ndim} dimensions, and needs two: rows and columns.{hint}")
     return np.asarray(X)
 

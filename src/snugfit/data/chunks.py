@@ -1,25 +1,25 @@
 """Cutting a text file, compressed or not, into chunks of whole rows."""
 
 import codecs
+import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from snugfit.data.formats import CODECS
 from snugfit.data.inputs import InputFile
 from snugfit.errors import InputError
-from snugfit.memory.budget import Budget
-from snugfit.memory.limits import MB, format_size
+from snugfit.memory.limits import MB
 
 CHUNK_BYTES = 2**20  # fixed, so that the store does not depend on the limit
 MAX_LINE_BYTES = 16 * 2**20
-CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 NOT_TEXT = f"If it is compressed, unpack it: only files named {', '.join(CODECS)} are read packed."
 _PYARROW_BYTES = 40 * MB
-_BYTES_PER_LONG_LINE_BYTE = 8
-_LONG_LINE_ALLOWANCE = 24 * MB  # within what readers reserve for any chunk
 
 
 class TextChunk(NamedTuple):
+    """Some whole rows of a text file, and how far the file had been read by their end."""
+
     text: bytes | None  # None: the next row is longer than MAX_LINE_BYTES
     file_position: int
 
@@ -30,14 +30,13 @@ def after_last_line(text: bytes) -> int:
 
 
 def whole_rows(
-    file: InputFile,
     pieces: Iterator[tuple[bytes, int]],
-    budget: Budget | None,
     find_cut: Callable[[bytes], int] = after_last_line,
+    make_room: Callable[[int], None] | None = None,
 ) -> Iterator[TextChunk]:
-    """Each chunk ends with a line break, and the last gets one if the file has none.
+    """Regroup pieces of text into chunks that each end with a line break, the last one too.
 
-    Without a `budget`, the caller finds the room for long rows.
+    `make_room` is called with the length of the unfinished row, before more of it is read.
     """
     unfinished, position = b"", 0
     for piece, position in pieces:
@@ -48,12 +47,8 @@ def whole_rows(
         if len(unfinished) > MAX_LINE_BYTES:
             yield TextChunk(None, position)
             return
-        size = _BYTES_PER_LONG_LINE_BYTE * (len(unfinished) + CHUNK_BYTES) - _LONG_LINE_ALLOWANCE
-        if budget and size > 0:
-            purpose = f"a row of over {format_size(len(unfinished))} in {file}"
-            # The advice is for the longest row allowed, and threads take half of any new room.
-            later = 2 * _BYTES_PER_LONG_LINE_BYTE * MAX_LINE_BYTES - size
-            budget.require(size, purpose, later=later, wait=False)
+        if make_room:
+            make_room(len(unfinished))
     if unfinished:
         yield TextChunk(unfinished + b"\n", position)
 
@@ -96,6 +91,12 @@ def decompression_bytes(file: InputFile) -> int:
     one_segment, exponent, eighths = header[4] & 0x20, header[5] >> 3, header[5] & 7
     window = 64 * file.size if one_segment else (8 + eighths) << (7 + exponent)
     return _PYARROW_BYTES + min(window, 2**27)
+
+
+def text_bytes(files: list[InputFile]) -> float:
+    """The size of some text files. Infinite if there are none, or if only reading would tell."""
+    is_known = files and all(file.is_local and not codec_of(file) for file in files)
+    return sum(file.size for file in files) if is_known else math.inf
 
 
 def codec_of(file: InputFile) -> str | None:

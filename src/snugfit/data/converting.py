@@ -1,10 +1,12 @@
 """Writing any data as a store."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from snugfit.data import cache
+from snugfit.data.chunks import text_bytes
 from snugfit.data.dataset import (
     Dataset,
     as_list,
@@ -16,7 +18,7 @@ from snugfit.data.dataset import (
 )
 from snugfit.data.encoding.schema import Encoding
 from snugfit.data.formats import (
-    Format,
+    TEXT,
     arrow_import_bytes,
     format_of,
     is_store,
@@ -46,9 +48,43 @@ def convert(
     n_jobs: int | None = None,
     auto_features: bool = False,
 ) -> Dataset:
-    """Write a `Dataset`, or the arrays `X` and `y`, to the store `out`, and return that.
+    """Parse data once into a store, which is a file that later fits read without parsing.
 
-    With `auto_features`, a table's store keeps all that a fit with that option chooses from.
+    Parameters
+    ----------
+    X : Dataset, array or sparse matrix
+        The rows. A `Dataset` must be whole, and not one side of a split.
+    y : array-like of shape (n_rows,), default=None
+        The labels of an array or a matrix. A `Dataset` brings its own.
+    out : str or path
+        The file to write.
+    memory_limit : int or str, default="auto"
+        A ceiling on the whole process's resident memory, such as "2GB", as for an estimator.
+    n_jobs : int or None, default=None
+        The number of threads. None uses all cores.
+    auto_features : bool, default=False
+        Whether a table's store also keeps all that a fit with `auto_features` chooses from.
+
+    Returns
+    -------
+    Dataset
+        The store, ready to pass to `fit`.
+
+    Raises
+    ------
+    InputError
+        If the data cannot be read, or is a store already.
+    MemoryLimitError
+        If `memory_limit` is too small.
+    OSError
+        If the store cannot be written.
+
+    Examples
+    --------
+    >>> import numpy, snugfit
+    >>> store = snugfit.convert(numpy.eye(3), [1, 2, 3], out="rows.store")
+    >>> snugfit.Ridge().fit(store).report_.rows
+    3
     """
     X = for_search(X) if auto_features and isinstance(X, Dataset) else X
     with start_job(memory_limit, n_jobs, reader_bytes=reader_bytes(X)) as job:
@@ -139,13 +175,15 @@ def check_validation(training: Dataset, validation: Dataset, job: Job) -> None:
 
 
 def load_table_reader(data: Dataset | None, job: Job, *, learning: bool = True) -> None:
-    """PyArrow is large, so it is imported only for a table, and only if there is room."""
+    """Import PyArrow and the table readers, if the limit has room for them."""
     job.budget.require(arrow_import_bytes(), "PyArrow", later=job.later_bytes)
     with loading_lock:
         from snugfit.data.encoding.loading import load_kernels
         from snugfit.data.tables.reader import BATCH_WORK_BYTES
-    has_text = data is None or any(format_of(file) is Format.TEXT for file in files_of(data))
-    load_kernels(job, learning=learning, text=has_text)
+    has_text = data is None or any(format_of(file) is TEXT for file in files_of(data))
+    files = files_of(data) if data else []
+    size = text_bytes(files) if all(format_of(file) is TEXT for file in files) else math.inf
+    load_kernels(job, size, learning=learning, text=has_text)
     job.budget.require(BATCH_WORK_BYTES, "a table's first rows", later=job.later_bytes)
 
 
@@ -155,7 +193,8 @@ def write_arrays(source: Source, out: StoreWriter, job: Job) -> None:
     named = any(isinstance(label, bool | str) or abs(label) > 2**53 for label in known)
     if named and source.labels.overflowed:
         raise InputError(f"y has more than {MAX_DISTINCT} distinct labels that are not numbers.")
-    with job.budget.reserve(2 * source.read_bytes, "writing a store"):
+    block_and_encoded_copy = 2 * source.read_bytes
+    with job.budget.reserve(block_and_encoded_copy, "writing a store"):
         for number in range(source.block_rows.size):
             block = source.read(number)
             if named and block.labels is not None:

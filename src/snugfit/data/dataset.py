@@ -21,19 +21,8 @@ Columns = Column | Iterable[Column] | None
 
 _MOST_WORDS, _MOST_CHARACTERS = 4, 8  # in an n-gram
 _MAX_LEVELS = range(300, 2_000_001)  # from enough for all of a column's bins
-_LISTS = (
-    "categorical",
-    "numeric",
-    "text",
-    "date",
-    "bin",
-    "ignore",
-    "cross",
-    "curve",
-    "pair",
-    "missing",
-    "not_missing",
-)
+_LISTS = ("categorical", "numeric", "text", "date", "bin", "ignore", "cross", "curve", "pair",
+          "missing", "not_missing")  # fmt: skip
 
 
 class SplitSide(NamedTuple):
@@ -289,14 +278,8 @@ def is_frame(data: object) -> bool:
 
 def is_stream(data: object) -> bool:
     """Whether `data` yields a table's rows in batches. Mere iterables are not counted."""
-    marks = (
-        "__arrow_c_stream__",
-        "fetch_record_batch",
-        "to_arrow_reader",
-        "collect_batches",
-        "to_batches",
-        "with_format",
-    )
+    marks = ("__arrow_c_stream__", "fetch_record_batch", "to_arrow_reader", "collect_batches",
+             "to_batches", "with_format")  # fmt: skip
     is_series = hasattr(type(data), "dtype") and hasattr(type(data), "shape")
     has_mark = any(hasattr(type(data), mark) for mark in marks)
     return not (is_frame(data) or is_series) and (has_mark or callable(data))
@@ -304,11 +287,8 @@ def is_stream(data: object) -> bool:
 
 def is_read_once(data: Dataset) -> bool:
     source = data.source
-    return (
-        isinstance(source, Iterator)
-        or hasattr(source, "read_next_batch")
-        or hasattr(source, "executemany")
-    )
+    is_cursor = hasattr(source, "read_next_batch") or hasattr(source, "executemany")
+    return is_cursor or isinstance(source, Iterator)
 
 
 def start_reading(data: Dataset) -> None:
@@ -338,11 +318,8 @@ def library_of(data: object) -> str:
 def as_list(given: Columns) -> list[str]:
     if given is None:
         return []
-    return (
-        list(map(str, given))
-        if isinstance(given, Iterable) and not isinstance(given, str)
-        else [str(given)]
-    )
+    is_many = isinstance(given, Iterable) and not isinstance(given, str)
+    return list(map(str, given)) if is_many else [str(given)]  # type: ignore[arg-type]
 
 
 def stated_options(data: Dataset) -> dict[str, Any]:

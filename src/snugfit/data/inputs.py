@@ -112,11 +112,8 @@ def _find_once(source: Any, found: dict[Any, Any]) -> list[InputFile] | None:
     if not isinstance(source, str):
         found[source] = []  # if it breaks off, its rest must not pass for the whole
         # An unpacking reader has the name of the packed file.
-        name = (
-            getattr(source, "name", None)
-            if hasattr(getattr(source, "buffer", source), "raw")
-            else None
-        )
+        is_plain = hasattr(getattr(source, "buffer", source), "raw")
+        name = getattr(source, "name", None) if is_plain else None
         if not (copy := spool(source, name if isinstance(name, str) else "The open file")).size:
             raise InputError(f"{copy} is open at its end. Open it anew, or seek to its start.")
         return [copy]
@@ -155,9 +152,7 @@ def _matches(path: Path, source: str) -> list[InputFile]:
 def _files_under(path: Path) -> list[Path]:
     if path.is_dir():
         # Such names are bookkeeping, as in _SUCCESS and .part-0.crc.
-        children = sorted(
-            child for child in path.iterdir() if not child.name.startswith(("_", "."))
-        )
+        children = sorted(x for x in path.iterdir() if not x.name.startswith(("_", ".")))
         return [file for child in children for file in _files_under(child)]
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. Save the data to one first.")

@@ -41,9 +41,8 @@ class LabelCounts:
 
     def merge(self, later: "LabelCounts", within: str = "") -> None:
         """Count further rows, whose places are `within` something."""
-        self.first_missing = self.first_missing or (
-            later.first_missing and within + later.first_missing
-        )
+        if later.first_missing and not self.first_missing:
+            self.first_missing = within + later.first_missing
         self.overflowed |= later.overflowed
         for label, count in later.counts.items():
             if label not in self.counts and len(self.counts) == MAX_DISTINCT:

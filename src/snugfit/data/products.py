@@ -10,7 +10,7 @@ import numpy as np
 
 from snugfit.data.rows import ONE, Layout, Rows, column_of, score_rows, sum_rows, value_of
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import kernel
+from snugfit.runtime.kernels import exact_kernel, kernel
 
 # Dense rows go to BLAS in tiles that stay in the CPU's cache.
 _TILE_ENTRIES, _TILE_ROWS = 2**16, 128
@@ -122,7 +122,7 @@ def _add_dense(X: Array, scales: Array, out: Array) -> None:
             out[j] += scales[i] * X[i, j]
 
 
-@kernel
+@exact_kernel
 def _sparse_times(rows: Rows, matrix: Array, out: Array) -> None:
     for row in range(len(out)):
         start = rows.offsets[row]
@@ -132,7 +132,7 @@ def _sparse_times(rows: Rows, matrix: Array, out: Array) -> None:
                 out[row, k] += value * matrix[column, k]
 
 
-@kernel
+@exact_kernel
 def _add_sparse_transposed(rows: Rows, matrix: Array, out: Array) -> None:
     for row in range(len(matrix)):
         start = rows.offsets[row]
@@ -142,11 +142,12 @@ def _add_sparse_transposed(rows: Rows, matrix: Array, out: Array) -> None:
                 out[column, k] += value * matrix[row, k]
 
 
-@kernel
+@exact_kernel
 def _add_squares(rows: Rows, weights: Array, shifts: Array, out: Array) -> None:
     for row in range(weights.size):
         start, weight = rows.offsets[row], weights[row]
         if weight != 0:
             for entry in range(start, rows.offsets[np.uint64(row) + ONE]):
                 column = column_of(rows.indices, entry, start)
-                out[column] += weight * (value_of(rows.values, entry) - shifts[column]) ** 2
+                centred = value_of(rows.values, entry) - shifts[column]
+                out[column] += weight * (centred * centred)

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel, prefetch, unvectorised
+from snugfit.runtime.interpreter import in_python
+from snugfit.runtime.kernels import (
+    exact,
+    exact_kernel,
+    inlined,
+    prefetch,
+    unvectorised,
+)
 
 ONE = np.uint64(1)
 _ENTRIES_PER_CACHE_LINE = np.uint64(16)
@@ -110,6 +117,9 @@ def prefetch_weights(rows: Rows, row: Any, weights: Array) -> None:
     _prefetch_at(weights, rows.indices, rows.offsets[row], rows.offsets[row + ONE])
 
 
+in_python(prefetch_weights, lambda rows, row, weights: None)
+
+
 @inlined
 def dot_and_square(rows: Rows, row: Any, weights: Array) -> tuple[float, float]:
     """x·w and x·x."""
@@ -122,7 +132,15 @@ def dot_and_square(rows: Rows, row: Any, weights: Array) -> tuple[float, float]:
     return dot, square
 
 
-@inlined
+@exact
+def _dot(rows: Rows, row: Any, weights: Array) -> float:
+    start, dot = rows.offsets[row], 0.0
+    for entry in range(start, rows.offsets[row + ONE]):
+        dot += value_of(rows.values, entry) * weights[column_of(rows.indices, entry, start)]
+    return dot
+
+
+@exact
 def add_row(rows: Rows, row: Any, scale: float, weights: Array) -> None:
     """w += scale·x."""
     start = rows.offsets[row]
@@ -130,17 +148,17 @@ def add_row(rows: Rows, row: Any, scale: float, weights: Array) -> None:
         weights[column_of(rows.indices, entry, start)] += scale * value_of(rows.values, entry)
 
 
-@kernel
+@exact_kernel
 def score_rows(rows: Rows, weights: Array, intercept: float, out: Array) -> None:
     """out[i] = xᵢ·w + b, for as many rows as `out` has."""
     ahead = rows_ahead(rows, out.size)
     for row in range(out.size):
         if row + ahead < out.size:
             prefetch_weights(rows, np.uint64(row + ahead), weights)
-        out[row] = dot_and_square(rows, np.uint64(row), weights)[0] + intercept
+        out[row] = _dot(rows, np.uint64(row), weights) + intercept
 
 
-@kernel
+@exact_kernel
 def sum_rows(rows: Rows, scales: Array, out: Array) -> None:
     """out += Σ scaleᵢ xᵢ, for as many rows as there are `scales`."""
     ahead = rows_ahead(rows, scales.size)
@@ -151,7 +169,7 @@ def sum_rows(rows: Rows, scales: Array, out: Array) -> None:
             add_row(rows, np.uint64(row), scales[row], out)
 
 
-@kernel
+@exact_kernel
 def copy_rows(source: Rows, picks: Array, target: Rows, places: Array) -> None:
     """Copy the picked rows to these places in `target`, whose offsets leave room for them."""
     for k in range(picks.size):

@@ -3,14 +3,18 @@
 NumPy gives up the GIL for each run, and threads then spend their time waiting to get it back.
 """
 
+import ctypes
+
 import numpy as np
 from numba.core import types
 
 from snugfit.data.rows import ENTRIES_AHEAD, ONE
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import kernel, prefetch, unvectorised
+from snugfit.runtime.interpreter import in_python
+from snugfit.runtime.kernels import exact_kernel, prefetch, unvectorised
 
 _memcpy = types.ExternalFunction("memcpy", types.intp(types.intp, types.intp, types.intp))
+in_python(_memcpy, lambda *arguments: ctypes.memmove(*map(int, arguments)))
 
 
 def load_run_kernels() -> None:
@@ -46,13 +50,13 @@ def join_renumbered(
     _renumber(indices, starts, sizes, numbers, np.uint64(first), out)
 
 
-@kernel
+@exact_kernel
 def _copy(sources: Array, targets: Array, sizes: Array) -> None:
     for run in range(sizes.size):
         _memcpy(targets[run], sources[run], sizes[run])
 
 
-@kernel
+@exact_kernel
 def _renumber(
     indices: Array, starts: Array, sizes: Array, numbers: Array, first: np.uint64, out: Array
 ) -> None:

@@ -74,9 +74,7 @@ class Source(ABC):
     first_index: int | None = None  # LIBSVM only: the index that stands for column 0
     encoding: Encoding | None = None  # if the rows came from a table
     float16 = False  # whether the values were rounded so
-    skipped: Mapping[str, int] = MappingProxyType(
-        {}
-    )  # a table's rows that were left out, by reason
+    skipped: Mapping[str, int] = MappingProxyType({})  # a table's rows left out, by reason
     warnings: Sequence[str] = ()  # from when the table was read
     share: SplitSide | None = None  # if only one side of a split is to be used
     split_by: str | None = None  # "time" or "group", if blocks have split keys

@@ -29,6 +29,7 @@ from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.memory.pool import Pool
 from snugfit.runtime.job import Job
+from snugfit.runtime.overrides import overrides
 from snugfit.runtime.team import Team
 from snugfit.runtime.threads import Item, Result, in_flight, ordered_map, threads_within
 
@@ -217,7 +218,7 @@ def reserve_shard(
     Threads, row vectors in memory, and then data in memory get what room is left.
     """
     wanted = footprints[0]
-    with job.loading_kernels():
+    with job.loading_kernels(8 * source.entries):
         load_run_kernels()
         if source.expander:
             load_expansion_kernels()
@@ -240,9 +241,9 @@ def reserve_shard(
         footprint = next(each for each in footprints if cost(each, 1) <= granted)
         threads = threads_within(granted, lambda count: cost(footprint, count), job.threads)
         spare = granted - cost(footprint, threads)
-        spills = spare < row_bytes(footprint)
+        spills = spare < row_bytes(footprint) if overrides.spills is None else overrides.spills
         resident = max(0, spare - row_bytes(footprint) * (not spills) - _ARENA_BYTES * threads)
-        source.keep_resident(resident * wanted.repeats)
+        source.keep_resident(overrides.resident_bytes or resident * wanted.repeats)
         _log.debug(
             "For %s: %d threads, %d bytes to keep stored rows in memory, and the rows' state %s.",
             *(purpose, threads, resident, "on disk" if spills else "in memory"),

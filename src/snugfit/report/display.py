@@ -13,14 +13,18 @@ from snugfit.runtime.progress import WARNING, PlainLines, Progress
 
 
 class _Memory(bars.ProgressColumn):
+    """The progress bar's column that shows resident memory and the limit."""
+
     def render(self, task: bars.Task) -> str:
         return f"memory {format_size(meter.resident())} of {format_size(task.fields['limit'])}"
 
 
 class _LiveBar(Progress):
+    """A `Progress` that draws a live bar on a terminal."""
+
     def __init__(self, bar: bars.Progress) -> None:
-        self._bar = bar
-        self._task = bar.add_task("Starting", total=1, gap="", limit=0, visible=False)
+        self._bar, self._stage = bar, "Starting"
+        self._task = bar.add_task(self._stage, total=1, gap="", limit=0, visible=False)
 
     def begin(self, limit: int) -> None:
         self._bar.update(self._task, limit=limit, visible=True)
@@ -31,11 +35,17 @@ class _LiveBar(Progress):
     def warn(self, text: str) -> None:
         self.note(WARNING + text)
 
+    def compiling(self, number: int) -> None:
+        super().compiling(number)
+        self._bar.update(self._task, description=f"Compiling kernel {number}")
+
     def stage(self, name: str) -> None:
+        self._stage = name
         self._bar.update(self._task, description=name, completed=0)
 
     def advance(self, share: float) -> None:
-        self._bar.update(self._task, completed=min(share, 0.999))  # at 1 the clock would stop
+        done = min(share, 0.999)  # at 1 the clock would stop
+        self._bar.update(self._task, description=self._stage, completed=done)
 
     def passed(self, number: int, gap: float) -> None:
         self._bar.update(self._task, gap=f"gap {gap:.1e}")

@@ -42,24 +42,17 @@ def effect_sections(model: LinearModel, effects: list[Effect]) -> Iterator[str]:
             elif isinstance(chart, Bars):
                 title, body, note = chart.title, _bars(chart), ""
             else:
-                title, body, note = (
-                    name,
-                    _heat_map(chart),
-                    "An empty cell had no rows in the sample.",
-                )
+                title = name
+                body = _heat_map(chart)
+                note = "An empty cell had no rows in the sample."
             yield section(printable(title, 200), f"{caption} {note}", body)
 
 
 def feature_section(model: LinearModel, features: list[Feature]) -> str:
     """The table of the strongest features, for a model whose features are its columns."""
     rows = (
-        [
-            _cell(name),
-            f"{coefficient:+.6g}",
-            f"{effect:+.4f}",
-            bar(effect / abs(features[0].effect)),
-        ]
-        for name, effect, coefficient in features
+        [_cell(name), f"{weight:+.6g}", f"{effect:+.4f}", bar(effect / abs(features[0].effect))]
+        for name, effect, weight in features
     )
     caption = f"An effect is that of one standard deviation of the feature. {_meaning(model)}"
     return section(

@@ -133,10 +133,8 @@ class _Decomposition:
 
     def _of_pair(self, pair: tuple[Variable, ...]) -> Effect:
         grids, starts = self._expansion.grids, self._expansion.starts
-        own, values = (
-            [k for k, x in enumerate(grids) if x.variables == pair],
-            list(map(self._values, pair)),
-        )
+        own = [k for k, x in enumerate(grids) if x.variables == pair]
+        values = list(map(self._values, pair))
         terms = self._sum(starts[own[0]], starts[own[-1] + 1])
 
         def moved(bases: tuple[Basis, ...], coefs: list[Array]) -> Array:
@@ -153,10 +151,8 @@ class _Decomposition:
         # What their correlation leaves is then fitted coarsely.
         bases = grids[own[0]].bases
         design = scipy.sparse.hstack(list(map(_design, bases, values)), "csr")
-        weighted, ridge = (
-            design.T * self._weights,
-            _RIDGE_ROWS / len(terms) * np.eye(design.shape[1]),
-        )
+        weighted = design.T * self._weights
+        ridge = _RIDGE_ROWS / len(terms) * np.eye(design.shape[1])
         terms -= self._weights @ terms
         coef = np.linalg.solve((weighted @ design).toarray() + ridge, weighted @ terms)
         terms -= moved(bases, np.split(coef, np.cumsum([each.size for each in bases[:-1]])))
@@ -175,9 +171,8 @@ class _Decomposition:
         np.add.at(totals, cells, self._weights[shown])
         np.add.at(sums, cells, (self._weights * terms)[shown])
         means = np.divide(sums, totals, out=np.full(shape, np.nan), where=totals > 0)
-        return HeatMap(
-            [(pair[0].name, first), (", ".join(each.name for each in pair[1:]), second)], means
-        )
+        across = ", ".join(each.name for each in pair[1:])
+        return HeatMap([(pair[0].name, first), (across, second)], means)
 
     def _of_column(self, field: int, variables: list[Variable]) -> Effect:
         terms = self._sum(*self._encoding.starts[field : field + 2])
@@ -201,9 +196,7 @@ class _Decomposition:
 
     def _curve(self, variable: Variable, values: Array, score: int) -> Curve:
         knots = [knot for basis, _ in self._own[variable.name] for knot in basis.knots]
-        curves = [
-            each.bases[0].knots for each in self._expansion.grids if each.variables == (variable,)
-        ]
+        curves = [x.bases[0].knots for x in self._expansion.grids if x.variables == (variable,)]
         ends = (curves[0][0], curves[0][-1]) if curves else (-np.inf, np.inf)
         slope = self._model.coef[score, variable.features[0]]
 
@@ -226,9 +219,8 @@ class _Decomposition:
         shares = np.bincount(values[is_listed].astype(int), self._weights[is_listed], features.size)
         shown = self._shown_levels(variable, values, _MOST_BARS)
         names = [self._level_name(variable, feature) for feature in features[shown].tolist()]
-        return Bars(
-            variable.name, names, effects[shown] - shares @ effects / shares.sum(), shares[shown]
-        )
+        centred = effects - shares @ effects / shares.sum()
+        return Bars(variable.name, names, centred[shown], shares[shown])
 
     def _words(self, field: int, score: int) -> Bars:
         """The words that move the score most, each with what it adds to a row that has it."""
@@ -237,13 +229,10 @@ class _Decomposition:
         own, coef = self._X[:, features], self._model.coef[score, features]
         shares, means = self._weights @ (own != 0), self._weights @ own
         spreads = np.abs(coef) * np.sqrt(np.maximum(self._weights @ own**2 - means**2, 0))
-        shown = np.argsort(-spreads, kind="stable")[
-            : min(2 * _MOST_BARS, np.count_nonzero(spreads))
-        ]
-        effects, column = (
-            coef[shown] * means[shown] / shares[shown],
-            self._encoding.fields[field].name,
-        )
+        most = min(2 * _MOST_BARS, int(np.count_nonzero(spreads)))
+        shown = np.argsort(-spreads, kind="stable")[:most]
+        effects = coef[shown] * means[shown] / shares[shown]
+        column = self._encoding.fields[field].name
         order = effects.argsort()[::-1]
         names = [self._encoding.feature_name(each) for each in features[shown][order].tolist()]
         names = [each.removeprefix(f"{column} ").removeprefix("has ") for each in names]
@@ -251,20 +240,15 @@ class _Decomposition:
 
     def _shown_levels(self, variable: Variable, values: Array, most: int) -> Array:
         """The places of the most frequent named levels. Hours and the like keep their order."""
-        counts = np.bincount(
-            values[~np.isnan(values)].astype(int), minlength=len(variable.features)
-        )
-        encoder, first = (
-            self._encoding.encoders[variable.field],
-            self._encoding.starts[variable.field],
-        )
+        levels = values[~np.isnan(values)].astype(int)
+        counts = np.bincount(levels, minlength=len(variable.features))
+        encoder = self._encoding.encoders[variable.field]
+        first = self._encoding.starts[variable.field]
         if isinstance(encoder, Hashed):
             counts *= np.isin(np.subtract(variable.features, first), encoder.named())
         has_order = self._encoding.fields[variable.field].kind in ("date", "time", "bin")
-        most = min(
-            _MOST_IN_ORDER if has_order and most > _FEW_CELLS else most,
-            int(np.count_nonzero(counts)),
-        )
+        most = _MOST_IN_ORDER if has_order and most > _FEW_CELLS else most
+        most = min(most, int(np.count_nonzero(counts)))
         shown = np.argsort(-counts, kind="stable")[:most]
         return np.sort(shown) if has_order else shown
 
@@ -278,18 +262,13 @@ class _Decomposition:
         is_present = ~np.isnan(values)
         if variable.is_number:
             shares = np.arange(most) / most
-            lows = (
-                np.unique(np.quantile(values[is_present], shares, method="lower"))
-                if is_present.any()
-                else values[:0]
-            )
+            present = values[is_present]
+            lows = np.unique(np.quantile(present, shares, method="lower") if present.size else [])
             encoder: Any = self._encoding.encoders[variable.field]
             names = [f"from {encoder.shown(low)}" for low in lows.tolist()]
             return np.where(is_present, lows.searchsorted(values, "right") - 1, -1), names
-        shown, places = (
-            self._shown_levels(variable, values, most),
-            np.full(len(variable.features) + 1, -1),
-        )
+        shown = self._shown_levels(variable, values, most)
+        places = np.full(len(variable.features) + 1, -1)
         places[shown] = np.arange(shown.size)
         names = [self._level_name(variable, variable.features[k]) for k in shown.tolist()]
         return places[np.where(is_present, values, -1).astype(int)], names

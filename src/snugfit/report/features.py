@@ -28,9 +28,8 @@ def strongest_features(model: LinearModel, deviations: Array | None = None) -> l
     sizes = _is_interpretable(model) if deviations is None else deviations[:width]
 
     def effects(places: Array) -> Array:
-        return (
-            coef[places] * sizes.take(places % width, mode="clip") * (places % width < sizes.size)
-        )
+        features = places % width
+        return coef[places] * sizes.take(features, mode="clip") * (features < sizes.size)
 
     for start in range(0, coef.size, _AT_ONCE):
         candidates = np.append(best, np.arange(start, min(start + _AT_ONCE, coef.size)))
@@ -42,9 +41,8 @@ def strongest_features(model: LinearModel, deviations: Array | None = None) -> l
     def feature(place: int, effect: float) -> Feature:
         score, k = divmod(place, width)
         owner = f", for {owners[score]}" if len(model.coef) > 1 else ""
-        return Feature(
-            model.feature_name(k) + owner, effect, float(coef[place]) / scales.get(k, 1.0)
-        )
+        coefficient = float(coef[place]) / scales.get(k, 1.0)
+        return Feature(model.feature_name(k) + owner, effect, coefficient)
 
     return list(map(feature, best.tolist(), effects(best).tolist()))
 
@@ -65,9 +63,8 @@ def _is_interpretable(model: LinearModel) -> Array:
             if isinstance(encoder, Hashed):
                 found[first : first + encoder.width] = False
                 found[first + np.array(encoder.named())] = True
-        found[
-            encoding.starts[-1] if encoding.offset_feature is None else encoding.offset_feature :
-        ] = False
+        offset = encoding.offset_feature
+        found[encoding.starts[-1] if offset is None else offset :] = False
     for (variable,) in model.expansion.terms(1) if model.expansion else ():
         found[variable.features] = False
     return found

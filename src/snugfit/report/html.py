@@ -99,9 +99,8 @@ def write_page(model: LinearModel, quality: Quality, out: PathLike) -> None:
     name = model.encoding and model.encoding.target.field.name
     target = f"{name}: " if name else ""
     title = printable(target + subject(model.classes), 200)
-    lines = (
-        {"model": model.settings.describe()} | term_lines(terms_of(model)) | fit_lines(model.report)
-    )
+    lines = {"model": model.settings.describe()} | term_lines(terms_of(model))
+    lines |= fit_lines(model.report)
     two_classes = len(model.classes) == 2
     lines |= metrics_lines(quality.metrics, f"{quality.rows_are} ")
     sections = [
@@ -117,33 +116,20 @@ def write_page(model: LinearModel, quality: Quality, out: PathLike) -> None:
 
 
 def _time(report: FitReport) -> str:
-    spent = {
-        name: report.seconds_by_phase[key]
-        for key, name in _PHASES.items()
-        if key in report.seconds_by_phase
-    }
-    rows = (
-        [name, f"{seconds:.2f} s", bar(seconds / max(spent.values()))]
-        for name, seconds in spent.items()
-    )
+    by_phase = report.seconds_by_phase
+    spent = {name: by_phase[key] for key, name in _PHASES.items() if key in by_phase}
+    rows = ([name, f"{x:.2f} s", bar(x / max(spent.values()))] for name, x in spent.items())
     caption = "While the solver waits, it helps to read and score the next blocks."
     return section("Where the time went", caption, table([], rows))
 
 
 def _gap(model: LinearModel) -> str:
     gaps, tol = model.report.gap_by_pass, model.settings.tol
-    x, y = (
-        Axis.up_to("pass", len(gaps), 1),
-        Axis.decades("gap", max(min(*gaps, tol or 1), _LEAST_GAP)),
-    )
+    x = Axis.up_to("pass", len(gaps), 1)
+    y = Axis.decades("gap", max(min(*gaps, tol or 1), _LEAST_GAP))
     guide = Guide("tolerance", (0, tol), (x.ticks[-1], tol)) if tol else None
-    chart = line_chart(
-        x,
-        y,
-        [(k, min(max(gap, _LEAST_GAP), 1)) for k, gap in enumerate(gaps, 1)],
-        guide,
-        dots=len(gaps) < 60,
-    )
+    points = [(k, min(max(gap, _LEAST_GAP), 1)) for k, gap in enumerate(gaps, 1)]
+    chart = line_chart(x, y, points, guide, dots=len(gaps) < 60)
     kind = "An estimate of" if model.report.gap_is_estimate else "A proven bound on"
     return section("Gap by pass", f"{kind} the relative distance from the optimum.", chart)
 
@@ -152,10 +138,8 @@ def _memory(report: FitReport) -> str:
     points = [(seconds, size / MB) for seconds, size in report.memory_by_second]
     most, limit = max(size for _, size in points), report.memory_limit / MB
     in_view = limit < 4 * most  # a far limit would flatten the line
-    x, y = (
-        Axis.up_to("seconds", report.seconds),
-        Axis.up_to("MB", 1.05 * (limit if in_view else most)),
-    )
+    x = Axis.up_to("seconds", report.seconds)
+    y = Axis.up_to("MB", 1.05 * (limit if in_view else most))
     guide = Guide("limit", (0, limit), (x.ticks[-1], limit)) if in_view else None
     caption = f"Resident memory. The limit was {format_size(report.memory_limit)}."
     return section("Memory", caption, line_chart(x, y, points, guide, dots=False))

@@ -99,12 +99,8 @@ def _stored_facts(data: Dataset, job: Job) -> Facts:
         with job.loading_kernels():
             load_products(source.layout, {1})  # so that the process holds the kernels' runtime
         encoding = source.encoding
-        columns = [
-            _column(field.name, field.kind, features=encoder.width)
-            for field, encoder in (
-                zip(encoding.fields, encoding.encoders, strict=True) if encoding else ()
-            )
-        ]
+        fields = zip(encoding.fields, encoding.encoders, strict=True) if encoding else ()
+        columns = [_column(x.name, x.kind, features=encoder.width) for x, encoder in fields]
         return {
             "rows": source.rows,
             "skipped_rows": dict(source.skipped),

@@ -91,6 +91,5 @@ def predict_into(
     from snugfit.report.prediction_rows import ExtraColumns, write_rows
 
     with write_atomically(out) if out else nullcontext(sys.stdout.buffer) as file:
-        write_rows(
-            model, data, ExtraColumns(keep, explain), file, suffix in (".parquet", ".pq"), job
-        )
+        is_parquet = suffix in (".parquet", ".pq")
+        write_rows(model, data, ExtraColumns(keep, explain), file, is_parquet, job)

@@ -47,18 +47,16 @@ def fit_lines(report: FitReport) -> Lines:
         "peak memory": " of ".join(map(format_size, (report.peak_memory, report.memory_limit))),
     }
     if account := report.refresh:
-        dropped = f"{len(names := account['dropped'])} dropped" + f" ({listed(names)})" * bool(
-            names
-        )
+        names = account["dropped"]
+        dropped = f"{len(names)} dropped" + (f" ({listed(names)})" if names else "")
         lines["files"] = f"{account['kept']} kept, {account['new']} new, {dropped}"
         if counts := account["new_levels"]:
             lines["new levels"] = ", ".join(f"{n:,} in {quoted(x)}" for x, n in counts.items())
     if report.route:
         lines["route"] = printable(f"{report.route} ({report.route_reason})")
     if report.device_reason:
-        held = f", holding {format_size(report.peak_device_memory)}" * bool(
-            report.peak_device_memory
-        )
+        peak = report.peak_device_memory
+        held = f", holding {format_size(peak)}" if peak else ""
         lines["device"] = f"{report.device}{held} ({printable(report.device_reason)})"
     return lines
 
@@ -71,19 +69,18 @@ def term_lines(terms: dict[str, Any]) -> Lines:
     }
 
 
+def _six_digits(value: float) -> str:
+    return f"{value:#.6g}".rstrip(".")
+
+
 def _skipped_line(counts: Any) -> Lines:
     return {"left out": printable(described(counts), 200)} if counts else {}
 
 
 def metrics_lines(metrics: Metrics, prefix: str = "") -> Lines:
-    known = {
-        name: metrics[key] for key, name in _METRIC_NAMES.items() if metrics.get(key) is not None
-    }
-    lines = (
-        {"rows": f"{metrics['rows']:,}"}
-        | _skipped_line(metrics.get("skipped_rows"))
-        | {name: f"{value:#.6g}".rstrip(".") for name, value in known.items()}
-    )
+    known = {name: x for key, name in _METRIC_NAMES.items() if (x := metrics.get(key)) is not None}
+    lines = {"rows": f"{metrics['rows']:,}"} | _skipped_line(metrics.get("skipped_rows"))
+    lines |= {name: _six_digits(value) for name, value in known.items()}
     return {prefix + name: value for name, value in lines.items()}
 
 
@@ -102,19 +99,14 @@ def search_text(account: dict[str, Any], settings: Settings) -> str:
     ):
         for strength, scores in zip(*path, strict=True):
             chosen = (ratio, strength) == (settings.l1_ratio, settings.strength)
-            rows.append(
-                (
-                    f"{strength:.4g}",
-                    f"{sign * sum(scores) / len(scores):#.6g}".rstrip("."),
-                    "chosen" * chosen,
-                )
-            )
+            mean = _six_digits(sign * sum(scores) / len(scores))
+            rows.append((f"{strength:.4g}", mean, "chosen" * chosen))
     return aligned([(settings.family.strength, scoring.replace("_", " "), ""), *rows])
 
 
 def steps_text(steps: list[dict[str, Any]]) -> str:
     """What `auto_features` tried."""
-    rows = [(x["step"], f"{x['loss']:#.6g}".rstrip("."), "kept" * x["kept"]) for x in steps]
+    rows = [(x["step"], _six_digits(x["loss"]), "kept" * x["kept"]) for x in steps]
     return aligned([("tried", "held-out loss", ""), *rows])
 
 
@@ -131,12 +123,8 @@ def model_text(facts: dict[str, Any]) -> str:
         (name, f"{effect:+.4f}", f"{coefficient:+.6g}")
         for name, effect, coefficient in (each.values() for each in facts["strongest_features"])
     ]
-    return "\n\n".join(
-        [
-            aligned(list(lines.items())),
-            aligned([("strongest features", "effect", "coefficient"), *features]),
-        ]
-    )
+    header = "strongest features", "effect", "coefficient"
+    return f"{aligned(list(lines.items()))}\n\n{aligned([header, *features])}"
 
 
 def data_text(facts: dict[str, Any]) -> str:
@@ -160,13 +148,10 @@ def data_text(facts: dict[str, Any]) -> str:
         )
         for c in facts["columns"]
     ]
-    table = (
-        [aligned([("column", "read as", "missing", "features", "values"), *columns])]
-        if columns
-        else []
-    )
+    header = "column", "read as", "missing", "features", "values"
+    table = aligned([header, *columns]) if columns else ""
     warnings = "\n".join(f"warning: {warning}" for warning in facts["warnings"])
-    return "\n\n".join(filter(None, [*table, aligned(list(lines.items())), warnings]))
+    return "\n\n".join(filter(None, [table, aligned(list(lines.items())), warnings]))
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:

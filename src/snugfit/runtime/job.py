@@ -1,6 +1,7 @@
 """One call's limit, threads and progress, handed down to every layer that does its work."""
 
 import importlib
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from snugfit.memory.spill import cache_folder
 from snugfit.runtime.files import PathLike
 from snugfit.runtime.forks import loading_lock
 from snugfit.runtime.interrupts import interruptible
-from snugfit.runtime.progress import Progress
+from snugfit.runtime.progress import Progress, Quiet
 from snugfit.runtime.threads import thread_count
 from snugfit.runtime.timeline import Timeline
 
@@ -40,7 +41,8 @@ class Job:
     timeline: Timeline
     later_bytes: int  # a guess at what the work will take, for the advice in an early refusal
     bytes_to_working_set: int = 0  # so far
-    _said_compiling: bool = False
+    input_bytes: float = 0  # of the largest input so far. 0 if none has been stated
+    _kernels_compiled: int = 0
     _numba_ready: ClassVar[bool] = False
     _absent_compiler_bytes: ClassVar[int] = _COMPILER_IMPORT_BYTES
 
@@ -55,20 +57,24 @@ class Job:
         self.progress.advance(share)
 
     @contextmanager
-    def loading_kernels(self) -> Iterator[None]:
+    def loading_kernels(self, input_bytes: float = 0) -> Iterator[None]:
         """Run kernels on empty input in this block, so that they load before buffers are sized.
 
-        A kernel that is not in the disk cache compiles only if the limit has room for that.
+        A kernel that is not in the disk cache compiles only if the limit has room for that. If
+        every `input_bytes` of this job has been small, an exact kernel is interpreted instead.
         """
+        from snugfit.runtime import interpreter
         from snugfit.runtime.kernels import before_compiling
 
+        self.input_bytes = max(self.input_bytes, input_bytes)
+        interpreter.choose(self.input_bytes or math.inf)
         self.budget.last_resort = None
         if not Job._numba_ready:
             self.budget.require(FIRST_KERNEL_BYTES, "snugfit's kernels", later=self.later_bytes)
         with self.timeline.phase("kernels"), loading_lock, before_compiling(self._allow_compiling):
             yield
             Job._numba_ready = True
-        if self._said_compiling and self.budget.limit.above is None:
+        if self._kernels_compiled and self.budget.limit.above is None:
             self.budget.last_resort = self._drop_llvm
 
     @staticmethod
@@ -84,13 +90,12 @@ class Job:
     def _allow_compiling(self, is_large: bool) -> None:
         size = COMPILE_BYTES if is_large else _SMALL_COMPILE_BYTES
         later = COMPILE_BYTES - size + self.later_bytes
-        later += 0 if self._said_compiling else SECOND_COMPILE_BYTES
+        later += 0 if self._kernels_compiled else SECOND_COMPILE_BYTES
         size += Job._absent_compiler_bytes
         self.budget.require(size, "compiling kernels", later=later, wait=False)
         Job._absent_compiler_bytes = 0
-        if not self._said_compiling:
-            self.progress.note("Compiling kernels. Later runs load them from a cache.")
-            self._said_compiling = True
+        self._kernels_compiled += 1
+        self.progress.compiling(self._kernels_compiled)
 
 
 @contextmanager
@@ -111,6 +116,6 @@ def start_job(
             budget.require(startup, "snugfit's kernels", later=later)
             with loading_lock:  # now, before a model or the data has taken its room
                 importlib.import_module("snugfit.runtime.kernels")
-        progress = progress or Progress()
+        progress = progress or Quiet()
         progress.begin(budget.limit.ceiling)
         yield Job(budget, threads, progress, spill_dir, timeline, later_bytes)

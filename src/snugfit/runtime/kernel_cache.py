@@ -21,6 +21,11 @@ class _Folders(caching.CompileResultCacheImpl):
 class KernelCache(caching.FunctionCache):
     _impl_class = _Folders
 
+    def has(self, signature: Any, context: Any) -> bool:
+        with suppress(OSError):
+            return self._index_key(signature, context.codegen()) in self._cache_file._load_index()
+        return False
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba's own would import all of its compiler, most of which cached code does not need.
         rtsys.initialize(context)

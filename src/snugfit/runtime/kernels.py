@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,12 +9,15 @@ from pathlib import Path
 from typing import Any, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from llvmlite.binding import ffi
 from numba.core import cgutils, event, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, overload
 
+from snugfit.memory.system import at_fork
+from snugfit.runtime import interpreter
 from snugfit.runtime.forks import wait_for_compiler
 from snugfit.runtime.formulas import Choice, Function, add_compiler
 from snugfit.runtime.kernel_cache import KernelCache
@@ -24,7 +26,6 @@ from snugfit.runtime.kernel_cache import KernelCache
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}, "no_cfunc_wrapper": True}
 _MARKS_OF_KERNELS = (
     b"@kernel",
-    b"@large_kernel",
     b"@inlined",
     b"@exact",
     b"@shared_formula",
@@ -33,7 +34,7 @@ _MARKS_OF_KERNELS = (
 
 wait_for_compiler(global_compiler_lock)
 # Finalisers take LLVM's lock on any thread and under any other lock, so a fork cannot wait for it.
-os.register_at_fork(after_in_child=lambda: setattr(ffi.lib._lock, "_lock", threading.RLock()))
+at_fork(after_in_child=lambda: setattr(ffi.lib._lock, "_lock", threading.RLock()))
 
 
 @functools.cache
@@ -46,21 +47,44 @@ def _kernel_sources_digest() -> str:
     return digest.hexdigest()[:12]
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, **others: Any) -> Function:
     """Compile a function that Python calls. Constants that it uses belong in a kernel's file."""
     # Numba names its cache files after the function and watches only that function's file.
     # With this digest in the name, a change to a callee in another file misses the cache too.
     function.__qualname__ += f"_{_kernel_sources_digest()}"
-    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+    compiled = numba.njit(nogil=True, **_OPTIONS | others)(function)
     compiled._cache = KernelCache(function)
     return cast(Function, compiled)
 
 
-def large_kernel(function: Function) -> Function:
-    """A `kernel` that calls so much that compiling it takes over 20MB."""
-    compiled: Any = kernel(function)
-    compiled.is_large = True
+def exact_kernel(function: Function) -> Function:
+    """A `kernel` whose arithmetic is done as written, so that a small job may interpret it.
+
+    What it calls must be `exact` too, if that computes with floats. An integer narrower than 64
+    bits must be widened before it can overflow, since NumPy does not do that by itself.
+    """
+    compiled: Any = kernel(function, fastmath=False)
+    compile_for = compiled._compile_for_args  # Numba calls it for types that it has no code for
+    in_python: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+
+    def code_for(*arguments: Any) -> Callable[..., Any]:
+        if not interpreter.is_on():
+            return compile_for(*arguments)
+        with global_compiler_lock:
+            signature = tuple(map(compiled.typeof_pyval, arguments))
+            if signature not in in_python:
+                is_cached = compiled._cache.has(signature, compiled.targetctx)
+                in_python[signature] = None if is_cached else interpreter.interpreted(compiled)
+        return in_python[signature] or compile_for(*arguments)
+
+    compiled._compile_for_args = code_for
     return cast(Function, compiled)
+
+
+def large(compiled: Function) -> Function:
+    """Mark a kernel that calls so much that compiling it takes over 20MB."""
+    cast(Any, compiled).is_large = True
+    return compiled
 
 
 def inlined(function: Function, **others: Any) -> Function:
@@ -139,6 +163,17 @@ def matching_bytes(_context: Any, array: Any, _index: Any, _a: Any, _b: Any, _c:
         return builder.bitcast(functools.reduce(builder.or_, matches), ir.IntType(64))
 
     return types.uint64(array, types.uint64, *[types.uint8] * 3), generate
+
+
+def _matching_bytes(array: Any, index: Any, a: int, b: int, c: int) -> Any:
+    block = array[int(index) : int(index) + 64]
+    return np.packbits((block == a) | (block == b) | (block == c), bitorder="little").view("<u8")[0]
+
+
+interpreter.in_python(prefetch, lambda array, index: None)
+interpreter.in_python(unvectorised, lambda value: value)
+interpreter.in_python(eight_bytes, lambda array, at: array[int(at) : int(at) + 8].view("<u8")[0])
+interpreter.in_python(matching_bytes, _matching_bytes)
 
 
 class _EachCompile(event.Listener):

@@ -1,10 +1,13 @@
 """What a running job tells whoever is watching."""
 
+import sys
+
 from snugfit.memory import meter
 from snugfit.memory.limits import format_size
 from snugfit.runtime.messages import say, warn
 
 WARNING = "warning: "
+_COMPILING = "Compiling kernels. Later runs load them from a cache."
 
 
 class Progress:
@@ -20,6 +23,11 @@ class Progress:
         """A likely mistake of the user's."""
         warn(text)
 
+    def compiling(self, number: int) -> None:
+        """The job pauses to compile a kernel, its first or a later one."""
+        if number == 1:
+            self.note(_COMPILING)
+
     def stage(self, name: str) -> None:
         """A stage begins: reading a file, or one pass."""
 
@@ -28,6 +36,14 @@ class Progress:
 
     def passed(self, number: int, gap: float) -> None:
         """A pass has ended with this certified gap."""
+
+
+class Quiet(Progress):
+    """On a terminal or in a notebook it tells of compiling, or a first fit would seem to hang."""
+
+    def compiling(self, number: int) -> None:
+        if number == 1 and ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())):
+            say(_COMPILING)
 
 
 class PlainLines(Progress):

@@ -26,10 +26,8 @@ def of_arrays(X: Any, y: Any, weights: Any) -> PartitionLoader:
     if isinstance(X, dask.array.Array) and X.numblocks[1] > 1:
         X = X.rechunk({1: -1})
     beside = [_aligned(X, each, name) for each, name in ((y, "y"), (weights, "sample_weight"))]
-    submissions = [
-        Submission(None, (), inputs) for inputs in zip(_partitions(X), *beside, strict=True)
-    ]
-    return PartitionLoader(_store, submissions, "Partition {}: ")
+    inputs = zip(_partitions(X), *beside, strict=True)
+    return PartitionLoader(_store, [Submission(None, (), x) for x in inputs], "Partition {}: ")
 
 
 def _partitions(collection: Any) -> list[Any]:
@@ -71,6 +69,5 @@ def _length(partition: Any) -> int:
 
 def _store(X: Any, y: Any, weights: Any, job: Job) -> Partition:
     source = open_arrays(X, y, weights, job)
-    return whole_partition(
-        cache.add([], None, lambda out: write_arrays(source, StoreWriter(out), job), job)
-    )
+    store = cache.add([], None, lambda out: write_arrays(source, StoreWriter(out), job), job)
+    return whole_partition(store)

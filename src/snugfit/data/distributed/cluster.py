@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -73,7 +74,7 @@ class Cluster:
     def run(self, work: Callable[..., Any], submissions: list[Submission]) -> Generator[TaskResult]:
         """`work(*given, *inputs, job)` for each order. Results come over one at a time."""
         client, pickled = self._client, cloudpickle.dumps(work)
-        self.bytes_sent += len(pickled) * len({submission.address for submission in submissions})
+        self.bytes_sent += len(pickled) * len({task.address for task in submissions})
         # As a task's result it goes from worker to worker, and Dask makes it again if it is lost.
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": 2**62}):
             shared = client.submit(bytes, pickled, key=f"snugfit-question-{uuid.uuid4().hex}")
@@ -131,34 +132,18 @@ class Cluster:
         self._client.run(worker.reset, self.key, on_error="ignore")
 
     def _submit(self, shared: Any, submissions: list[Submission]) -> list[Any]:
-        def arguments(submission: Submission) -> list[Any]:
-            return [
-                self.settings,
-                shared,
-                *map(cloudpickle.dumps, submission.given),
-                *submission.inputs,
-            ]
+        def arguments(task: Submission) -> list[Any]:
+            return [self.settings, shared, *map(cloudpickle.dumps, task.given), *task.inputs]
 
         def key() -> str:
             return f"snugfit-{uuid.uuid4().hex}"
 
-        if any(
-            submission.inputs for submission in submissions
-        ):  # in one graph, as they may share their sources
+        if any(task.inputs for task in submissions):  # in one graph, as they may share sources
             serve = dask.delayed(worker.serve)
-            return self._client.compute(
-                [serve(*arguments(o), dask_key_name=key()) for o in submissions]
-            )
-        return [
-            self._client.submit(
-                worker.serve,
-                *arguments(submission),
-                key=key(),
-                workers=submission.address,
-                allow_other_workers=True,
-            )
-            for submission in submissions
-        ]
+            calls = [serve(*arguments(task), dask_key_name=key()) for task in submissions]
+            return self._client.compute(calls)
+        submit = partial(self._client.submit, worker.serve, allow_other_workers=True)
+        return [submit(*arguments(task), key=key(), workers=task.address) for task in submissions]
 
     def _await(self, future: Any) -> worker.WorkerReply:
         try:

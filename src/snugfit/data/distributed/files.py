@@ -22,24 +22,20 @@ def of_store(store: Store, count: int) -> PartitionLoader:
     """Divide a store's blocks among `count` workers, each of which reads its own in place."""
     ends = sorted({store.block_rows.size * k // count for k in range(count + 1)})
     file = InputFile(store.path, store.name)
-    return PartitionLoader(
-        partial(_open, file), [Submission(None, (b,)) for b in map(range, ends, ends[1:])]
-    )
+    submissions = [Submission(None, (blocks,)) for blocks in map(range, ends, ends[1:])]
+    return PartitionLoader(partial(_open, file), submissions)
 
 
 def of_libsvm(files: list[InputFile], float16: bool, count: int) -> PartitionLoader:
     sizes = [file.size for file in files]
     cuts = [sum(sizes) * k // count for k in range(1, count)]
+    starts = itertools.accumulate(sizes, initial=0)
     pieces = [
         piece
-        for file, size, start in zip(
-            files, sizes, itertools.accumulate(sizes, initial=0), strict=False
-        )
+        for file, size, start in zip(files, sizes, starts, strict=False)
         for piece in _cut(file, size, [at - start for at in cuts if start < at < start + size])
     ]
-    submissions = [
-        Submission(None, ([pieces[k] for k in group],)) for group in grouped(pieces, count)
-    ]
+    submissions = [Submission(None, ([pieces[k] for k in run],)) for run in grouped(pieces, count)]
     return PartitionLoader(partial(_parse, float16), submissions)
 
 

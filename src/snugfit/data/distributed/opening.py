@@ -30,9 +30,8 @@ def distribute_store(data: Dataset, store: Store, job: Job) -> DistributedSource
     with closing(store), ExitStack() as stack:
         cluster = Cluster(client_of(data), job, stack)
         store.path = Path(_absolute(data).source[0])
-        source = DistributedSource(
-            store.name, of_store(store, len(cluster.addresses())), cluster, stack
-        )
+        loader = of_store(store, len(cluster.addresses()))
+        source = DistributedSource(store.name, loader, cluster, stack)
         source.encoding, source.float16 = store.encoding, store.float16
         source.description_bytes = store.description_bytes
         return source

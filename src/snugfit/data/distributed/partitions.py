@@ -79,16 +79,14 @@ class Partition(NamedTuple):
 class WorkerSource(ChainedSource):
     """One worker's partitions as a source. Rows keep their numbers in the whole of the data."""
 
-    def __init__(
-        self, parts: list[Partition], first_rows: list[int], shared: SourceSettings
-    ) -> None:
+    def __init__(self, parts: list[Partition], starts: list[int], shared: SourceSettings) -> None:
         self.name, self.layout, self.features, self.first_index, self.weighted = shared[:5]
-        self._parts, self._starts, self.split_by = parts, first_rows, parts[0].store.split_by
+        self._parts, self._starts, self.split_by = parts, starts, parts[0].store.split_by
         super().__init__([part.store for part in parts], [part.blocks for part in parts])
         self.resident_bytes = 0  # a worker leaves its rows to the page cache
         sizes = [part.store.block_rows[part.blocks] for part in parts]
         self.first_rows = np.concatenate(
-            [first + rows.cumsum() - rows for first, rows in zip(first_rows, sizes, strict=True)]
+            [first + rows.cumsum() - rows for first, rows in zip(starts, sizes, strict=True)]
         )
         self.labels = LabelCounts()
         # A table's parts name their labels alike. Each part of an array has only its own.

@@ -1,6 +1,6 @@
 """Rows that Dask's workers hold. Work goes to them, and a lost partition is loaded again."""
 
-import collections
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
 from functools import partial
@@ -59,9 +59,7 @@ class DistributedSource(Source):
         self.labels = LabelCounts()
         for number, each in self._summaries.items():
             self.labels.merge(each.labels, loader.within.format(number))
-        self.skipped = sum(
-            (collections.Counter(x.skipped) for x in summaries), collections.Counter()
-        )
+        self.skipped = sum((Counter(each.skipped) for each in summaries), Counter())
         free = cluster.least_limit - ORDINARY_PROCESS - _DASK_BYTES
         self.worker_room = max(free, cluster.least_limit // 16)
         self._stack = stack.pop_all()
@@ -105,7 +103,7 @@ class DistributedSource(Source):
         self._stack.close()
 
     def _parts_by_address(self) -> dict[str, list[int]]:
-        parts = collections.defaultdict(list)
+        parts = defaultdict(list)
         for number, address in sorted(self._holders.items()):
             parts[address].append(number)
         return parts
@@ -161,16 +159,15 @@ class DistributedSource(Source):
         self.cluster.reset()
 
     def _load(self, numbers: Iterable[int]) -> None:
-        loads = collections.Counter(dict.fromkeys(self.cluster.addresses(), 0))
+        loads = Counter(dict.fromkeys(self.cluster.addresses(), 0))
         loads.update(address for address in self._holders.values() if address in loads)
         submissions = {}
         for number in numbers:
             loads[address := min(loads, key=loads.__getitem__)] += 1
             task = self._loader.submissions[number]
             submissions[number] = Submission(address, (number, *task.given), task.inputs)
-        load = partial(
-            tasks.load_and_keep, self.cluster.key, self._loader.load, self._loader.within
-        )
+        loader = self._loader
+        load = partial(tasks.load_and_keep, self.cluster.key, loader.load, loader.within)
         with closing(self.cluster.run(load, list(submissions.values()))) as replies:
             for number, (address, summary) in zip(submissions, replies, strict=True):
                 if self._summaries.get(number, summary) != summary:

@@ -85,8 +85,7 @@ def on_piece(
 def _worker_source(key: str, first_rows: dict[int, int], shared: SourceSettings) -> WorkerSource:
     with suppress(worker.LostError):
         return worker.kept(key, tuple(first_rows))
-    source = WorkerSource(
-        [worker.kept(key, n) for n in first_rows], list(first_rows.values()), shared
-    )
+    partitions = [worker.kept(key, number) for number in first_rows]
+    source = WorkerSource(partitions, list(first_rows.values()), shared)
     worker.keep(key, tuple(first_rows), source)
     return source

@@ -72,9 +72,8 @@ def serve(settings: JobSettings, work: bytes, *inputs: Any) -> WorkerReply:
     peers.listen(worker := get_worker())
     with job_on(worker, settings, len(work)) as (job, notes):
         given = [pickle.loads(each) if isinstance(each, bytes) else each for each in inputs]
-        return WorkerReply(
-            worker.address, cloudpickle.dumps(pickle.loads(work)(*given, job)), notes
-        )
+        result = pickle.loads(work)(*given, job)
+        return WorkerReply(worker.address, cloudpickle.dumps(result), notes)
 
 
 @contextmanager
@@ -138,10 +137,8 @@ def _limit(settings: JobSettings, worker: Any) -> int:
     """The job's limit on this worker. It is settled once, or a relative one would climb."""
     if settings.key not in _limits:
         most = _dask_limit(worker) or Limit.parse("auto").ceiling
-        is_auto = settings.memory_limit == "auto"
-        _limits[settings.key] = (
-            most if is_auto else min(most, Limit.parse(settings.memory_limit).ceiling)
-        )
+        stated = settings.memory_limit
+        _limits[settings.key] = most if stated == "auto" else min(most, Limit.parse(stated).ceiling)
     return _limits[settings.key]
 
 

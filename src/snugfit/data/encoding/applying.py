@@ -50,14 +50,8 @@ class Conversion:
         """Yield `finish` of each batch and its encoded rows, in order."""
         encoding, columns = self.encoding, self.reading.columns
         job.budget.require(encoding.working_bytes, "the table's levels", later=job.later_bytes)
-        reader = RowReader(
-            encoding.fields,
-            self.target,
-            self.weight,
-            self.split,
-            self.reading,
-            self.skip_unlabelled,
-        )
+        roles = self.target, self.weight, self.split
+        reader = RowReader(encoding.fields, *roles, self.reading, self.skip_unlabelled)
         encoder, mismatches = RowEncoder(encoding), MismatchChecker(encoding, columns)
 
         def encode(batch: Batch) -> Iterable[Result]:

@@ -11,7 +11,7 @@ from snugfit.data.encoding.schema import Encoding
 from snugfit.data.encoding.values import FieldsByKind, ParsedFields
 from snugfit.data.rows import Rows
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel
+from snugfit.runtime.kernels import exact_kernel, inlined
 
 _ONE, _HALF = np.uint64(1), np.uint64(32)
 
@@ -170,7 +170,7 @@ def _bucket(bits: Any, field: Any, lookup: Any) -> Any:
     return lookup.starts[field] + np.int64(bits * buckets >> _HALF if bits else buckets)
 
 
-@kernel
+@exact_kernel
 def _find(keys: Array, fields: Array, bounds: Array, lookup: Any, out: Array) -> None:
     for place in range(fields.size):
         field, own = fields[place], keys[bounds[place] : bounds[place + 1]]
@@ -185,7 +185,7 @@ def _find(keys: Array, fields: Array, bounds: Array, lookup: Any, out: Array) ->
             features[at] = lookup.features[level] if level >= 0 else unknown
 
 
-@kernel
+@exact_kernel
 def _decode(
     codes: Array, fields: Array, is_hashed: Array, of_code: Array, lookup: Any, out: Array
 ) -> None:
@@ -198,7 +198,7 @@ def _decode(
                 out[place, row] = of_code[codes[place, row]]
 
 
-@kernel
+@exact_kernel
 def _interleave(
     features: Array, numbers: Array, words: Array, frequencies: Array, out: Rows
 ) -> None:

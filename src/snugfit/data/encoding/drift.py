@@ -69,19 +69,16 @@ class DriftCounts:
             self.weightless += count((self._weights[indices] == 0) & ~is_null)
         numbers = np.flatnonzero(self._is_number[fields] & ~is_null)
         own, values = fields[numbers], values[numbers]
-        self.outside += count(
-            numbers[(values < self._ranges[0, own]) | (values > self._ranges[1, own])]
-        )
+        is_outside = (values < self._ranges[0, own]) | (values > self._ranges[1, own])
+        self.outside += count(numbers[is_outside])
         np.minimum.at(self.lows, own, values)
         np.maximum.at(self.highs, own, values)
 
     def plus(self, other: Self) -> Self:
         for name in ("rows", "squared_weights", "entries", "missing", "weightless", "outside"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.lows, self.highs = (
-            np.minimum(self.lows, other.lows),
-            np.maximum(self.highs, other.highs),
-        )
+        self.lows = np.minimum(self.lows, other.lows)
+        self.highs = np.maximum(self.highs, other.highs)
         return self
 
     def findings(self, encoding: Encoding) -> list[Finding]:
@@ -111,12 +108,8 @@ class DriftCounts:
 
 
 def warnings_of(findings: list[Finding], encoding: Encoding, is_refresh: bool = False) -> list[str]:
-    baselines = {
-        x.name: usual for x, usual in zip(encoding.fields, encoding.baselines, strict=True)
-    }
-    found = [
-        _warning(each, baselines[each["column"]], is_refresh) for each in findings[:_MOST_WARNINGS]
-    ]
+    usual = dict(zip((field.name for field in encoding.fields), encoding.baselines, strict=True))
+    found = [_warning(x, usual[x["column"]], is_refresh) for x in findings[:_MOST_WARNINGS]]
     more = len(findings) - _MOST_WARNINGS
     return found + [f"There are {more:,} smaller drifts, which `evaluate` lists."] * (more > 0)
 

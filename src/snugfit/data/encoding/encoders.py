@@ -147,9 +147,8 @@ class Calendar(Encoder):
     def parts(self) -> list[tuple[str, int, int]]:
         """Each one's name, its first feature, and the one after its last."""
         bounds = self.MONTH, self.DAY, self.WEEKDAY, self.HOUR, self.YEAR, self.YEAR + self.years
-        return list(
-            zip(("month", "day", "weekday", "hour", "year"), bounds, bounds[1:], strict=False)
-        )
+        names = "month", "day", "weekday", "hour", "year"
+        return list(zip(names, bounds, bounds[1:], strict=False))
 
     def trend_of(self, hours: Any) -> Any:
         first, last = self.trend

@@ -6,7 +6,8 @@ import numpy as np
 
 from snugfit.data.encoding.keys import FNV_PRIME, FNV_START, GOLDEN, MISSING, scrambled
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import eight_bytes, inlined, kernel
+from snugfit.runtime.interpreter import in_python
+from snugfit.runtime.kernels import eight_bytes, exact_kernel, inlined
 
 NOT_ASCII = 2  # in place of a key, until the text has been normalised
 
@@ -90,7 +91,10 @@ def _hash_side_by_side(texts: Any, to_lower: Any, lanes: Array, out: Array) -> N
         out[cell] = _NONE if doubts[cell] else scrambled(out[cell])
 
 
-@kernel
+in_python(_hash_side_by_side, lambda texts, to_lower, lanes, out: out.fill(MISSING))
+
+
+@exact_kernel
 def hash_texts(
     texts: tuple[Array, Array, Array], folding: Array, markers: Array, longest: int, out: Array
 ) -> bool:
@@ -123,7 +127,7 @@ def _is_in_a_word(byte: Any) -> Any:
     return _A <= byte <= _Z or _ZERO <= byte <= _NINE or byte >= 128
 
 
-@kernel
+@exact_kernel
 def hash_words(texts: tuple[Array, Array, Array], keys: Array, spans: Array) -> int:
     """Note the key of each run of letters and digits, and its cell, start and end.
 
@@ -164,7 +168,7 @@ def slot_of(table: Array, keys: Array, key: Any) -> Any:
     return slot
 
 
-@kernel
+@exact_kernel
 def _fill(table: Array, keys: Array) -> None:
     for place in range(keys.size):
         table[slot_of(table, keys, keys[place])] = place

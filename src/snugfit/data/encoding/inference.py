@@ -224,14 +224,10 @@ def _kind_of(sample: ColumnSample, patterns: Counter[str]) -> str:
 def _target(name: str, sample: ColumnSample, patterns: Counter[str], stated: str | None) -> Field:
     """The field for the target. A few values are classes, unless all are plain numbers."""
     guessed = _guess(name, sample, patterns, stated)
-    has_many = (
-        pa.types.is_floating(sample.type)
-        or sample.is_full
-        or len(sample.values) > MOST_NAMED_AMOUNTS
-    )
+    has_many = sample.is_full or len(sample.values) > MOST_NAMED_AMOUNTS
+    has_many = has_many or pa.types.is_floating(sample.type)
     if stated or (guessed.kind == "numeric" and has_many):
         return guessed
     numeric = all(each and not each.unit for each in map(_quantity, patterns))
-    return Field(
-        name, "numeric" if numeric and not any(map(CODE.fullmatch, patterns)) else "categorical"
-    )
+    has_codes = any(map(CODE.fullmatch, patterns))
+    return Field(name, "numeric" if numeric and not has_codes else "categorical")

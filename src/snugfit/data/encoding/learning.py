@@ -43,10 +43,10 @@ class TableProfile:
     def __init__(self, fields: InferredSchema, data: Dataset) -> None:
         self.fields, self.rules = fields, rules_to_learn(data)
         self._literal, self._skips = literal_words(self.rules, data), data.skip_unlabelled
-        self.profile, self.labels = (
-            FeatureProfiler(len(fields.features), fields.options.has_ngrams, data.max_levels),
-            LabelProfile(),
+        self.profile = FeatureProfiler(
+            len(fields.features), fields.options.has_ngrams, data.max_levels
         )
+        self.labels = LabelProfile()
         self.skipped = Counter[str]()
 
     @property

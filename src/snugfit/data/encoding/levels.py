@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from snugfit.data.encoding.hashing import high_bits, salted, slot_of, table_for
 from snugfit.data.encoding.keys import GOLDEN, Names, Tokens
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel
+from snugfit.runtime.kernels import exact_kernel, inlined
 
 _ONE = np.uint64(1)
 _LONGEST_NAME = 200
@@ -129,7 +129,7 @@ class Levels:
         return vars(self) | {"_listed": listed, "_table": self._table[:0]}
 
 
-@kernel
+@exact_kernel
 def _code(
     tokens: tuple[Array, Array, Array],
     classes: Array,

@@ -18,14 +18,14 @@ from snugfit.data.tables.row_scanner import CsvSyntax, last_row_end, lines_in, s
 from snugfit.runtime.job import Job
 
 
-def load_kernels(job: Job, *, learning: bool, text: bool) -> None:
+def load_kernels(job: Job, input_bytes: float, *, learning: bool, text: bool) -> None:
     """`text`: the source may be delimited text."""
     rules, cells, no_fields = (
         CellRules([""], keep_case=False),
         pa.array(["a", ""]),
         np.empty(0, int),
     )
-    with job.loading_kernels():
+    with job.loading_kernels(input_bytes):
         if text:
             syntax, nothing = CsvSyntax(0, True, True), np.frombuffer(b"", np.uint8)
             spans = np.empty((0, 0), np.uint32)

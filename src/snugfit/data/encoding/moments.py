@@ -9,7 +9,7 @@ from snugfit.data.encoding.encoders import Standardised
 from snugfit.data.encoding.keys import scrambled
 from snugfit.data.encoding.sketches import HyperLogLog, note_key
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import exact, kernel
+from snugfit.runtime.kernels import exact, exact_kernel
 
 # The sums are of each number less the first, and carry their rounding errors beside them.
 _COUNT, _FIRST, _LAST, _SUM, _SUM_ERROR, _SQUARES, _SQUARES_ERROR, _FRACTIONS, _FALLS = range(9)
@@ -82,7 +82,7 @@ def _with(sums: Any, number: float, first: float) -> tuple[float, float, float, 
     return _plus(sums[0], sums[1], offset) + _plus(sums[2], sums[3], offset * offset)
 
 
-@kernel
+@exact_kernel
 def _add(numbers: Array, fields: Array, classes: Array, state: tuple[Array, ...]) -> None:
     all_sums, lows, highs, registers = state
     for place in range(fields.size):

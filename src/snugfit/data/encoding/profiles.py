@@ -112,9 +112,7 @@ class FeatureProfiler:
         for tokens, names in zip(words, rows.word_names, strict=True):
             self._words.add(tokens, names)
             missing = np.diff(np.flatnonzero(tokens.keys == MISSING).searchsorted(tokens.bounds))
-            self._missing_texts[tokens.fields] += (
-                missing - rows.batch.size
-            )  # `rows` is added at the end
+            self._missing_texts[tokens.fields] += missing - rows.batch.size  # see `_of_words`
             self._present[tokens.fields] += np.diff(tokens.bounds) - missing
         codes = self.categories.add(Tokens.of_matrix(keys, kinds.keys), rows.names, classes)
         return codes.reshape(keys.shape)
@@ -122,9 +120,8 @@ class FeatureProfiler:
     def growth_bytes(self, values: ParsedFields) -> int:
         """What adding these may allocate at once."""
         words = sum(each.keys.size for each in values.words)
-        return self.categories.levels.growth_bytes(
-            values.keys.size
-        ) + self._words.levels.growth_bytes(words)
+        of_categories = self.categories.levels.growth_bytes(values.keys.size)
+        return of_categories + self._words.levels.growth_bytes(words)
 
     @property
     def listing_bytes(self) -> int:
@@ -177,11 +174,8 @@ class FeatureProfiler:
         span, least = own.high - own.low + 1, ID_SHARE * rows
         # Among few rows, prices and times are all distinct too, but they are not packed closely.
         is_packed = least <= span and (span < 10 * rows or rows > 100_000)
-        is_id = (
-            own.is_whole
-            and own.count >= least
-            and (own.rises or (is_packed and self._numbers.whole_numbers.estimate(field) >= least))
-        )
+        is_id, distinct = own.is_whole and own.count >= least, self._numbers.whole_numbers.estimate
+        is_id = is_id and (own.rises or (is_packed and distinct(field) >= least))
         leaks = own.separates_classes and own.count > rows / 2
         is_time = any(low <= own.low <= own.high <= high for low, high in _DATES_AS_NUMBERS)
         signs = is_id, leaks, is_time
@@ -207,9 +201,8 @@ class FeatureProfiler:
         # A small vocabulary gets as many buckets as a larger one, so that its words rarely meet.
         levels, entries = max(own.distinct, ONE_HOT_LEVELS), missing + int(self._present[field])
         summary = f"{own.count} words, hashed"
-        return FieldProfile(
-            partial(own.hashed, levels, True, characters), summary, missing, entries, levels
-        )
+        hashed = partial(own.hashed, levels, True, characters)
+        return FieldProfile(hashed, summary, missing, entries, levels)
 
     def _of_categories(self, field: int, own: "_FieldLevels", kind: str) -> FieldProfile:
         rows, is_id = self.rows, kind == "categorical" and own.distinct >= ID_SHARE * self.rows
@@ -230,16 +223,12 @@ class FeatureProfiler:
         encoder: Encoder = Clock()
         summary = f"{keys.size} hours"
         if kind == "bin":
-            encoder = Binned(
-                np.flatnonzero(
-                    np.isin(np.array(number_keys(Binned.MISSING_BIN), np.uint64), keys)
-                ).tolist()
-            )
+            every_bin = np.array(number_keys(Binned.MISSING_BIN), np.uint64)
+            encoder = Binned(np.flatnonzero(np.isin(every_bin, keys)).tolist())
             summary = f"{keys.size} bins"
         elif kind != "time":
-            encoder = one_hot(
-                keys.tolist(), list(itertools.compress(own.names.to_pylist(), ~is_null))
-            )
+            names = list(itertools.compress(own.names.to_pylist(), ~is_null))
+            encoder = one_hot(keys.tolist(), names)
             encoder.synonyms = _synonyms(encoder.levels) if kind == "categorical" else []
             summary = f"{keys.size:,} levels, one-hot"
         column = FieldProfile(lambda _: encoder, summary, missing, rows, 0, is_id, bool(leaks))

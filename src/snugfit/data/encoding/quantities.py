@@ -76,13 +76,10 @@ def numbers(
     whole = values[suspects]
     suspects = suspects[(whole >= 1) & (whole == np.floor(whole)) & guessed[suspects // rows]]
     if suspects.size:
-        is_code = pc.match_substring_regex(
-            texts.trimmed(cells.take(suspects)), f"^({CODE.pattern})$"
-        )
+        strings = texts.trimmed(cells.take(suspects))
+        is_code = pc.match_substring_regex(strings, f"^({CODE.pattern})$").to_numpy(False)
         with _among(suspects):
-            _refuse_any(
-                is_code.to_numpy(False), CodeError("which looks like a code, among numbers")
-            )
+            _refuse_any(is_code, CodeError("which looks like a code, among numbers"))
     return values
 
 

@@ -61,9 +61,8 @@ class RowReader:
             labels = None if labels is None else labels[~absent]
         weights = self._weights(batch)
         values, names, word_names = self._fields.read(batch)
-        return ParsedRows(
-            batch, values, labels, weights, self._split_keys(batch), names, word_names
-        )
+        split_keys = self._split_keys(batch)
+        return ParsedRows(batch, values, labels, weights, split_keys, names, word_names)
 
     def _labels(self, batch: Batch) -> tuple[Array | None, Array]:
         if not self.target:

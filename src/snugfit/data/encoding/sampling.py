@@ -38,9 +38,8 @@ class ColumnSampler:
     def __init__(self, names: list[str], rules: CellRules) -> None:
         self._most = max(20, min(SAMPLE_VALUES, SAMPLE_CELLS // len(names)))
         self._rows = SAMPLE_ROWS * self._most // SAMPLE_VALUES
-        self._reading = ReadingOptions(
-            names, CellRules(rules.missing, keep_case=True), learning=True
-        )
+        rules = CellRules(rules.missing, keep_case=True)
+        self._reading = ReadingOptions(names, rules, learning=True)
         self._wait_for(names)
 
     def _wait_for(self, names: list[str]) -> None:
@@ -58,11 +57,9 @@ class ColumnSampler:
         """Sample the columns whose first value is in the first batch, or in those read for it."""
         columns, count, seen = self._empty, len(self._empty.fields), 0
         levels, distinct, fields = Levels(count, self._most), HyperLogLog(count), np.arange(count)
-        firsts, present, types = (
-            np.full(count, _NOT_YET),
-            np.zeros(count, int),
-            np.empty(count, object),
-        )
+        firsts = np.full(count, _NOT_YET)
+        present = np.zeros(count, int)
+        types = np.empty(count, object)
         for batch in batches:
             keys, rows = columns.read(batch, np.uint64, self._keys), seen + np.arange(batch.size)
             is_new = (firsts == _NOT_YET) & keys.any(axis=1)
@@ -77,17 +74,14 @@ class ColumnSampler:
             if seen >= firsts.max(where=firsts < _NOT_YET, initial=-self._rows) + self._rows:
                 break
         (keys, _, bounds, _), _, names = levels.by_field()
-        values, bounds = (
-            names.filter(keys != MISSING).to_pylist(),
-            np.append(0, (keys != MISSING).cumsum())[bounds],
-        )
+        values = names.filter(keys != MISSING).to_pylist()
+        bounds = np.append(0, (keys != MISSING).cumsum())[bounds]
         self._wait_for([columns.fields[k].name for k in np.flatnonzero(firsts == _NOT_YET)])
         is_full = levels.overflowed.tolist()
 
         def share(field: int) -> float:
-            return (distinct.estimate(field) if is_full[field] else levels.counts[field]) / present[
-                field
-            ]
+            found = distinct.estimate(field) if is_full[field] else levels.counts[field]
+            return found / present[field]
 
         return {
             columns.fields[k].name: ColumnSample(

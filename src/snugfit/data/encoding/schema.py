@@ -161,9 +161,8 @@ class Encoding:
 
     def feature_name(self, feature: int) -> str:
         place = bisect.bisect_right(self.starts, feature) - 1
-        return self.encoders[place].feature_name(
-            self.fields[place].name, feature - self.starts[place]
-        )
+        column = self.fields[place].name
+        return self.encoders[place].feature_name(column, feature - self.starts[place])
 
     def to_original_units(self, coef: Array, intercept: Array) -> tuple[Array, Array]:
         """The same model for numbers as they are written, with the mean for a missing one."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from snugfit.data.encoding.keys import Tokens
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel
+from snugfit.runtime.kernels import exact_kernel, inlined
 
 _ONE, _NONE = np.uint64(1), np.uint64(2**64 - 1)
 _RECENT = 512
@@ -42,7 +42,7 @@ def note_key(registers: Array, field: Any, key: Any) -> None:
         registers[field, register] = rank
 
 
-@kernel
+@exact_kernel
 def _add_all(registers: Array, keys: Array, fields: Array, bounds: Array) -> None:
     for place in range(fields.size):
         for key in keys[bounds[place] : bounds[place + 1]]:
@@ -84,7 +84,7 @@ class SmallestKeys:
         return round((self.KEPT - 1) * 2**64 / int(smallest[-1]))
 
 
-@kernel
+@exact_kernel
 def _keep_smallest(smallest: Array, keys: Array, slots: Array, bounds: Array) -> None:
     recent = np.zeros(_RECENT, np.uint64)
     for place in range(slots.size):

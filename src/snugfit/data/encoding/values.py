@@ -85,9 +85,8 @@ class FieldGroup:
 
     def dates(self, batch: Batch) -> Array:
         def read(cells: Cells, which: Array) -> Array:
-            return quantities.dates(
-                cells, batch.cell_format, self._reading.rules, self._units[which]
-            )
+            zones = self._units[which]
+            return quantities.dates(cells, batch.cell_format, self._reading.rules, zones)
 
         return self.read(batch, HOURS, read)
 
@@ -120,11 +119,9 @@ class FieldGroup:
         """The texts of some cells, by their places in a matrix."""
         fields, rows = np.divmod(cells, batch.size)
         groups, places = batch.slots[self.places[fields]].T
+        at = places * batch.size + rows
         found = [
-            texts.trimmed(
-                texts.as_levels(each.take((places * batch.size + rows)[groups == number])),
-                as_written=as_written,
-            )
+            texts.trimmed(texts.as_levels(each.take(at[groups == number])), as_written=as_written)
             for number, each in enumerate(batch.groups)
             if number in groups
         ]
@@ -195,19 +192,15 @@ class FieldReader:
         if len(keys) < self.kinds.keys.size:
             bins, hours = Binned.bins(self._bins.numbers(batch)), self._hours.hours(batch)
             crossed = (combined([own for own, _ in parts]) for parts in crosses)
-            numbered = (
-                _number_keys(bins, bins == Binned.MISSING_BIN),
-                _number_keys(hours, hours < 0),
-            )
-            keys = np.vstack([keys, *numbered, *crossed])
+            binned = _number_keys(bins, bins == Binned.MISSING_BIN)
+            keys = np.vstack([keys, binned, _number_keys(hours, hours < 0), *crossed])
 
         def names(cells: Array) -> Any:
             fields, rows = np.divmod(cells, batch.size)
             plain, first_cross = len(self._categories.fields), len(keys) - len(crosses)
             found = [self._categories.names(batch, cells[fields < plain], as_written=True)]
-            found.append(
-                pa.repeat("", np.count_nonzero((plain <= fields) & (fields < first_cross)))
-            )
+            nameless = np.count_nonzero((plain <= fields) & (fields < first_cross))
+            found.append(pa.repeat("", nameless))
             for field, parts in enumerate(crosses, first_cross):
                 named = (name(rows[fields == field]) for _, name in parts)
                 found.append(pc.binary_join_element_wise(*named, ":"))
@@ -222,11 +215,8 @@ class FieldReader:
         numbers = self._numbers.numbers(batch)
         for column in self._offsets:
             numbers = np.vstack([numbers, _offsets(column, batch)])
-        return (
-            ParsedFields(self.kinds, keys, numbers, self._dates.dates(batch), words),
-            names,
-            word_names,
-        )
+        parsed = ParsedFields(self.kinds, keys, numbers, self._dates.dates(batch), words)
+        return parsed, names, word_names
 
     def _tokens(self, cells: Cells, which: Array) -> tuple[Array, Array, Names]:
         return ngrams.tokens(cells, self._rules, [self._texts.fields[k] for k in which])
@@ -243,9 +233,8 @@ def _offsets(column: FieldGroup, batch: Batch) -> Array:
 
 
 def _number_keys(numbers: Array, missing: Array) -> Array:
-    return np.where(
-        missing, np.uint64(MISSING), scrambled(numbers.astype(np.int64).view(np.uint64))
-    )
+    keys = scrambled(numbers.astype(np.int64).view(np.uint64))
+    return np.where(missing, np.uint64(MISSING), keys)
 
 
 def _as_category(part: FieldGroup, batch: Batch) -> tuple[Array, Names]:

@@ -122,10 +122,8 @@ class ExpansionBuilder:
 
         With more rows, a finer one takes the place of the coarsest, once its cells hold as many.
         """
-        numbers, scales = (
-            sum(each.is_number for each in variables),
-            dict[tuple[Basis, ...], float](),
-        )
+        numbers = sum(each.is_number for each in variables)
+        scales = dict[tuple[Basis, ...], float]()
         coarsest = max(x for x in resolutions if (x / resolutions[0]) ** numbers <= max(growth, 1))
         for number, intervals in enumerate(resolutions):
             bases = tuple(self.basis(each, max(intervals, coarsest)) for each in variables)

@@ -8,7 +8,7 @@ import numpy as np
 from snugfit.data.expansion.terms import Basis, Expansion
 from snugfit.data.rows import ONE, Layout, Rows
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel, large_kernel, unvectorised
+from snugfit.runtime.kernels import inlined, kernel, large, unvectorised
 
 LAYOUT = Layout(dense=False, value_type=np.dtype(float))
 _ZERO, _HUGE = np.uint64(0), np.finfo(float).max
@@ -218,7 +218,8 @@ def _add_grid(grids: _Grids, k: int, located: Any, count: int, made: Any) -> Non
             ends[row] = at
 
 
-@large_kernel
+@large
+@kernel
 def _expand(
     rows: Any, count: int, width: int, variables: _VariableArrays, bases: _Bases, grids: _Grids
 ) -> None:

@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from snugfit.data.chunks import CHUNK_BYTES, TextChunk, decompression_bytes, read_pieces, whole_rows
+from snugfit.data.chunks import (
+    CHUNK_BYTES,
+    MAX_LINE_BYTES,
+    TextChunk,
+    decompression_bytes,
+    read_pieces,
+    text_bytes,
+    whole_rows,
+)
 from snugfit.data.inputs import InputFile
 from snugfit.data.labels import LabelCounts
 from snugfit.data.libsvm import faults
@@ -18,16 +26,21 @@ from snugfit.data.source import MAX_INDEX, Block
 from snugfit.data.store.writer import EncodedBlock, Float16RangeError, StoreWriter, encode_blocks
 from snugfit.errors import InputError, NoRowsError
 from snugfit.memory.arrays import Array
+from snugfit.memory.limits import MB, format_size
 from snugfit.memory.pool import Pool
 from snugfit.runtime.job import TYPICAL_WORK_BYTES, Job
 from snugfit.runtime.threads import in_flight, ordered_map, threads_within
 
 _ORDINARY_CHUNK_BYTES = 2 * CHUNK_BYTES + 1  # a read, and the start of its first line
 _BYTES_PER_CHUNK = 24 * CHUNK_BYTES  # at worst, with rows of one character
+_BYTES_PER_LONG_LINE_BYTE = 8  # its text, its `ParseBuffers` and its blocks
+_LONG_LINE_ALLOWANCE = 24 * MB  # within what is reserved for any chunk
 
 
 @dataclass
 class _ParsedChunk:
+    """The encoded blocks and the labels of one chunk of text, or else its first error."""
+
     file_position: int
     lines: int = 0  # whole ones, before any fault
     fault: str | None = None
@@ -39,7 +52,7 @@ class _ParsedChunk:
 
 
 def convert_libsvm(files: list[InputFile], out: StoreWriter, job: Job, float16: bool) -> None:
-    with job.loading_kernels():
+    with job.loading_kernels(text_bytes(files)):
         _parse(TextChunk(b"\n", 0), ParseBuffers.for_text(1))
     fixed = max(map(decompression_bytes, files))
 
@@ -53,6 +66,8 @@ def convert_libsvm(files: list[InputFile], out: StoreWriter, job: Job, float16: 
 
 
 class _LibsvmConversion:
+    """One run of parsing LIBSVM files into a store."""
+
     def __init__(self, out: StoreWriter, job: Job, threads: int, float16: bool) -> None:
         self._float16 = float16
         self._job = job
@@ -88,7 +103,15 @@ class _LibsvmConversion:
         )
 
     def _chunks(self, file: InputFile) -> Iterator[TextChunk | _ParsedChunk]:
-        for chunk in whole_rows(file, read_pieces(file, CHUNK_BYTES), self._job.budget):
+        def make_room(length: int) -> None:
+            size = _BYTES_PER_LONG_LINE_BYTE * (length + CHUNK_BYTES) - _LONG_LINE_ALLOWANCE
+            if size > 0:
+                purpose = f"a row of over {format_size(length)} in {file}"
+                # The advice is for the longest row allowed, and threads take half of any new room.
+                later = 2 * _BYTES_PER_LONG_LINE_BYTE * MAX_LINE_BYTES - size
+                self._job.budget.require(size, purpose, later=later, wait=False)
+
+        for chunk in whole_rows(read_pieces(file, CHUNK_BYTES), make_room=make_room):
             if chunk.text is not None and len(chunk.text) > _ORDINARY_CHUNK_BYTES:
                 # Parsed here and now, so that only one such line takes room at a time.
                 yield _parse(chunk, ParseBuffers.for_text(len(chunk.text)), self._float16)

@@ -1,5 +1,6 @@
 """The compiled parser of `label [qid:n] index:value ... [# comment]` lines."""
 
+import ctypes
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import eight_bytes, inlined, large_kernel
+from snugfit.runtime.interpreter import in_python
+from snugfit.runtime.kernels import eight_bytes, exact_kernel, inlined, large
 
 _ONE, _EIGHT = np.uint64(1), np.uint64(8)
 _EACH_BYTE = 0x0101_0101_0101_0101
@@ -19,6 +21,17 @@ _LOWER_CASE_BIT = 0x20
 _EXACT_DIGITS = 15
 _EXACT_POWERS = np.array([float(10**k) for k in range(23)])
 _strtod = types.ExternalFunction("strtod", types.float64(types.uintp, types.uintp))
+
+
+def _strtod_in_python(start: Any, end_address: Any) -> float:
+    size = 0
+    while ctypes.string_at(int(start) + size, 1) in b"0123456789+-.eE":
+        size += 1
+    ctypes.c_size_t.from_address(end_address).value = int(start) + size
+    return float(ctypes.string_at(int(start), size))
+
+
+in_python(_strtod, _strtod_in_python)
 
 
 class ParseFault(IntEnum):
@@ -167,7 +180,8 @@ def _is_qid(text: Array, at: Any) -> Any:
     )
 
 
-@large_kernel
+@large
+@exact_kernel
 def parse(text: Array, max_index: int, out: ParseBuffers) -> tuple[int, int, ParseFault, Any]:
     """Parse `text`, which ends with a line break, up to its first fault.
 

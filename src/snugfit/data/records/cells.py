@@ -91,9 +91,9 @@ class CellReader:
 
     def __init__(self, encoding: Encoding) -> None:
         self._keeps_case = encoding.rules.keep_case
-        self._spelling = CellFormat(None, encoding.day_first, encoding.decimal == ",")
+        self._format = CellFormat(None, encoding.day_first, encoding.decimal == ",")
         self.missing = frozenset(folded(trimmed(each)) for each in encoding.rules.missing)
-        self.missing_numbers = frozenset(numeric_markers(encoding.rules.missing, self._spelling))
+        self.missing_numbers = frozenset(numeric_markers(encoding.rules.missing, self._format))
 
     def key(self, value: Any) -> int:
         """The value's key. That of a missing value is even: 0, unless it is a word like "None"."""
@@ -119,11 +119,11 @@ class CellReader:
         elif not (text := self.present(value)):
             return math.nan
         elif _PLAIN_NUMBER.fullmatch(text) and (
-            known_decimal_mark(self._spelling) or "." not in text
+            known_decimal_mark(self._format) or "." not in text
         ):
             number = float(text)
         else:
-            text, written = normalised_number(text, self._spelling)
+            text, written = normalised_number(text, self._format)
             number = float(text)
         if number in self.missing_numbers:
             return math.nan
@@ -171,11 +171,9 @@ class CellReader:
         if "first" not in parts:
             month = date_formats.MONTH_NUMBERS.get(parts["month"]) or int(parts["month"])
             return month, int(parts["day"])
-        first, second, day_first = (
-            int(parts["first"]),
-            int(parts["second"]),
-            self._spelling.day_first,
-        )
+        first = int(parts["first"])
+        second = int(parts["second"])
+        day_first = self._format.day_first
         if day_first is None:
             if date_formats.may_start_with_year(parts):
                 raise CellError(date_formats.MAY_START_WITH_YEAR)

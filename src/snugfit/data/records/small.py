@@ -63,9 +63,8 @@ class SmallReader:
     @functools.cached_property
     def _row_cells(self) -> int:
         encoding, expansion = self._trained.encoding, self._trained.expansion
-        return len(encoding.fields if encoding else ()) + (
-            expansion.row_entries if expansion else 0
-        )
+        added = expansion.row_entries if expansion else 0
+        return added + (len(encoding.fields) if encoding else 0)
 
     def _encoded(self, records: Sequence[Record], weights: Array | None) -> Pieces:
         encoder, encoding, counts = self._encoder, self._trained.encoding, None

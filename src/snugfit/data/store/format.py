@@ -56,11 +56,8 @@ def encode(block: Block) -> tuple[bytes, list[int]]:
     if indices is not None and values is not None and (values == 1).all():
         values = None
     _, labels, weights, keys = block
-    value_types = (
-        ("<u1", "<f2")
-        if values is not None and values.dtype == np.float16
-        else ("<u1", "<f4", "<f8")
-    )
+    is_half = values is not None and values.dtype == np.float16
+    value_types = ("<u1", "<f2") if is_half else ("<u1", "<f4", "<f8")
     sections = (
         None if indices is None else _unsigned(offsets),
         None if indices is None else _unsigned(indices),

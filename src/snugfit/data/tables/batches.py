@@ -46,9 +46,8 @@ class BatchPipeline:
 
     @staticmethod
     def of(table: Table, names: list[str], job: Job) -> "BatchPipeline":
-        return BatchPipeline(
-            table.lazy_batches(names, job), table.name, job, table.reader_bytes(names)
-        )
+        held = table.reader_bytes(names)
+        return BatchPipeline(table.lazy_batches(names, job), table.name, job, held)
 
     def map(self, work: Callable[[Any], Result]) -> Generator[Result]:
         """Yield `work` of each batch with rows, in order. Once closed, the last comes again."""
@@ -118,12 +117,8 @@ class BatchPipeline:
             threads = threads_within(self._room, _work_bytes, most_threads)
             try:
                 # A batch with a long row runs alone, and has the room of all the threads.
-                for is_long, lazy_batches in itertools.groupby(
-                    self._lazy_batches(taken, growth), _is_long
-                ):
-                    with closing(
-                        ordered_map(run, lazy_batches, 1 if is_long else threads)
-                    ) as results:
+                for is_long, some in itertools.groupby(self._take(taken, growth), _is_long):
+                    with closing(ordered_map(run, some, 1 if is_long else threads)) as results:
                         for result in results:
                             yield taken[0], result
                             taken.popleft()
@@ -131,7 +126,7 @@ class BatchPipeline:
             finally:
                 self._upcoming.appendleft(taken.popleft() for _ in range(len(taken)))
 
-    def _lazy_batches(self, taken: deque[LazyBatch], growth: int) -> Iterator[LazyBatch]:
+    def _take(self, taken: deque[LazyBatch], growth: int) -> Iterator[LazyBatch]:
         while self._upcoming:
             if not (lazy := next(self._upcoming[0], None)):
                 self._upcoming.popleft()

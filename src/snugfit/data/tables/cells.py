@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute
 
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import kernel
+from snugfit.runtime.kernels import exact_kernel
 
 Cells = Any  # `Texts`, or a pyarrow.Array of any type: one column's cells after another's
 Group = tuple[list[int], Cells]  # some columns of one type, by their places, and their cells
@@ -86,7 +86,7 @@ def bytes_in(texts: Texts) -> Array:
     return texts.data[texts.starts[0] : texts.ends[-1]] if len(texts) else texts.data[:0]
 
 
-@kernel
+@exact_kernel
 def _gather(data: Array, starts: Array, ends: Array, out: Array) -> None:
     filled = np.uint64(0)
     for cell in range(starts.size):

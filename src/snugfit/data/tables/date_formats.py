@@ -14,11 +14,9 @@ _MONTHS = "january february march april may june july august september october n
 MONTH_NUMBERS = {
     name[:length]: number for number, name in enumerate(_MONTHS.split(), 1) for length in (3, 4, 9)
 }
-_DAY, _YEAR, _MONTH_NAME = (
-    r"(?P<day>\d\d?)(?:st|nd|rd|th)?",
-    r"(?P<year>\d{4}|\d\d)",
-    r"(?P<month>[a-z]{3,9})\.?",
-)
+_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
+_YEAR = r"(?P<year>\d{4}|\d\d)"
+_MONTH_NAME = r"(?P<month>[a-z]{3,9})\.?"
 _TIME = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::[0-6]\d(?:[.,]\d+)?)? ?(?P<half>[ap]m)?"
 _TIME_OF_DAY = re.compile(_TIME, re.ASCII)
 _UTC_OFFSET = re.compile(

@@ -79,11 +79,8 @@ def parse_dates(strings: Any, cell_format: CellFormat) -> Array:
     """Parse dates to the hour, ignoring UTC offsets. Also 20240131, Excel's days and Unix times."""
     texts = digit_patterns(strings)
     found = _Matches(texts, [COMPACT.fullmatch(x) or match_date(x) for x in texts.patterns])
-    year, (month, day), hour = (
-        *found.numbers("year"),
-        _months_and_days(found, cell_format),
-        found.hours(),
-    )
+    (year,), hour = found.numbers("year"), found.hours()
+    month, day = _months_and_days(found, cell_format)
     is_short = found.each(lambda fields: len(fields.get("year", "")) == 2)
     year = np.where(is_short, full_year(year), year)
     months = (12 * (year - 1970) + month - 1).astype("M8[M]")

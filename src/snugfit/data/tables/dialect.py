@@ -135,11 +135,9 @@ def _best_reading(
             readings.append(_read(text, whole, each, False, quotes))
             if each == " ":
                 readings.append(_read(text, whole, each, True, quotes))
-        return (
-            max(readings, key=lambda each: each.plausibility(wanted))
-            if readings[1:]
-            else readings[0]
-        )
+        if len(readings) == 1:
+            return readings[0]
+        return max(readings, key=lambda each: each.plausibility(wanted))
 
     reading = best(stated or (saved.separator or "") + SEPARATORS)
     # Spaces also turn up inside cells, so they are tried only if one column cannot be right.
@@ -179,9 +177,8 @@ def _read(
 
 
 def _pads_quotes(text: str, separator: str, rows: int) -> bool:
-    strict = itertools.islice(
-        _rows(text, separator, True, False), rows * (f'{separator} "' in text)
-    )
+    has_any = f'{separator} "' in text
+    strict = itertools.islice(_rows(text, separator, True, False), rows * has_any)
     return any(cell.startswith(' "') for cells, _ in strict for cell in cells[1:])
 
 

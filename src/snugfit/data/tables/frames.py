@@ -105,9 +105,8 @@ class DaskFrameReader(FrameReader):
             step = max(1, rows * _FETCHED_BYTES // max(1, int(size)))
             for start in range(0, rows, step):
                 some = partition.iloc[start : start + step].compute()
-                for lazy in FrameReader(some, partition_name(number), start).lazy_batches(
-                    columns, job
-                ):
+                reader = FrameReader(some, partition_name(number), start)
+                for lazy in reader.lazy_batches(columns, job):
                     yield lazy._replace(share_done=(number + start / rows) / count)
 
 

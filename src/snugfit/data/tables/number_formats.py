@@ -75,8 +75,7 @@ def numeric_markers(missing: list[str], cell_format: CellFormat) -> Iterator[flo
     """The numbers among the words for a missing value."""
     for marker in missing:
         if found := quantity(marker):
-            yield float(
-                found.by_mark.get(cell_format.decimal or ".") or min(found.by_mark.values())
-            )
+            readings = found.by_mark
+            yield float(readings.get(cell_format.decimal or ".") or min(readings.values()))
         elif re.fullmatch("-?inf(inity)?", marker):
             yield float(marker)

@@ -11,7 +11,7 @@ from snugfit.data.tables.cells import Texts, as_strings, as_texts, bytes_in
 from snugfit.data.tables.number_formats import known_decimal_mark, normalised_number
 from snugfit.data.tables.patterns import digit_patterns
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import exact, inlined, kernel
+from snugfit.runtime.kernels import exact, exact_kernel, inlined
 
 _ONE = np.uint64(1)
 _SPACE, _PLUS, _MINUS, _ZERO = b" +-0"
@@ -81,7 +81,7 @@ def _short_number(data: Array, at: Any, end: Any, mark: int) -> float:
     return -number if is_negative else number
 
 
-@kernel
+@exact_kernel
 def _short_numbers(data: Array, starts: Array, ends: Array, mark: int, out: Array) -> None:
     for cell in range(out.size):
         at, end = np.uint64(starts[cell]), np.uint64(ends[cell])

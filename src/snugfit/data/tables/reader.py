@@ -65,9 +65,8 @@ class TableReader(ABC):
         return 0
 
     def batch_rows(self, columns: int, bytes_per_row: float) -> int:
-        return max(
-            1, int(min(BATCH_CELLS / max(1, columns), self.batch_bytes / max(1, bytes_per_row)))
-        )
+        fitting = min(BATCH_CELLS / max(1, columns), self.batch_bytes / max(1, bytes_per_row))
+        return max(1, int(fitting))
 
     def slices(
         self,
@@ -144,9 +143,8 @@ def _length(cells: Any, which: Any) -> int:
     if not count or not (width := _OFFSET_BYTES.get(kind.id)):
         return 8 * np.size(which)
     if pa.types.is_string_view(kind):  # each view starts with its length
-        return int(
-            np.frombuffer(cells.buffers()[1], np.int32, 4 * count, 16 * first)[::4][which].sum()
-        )
+        lengths = np.frombuffer(cells.buffers()[1], np.int32, 4 * count, 16 * first)[::4]
+        return int(lengths[which].sum())
     offsets = np.frombuffer(cells.buffers()[1], f"i{width}", count + 1, width * first)
     if count <= which.size and (longest := int(np.diff(offsets).max())) <= _SHORT_ENTRY_BYTES:
         return longest * which.size

@@ -7,7 +7,12 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, kernel, large_kernel, matching_bytes
+from snugfit.runtime.kernels import (
+    exact_kernel,
+    inlined,
+    large,
+    matching_bytes,
+)
 
 _TAB, _LF, _CR, _SPACE, _QUOTE = b'\t\n\r "'
 _NONE, _ONE, _BOM_BYTES, _STRIDE = map(np.uint64, (0, 1, 3, 64))
@@ -105,7 +110,7 @@ def _opens_quote(text: Array, at: Any, syntax: Any) -> bool:
     return not at or text[at - _ONE] == syntax.separator or _is_break(text[at - _ONE])
 
 
-@kernel
+@exact_kernel
 def _last_row_end(text: Array, syntax: Any) -> tuple[Any, bool]:
     at = last_end = _NONE
     known = (at, _NONE)
@@ -129,7 +134,7 @@ def last_row_end(text: bytes, syntax: CsvSyntax) -> tuple[int, bool]:
     return _last_row_end(np.frombuffer(text, np.uint8), syntax)
 
 
-@kernel
+@exact_kernel
 def _lines_in(text: Array) -> int:
     lines, at, known = 0, _NONE, (_NONE, _NONE)
     while True:
@@ -179,7 +184,8 @@ def _is_blank(text: Array, start: Any, end: Any, syntax: Any) -> bool:
     return True
 
 
-@large_kernel
+@large
+@exact_kernel
 def split_rows(
     text: Array, syntax: Any, header: Array, slots: Array, out: tuple[Array, Array, Array, Array]
 ) -> RowScan:

@@ -171,9 +171,8 @@ def _with_class_names(table: Any, classes: dict[str, Any]) -> Any:
         if name in classes:
             codes = table.column(place).combine_chunks()
             codes = pc.if_else(pc.less(codes, 0), None, codes)
-            table = table.set_column(
-                place, name, pa.DictionaryArray.from_arrays(codes, classes[name])
-            )
+            named = pa.DictionaryArray.from_arrays(codes, classes[name])
+            table = table.set_column(place, name, named)
     return table
 
 

@@ -52,10 +52,8 @@ class _TableFile(NamedTuple):
             cells = pa.array(self.partitions, pa.string()).take(np.arange(count).repeat(batch.size))
             slots = np.vstack([slots, [(len(groups), place) for place in range(count)]])
             groups = [*groups, cells]
-        cell_format = self.reader.cell_format
-        return dataclasses.replace(
-            batch, groups=groups, slots=slots[places], cell_format=cell_format
-        )
+        batch = dataclasses.replace(batch, cell_format=self.reader.cell_format)
+        return dataclasses.replace(batch, groups=groups, slots=slots[places])
 
 
 class Table:
@@ -73,17 +71,9 @@ class Table:
         partitions = [_partitions(file) for file in files] or [{}]
         self._files = [_table_file(*pair) for pair in zip(readers, partitions, strict=True)]
         # A folder such as run=3 above all the files tells none of them apart.
-        same = {
-            key
-            for key, value in partitions[0].items()
-            if all(p.get(key) == value for p in partitions)
-        }
+        same = {k for k, x in partitions[0].items() if all(p.get(k) == x for p in partitions)}
         self._constant_partitions = same - set(readers[0].columns)
-        orders = (
-            data.day_first,
-            *(reader.cell_format.day_first for reader in readers),
-            trained.day_first,
-        )
+        orders = (data.day_first, *(x.cell_format.day_first for x in readers), trained.day_first)
         self.day_first = next((order for order in orders if order is not None), None)
         for reader in readers:
             own = reader.cell_format

@@ -17,7 +17,7 @@ from snugfit.linear.backends.batch_weights import (
 )
 from snugfit.linear.objective.loss import step
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import inlined, large_kernel, prefetch
+from snugfit.runtime.kernels import inlined, kernel, large, prefetch
 from snugfit.runtime.reproducible import untied
 from snugfit.runtime.team import meet, team_size
 
@@ -25,7 +25,8 @@ _TILE = 64  # rows, whose entries stay in the CPU's cache from their scores to t
 _FOUR = np.uint64(4)
 
 
-@large_kernel
+@large
+@kernel
 def advance(
     loss: Any,
     given: Constants,

@@ -14,9 +14,10 @@ import numpy as np
 
 from snugfit.data.rows import ONE, Layout, Rows, column_of, value_of
 from snugfit.memory.arrays import Array
-from snugfit.runtime.kernels import kernel
+from snugfit.runtime.kernels import exact_kernel
 
 PANEL = 256  # rows of a Gram matrix that one call to BLAS makes
+_TILE = 128
 STAGED_ROWS = 1024
 LONGEST_STEP = 3.0  # that one row may ask of a score. A class far from its rows has no curvature
 
@@ -171,7 +172,6 @@ def load_gram_kernels(layout: Layout) -> None:
     if not layout.dense:
         empty = np.empty((0, 0))
         _add_pairs(rows, picks, places, (np.empty((0, 0), np.int32), picks, 0, 0), empty, empty)
-        _mirror(empty)
 
 
 def _gather(rows: Rows, picks: Array, chosen: GramFeatures, places: Array, out: Array) -> None:
@@ -187,7 +187,7 @@ def _add_panel(weighted: Array, pivots: Array | None, matrix: Array, start: int)
         rows += weighted.take(pivots[start : start + PANEL], axis=1).T @ weighted
 
 
-@kernel
+@exact_kernel
 def _gather_dense(rows: Rows, picks: Array, chosen: GramFeatures, _: Array, out: Array) -> None:
     """out[i] = the chosen features of row picks[i], centred and scaled, and then 1."""
     features, shifts, scales = chosen
@@ -204,7 +204,7 @@ def _gather_dense(rows: Rows, picks: Array, chosen: GramFeatures, _: Array, out:
                 row[j] = (value - shifts[j]) * scales[j]
 
 
-@kernel
+@exact_kernel
 def _gather_sparse(
     rows: Rows, picks: Array, chosen: GramFeatures, places: Array, out: Array
 ) -> None:
@@ -221,7 +221,7 @@ def _gather_sparse(
                 row[place] = (value_of(rows.values, entry) - shifts[place]) * scales[place]
 
 
-@kernel
+@exact_kernel
 def _add_pairs(
     rows: Rows,
     picks: Array,
@@ -251,8 +251,12 @@ def _add_pairs(
                     row[found[v]] += values[u] * values[v]
 
 
-@kernel
 def _mirror(matrix: Array) -> None:
-    for u in range(len(matrix)):
-        for v in range(u):
-            matrix[u, v] = matrix[v, u] = matrix[u, v] + matrix[v, u]
+    """Add the transpose, apart from the diagonal, in tiles that need little memory."""
+    diagonal = matrix.diagonal().copy()
+    for top in range(0, len(matrix), _TILE):
+        for left in range(0, top + 1, _TILE):
+            rows, columns = slice(top, top + _TILE), slice(left, left + _TILE)
+            matrix[rows, columns] = both = matrix[rows, columns] + matrix[columns, rows].T
+            matrix[columns, rows] = both.T
+    np.fill_diagonal(matrix, diagonal)

@@ -10,6 +10,7 @@ from snugfit.runtime.formulas import shrink
 from snugfit.runtime.kernels import kernel
 
 _MOST_ROUNDS = 60
+_COPIED_ROWS = 16
 
 
 class Factor:
@@ -91,9 +92,8 @@ class Quadratic(NamedTuple):
 
 
 def load_quadratic_kernels(*, sparsifies: bool) -> None:
-    matrix, vector = np.empty((0, 0)), np.empty(0)
-    _copy_upper(matrix, np.empty(0, np.int64), matrix)
     if sparsifies:
+        matrix, vector = np.empty((0, 0)), np.empty(0)
         _sweep(Quadratic(matrix, *[vector] * 5), vector, vector, vector, 0)
 
 
@@ -167,9 +167,7 @@ def _sweep(model: Quadratic, inverses: Array, point: Array, gradient: Array, swe
                         gradient[v] += change * row[v]
 
 
-@kernel
 def _copy_upper(matrix: Array, among: Array, out: Array) -> None:
-    for u in range(among.size):
-        row = matrix[among[u]]
-        for v in range(u, among.size):
-            out[u, v] = row[np.uint64(among[v])]
+    for top in range(0, among.size, _COPIED_ROWS):
+        some = slice(top, top + _COPIED_ROWS)
+        out[some, top:] = matrix[among[some]].take(among[top:], axis=1)

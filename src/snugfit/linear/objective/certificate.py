@@ -32,6 +32,7 @@ _MEAN_ROUNDING = 4e-16  # of ‖mean‖ ‖C a‖ beside that, since a sum is ce
 _MOST_HIDDEN = (
     SUM_ROUNDING**0.5
 )  # of ‖x - mean‖ ‖C a‖. Its square is the objective's share at stake
+_FEW_ROWS = 4096
 
 
 class ScoredRows(NamedTuple):
@@ -64,9 +65,13 @@ OVERFLOWED = Certified(Bounds(math.inf, 0.0), 1.0, 0.0)
 
 
 def load_certificate_kernels(problem: Problem) -> None:
+    load_slopes_kernel(problem, _FEW_ROWS + 1)
+
+
+def load_slopes_kernel(problem: Problem, data_rows: int) -> None:
     rows, no_scores = ScoredRows(*np.empty((4, 0))), np.empty((0, problem.scores))
     slopes = Slopes(no_scores, no_scores, rows.scores)
-    add_slopes(problem, rows, slopes, 0.5, empty_sums(problem))
+    add_slopes(problem, rows, slopes, 0.5, empty_sums(problem), data_rows)
 
 
 @kernel
@@ -105,14 +110,30 @@ def _gap(loss: Any, target: float, score: float, dual: float, value: float) -> f
     return value - dual_value(loss, target, dual) + dual * score
 
 
+def _few_group_sums(loss: Any, rows: ScoredRows, probe: float) -> Array:
+    """`group_sums` of slopes in NumPy, which spares a small fit the time to compile that."""
+    if not (counted := rows.costs > 0).all():
+        rows = ScoredRows(*(each[counted] for each in rows))
+    targets, costs, scores, duals = rows
+    terms, shrunk = np.zeros((5, costs.size)), (1 - probe) * duals
+    with np.errstate(all="ignore"):  # what overflows is not certified
+        terms[2], terms[3], terms[4] = loss.value(targets, scores), duals, costs * duals * duals
+        terms[1] = terms[2] - loss.dual_value(targets, shrunk) + shrunk * scores
+        terms *= costs
+        return np.array([terms.sum(axis=1, where=side) for side in (~(duals < 0), duals < 0)])
+
+
 def empty_sums(problem: Problem) -> Array:
     return np.zeros((max(2, problem.scores), 3 + 2 * problem.scores))
 
 
 def add_slopes(
-    problem: Problem, rows: ScoredRows, slopes: Slopes, probe: float, out: Array
+    problem: Problem, rows: ScoredRows, slopes: Slopes, probe: float, out: Array, data_rows: int
 ) -> None:
-    """Add the `group_sums` of these rows. With several scores, a group is a class."""
+    """Add the `group_sums` of some of `data_rows` rows. With several scores, a group is a class."""
+    if problem.scores == 1 and problem.loss.is_smooth and data_rows <= _FEW_ROWS:
+        out += _few_group_sums(problem.loss, rows, probe)
+        return
     if problem.scores == 1:
         rows, whole = ScoredRows(*map(np.ascontiguousarray, rows)), np.array([0, rows.costs.size])
         out += group_sums(problem.loss, rows, probe, problem.loss.is_smooth, whole)[0]

@@ -1,19 +1,9 @@
 """What a fit minimises, and the one registry of the models and their losses."""
 
+import pkgutil
 from typing import Any, NamedTuple
 
-from snugfit.linear.objective.compound_poisson import CompoundPoisson
-from snugfit.linear.objective.epsilon_insensitive import EpsilonInsensitive
-from snugfit.linear.objective.gamma import Gamma
-from snugfit.linear.objective.hinge import Hinge
-from snugfit.linear.objective.logistic import Logistic
 from snugfit.linear.objective.penalty import Penalty
-from snugfit.linear.objective.pinball import Pinball
-from snugfit.linear.objective.poisson import Poisson
-from snugfit.linear.objective.squared import Squared
-from snugfit.linear.objective.squared_epsilon_insensitive import SquaredEpsilonInsensitive
-from snugfit.linear.objective.squared_hinge import SquaredHinge
-from snugfit.linear.objective.tweedie import IdentityTweedie, LogTweedie
 
 
 class Family(NamedTuple):
@@ -28,37 +18,56 @@ class Family(NamedTuple):
     takes_infinite_C: bool = False
 
 
+def _losses(**homes: str) -> dict[str, Any]:
+    """Each loss by its name, from its "module:Class" in this package."""
+    return {name: pkgutil.resolve_name(f"{__package__}.{home}") for name, home in homes.items()}
+
+
 FAMILIES = {
     "logistic": Family(
-        "LogisticRegression", {"logistic": Logistic}, classifies=True, takes_infinite_C=True
+        "LogisticRegression",
+        _losses(logistic="logistic:Logistic"),
+        classifies=True,
+        takes_infinite_C=True,
     ),
-    "svm": Family("LinearSVC", {"hinge": Hinge, "squared_hinge": SquaredHinge}, classifies=True),
+    "svm": Family(
+        "LinearSVC",
+        _losses(
+            hinge="hinge:Hinge",
+            squared_hinge="squared_hinge:SquaredHinge",
+        ),
+        classifies=True,
+    ),
     "svr": Family(
         "LinearSVR",
-        {
-            "epsilon_insensitive": EpsilonInsensitive,
-            "squared_epsilon_insensitive": SquaredEpsilonInsensitive,
-        },
+        _losses(
+            epsilon_insensitive="epsilon_insensitive:EpsilonInsensitive",
+            squared_epsilon_insensitive="squared_epsilon_insensitive:SquaredEpsilonInsensitive",
+        ),
     ),
-    "ridge": Family("Ridge", {"squared": Squared}, "alpha", factor=2.0),
-    "lasso": Family("Lasso", {"squared": Squared}, "alpha", averages=True),
-    "elasticnet": Family("ElasticNet", {"squared": Squared}, "alpha", averages=True),
-    "poisson": Family("PoissonRegressor", {"poisson": Poisson}, "alpha", averages=True),
-    "gamma": Family("GammaRegressor", {"gamma": Gamma}, "alpha", averages=True),
+    "ridge": Family("Ridge", _losses(squared="squared:Squared"), "alpha", factor=2.0),
+    "lasso": Family("Lasso", _losses(squared="squared:Squared"), "alpha", averages=True),
+    "elasticnet": Family("ElasticNet", _losses(squared="squared:Squared"), "alpha", averages=True),
+    "poisson": Family(
+        "PoissonRegressor", _losses(poisson="poisson:Poisson"), "alpha", averages=True
+    ),
+    "gamma": Family("GammaRegressor", _losses(gamma="gamma:Gamma"), "alpha", averages=True),
     "tweedie": Family(
         "TweedieRegressor",
-        {
-            "squared": Squared,
-            "poisson": Poisson,
-            "compound_poisson": CompoundPoisson,
-            "gamma": Gamma,
-            "tweedie_log": LogTweedie,
-            "tweedie_identity": IdentityTweedie,
-        },
+        _losses(
+            squared="squared:Squared",
+            poisson="poisson:Poisson",
+            compound_poisson="compound_poisson:CompoundPoisson",
+            gamma="gamma:Gamma",
+            tweedie_log="tweedie:LogTweedie",
+            tweedie_identity="tweedie:IdentityTweedie",
+        ),
         "alpha",
         averages=True,
     ),
-    "quantile": Family("QuantileRegressor", {"pinball": Pinball}, "alpha", averages=True),
+    "quantile": Family(
+        "QuantileRegressor", _losses(pinball="pinball:Pinball"), "alpha", averages=True
+    ),
 }
 LOSSES = {name: kind for family in FAMILIES.values() for name, kind in family.losses.items()}
 

@@ -76,9 +76,8 @@ class StateFolder:
                 )
             if _checksum(state := saved["state"]) != saved["checksum"]:
                 raise self.damaged(f"{name} fails its checksum")
-            return RefreshState(
-                [FileStore(**x) for x in state["parts"]], state["arrivals"], state["duals"]
-            )
+            parts = [FileStore(**each) for each in state["parts"]]
+            return RefreshState(parts, state["arrivals"], state["duals"])
         except InputError:
             raise
         except (KeyError, TypeError, ValueError) as error:

@@ -57,11 +57,9 @@ def parse_parts(
             job.progress.warn(f"{name} has no rows. Check that it was written to its end.")
             continue
         for file in files[place : place + 1]:
-            part.identity, part.stamp, part.digest = (
-                file.identity,
-                [*stamps[place]],
-                digest_of(file),
-            )
+            part.identity = file.identity
+            part.stamp = [*stamps[place]]
+            part.digest = digest_of(file)
             cache.require_unchanged([file], [stamps[place]])
         with closing(open_part(part.store, folder, job)) as store:
             part.rows = store.rows
@@ -123,9 +121,8 @@ def baselines_of(parts: list[FileStore], encoding: Encoding) -> list[Baseline]:
         ends = [x for part in parts for x in part.columns[k][1:] if x is not None]
         ends = [x * encoder.scale + encoder.mean for x in ends]  # type: ignore[attr-defined]
         is_number = ends and encoding.fields[k].kind == "numeric"
-        found.append(
-            Baseline(rows, missing, usual.unseen, (min(ends), max(ends)) if is_number else None)
-        )
+        span = (min(ends), max(ends)) if is_number else None
+        found.append(Baseline(rows, missing, usual.unseen, span))
     return found
 
 
@@ -140,10 +137,8 @@ class JoinedParts(ChainedSource):
             self.labels.merge(store.labels)
             skipped.update(store.skipped)
         self.skipped, self.label_names = skipped, stores[0].label_names
-        self.weighted, self.float16 = (
-            any(x.weighted for x in stores),
-            any(x.float16 for x in stores),
-        )
+        self.weighted = any(x.weighted for x in stores)
+        self.float16 = any(x.float16 for x in stores)
         self.columns = self.features = max(store.columns for store in stores)
         kinds = [x.layout.value_type for x in stores if x.layout.value_type]
         self.layout = Layout(False, np.result_type(*kinds) if kinds else None)

@@ -183,9 +183,8 @@ class _Refresh:
         allow_open_files(len(parts) + len(self._old.parts))
         stores, is_old = [], {part.store for part in self._old.parts}.__contains__
         for part in parts:
-            stores.append(
-                self._open(part, self._old_folder if is_old(part.store) else self._folder)
-            )
+            folder = self._old_folder if is_old(part.store) else self._folder
+            stores.append(self._open(part, folder))
         source, levels = JoinedParts(stores), self._levels
         if levels:
             source.read_as(levels.first)
@@ -222,9 +221,8 @@ class _Refresh:
         if settings.class_weight != "balanced":  # whose weights change with the rows
             earlier = self._earlier(source, change, added, identity)
         handover = DualWarmStart(earlier, self._folder / new_name("duals"), self._stack)
-        workspace = Workspace(
-            source, targets.encode, job, 0, DeviceChoice(DeviceRequest("cpu"), job)
-        )
+        on_cpu = DeviceChoice(DeviceRequest("cpu"), job)
+        workspace = Workspace(source, targets.encode, job, 0, on_cpu)
         (outputs,) = targets.outputs([None])
         is_alike = targets.classes == start.classes
         order = FitRequest(
@@ -250,18 +248,16 @@ class _Refresh:
         kept, dropped = ([spans[x.store] for x in each] for each in (change.kept, change.dropped))
         stores = [self._open(part, self._old_folder) for part in change.dropped]
         stores += source.stores[len(kept) :]
-        return PreviousFit(
-            saved, kept, dropped, JoinedParts(stores, source) if stores else None, added
-        )
+        changed = JoinedParts(stores, source) if stores else None
+        return PreviousFit(saved, kept, dropped, changed, added)
 
     def _save(self, fitted: LinearModel, state: RefreshState, change: FileChanges) -> LinearModel:
         model, levels, name, counts = self._model, self._levels, new_name("json"), Counter[str]()
         if levels:
             state.arrivals, encoding = levels.arrivals, levels.grown()
             encoding.baselines = baselines_of(state.parts, encoding)
-            counts.update(
-                encoding.fields[k].name for k in state.arrivals[len(self._old.arrivals) :]
-            )
+            added = state.arrivals[len(self._old.arrivals) :]
+            counts.update(encoding.fields[k].name for k in added)
             coef = levels.to_grown(fitted.coef, self._job.budget) if state.arrivals else fitted.coef
             expansion = fitted.expansion and levels.expansion_to_grown(fitted.expansion)
             fitted = dataclasses.replace(fitted, coef=coef, encoding=encoding, expansion=expansion)

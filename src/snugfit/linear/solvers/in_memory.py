@@ -19,6 +19,7 @@ from snugfit.linear.objective.loss import Slopes
 from snugfit.linear.solvers.task import Task, Workspace
 from snugfit.memory.arrays import Array
 from snugfit.runtime.blas import BUFFER_BYTES, serial_blas
+from snugfit.runtime.overrides import overrides
 
 REASON = "the data is small enough to solve in memory"
 _MOST_TASKS, _MOST_VARIABLES, _MOST_CELLS = 16, 256, 2**16
@@ -30,15 +31,17 @@ _DAMPING, _ACCURACY, _PROBE = 1e-13, 1e-12, 1e-8
 def solve_in_memory(tasks: list[Task], workspace: Workspace) -> bool:
     """Whether it has finished them all. Otherwise they are as they were."""
     source, job = workspace.source, workspace.job
-    if len(tasks) > _MOST_TASKS or workspace.is_checkpointed or workspace.placement.gpus:
+    if len(tasks) > _MOST_TASKS or not overrides.may_solve_in_memory:
+        return False
+    if workspace.is_checkpointed or workspace.placement.gpus:
         return False
     if not all(_suits(task, source) for task in tasks):
         return False
-    with job.loading_kernels():
+    with job.loading_kernels(8 * source.entries):
         load_run_kernels()
         if source.expander:
             load_expansion_kernels()
-        certificate.load_certificate_kernels(tasks[0].problem)
+        certificate.load_slopes_kernel(tasks[0].problem, source.rows)
         load_quadratic_kernels(sparsifies=any(x.problem.penalty.sparsifies for x in tasks))
     rows, entries, width = source.rows, source.entries, tasks[0].coef.size + 1
     size = source.read_bytes + 64 * (entries + rows * width + width * width)
@@ -161,7 +164,7 @@ class _DenseProblem:
         slopes = self._slopes(scores := self._value(variables)[1])
         rows = certificate.ScoredRows(self._targets, self._costs, scores, slopes.duals)
         certificate.add_slopes(
-            problem, rows, slopes, _PROBE, sums := certificate.empty_sums(problem)
+            problem, rows, slopes, _PROBE, sums := certificate.empty_sums(problem), len(X)
         )
         correlations = ((self._costs * slopes.duals.T) @ X).reshape(coef.shape)
         piece = certificate.FeatureSlice(

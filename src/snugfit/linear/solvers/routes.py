@@ -5,6 +5,7 @@ import math
 from snugfit.execution.columns import RowNorms
 from snugfit.linear.solvers.newton.costs import NARROW, Costs, block_side, widest_whole
 from snugfit.linear.solvers.task import Task, Workspace
+from snugfit.runtime.overrides import overrides
 
 DUAL_ASCENT, NEWTON, LBFGS, COLUMNS = "dual ascent", "Newton", "L-BFGS", "working set of columns"
 # Of the condition number. Dual ascent takes about that many passes or more.
@@ -28,6 +29,8 @@ def choose(task: Task, workspace: Workspace, norms: RowNorms, room: int) -> tupl
     shape = "few enough features for their Gram matrix" if narrow else "many dense features"
     if task.stalled:
         return primal, "dual ascent was too slow"
+    if overrides.dual_ascent is not None:
+        return DUAL_ASCENT if overrides.dual_ascent else primal, "overridden"
     if workspace.placement.gpus and not task.suits_float32:
         return primal, "the targets or the weights need float64"
     if problem.scores > 1:
@@ -66,8 +69,10 @@ def core_seconds(task: Task, workspace: Workspace, norms: RowNorms, room: int) -
     return (_PASSES * costs.of_pass + grams) / 1e9
 
 
-def patience(task: Task, workspace: Workspace, room: int) -> int:
+def patience(task: Task, workspace: Workspace, room: int) -> float:
     source = workspace.source
+    if overrides.patience is not None:
+        return overrides.patience
     if source.features < widest_whole(source, room):
         # Newton's method takes a hundred Gram matrices or more for a loss that is not smooth.
         is_cheap = task.problem.loss.is_smooth or Costs(source, 1).is_cheap(source.features)

@@ -1,32 +1,25 @@
 """All the techniques, in the order in which they are priced, applied and printed."""
 
-from snugfit.nn.techniques.activation_offload import ActivationOffload
-from snugfit.nn.techniques.allocator import AllocatorControl
-from snugfit.nn.techniques.checkpointing import Checkpointing, SelectiveCheckpointing
-from snugfit.nn.techniques.chunked_loss import ChunkedLoss
-from snugfit.nn.techniques.gradient_offload import GradientOffload
-from snugfit.nn.techniques.micro_batches import MicroBatches
-from snugfit.nn.techniques.sliced_update import SlicedUpdate
-from snugfit.nn.techniques.state_offload import StateOffload
-from snugfit.nn.techniques.strategy import Kind, Strategy, Technique
-from snugfit.nn.techniques.tiling import CachedGradients, RowTiling, TokenTiling
-from snugfit.nn.techniques.weight_streaming import WeightStreaming
+import pkgutil
 
-TECHNIQUES: tuple[Kind, ...] = (
-    MicroBatches,
-    CachedGradients,
-    RowTiling,
-    TokenTiling,
-    ChunkedLoss,
-    Checkpointing,
-    SelectiveCheckpointing,  # of other blocks
-    AllocatorControl,
-    ActivationOffload,  # which may take the inputs that checkpointing keeps
-    WeightStreaming,  # on an accelerator, it takes gradients and state along
-    GradientOffload,
-    StateOffload,
-    SlicedUpdate,
+from snugfit.nn.techniques.strategy import Kind, Strategy, Technique
+
+_HOMES = (  # each as "module:Class" in this package
+    "micro_batches:MicroBatches",
+    "tiling:CachedGradients",
+    "tiling:RowTiling",
+    "tiling:TokenTiling",
+    "chunked_loss:ChunkedLoss",
+    "checkpointing:Checkpointing",
+    "checkpointing:SelectiveCheckpointing",  # of other blocks
+    "allocator:AllocatorControl",
+    "activation_offload:ActivationOffload",  # which may take the inputs that checkpointing keeps
+    "weight_streaming:WeightStreaming",  # on an accelerator, it takes gradients and state along
+    "gradient_offload:GradientOffload",
+    "state_offload:StateOffload",
+    "sliced_update:SlicedUpdate",
 )
+TECHNIQUES: tuple[Kind, ...] = tuple(pkgutil.resolve_name(f"{__package__}.{x}") for x in _HOMES)
 
 
 def in_order(strategy: Strategy) -> list[Technique]:

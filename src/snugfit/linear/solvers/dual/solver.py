@@ -22,6 +22,7 @@ from snugfit.linear.solvers.task import Task, Workspace, log
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.runtime.checkpoint import Fill, State
+from snugfit.runtime.overrides import overrides
 
 LEAST_WORKING_SET_BYTES = 1 * MB
 _ROW_BYTES, _SELECTING_ROW_BYTES = 80, 80  # in a window
@@ -77,7 +78,8 @@ def open_dual_ascent(
     tasks: list[Task], patiences: list[float], workspace: Workspace, norms: RowNorms, room: int
 ) -> Iterator[DualAscent]:
     source, executor = workspace.source, workspace.executor
-    selects = not tasks[0].problem.loss.is_smooth or source.entries < _SMALL_ENTRIES
+    is_small = source.entries < _SMALL_ENTRIES and overrides.small_data_has_working_set
+    selects = not tasks[0].problem.loss.is_smooth or is_small
     with workspace.job.loading_kernels():
         for task in tasks if selects else ():
             load_ascent_kernels(task.problem, source.layout)
@@ -165,9 +167,10 @@ def _plan(
         shard=count * (on_shard + working_set.COPIES * size) + 4 * columns + selects * in_a_round,
         thread=(count + warm) * on_thread + _TEMPORARY_BYTES,
         message=count * (8 * columns + size) + (4 + selects * 8) * columns,
-        rounds=1 << (min(rounds, source.rows) - 1).bit_length(),
+        rounds=overrides.rounds or 1 << (min(rounds, source.rows) - 1).bit_length(),
         row_vectors=count,
         repeats=True,
         load_kernels=partial(load_kernels, [task.problem for task in tasks], warm, selects),
     )
+    size = size if overrides.working_set_bytes is None else overrides.working_set_bytes
     return AscentSizes(count, size, footprint)

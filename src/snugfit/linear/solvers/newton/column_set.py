@@ -13,6 +13,7 @@ from snugfit.linear.solvers.newton.hessian import Centring, Hessian, HessianRequ
 from snugfit.linear.solvers.newton.points import Point
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
+from snugfit.runtime.overrides import overrides
 
 _FIRST_COLUMNS = 600
 _GROWTH = 1.6  # the most that the set's size is over the support's
@@ -50,7 +51,7 @@ class ColumnSet:
 
     def needs(self, here: Point | None) -> HessianRequest | None:
         if here is None:
-            if np.count_nonzero(self._movable) > min(self._most, 2 * _FIRST_COLUMNS):
+            if np.count_nonzero(self._movable) > min(self._most, 2 * _first_columns()):
                 return None
             return self._schedule.gram([np.flatnonzero(self._movable)], None, renewal=False)
         if self._hessian and self._covers(here):
@@ -126,7 +127,7 @@ class ColumnSet:
         if support > CROWDED * self._most and candidates > self._most:
             raise CrowdedError
         wanted = min(int(_GROWTH * support), 2 * int((ranks > 0).sum()) - support + _SPARE)
-        size = min(max(_FIRST_COLUMNS, wanted), self._most, max(1, candidates))
+        size = min(max(_first_columns(), wanted), self._most, max(1, candidates))
         return np.sort(np.argpartition(-ranks.ravel(), size - 1)[:size])
 
     def _correct(self, hessian: Hessian, here: Point, before: Point) -> None:
@@ -141,3 +142,7 @@ class ColumnSet:
         if 0 < expected / 100 < found < 100 * expected:
             for vector, scale in ((change, 1 / found), (modelled, -1 / expected)):
                 scipy.linalg.blas.dger(scale, vector, vector, a=matrix.T, overwrite_a=True)
+
+
+def _first_columns() -> int:
+    return overrides.first_columns or _FIRST_COLUMNS

@@ -14,6 +14,7 @@ from snugfit.linear.solvers.newton.hessian import HessianRequest
 from snugfit.linear.solvers.newton.points import Point
 from snugfit.linear.solvers.task import Task
 from snugfit.memory.arrays import Array
+from snugfit.runtime.overrides import overrides
 
 # The side of the largest Gram matrix. Sparse features past NARROW have faster routes.
 NARROW, MOST_SIDE = 2500, 4096
@@ -82,7 +83,8 @@ class Costs(NamedTuple):
         return self.source.rows * sums / (_GROUP_SHARE * max(work, 1))
 
     def is_cheap(self, side: int) -> bool:
-        return self.of_gram(side, self.source.rows) <= max(2 * self.of_pass, _UNNOTICED)
+        is_cheap = self.of_gram(side, self.source.rows) <= max(2 * self.of_pass, _UNNOTICED)
+        return is_cheap and not overrides.hessians_are_expensive
 
     def is_tiny(self, side: int) -> bool:
         return self.of_gram(side, self.source.rows) + self.of_pass <= _UNNOTICED

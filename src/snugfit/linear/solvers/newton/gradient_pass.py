@@ -137,7 +137,9 @@ class GradientPass(Pass[Answer]):
                 own[row_weights == 0] = 0
                 slopes = _slopes(entry, shard, window, targets, own)
                 rows = certificate.ScoredRows(targets, problem.C * row_weights, own, slopes.duals)
-                certificate.add_slopes(problem, rows, slopes, entry.request.probe, sums)
+                certificate.add_slopes(
+                    problem, rows, slopes, entry.request.probe, sums, shard.source.rows
+                )
                 if not problem.loss.is_smooth:
                     excess = slopes.smoothed - problem.loss.value(targets, own)
                     totals[0] += inner(rows.costs, excess)
@@ -191,7 +193,7 @@ def load_pass_kernels(problems: list[Problem], source: Source) -> None:
     load_products(source.layout, {1, min(2, sum(problem.scores for problem in problems))})
     load_column_kernels(source)
     for problem in problems:
-        certificate.load_certificate_kernels(problem)
+        certificate.load_slopes_kernel(problem, source.rows)
     load_gram_kernels(source.layout)
     if not problems[0].loss.is_smooth:
         nothing = np.empty(0)

@@ -20,6 +20,7 @@ from snugfit.linear.solvers.newton.costs import (
 from snugfit.linear.solvers.newton.sharing import group_of
 from snugfit.linear.solvers.task import Task, device_bytes_of
 from snugfit.runtime.blas import BUFFER_BYTES
+from snugfit.runtime.overrides import overrides
 
 _VECTORS = 10  # of a task's variables, beside those that L-BFGS remembers
 _SURVEY_VECTORS = 4
@@ -57,7 +58,7 @@ def _plan(tasks: list[Task], source: Source, base: Footprint, room: int) -> Newt
     history = min(max(room // 8 // count // (16 * variables), _LEAST_HISTORY), _MOST_HISTORY)
     with_l1 = [task for task in tasks if task.problem.penalty.sparsifies]
     most = MOST_SIDE if with_l1 else int(widest_whole(source, 2**62) * scores**0.5) + 1
-    side = min(side_within(room), most, variables + 1)
+    side = min(overrides.hessian_side or side_within(room), most, variables + 1)
     block = block_side(source.features, scores, side)
     widest = side if with_l1 else block
     # A column set that is crowded out goes on with blocks of its own, like a task without L1.

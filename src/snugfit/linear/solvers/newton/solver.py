@@ -32,6 +32,7 @@ from snugfit.linear.solvers.routes import LBFGS
 from snugfit.linear.solvers.task import LEAST_VARIATION, RANGE, Task, Workspace
 from snugfit.memory.arrays import Array
 from snugfit.runtime.checkpoint import Fill, State
+from snugfit.runtime.overrides import overrides
 
 if TYPE_CHECKING:
     from snugfit.linear.backends.gpu.columns import GpuColumns
@@ -140,7 +141,11 @@ class Newton:
                 task.route, task.route_reason = LBFGS, "the nonzero weights outgrew the working set"
             yield QuasiNewton(task, columns, schedule, plan)
 
-        polish = not on_gpu and costs.is_tiny(problem.scores * (columns.norms.size + 1))
+        polish = (
+            overrides.may_polish
+            and not on_gpu
+            and costs.is_tiny(problem.scores * (columns.norms.size + 1))
+        )
         mean_square = columns.norms @ columns.norms * task.view.total_weight / source.used_rows**2
         smoothing = Smoothing(task, mean_square, is_proximal=wide and not smooth)
         return Descent(task, columns, schedule, steppers(), smoothing, polish).run()
