@@ -20,7 +20,7 @@ def spelling(parameter):
     if parameter.param_type_name == "argument":
         return parameter.metavar or parameter.name.upper()
     flags = ", ".join([*parameter.opts, *parameter.secondary_opts])
-    return flags if parameter.is_flag else f"{flags} {parameter.metavar or parameter.name.upper()}"
+    return flags if parameter.is_flag else f"{flags} {parameter.metavar or 'VALUE'}"
 
 
 def row(parameter):
