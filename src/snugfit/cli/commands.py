@@ -119,10 +119,8 @@ def inspect(
         from snugfit.report import inspection, summaries
 
         if is_model(first.head(9)):
-            facts, as_text = (
-                inspection.model_facts(load_model(first.path, job)),
-                summaries.model_text,
-            )
+            facts = inspection.model_facts(load_model(first.path, job))
+            as_text = summaries.model_text
         else:
             facts, as_text = inspection.data_facts(dataset, job), summaries.data_text
     print(json.dumps(facts) if as_json else as_text(facts))
