@@ -10,6 +10,7 @@ import typer
 
 import snugfit
 from snugfit.cli import commands, watch
+from snugfit.cli.doctor import doctor
 from snugfit.cli.estimate import estimate
 from snugfit.cli.refresh import refresh
 from snugfit.cli.streams import guard_streams
@@ -27,6 +28,7 @@ for command in (
     commands.convert,
     commands.cache,
     estimate,
+    doctor,
 ):
     app.command()(command)
 app.command(context_settings=watch.SETTINGS)(watch.watch)

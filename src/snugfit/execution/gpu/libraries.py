@@ -39,7 +39,7 @@ def load(job: Job, place: Any = None) -> Loaded:
 
 def has_driver() -> bool:
     """Asked before PyTorch is loaded, which takes seconds and hundreds of MB."""
-    for name in ("libcuda.so.1", "libamdhip64.so"):
+    for name in ("libcuda.so.1", "libamdhip64.so", "nvcuda.dll"):
         try:
             ctypes.CDLL(name)
         except OSError:
