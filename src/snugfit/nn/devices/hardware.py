@@ -34,7 +34,9 @@ class Hardware(NamedTuple):
             return cls(True, 2e13, 8e11, np.inf, 1.2e10, 1e-5, 0, margin)
         threads = torch.get_num_threads()
         share, runtime = threads**0.5, (40 + 4 * threads) * MB
-        return cls(False, 5e10 * threads, 8e9 * share, 1.6e9 * share, 1e9, 1e-5, runtime, 20 * MB)
+        # Where freed memory cannot be given back, what a process holds differs more between runs.
+        margin = (20 if TENSORS_USE_GLIBC else 60) * MB
+        return cls(False, 5e10 * threads, 8e9 * share, 1.6e9 * share, 1e9, 1e-5, runtime, margin)
 
     @property
     def tier(self) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from snugfit.nn.costs.model import Prediction, predict
 from snugfit.nn.costs.workload import Workload
+from snugfit.nn.devices.hardware import TENSORS_USE_GLIBC
 from snugfit.nn.search.constraints import Findings, StepBudget
 from snugfit.nn.search.decision import Decision
 from snugfit.nn.techniques.micro_batches import MicroBatches
@@ -181,7 +182,9 @@ class Search:
                     strategy := ladder[bisect.bisect(ladder, False, key=self._fits)]
                 )
                 doubt = (found.worst - found.likely) / (budget.base + found.likely)
-                if (found.is_certain or doubt <= _MOST_DOUBT) and budget.can_offload(found):
+                # Without control of the allocator, no other strategy would be more certain.
+                is_sure = found.is_certain or doubt <= _MOST_DOUBT or not TENSORS_USE_GLIBC
+                if is_sure and budget.can_offload(found):
                     yield strategy, found
 
     def _ladders(self, frame: Strategy) -> Iterator["_Ladder"]:
