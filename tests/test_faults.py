@@ -3,13 +3,11 @@
 import ctypes
 import itertools
 import re
-import resource
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
-from pathlib import Path
 
 import numba
 import numpy as np
@@ -24,6 +22,7 @@ from snugfit.runtime.job import Job, start_job
 from snugfit.runtime.progress import PlainLines
 from snugfit.runtime.timeline import Timeline
 from tests.helpers import assert_same_matrix, command, labelled, read_all, write_libsvm
+from tests.platforms import open_paths, posix_only
 
 X, y = labelled("signs", sparse=True)
 
@@ -34,8 +33,7 @@ def data(tmp_path, cache_folder):
     yield write_libsvm(tmp_path / "data.svm", X, y)
     assert set(threading.enumerate()) <= threads
     assert not [*tmp_path.rglob("*.partial"), *cache_folder.rglob("*.partial")]
-    held = [link.resolve() for link in Path("/proc/self/fd").iterdir()]
-    assert not [path for path in held if {tmp_path, cache_folder} & set(path.parents)]
+    assert not [path for path in open_paths() if {tmp_path, cache_folder} & set(path.parents)]
 
 
 def _files(folder):
@@ -52,6 +50,8 @@ def _the_one_message(ran):
 @contextmanager
 def _a_disk_that_takes(size):
     """The kernel writes so much of any file, and then fails, as it does on a full disk."""
+    import resource
+
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
@@ -61,6 +61,7 @@ def _a_disk_that_takes(size):
 
 
 @pytest.mark.parametrize("during", ["convert", "cache", "checkpoint", "spill", "save"])
+@posix_only
 def test_a_disk_that_fills(data, tmp_path, cache_folder, cramp, force, during):
     out, place = tmp_path / "out", tmp_path / "out"
     arguments = ["convert" if during == "convert" else "train", data, "--out", out]
@@ -96,6 +97,7 @@ def test_a_store_of_a_newer_version(data, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("change", ["text", "store", "store replaced"])
+@posix_only
 def test_a_source_that_changes_during_a_fit(data, tmp_path, monkeypatch, cramp, change):
     cramp(3000)  # so that each pass reads the file
     if change != "text":
@@ -116,6 +118,7 @@ def test_a_source_that_changes_during_a_fit(data, tmp_path, monkeypatch, cramp, 
         np.testing.assert_array_equal(model.fit(snugfit.Dataset(data)).coef_, expected)
 
 
+@posix_only
 def test_two_processes_convert_one_file_at_once(data, tmp_path, monkeypatch):
     """The other starts and ends while this one is in the middle of writing."""
     store, append, others = tmp_path / "store", writer.StoreWriter.append, []
@@ -168,6 +171,7 @@ def test_ctrl_c_at_any_point_of_a_command(data, tmp_path, monkeypatch, cramp, fo
         assert snugfit.load(out).report_.converged
 
 
+@posix_only
 def test_ctrl_c_inside_a_kernel_stays_an_interrupt():
     send = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(("raise", ctypes.CDLL(None)))
 

@@ -8,6 +8,7 @@ import pytest
 from benchmarks import gpu_check
 from benchmarks.gpu_check import Part
 from tests.helpers import thorough
+from tests.platforms import linux_only
 
 
 def _check(tmp_path, *arguments):
@@ -22,6 +23,7 @@ def _program(code, **facts):
 @pytest.mark.parametrize(
     "part", [x if x == "linear-tests" else thorough(x) for x in gpu_check.PARTS]
 )
+@linux_only
 def test_a_part_passes_its_rehearsal(tmp_path, monkeypatch, part):
     monkeypatch.setattr(gpu_check, "_MACHINE", "")
     status, report = _check(tmp_path, "--rehearse", part)
@@ -30,6 +32,7 @@ def test_a_part_passes_its_rehearsal(tmp_path, monkeypatch, part):
     assert "skipped" not in report
 
 
+@linux_only
 def test_it_carries_on_after_a_failure_a_crash_and_a_hang(tmp_path, monkeypatch):
     hang = "import os, time; os.fork() or print('child', os.getpid()); time.sleep(600)"
     parts = {
@@ -57,6 +60,7 @@ def test_it_carries_on_after_a_failure_a_crash_and_a_hang(tmp_path, monkeypatch)
     assert not psutil.pid_exists(orphan) or psutil.Process(orphan).status() == "zombie"
 
 
+@linux_only
 def test_without_a_gpu_nothing_passes(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status, report = _check(tmp_path)

@@ -21,6 +21,7 @@ from snugfit.jax.rows import BatchRows
 from snugfit.jax.sampling import samples
 from snugfit.jax.sharding import shardings_of
 from snugfit.jax.tracing import TracedLoss
+from tests.platforms import linux_only
 
 ON_A_CPU = jax.default_backend() == "cpu"
 UNSEEN = devices.UNSEEN_ON_A_CPU * ON_A_CPU
@@ -459,6 +460,7 @@ print(peak, planned.predicted_peak, planned.micro_batch_rows)
 
 @pytest.mark.skipif(not ON_A_CPU, reason="it measures the host")
 @pytest.mark.thorough
+@linux_only
 def test_a_process_grows_by_less_than_the_limit():
     script = """
 import pathlib, jax, snugfit.jax

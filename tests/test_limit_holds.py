@@ -16,6 +16,7 @@ import scipy.sparse
 import snugfit
 from benchmarks import clicks, parquet, process
 from tests.helpers import thorough
+from tests.platforms import linux_only
 
 MB = 10**6
 
@@ -212,6 +213,7 @@ def test_a_wide_model_is_fitted_saved_and_loaded_under_the_limit(tmp_path):
     _under_the_least_limit("predict", tmp_path / "m", path)
 
 
+@linux_only
 def test_saving_makes_no_copy_of_the_weights(tmp_path):
     script = f"""
 import pathlib, scipy.sparse, snugfit

@@ -13,7 +13,6 @@ import tempfile
 import threading
 import traceback
 from contextlib import ExitStack, contextmanager, redirect_stderr
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -32,6 +31,7 @@ from snugfit.memory.memory_file import MemoryFile
 from snugfit.runtime.blas import serial_blas
 from snugfit.runtime.forks import settings_lock
 from snugfit.runtime.job import start_job
+from tests.platforms import linux_only, open_paths, posix_only
 
 X = np.random.default_rng(0).normal(size=(300, 5))
 y = X[:, 0] + X[:, 1] > 0
@@ -102,6 +102,7 @@ LOCKS = {
 
 @forking
 @pytest.mark.parametrize("name", LOCKS)
+@posix_only
 def test_a_child_inherits_no_held_lock(name):
     def work():
         _fit()
@@ -114,6 +115,7 @@ def test_a_child_inherits_no_held_lock(name):
 
 
 @forking
+@posix_only
 def test_a_child_inherits_neither_the_limit_nor_the_settings_of_a_job():
     @contextmanager
     def job_with_all_the_room():
@@ -137,6 +139,7 @@ def test_a_child_inherits_neither_the_limit_nor_the_settings_of_a_job():
 
 
 @forking
+@posix_only
 def test_a_job_that_forks_ends_in_the_child_too():
     _fit()
     with ExitStack() as stack:
@@ -145,6 +148,7 @@ def test_a_job_that_forks_ends_in_the_child_too():
         assert _status_in_a_child(lambda: (_fit(), stack.close())) == 0
 
 
+@linux_only
 def test_children_forked_all_through_a_first_fit_can_fit(orders):
     script = """
 import faulthandler, multiprocessing, sys, threading, time
@@ -198,6 +202,7 @@ def _python(redirection, *arguments):
         ("|", 1, None),
     ],
 )
+@linux_only
 def test_train_saves_its_model_whatever_its_streams(orders, tmp_path, redirection, status, error):
     train = ["train", orders, "--target", "late", "--out", tmp_path / "m", "--json"]
     ran = _python(redirection, "-m", "snugfit", *train)
@@ -211,6 +216,7 @@ def test_train_saves_its_model_whatever_its_streams(orders, tmp_path, redirectio
         assert json.loads(ran.stdout)["converged"]
 
 
+@linux_only
 def test_predictions_that_cannot_be_written_are_an_error(orders, tmp_path):
     snugfit.Ridge().fit(snugfit.Dataset(orders, target="late")).save(tmp_path / "m")
     ran = _python(">/dev/full", "-m", "snugfit", "predict", tmp_path / "m", orders)
@@ -218,6 +224,7 @@ def test_predictions_that_cannot_be_written_are_an_error(orders, tmp_path):
     assert ran.stderr.endswith("error: standard output: No space left on device.\n")
 
 
+@linux_only
 def test_a_verbose_fit_in_a_script_outlives_a_full_stderr():
     script = "import snugfit; print(snugfit.Ridge(verbose=1).fit([[0], [1]], [0, 1]).coef_.size)"
     ran = _python("2>/dev/full", "-c", script)
@@ -235,6 +242,7 @@ def test_a_verbose_fit_outlives_a_closed_stderr(capsys, is_none):
 # A sandbox such as gVisor
 
 
+@linux_only
 def test_a_fit_reports_a_peak_where_proc_has_none(tmp_path, monkeypatch):
     (tmp_path / "status").write_text("VmSize:\t9 kB\nVmRSS:\t9 kB\n")
     known = meter.peak()
@@ -242,6 +250,7 @@ def test_a_fit_reports_a_peak_where_proc_has_none(tmp_path, monkeypatch):
     assert 0.9 * known <= snugfit.LogisticRegression().fit(X, y).report_.peak_memory < 100 * known
 
 
+@linux_only
 def test_a_container_with_only_a_limit_file_still_binds(tmp_path, monkeypatch):
     (tmp_path / "cgroup").write_text("0::/\n")
     (tmp_path / "memory.max").write_text("9000\n")
@@ -251,6 +260,7 @@ def test_a_container_with_only_a_limit_file_still_binds(tmp_path, monkeypatch):
     assert meter.available() == 5000
 
 
+@linux_only
 def test_without_a_page_map_no_changed_page_is_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "page_table", lambda *_: None)
     np.zeros(10_000).tofile(tmp_path / "zeros")
@@ -278,10 +288,10 @@ def test_a_frame_needs_no_cache_folder(orders, request):
     model = snugfit.LogisticRegression(random_state=0)
     expected = model.fit(snugfit.Dataset(frame, target="late")).predict_proba(frame)
     request.getfixturevalue("no_cache")
-    descriptors = len(list(Path("/proc/self/fd").iterdir()))
+    descriptors = len(open_paths())
     model.fit(snugfit.Dataset(frame, target="late"))
     np.testing.assert_array_equal(model.predict_proba(frame), expected)
-    assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors
+    assert len(open_paths()) <= descriptors
 
 
 def test_a_frame_too_large_for_memory_asks_for_a_cache_folder(orders, no_cache, monkeypatch):

@@ -1,7 +1,6 @@
 import csv
 import json
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from sklearn import metrics
 import snugfit
 from benchmarks import process
 from tests.helpers import command, labelled, objective, problem, reference_optimum, write_libsvm
+from tests.platforms import posix_only
 
 X, y = problem(sparse=True)
 
@@ -166,6 +166,7 @@ def test_a_label_that_looks_like_a_formula_stays_text(tmp_path, data):
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+@posix_only
 def test_an_interrupt_leaves_nothing(tmp_path, data, signal_number):
     options = [
         "--out",
@@ -188,8 +189,9 @@ def test_an_interrupt_leaves_nothing(tmp_path, data, signal_number):
     assert list(tmp_path.iterdir()) == [data]
 
 
+@posix_only
 def test_a_terminal_gets_a_live_bar(tmp_path, data):
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     command = [
         sys.executable,
         "-m",

@@ -10,6 +10,7 @@ import snugfit
 from benchmarks.cluster import NO_DASHBOARD
 from snugfit.data.encoding import learning, profiles
 from tests.helpers import OnAGpu, labelled, thorough
+from tests.platforms import needs_triton
 
 OPTIONS = {"target": "claims", "exposure": "years", "curve": "age,day", "pair": "speed:road"}
 OPTIONS |= {"text": "note", "ngrams": 2, "tfidf": True}
@@ -80,6 +81,7 @@ def test_workers_choose_what_one_machine_does(trips, client):
 
 
 @pytest.mark.parametrize("route", ["chosen", thorough("dual")])
+@needs_triton
 def test_a_gpu_reaches_the_cpus_optimum(frame, force, quickly, route):
     data, _ = snugfit.Dataset(frame, time="day", **OPTIONS).split(0.2)
     alone = snugfit.PoissonRegressor(alpha=0.05, tol=1e-7, device="cpu").fit(data)
@@ -89,6 +91,7 @@ def test_a_gpu_reaches_the_cpus_optimum(frame, force, quickly, route):
     assert_same(model, alone, frame)
 
 
+@needs_triton
 def test_a_gpu_scores_folds_by_group_as_the_cpu_does(trips, quickly):
     frame = trips("cost", 300).drop(columns="day").assign(driver=np.arange(300) % 30)
     data = snugfit.Dataset(frame, target="cost", group="driver", offset="noise", curve="age")
@@ -99,6 +102,7 @@ def test_a_gpu_scores_folds_by_group_as_the_cpu_does(trips, quickly):
     assert on_gpu.best_score_ == pytest.approx(on_cpu.best_score_, rel=1e-4)
 
 
+@needs_triton
 def test_rows_that_are_on_a_gpu_keep_the_weights_of_their_exposure(quickly):
     (X, y), years = labelled("counts", features=3), 0.2 + np.arange(300) % 5
     model = snugfit.PoissonRegressor(alpha=0.01, tol=1e-8)
@@ -111,6 +115,7 @@ def test_rows_that_are_on_a_gpu_keep_the_weights_of_their_exposure(quickly):
     np.testing.assert_allclose(model.predict(held, exposure=years), expected, 1e-3)
 
 
+@needs_triton
 def test_a_gpu_does_not_round_the_hats_of_float16_rows(trips, quickly):
     data = snugfit.Dataset(trips("cost", 300), target="cost", curve="age", float16=True)
     on_gpu, on_cpu = (snugfit.Ridge(tol=1e-9, device=x).fit(data).report_ for x in ("cuda", "cpu"))

@@ -1,4 +1,8 @@
+from importlib.util import find_spec
+
 import pytest
+
+collect_ignore_glob = [] if find_spec("triton") else ["test_gpu*.py"]  # it is only built for Linux
 
 
 @pytest.fixture(autouse=True)

@@ -24,6 +24,7 @@ from snugfit.runtime.progress import Progress
 from tests.helpers import labelled, objective, problem, reference_optimum
 from tests.linear import stopped
 from tests.linear.references import stated_objective
+from tests.platforms import posix_only
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/version-1/routes"
 
@@ -123,6 +124,7 @@ def test_other_data_other_settings_and_damage_are_refused(tmp_path, monkeypatch)
 
 
 @pytest.mark.thorough
+@posix_only
 def test_killed_at_20_random_moments_a_fit_ends_at_the_same_optimum(tmp_path, cache_folder):
     data, folder = clicks.csv_file(tmp_path, 20_000), tmp_path / "saved"
     options = ["train", data, "--target", "click", "--tol", "1e-10", "-C", "10", "--json"]

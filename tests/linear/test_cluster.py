@@ -26,6 +26,7 @@ from snugfit.linear.solvers.dual.replica import Replica
 from snugfit.runtime.progress import PlainLines
 from tests.helpers import command, labelled, write_libsvm
 from tests.linear.references import CASES, optimum, stated_objective
+from tests.platforms import needs_triton
 
 
 @pytest.fixture
@@ -214,6 +215,7 @@ def test_the_parts_of_a_client_that_is_gone_are_released(client):
 
 
 @pytest.mark.parametrize(("name", "route"), [("logistic", "dual"), ("multinomial-l1", "chosen")])
+@needs_triton
 def test_workers_make_the_passes_on_their_gpus(client, force, quickly, tmp_path, name, route):
     case = CASES[name]
     X, y = labelled(case.labels, sparse=route == "dual")
@@ -228,6 +230,7 @@ def test_workers_make_the_passes_on_their_gpus(client, force, quickly, tmp_path,
 
 
 @pytest.mark.parametrize("route", ["dual", "primal"])
+@needs_triton
 def test_a_fit_on_gpus_goes_on_from_its_weights_when_a_worker_is_lost(
     client, force, quickly, monkeypatch, route
 ):

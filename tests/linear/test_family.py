@@ -12,6 +12,7 @@ import snugfit
 from snugfit.linear.solvers import driver
 from tests.helpers import labelled
 from tests.linear.references import CASES, TIGHT, optimum, stated_objective
+from tests.platforms import needs_triton
 
 
 @functools.cache
@@ -185,6 +186,7 @@ def test_without_a_penalty_the_gap_is_an_estimate(name, tmp_path):
 @pytest.mark.parametrize(
     ("power", "link"), [(0, "log"), (3, "auto"), (-1, "auto"), (1, "identity")]
 )
+@needs_triton
 def test_a_tweedie_loss_that_is_not_convex_ends_with_an_estimate(
     quickly, power, link, alpha, device
 ):

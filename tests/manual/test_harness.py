@@ -1,6 +1,7 @@
 import pytest
 
 from tests.manual.harness import HERE, PageError, run_page
+from tests.platforms import posix_only
 
 
 def fenced(language, *lines):
@@ -13,6 +14,7 @@ def run(folder, *blocks, setup=None):
     return run_page(page, folder, setup)
 
 
+@posix_only
 def test_blocks_share_a_folder_an_interpreter_and_the_setup(tmp_path):
     setup = tmp_path / "setup.py"
     setup.write_text("import os\nsix = 6\nos.environ['SEVEN'] = '7'")
@@ -45,6 +47,7 @@ def test_blocks_share_a_folder_an_interpreter_and_the_setup(tmp_path):
         ("    indented()\n", "cannot be run"),
     ],
 )
+@posix_only
 def test_a_broken_block_fails_with_its_page_and_line(tmp_path, block, message):
     with pytest.raises(PageError, match=f"(?s)^[^\n]*page.md:6: .*{message}"):
         run(tmp_path, fenced("python", "pass"), block)
@@ -59,6 +62,7 @@ def test_a_broken_block_fails_with_its_page_and_line(tmp_path, block, message):
         ("python -m benchmarks.gpu_check", "python -m benchmarks.missing"),
     ],
 )
+@posix_only
 def test_a_dry_run_still_tells_right_from_wrong(tmp_path, right, wrong):
     blocks = fenced("sh", right), fenced("sh", wrong)
     with pytest.raises(PageError, match=r"^[^\n]*page.md:6: "):

@@ -3,11 +3,13 @@
 import pytest
 
 from tests.manual.harness import HERE, pages, run_page
+from tests.platforms import posix_only
 
 PAGES = pages()
 
 
 @pytest.mark.parametrize("name", PAGES)
+@posix_only
 def test_page(name, tmp_path):
     setup = HERE / "setups" / f"{name}.py"
     print(run_page(PAGES[name], tmp_path, setup if setup.exists() else None))

@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks import process
 from snugfit.memory import meter, system
+from tests.platforms import linux_only
 
 
 def _fake_cgroups(tmp_path, monkeypatch, membership, files):
@@ -15,6 +16,7 @@ def _fake_cgroups(tmp_path, monkeypatch, membership, files):
     monkeypatch.setattr(system, "CGROUP_FOLDER", tmp_path)
 
 
+@linux_only
 def test_the_tightest_ancestor_binds_and_its_page_cache_is_free(tmp_path, monkeypatch):
     files = {
         "pod/memory.max": 9000,
@@ -26,12 +28,14 @@ def test_the_tightest_ancestor_binds_and_its_page_cache_is_free(tmp_path, monkey
     assert meter.available() == 3500
 
 
+@linux_only
 def test_the_mark_at_which_a_container_is_throttled_binds_too(tmp_path, monkeypatch):
     files = {"job/memory.max": 9000, "job/memory.high": 6000, "job/memory.current": 1000}
     _fake_cgroups(tmp_path, monkeypatch, "0::/job\n", files)
     assert meter.available() == 5000
 
 
+@linux_only
 def test_a_v1_container_that_sees_its_own_group_as_root(tmp_path, monkeypatch):
     files = {
         "memory/memory.limit_in_bytes": 9000,

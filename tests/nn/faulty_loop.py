@@ -1,7 +1,6 @@
 """A script that knows nothing of snugfit: faulty_loop.py FAULT [mended]."""
 
 import ctypes
-import resource
 import sys
 import time
 
@@ -53,6 +52,8 @@ optimizer = torch.optim.Adam(model.parameters())
 total, history, notes = 0, [], []
 for step, batch in enumerate(batches()):
     if fault == "memory" and step == 2:
+        import resource
+
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**28, -1))
     output = model(batch)
     loss = output.square().mean()

@@ -11,6 +11,7 @@ from benchmarks.fine_tunes import KINDS, FineTune
 from tests.helpers import thorough
 from tests.nn import comparing as c
 from tests.nn.test_own_loop import HOSTED
+from tests.platforms import linux_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*gradient_checkpointing")
 
@@ -72,6 +73,7 @@ print(limit)
 
 
 @pytest.mark.thorough
+@linux_only
 def test_a_state_larger_than_the_room_is_saved_and_loaded(tmp_path):
     ran = process.run(sys.executable, "-c", _RESUMING, tmp_path).checked()
     assert ran.peak <= int(ran.stdout.splitlines()[-1])
@@ -98,6 +100,7 @@ for kind in ("sft", "dpo"):
 
 
 @pytest.mark.thorough
+@linux_only
 def test_under_torchrun(tmp_path):
     (script := tmp_path / "train.py").write_text(_IN_A_GROUP)
     launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"

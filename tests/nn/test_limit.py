@@ -10,6 +10,7 @@ import torch
 from benchmarks import networks, process
 from tests.helpers import thorough
 from tests.nn.models import Tagger
+from tests.platforms import glibc_only, linux_only
 
 MB = 10**6
 _TRAINING = """
@@ -38,6 +39,7 @@ def _train(setup, limit):
 
 
 @pytest.mark.parametrize("more", [thorough(-40), 0, thorough(250)])
+@glibc_only
 def test_the_advised_limit_and_those_near_it_hold_and_are_predicted(more):
     setup = "model, batch = Tagger(0.1, width=256, layers=3, words=40_000), text(0, 8, 96)"
     needed = _train(setup, 100 * MB)[1]["needed"]
@@ -50,6 +52,7 @@ def test_the_advised_limit_and_those_near_it_hold_and_are_predicted(more):
         assert result["predicted"] == pytest.approx(peak, rel=0.1)
 
 
+@glibc_only
 def test_a_trimmed_heap_holds_the_copy_that_a_tied_gradient_then_takes():
     setup = """
 from tests.nn import comparing as c
@@ -62,6 +65,7 @@ snugfit.nn.search.decision._LEEWAY = 0  # how much of it a heap uses differs fro
 
 
 @pytest.mark.thorough
+@linux_only
 def test_the_advised_limit_has_room_for_the_search_beside_the_loaded_weights():
     limit = networks.Trainer("ViT-base", "plan", "1MB").end().facts["needed"]
     assert networks.Trainer("ViT-base", "plan", limit).end().peak <= limit
@@ -80,6 +84,7 @@ Optimizer = torch.optim.Adagrad
 
 
 @pytest.mark.thorough
+@linux_only
 def test_frozen_weights_larger_than_the_limit(tmp_path):
     with torch.device("meta"):
         shapes = Tagger(width=1024, layers=13).state_dict()
@@ -122,6 +127,7 @@ except snugfit.MemoryLimitError as error:
 
 
 @pytest.mark.thorough
+@linux_only
 def test_weights_leave_memory_after_a_trace_of_real_rows_has_failed():
     setup = """
 import gc; gc.disable()

@@ -7,15 +7,18 @@ import snugfit.nn
 from benchmarks import divided
 from snugfit.nn.parallel.group import select_device
 from tests.nn.models import pairs, perceptron, squared_loss
+from tests.platforms import linux_only
 
 
 @pytest.mark.thorough
+@linux_only
 def test_ddp_fsdp_and_pipelines_give_one_processs_gradients():
     lines = divided.in_two_processes("tests.nn.in_a_group").splitlines()
     assert {line.split()[0] for line in lines} == {"ddp", "fsdp", "sharded", "pipeline"}
 
 
 @pytest.mark.thorough
+@linux_only
 def test_a_model_that_fits_no_one_process_trains_in_two():
     (refused,) = divided.steps(divided.LIMIT, "alone")
     assert 'Start 2 with torchrun, and pass parallel="fsdp"' in refused["words"]

@@ -4,8 +4,8 @@ import collections
 import copy
 import dataclasses
 import gc
-import os
 import random
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -20,14 +20,15 @@ from snugfit.nn.planner import Planner
 from snugfit.nn.training.blocks import find_blocks
 from tests.nn import comparing as c
 from tests.nn.models import Tagger, pairs, perceptron, squared_loss, tagging_loss, text, transformer
+from tests.platforms import linux_only, open_paths
 
 
 def assert_plain(model, spill_dir):
     for module in model.modules():
         assert not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
     assert not any(weight._post_accumulate_grad_hooks for weight in model.parameters())
-    opened = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
-    assert str(spill_dir) not in Path("/proc/self/maps").read_text() + "".join(opened)
+    maps = Path("/proc/self/maps").read_text() if sys.platform == "linux" else ""
+    assert str(spill_dir) not in maps + "".join(map(str, open_paths()))
     assert not list(spill_dir.iterdir())
 
 
@@ -139,6 +140,7 @@ def test_a_fault_inside_a_step_leaves_nothing_behind(fault, tmp_path):
     torch.testing.assert_close(model.state_dict(), Tagger().state_dict(), rtol=0, atol=0)
 
 
+@linux_only
 def test_after_close_all_is_in_memory_and_trains_plainly(tmp_path):
     model, plain = Tagger(), Tagger()
     ours, theirs = c.SGD(model.parameters()), c.SGD(plain.parameters())

@@ -13,6 +13,7 @@ from snugfit.nn.devices.cpu import Cpu
 from snugfit.nn.running import slicing, spilling
 from tests.nn import comparing as c
 from tests.nn.models import images, pairs, perceptron, text, transformer
+from tests.platforms import linux_only
 
 MB = 10**6
 
@@ -55,6 +56,7 @@ OPERATIONS = {
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", OPERATIONS)
+@linux_only
 def test_an_operation_has_its_values_on_disk(nothing_fits, tmp_path, name, mode):
     x = torch.randn(7, 70, 30, generator=torch.Generator().manual_seed(0))
     torch.manual_seed(0)
@@ -66,6 +68,7 @@ def test_an_operation_has_its_values_on_disk(nothing_fits, tmp_path, name, mode)
 
 
 @pytest.mark.parametrize("name", ["llama", "resnet"])
+@linux_only
 def test_a_model_evaluates_and_samples_the_same_on_disk(nothing_fits, monkeypatch, name):
     for module in (spilling, slicing):
         monkeypatch.setattr(module, "SLICE_BYTES", 2**16)
@@ -110,6 +113,7 @@ print(*(each.message for each in told))
 """
 
 
+@linux_only
 def test_a_loop_trains_and_evaluates_under_its_limit_and_hears_of_its_own_excess():
     ran = process.run(sys.executable, "-W", "error", "-c", _WHOLE_LOOP).checked()
     sizes, warning = ran.stdout.splitlines()
@@ -131,12 +135,14 @@ os.kill(os.getpid(), 9)
 
 
 @pytest.mark.parametrize(("count", "times"), [(10_000_000, 0), (50_000_000, 1)])
+@linux_only
 def test_an_excess_is_named_though_its_phase_never_ends(count, times):
     ran = process.run(sys.executable, "-c", _KILLED.format(count=count))
     assert ran.status == -9
     assert ran.stderr.count("In your code between steps, memory has just passed the limit") == times
 
 
+@linux_only
 def test_a_full_disk_is_named_with_the_phase(nothing_fits, tmp_path):
     (tmp_path / "file").touch()
     model = perceptron()

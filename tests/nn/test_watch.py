@@ -15,6 +15,7 @@ from snugfit.memory import heap
 from snugfit.nn.watching.account import Account
 from snugfit.nn.watching.keepers import Hunts
 from tests.nn.comparing import ALL, forcing
+from tests.platforms import glibc_only
 
 SCRIPT = Path(__file__).with_name("faulty_loop.py")
 
@@ -52,6 +53,7 @@ def test_a_fault_is_found_and_its_mended_twin_is_left_alone(monkeypatch, fault, 
     ],
 )
 @pytest.mark.thorough
+@glibc_only
 def test_the_command_finds_faults_of_a_whole_process(tmp_path, fault, words, status):
     command, env = ["watch", "--report", tmp_path / "w.html", SCRIPT, fault], {"OMP_NUM_THREADS": 1}
     ran = process.snugfit(*command, env=env)
@@ -97,6 +99,7 @@ def test_it_counts_tensors_exactly_and_leaves_no_mark(tmp_path):
     assert "<b>" not in page
 
 
+@glibc_only
 def test_its_own_memory_does_not_grow():
     model, optimizer = _small()
     with snugfit.nn.watch(model, optimizer) as watch:

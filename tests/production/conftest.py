@@ -19,6 +19,8 @@ def quiet():
 @pytest.fixture(scope="session")
 def postgres():
     """A connection to a server of its own, which listens only on a socket in its folder."""
+    if os.name == "nt":
+        pytest.skip("the server would listen on a Unix socket")
     import psycopg
 
     debians = sorted(Path("/usr/lib/postgresql").glob("*/bin"))

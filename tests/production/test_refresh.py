@@ -18,6 +18,7 @@ from snugfit import Dataset, InputError
 from snugfit.data.tables import delimited
 from snugfit.linear.refreshing.folder import StateFolder
 from tests.helpers import command, problem, write_libsvm
+from tests.platforms import posix_only
 from tests.production.tables import CITY, TERMS, options_for, orders, with_notes
 
 pytestmark = pytest.mark.usefixtures("quiet")
@@ -243,6 +244,7 @@ app.main()
 """
 
 
+@posix_only
 def test_a_kill_before_any_rename_or_deletion_leaves_a_whole_model_and_state(model, days, tmp_path):
     shutil.copytree(StateFolder(model).path, tmp_path / "state")
     old, was_replaced = model.read_bytes(), []

@@ -22,6 +22,7 @@ from benchmarks import process
 from snugfit import Dataset, InputError
 from snugfit.memory import meter
 from tests.helpers import labelled
+from tests.platforms import posix_only
 from tests.production.tables import CITY, TERMS, as_records, options_for, orders, with_notes
 
 pytestmark = pytest.mark.usefixtures("quiet")
@@ -190,6 +191,7 @@ def _score_in_a_child(model, rows, results):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@posix_only
 def test_many_threads_and_forks(model):
     rows, expected = as_records(NEW[:19]), model.decision_function(Dataset(NEW[:19]))
     fresh, context = pickle.loads(pickle.dumps(model)), multiprocessing.get_context("fork")

@@ -1,10 +1,12 @@
 import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from snugfit.runtime.files import write_atomically
+from snugfit.runtime.files import remove_abandoned, scratch_file, write_atomically
+from tests.platforms import posix_only
 
 
 def test_a_failed_write_keeps_the_old_file_and_names_it(tmp_path):
@@ -17,6 +19,7 @@ def test_a_failed_write_keeps_the_old_file_and_names_it(tmp_path):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
+@posix_only
 def test_a_link_is_written_through(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "real")
     with write_atomically(tmp_path / "link") as file:
@@ -24,6 +27,7 @@ def test_a_link_is_written_through(tmp_path):
     assert (tmp_path / "real").read_bytes() == b"new"
 
 
+@posix_only
 def test_a_pipe_is_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with ThreadPoolExecutor() as threads:
@@ -32,3 +36,16 @@ def test_a_pipe_is_not_replaced(tmp_path):
             file.write(b"new")
     assert received.result() == b"new"
     assert (tmp_path / "pipe").is_fifo()
+
+
+def test_only_the_partial_files_that_nobody_holds_are_removed(tmp_path):
+    with write_atomically(tmp_path / "model") as file, scratch_file(tmp_path) as scratch:
+        (tmp_path / ".killed.partial").write_bytes(b"left")
+        for each in (file, scratch):
+            each.write(b"new")
+            each.flush()
+        for path in tmp_path.iterdir():
+            os.utime(path, (1, 1))
+        assert remove_abandoned(tmp_path) == 4
+        assert Path(scratch.name).read_bytes() == b"new"
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]

@@ -74,4 +74,5 @@ def test_ctrl_c_as_the_helper_starts_is_not_turned_into_another_error(monkeypatc
 
 def test_negative_counts_leave_cores_out(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
     assert [thread_count(n) for n in (None, -1, -2, -99, 3)] == [8, 8, 7, 1, 3]

@@ -1,6 +1,7 @@
 """Servers on the loopback address, which can cut a connection midway."""
 
 import http.server
+import os
 import re
 import threading
 from contextlib import contextmanager
@@ -89,8 +90,8 @@ def s3_environment(server):
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": "/dev/null",
-        "AWS_SHARED_CREDENTIALS_FILE": "/dev/null",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "NO_PROXY": "127.0.0.1",
         "no_proxy": "127.0.0.1",
     }

@@ -21,6 +21,7 @@ from benchmarks import process
 from benchmarks.cluster import NO_DASHBOARD
 from snugfit import Dataset, InputError
 from tests.helpers import command
+from tests.platforms import posix_only
 from tests.tables import large_sources
 from tests.tables.servers import SECRET
 
@@ -361,6 +362,7 @@ def test_a_source_of_four_times_the_limit_keeps_to_it(large, expected_digest, na
 @pytest.mark.thorough
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 @pytest.mark.parametrize("server", ["s3", "web"])
+@posix_only
 def test_a_url_of_four_times_the_limit_keeps_to_it(
     large, expected_digest, request, tmp_path, server, suffix
 ):
