@@ -28,6 +28,10 @@ smartquotes = False  # which would turn --flag into a dash
 
 autodoc_typehints = "none"  # the docstrings give the types in words
 numpydoc_show_class_members = False
+# On macOS and Windows, Plan.html and plan.html would be one file.
+autosummary_filename_map = {
+    f"snugfit.nn.{name}": f"snugfit.nn.{name}-class" for name in ("Estimate", "Plan", "Watch")
+}
 
 html_theme = "furo"
 html_title = f"snugfit {release}"

@@ -6,6 +6,7 @@ from docutils import nodes
 from sphinx.addnodes import pending_xref
 
 PUBLIC_CLASS = re.compile(r"[A-Z][a-z]\w+|snugfit(\.\w+)+")
+RETURNED = "Estimate", "Plan", "PredictOnly", "Summary", "Watch"  # which users never construct
 
 
 def backticks(name, raw, text, line, inliner):
@@ -29,7 +30,12 @@ def skip_others_members(app, what, name, member, skip, options):
     return skip or not is_ours or name == "get_metadata_routing"
 
 
+def hide_constructor(app, what, name, thing, options, signature, returns):
+    return ("", None) if what == "class" and thing.__name__ in RETURNED else None
+
+
 def setup(app):
+    app.connect("autodoc-process-signature", hide_constructor, priority=400)  # before numpydoc's
     app.add_role("backticks", backticks)
     app.config.default_role = "backticks"
     app.connect("missing-reference", leave_unlinked)
