@@ -6,7 +6,7 @@ SAME_UPDATE := tests/nn/test_same_update.py tests/nn/test_hostile_models.py test
 	tests/nn/test_tiling.py
 OLDEST := build/torch-2.6
 
-.PHONY: docs demo test test-all test-torch-versions lint bench clean
+.PHONY: docs demo test test-all test-torch-versions lint lint-portable check-wheels bench clean
 
 demo: .venv/demo $(DEMO)/clicks.svm $(DEMO)/held-out.svm $(DEMO)/flights.csv
 	@ls -lh $(DEMO)/clicks.svm
@@ -31,11 +31,37 @@ $(OLDEST)/installed: pyproject.toml
 	$(OLDEST)/bin/pip install --quiet --editable '.[torch]' torch==2.6.0 peft pytest pytest-xdist transformers
 	touch $@
 
-lint: .venv/dev
+lint: .venv/dev lint-portable
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
+
+# Only memory/system.py may name these. ruff's banned-api sees neither methods nor strings.
+LINUX_ONLY := madvise|MADV_|mallopt|mallinfo|malloc_trim|sched_yield|CDLL\(None|/(proc|sys|dev)\b
+lint-portable:
+	grep -rnE --include='*.py' --exclude=system.py '$(LINUX_ONLY)' src; test $$? -eq 1
+
+# pip would evaluate markers for this machine, so uv lists what each platform needs. pip then
+# looks for a wheel of each. PyTorch is the version that the tests use.
+WHEELS := build/wheels
+TAGS_aarch64-apple-darwin := macosx_14_0_arm64
+TAGS_x86_64-pc-windows-msvc := win_amd64
+TAGS_aarch64-manylinux_2_28 := manylinux2014_aarch64 $(foreach n,17 18 24 25 26 27 28,manylinux_2_$(n)_aarch64)
+check-wheels: $(addprefix wheels-,aarch64-apple-darwin x86_64-pc-windows-msvc aarch64-manylinux_2_28)
+
+wheels-%: $(WHEELS)/bin/uv
+	grep -om1 'torch==[0-9.]*' pyproject.toml | MACOSX_DEPLOYMENT_TARGET=14.0 \
+		$(WHEELS)/bin/uv pip compile --quiet pyproject.toml --extra torch --constraints - \
+		--python $(WHEELS) --python-platform $* --only-binary :all: --upgrade -o $(WHEELS)/$*.txt
+	$(WHEELS)/bin/pip install --quiet --dry-run --no-deps --ignore-installed --only-binary :all: \
+		$(addprefix --platform ,$(TAGS_$*)) --target $(WHEELS)/unused -r $(WHEELS)/$*.txt
+
+$(WHEELS)/bin/uv:
+	$(PYTHON) -m venv $(WHEELS)
+	$(WHEELS)/bin/pip install --quiet --upgrade pip uv
 
 docs: .venv/dev
 	rm -rf build/site

@@ -75,8 +75,8 @@ def _by_touching(spans: Iterable[AddressRange], ceiling: int) -> int:
     parts = ((at, end) for start, end in spans for at in range(start, end, _TOUCHED_AT_ONCE))
     for at, end in parts:
         touched += (size := min(_TOUCHED_AT_ONCE, end - at))
-        part = np.frombuffer((ctypes.c_char * _TOUCHED_AT_ONCE).from_address(at), np.uint8, size)
-        part[:: mmap.PAGESIZE].max()
+        part = memoryview((ctypes.c_char * _TOUCHED_AT_ONCE).from_address(at))
+        np.frombuffer(part, np.uint8, size)[:: mmap.PAGESIZE].max()
         if meter.resident() > most:
             break
     return max(0, touched - max(0, meter.resident() - before))

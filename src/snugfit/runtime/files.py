@@ -75,7 +75,7 @@ def scratch_file(folder: Path) -> IO[bytes]:
     """A named file that is deleted when it is closed or, after a kill, by `remove_abandoned`."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     name = str(folder.absolute() / f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
-    file = _ScratchFile(io.FileIO(name, "x+", opener=lambda *given: os.open(*given, 0o600)))
+    file = _ScratchFile(io.FileIO(name, "x+", opener=lambda x, flags: os.open(x, flags, 0o600)))
     _claim(file)
     return file
 
