@@ -12,7 +12,7 @@ from snugfit.memory import system
 
 linux_only = pytest.mark.skipif(not system.IS_LINUX, reason="it is about what only Linux has")
 posix_only = pytest.mark.skipif(
-    sys.platform == "win32", reason="Windows has no fork, no such signals and no such files"
+    sys.platform == "win32", reason="it is about forks, signals or files as Unix has them"
 )
 glibc_only = pytest.mark.skipif(
     not system.HAS_GLIBC or os.uname().machine == "aarch64",

@@ -5,6 +5,7 @@ import pytest
 from snugfit import Dataset, InputError, clear_cache
 from snugfit.data import cache, converting
 from tests.helpers import read_all
+from tests.platforms import posix_only
 
 
 @pytest.fixture
@@ -37,6 +38,7 @@ def test_an_unchanged_file_is_parsed_once_until_the_cache_is_cleared(tmp_path, p
     assert [_value_in(path), parsed] == [5, ["a", "a"]]
 
 
+@posix_only
 def test_a_change_that_keeps_size_and_date_is_seen(tmp_path, cache_folder):
     path = tmp_path / "a"
     for value in range(1, 10):

@@ -5,8 +5,10 @@ import psutil
 
 from snugfit.data.spool import Spool
 from snugfit.runtime.job import start_job
+from tests.platforms import posix_only
 
 
+@posix_only
 def test_values_keep_their_order_and_their_files_go_as_they_are_read():
     with start_job() as job, closing(Spool(job)) as spool:
         before = psutil.Process().num_fds()

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import snugfit.nn
+from snugfit.memory.system import IS_LINUX
+from snugfit.nn.devices.hardware import TENSORS_USE_GLIBC
 from tests.helpers import thorough
 from tests.nn import comparing as c
 from tests.nn.comparing import assert_same_steps
@@ -24,6 +26,7 @@ from tests.nn.models import (
     text,
     transformer,
 )
+from tests.platforms import linux_only
 
 TEXTS, PAIRS = [text(0), text(1)], [pairs(0), pairs(1)]
 NAMES = "SPLIT CHUNKED CHECKPOINTED OFFLOADED SLICED GRADIENTS_AWAY STATE_AWAY STREAMED"
@@ -31,7 +34,9 @@ NAMES += " SELECTIVE TRIMMED ROW_TILES"
 
 
 def assert_all_were_used(plan, techniques):
-    assert c.kinds_of(plan) == techniques.keys(), plan
+    absent = set() if IS_LINUX else {c.GradientOffload, c.StateOffload, c.WeightStreaming}
+    absent |= set() if TENSORS_USE_GLIBC else {c.AllocatorControl}
+    assert c.kinds_of(plan) == techniques.keys() - absent, plan
 
 
 @pytest.mark.parametrize("name", [*NAMES.split(), "UNSPLIT", "ALL"])
@@ -258,6 +263,7 @@ def _adafactor_of_transformers(weights):
         ),
     ],
 )
+@linux_only
 def test_optimizers_in_slices_with_their_gradients_and_state_on_disk(make):
     model = nn.Sequential(nn.Linear(256, 4200), nn.Tanh(), nn.Linear(4200, 256))
     plan = assert_same_steps(model, squared_loss, PAIRS, c.STATE_AWAY | c.GRADIENTS_AWAY, make)

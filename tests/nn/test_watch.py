@@ -32,7 +32,12 @@ def _findings(monkeypatch, *arguments):
     ("fault", "kind", "evidence"),
     [
         ("sum", "leak", "(`total += loss`)"),
-        ("list", "leak", '(`history.append({"step": step, "output": output.detach()})`)'),
+        pytest.param(
+            "list",
+            "leak",
+            '(`history.append({"step": step, "output": output.detach()})`)',
+            marks=glibc_only,
+        ),
         ("loader", "slow loader", "(`for step, batch in enumerate(batches()):`)"),
         ("sizes", "odd sizes", "0.weight (250 × 256)"),
         ("operators", "small operators", "are in Sequential.1."),
@@ -175,6 +180,7 @@ def _evidence_of_a_leak(model, optimizer):
     return "".join(each.evidence for each in watch.findings if each.kind == "leak")
 
 
+@glibc_only
 def test_garbage_from_before_the_loop_does_not_hide_a_leak():
     small, cycle = _small(), [torch.ones(5_000_000)]
     cycle.append(cycle)
@@ -183,6 +189,7 @@ def test_garbage_from_before_the_loop_does_not_hide_a_leak():
     assert "(`outputs.append(torch.ones(250_000))`)" in _evidence_of_a_leak(*small)
 
 
+@glibc_only
 def test_a_tensor_whose_graph_cannot_be_read_does_not_hide_a_leak():
     weight = torch.ones(3, requires_grad=True)
     with torch.no_grad():
@@ -194,6 +201,7 @@ def test_a_tensor_whose_graph_cannot_be_read_does_not_hide_a_leak():
 
 
 @pytest.mark.parametrize(("kept", "line"), [(240, "total += loss"), (250_000, "notes.append(")])
+@glibc_only
 def test_a_list_is_blamed_beside_a_joined_graph_only_if_it_leaks_more(kept, line):
     (model, optimizer), total, notes = _small(), 0, []
     with snugfit.nn.watch() as watch:
