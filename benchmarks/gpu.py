@@ -107,7 +107,7 @@ def an_eighth_counted(loss: str, X, y) -> None:
 
 
 def clicks_counted(count: int) -> None:
-    """What the roofline in docs/gpu.md starts from."""
+    """What the roofline in docs/methods/linear-gpu.md starts from."""
     (X, y), rows = clicks.matrix(count), []
     with counting() as counts:
         report = snugfit.LogisticRegression(C=0.1, **ON_CUDA).fit(X, y).report_

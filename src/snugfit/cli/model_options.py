@@ -47,16 +47,28 @@ MODEL: Group = {
     "model": _of_model(
         ModelName, default=ModelName.logistic, help="What to fit. The default is logistic."
     ),
-    "C": _of_model(float | None, "-C", metavar="X", help="Inverse strength of the penalty: 1."),
-    "alpha": _of_model(float | None, metavar="X", help="Strength of a regression's penalty: 1."),
+    "C": _of_model(
+        float | None, "-C", metavar="X", help="The inverse strength of the penalty. Default: 1."
+    ),
+    "alpha": _of_model(
+        float | None, metavar="X", help="The strength of a regression's penalty. Default: 1."
+    ),
     "l1_ratio": _of_model(float | None, metavar="X", help="The penalty's share that is L1."),
     "loss": _of_model(
-        str | None, metavar="NAME", help="squared_hinge, squared_epsilon_insensitive."
+        str | None,
+        metavar="NAME",
+        help="Another loss, such as squared_hinge for svm or squared_epsilon_insensitive for svr.",
     ),
-    "epsilon": _of_model(float | None, metavar="X", help="Errors that svr ignores: 0."),
-    "power": _of_model(float | None, metavar="X", help="Of the mean, in tweedie's variance: 1.5."),
+    "epsilon": _of_model(
+        float | None, metavar="X", help="The size of the errors that svr ignores. Default: 0."
+    ),
+    "power": _of_model(
+        float | None, metavar="X", help="The power of the mean in tweedie's variance. Default: 1.5."
+    ),
     "link": _of_model(str | None, metavar="log|identity", help="From tweedie's mean to its score."),
-    "quantile": _of_model(float | None, metavar="X", help="What quantile predicts: 0.5."),
+    "quantile": _of_model(
+        float | None, metavar="X", help="The quantile that --model quantile predicts. Default: 0.5."
+    ),
     "class_weight": _of_model(str | None, metavar="balanced|A=X,...", help="Weights of classes."),
     "no_intercept": _of_model(bool, "--no-intercept", default=False, help="Fit no intercept."),
     "auto_features": _of_model(

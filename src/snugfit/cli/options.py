@@ -102,7 +102,9 @@ ENCODING: Group = {
     "ngrams": _column(int, 1, metavar="N", help="Runs of up to N words of a text."),
     "char_ngrams": _column(int | None, None, metavar="N", help="Also runs of N characters."),
     "tfidf": _column(bool, False, "--tfidf", help="Weigh a text's features by TF-IDF."),
-    "max_levels": _column(int | None, None, metavar="N", help="Hash a category with more: 10000."),
+    "max_levels": _column(
+        int | None, None, metavar="N", help="Hash a column that has more levels. Default: 10000."
+    ),
     "keep_case": _column(bool, False, "--keep-case", help="Tell categories apart by letter case."),
     "float16": _column(bool, False, "--float16", help="Store values rounded to half precision."),
 }

@@ -35,7 +35,7 @@ def train(
     seed: Annotated[int, Option(metavar="N", min=0, help="Seeds the order of the rows.")] = 0,
     validation: Annotated[
         str | None,
-        Option(metavar="DATA|SHARE", help="Evaluate on a file, or hold out a share: 0.1."),
+        Option(metavar="DATA|SHARE", help="Evaluate on a file, or hold out a share, such as 0.1."),
     ] = None,
     report: Annotated[Path | None, Option(metavar="HTML", help="Write a page on the fit.")] = None,
     summary: Annotated[

@@ -1,4 +1,4 @@
-"""The model file: safetensors, with a versioned description. See docs/formats.md."""
+"""The model file: safetensors, with a versioned description. See docs/reference/formats.md."""
 
 import dataclasses
 import json

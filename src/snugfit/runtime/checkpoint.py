@@ -1,4 +1,4 @@
-"""The state of a fit after its last pass, in one file. See docs/formats.md."""
+"""The state of a fit after its last pass, in one file. See docs/reference/formats.md."""
 
 import json
 import struct

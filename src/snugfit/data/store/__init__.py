@@ -1,1 +1,1 @@
-"""The block store: parsed data on disk. docs/formats.md describes the file."""
+"""The block store: parsed data on disk. docs/reference/formats.md describes the file."""

@@ -1,4 +1,4 @@
-"""The folder beside a model that holds the state of its rows. See docs/formats.md.
+"""The folder beside a model that holds the state of its rows. See docs/reference/formats.md.
 
 No file in it ever changes. A model names its own state, so replacing the model is what puts the
 next state into effect, and a kill before that leaves the last one whole.

@@ -60,7 +60,7 @@ def _out_of_memory(account: Account) -> Finding | None:
     how, moment = account.failure
     remedy = "Let snugfit.nn.plan or snugfit.nn.limit fit the step into the limit."
     if _leak(account):
-        remedy = "Mend the leak first."
+        remedy = "Fix the leak first."
     return Finding("out of memory", f"{how} {holders(moment)}", remedy)
 
 
@@ -91,7 +91,7 @@ def _fragmentation(account: Account) -> Finding | None:
             "Pad batches to a few sizes, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
         )
     if _leak(account):
-        remedy = f"What leaks keeps the freed memory around it from being used. Mend it. {remedy}"
+        remedy = f"What leaks keeps the freed memory around it from being used. Fix it. {remedy}"
     return Finding("fragmentation", text, remedy)
 
 
