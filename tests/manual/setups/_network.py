@@ -13,6 +13,6 @@ def language_model():
     return transformers.LlamaForCausalLM(config)
 
 
-def batches(count=3, rows=32, tokens=128):
+def batches(count=2, rows=32, tokens=128):
     ids = torch.randint(WORDS, (count, rows, tokens), generator=torch.Generator().manual_seed(0))
     return [{"input_ids": each, "labels": each} for each in ids]

@@ -6,4 +6,4 @@ if not torch.cuda.is_available():
     from tests.nn import simulated_device  # noqa: F401
 
 device = "cuda" if torch.cuda.is_available() else "sim:0"
-model, loader = language_model(), batches(count=2, rows=8, tokens=32)
+model, loader = language_model(), batches(rows=8, tokens=32)
