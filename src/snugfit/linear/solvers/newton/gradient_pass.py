@@ -23,6 +23,7 @@ from snugfit.linear.solvers.newton.hessian import Centring, ColumnDelivery, Gram
 from snugfit.linear.solvers.newton.points import Point, PointRequest
 from snugfit.linear.solvers.task import View
 from snugfit.memory.arrays import Array
+from snugfit.runtime.precise_dot import precise_dot
 
 ROW_VECTORS = 3  # of an interior-point method: the last scores, and two ramps' multipliers
 _SCORE_ROUNDING = 4e-16  # of each term of a score
@@ -107,9 +108,8 @@ class GradientPass(Pass[Answer]):
         variables = [each.request.variables.T for each in self.entries]
         stacked = np.ascontiguousarray(np.hstack([np.empty((source.features + 1, 0)), *variables]))
         # What an offset loses to rounding would move all scores alike, so the intercept gets it.
-        exact = np.einsum("i,ij", self.columns.shifts, stacked[:-1], dtype=np.longdouble)
-        offsets = exact.astype(float)
-        return stacked[:-1], offsets, stacked[-1] - (exact - offsets).astype(float)
+        offsets, lost = precise_dot(self.columns.shifts, stacked[:-1])
+        return stacked[:-1], offsets, stacked[-1] - lost
 
     @np.errstate(all="ignore")  # a step that is too long overflows, and is turned down
     def _sum(
