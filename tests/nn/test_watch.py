@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import runpy
 import sys
@@ -240,3 +241,31 @@ def test_it_watches_a_plan():
             plan.step(batch)
     assert str(watch).startswith("3 steps in")
     assert torch._C._len_torch_dispatch_stack() == 0
+
+
+@pytest.mark.parametrize("by_hand", [False, True], ids=["backward", "grad"])
+def test_steps_are_seen_when_a_recomputation_stops_early(capsys, by_hand):
+    """A BaseException stops it, and for that PyTorch runs no forward hooks."""
+
+    class Stop(BaseException):
+        pass
+
+    class Stopping(nn.Linear):
+        def forward(self, inputs):
+            raise Stop
+
+    def recompute(_):
+        with torch.enable_grad(), contextlib.suppress(Stop):
+            stopping(None)
+
+    model, stopping = nn.Linear(8, 8), Stopping(8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with snugfit.nn.watch():
+        for _ in range(3):
+            (loss := model(torch.ones(8)).sum()).register_hook(recompute)
+            if by_hand:
+                (model.weight.grad,) = torch.autograd.grad(loss, model.weight)
+            else:
+                loss.backward()
+            optimizer.step()
+    assert "3 steps in" in "".join(capsys.readouterr())

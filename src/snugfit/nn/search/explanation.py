@@ -104,13 +104,13 @@ def _offers(decision: Decision) -> Iterator[str]:
         peak = budget.base + int(predict(divided, trace, in_order(fullest)).worst)
         if peak * _OFFER_MARGIN < budget.ceiling:
             yield (
-                f"No plan fits one process. Start {count} with torchrun, and pass "
+                f"Or share the model among processes. Start {count} with torchrun, and pass "
                 f'parallel="fsdp", which would take about {format_size(peak)} in each, or '
                 'parallel="pipeline".'
             )
             return
     if len(blocks) > 1 and budget.base < budget.ceiling:
-        yield 'No plan fits one process. Several may do, under torchrun with parallel="pipeline".'
+        yield 'Or try several processes, under torchrun with parallel="pipeline".'
 
 
 def _breakdown(decision: Decision) -> list[str]:

@@ -25,7 +25,7 @@ class GradientOffload(Technique):
     def obstacle(cls, workload: Workload) -> str | None:
         training = workload.training
         causes = {
-            "clipping under a limit": training.hosting,
+            "the loop, which may clip them,": training.hosting,
             "the exchange between processes": training.group.size > 1,
             "a hook": any(map(internals.post_accumulate_hooks, training.weights())),
         }

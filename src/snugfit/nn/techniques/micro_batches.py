@@ -53,7 +53,7 @@ class MicroBatches(Technique):
             trace.ranks_rows and "the loss sorts or ranks across the rows",
             trace.branches and "the step's course depends on values that it computes",
             training.has_gradient_hooks() and HOOKED,
-            training.hosting and "a limit runs the loss once, on the whole batch",
+            training.hosting and "the loop computes the loss itself, on the whole batch",
             trace.is_random and training.same_masks and "they would draw other dropout masks",
         ]
         return next((each for each in reasons if isinstance(each, str)), None)

@@ -100,8 +100,9 @@ class Loop:
         stack.enter_context(register_module_forward_hook(self._leave_module, always_call=True))
         stack.enter_context(register_optimizer_step_pre_hook(self._enter_step))
         stack.enter_context(register_optimizer_step_post_hook(self._leave_step))
-        stack.callback(setattr, torch.autograd, "backward", own := torch.autograd.backward)
-        torch.autograd.backward = self._as_a_phase(own)
+        for name in ("backward", "grad"):
+            stack.callback(setattr, torch.autograd, name, own := getattr(torch.autograd, name))
+            setattr(torch.autograd, name, self._as_a_phase(own))
 
     def skip(self, seconds: float) -> None:
         """This time was the watcher's, and not the loop's."""
@@ -167,12 +168,12 @@ class Loop:
         if self._calls.pop()[1]:
             self._end()
 
-    def _as_a_phase(self, backward: Callable[..., None]) -> Any:
+    def _as_a_phase(self, backward: Callable[..., Any]) -> Any:
         @wraps(backward)
-        def timed(*args: Any, **kwargs: Any) -> None:
+        def timed(*args: Any, **kwargs: Any) -> Any:
             if not self._is_ours():
                 return backward(*args, **kwargs)
-            self._has_run = True
+            self._has_run, depth = True, len(self._calls)
             self._begin(Phase.BACKWARD)
             try:
                 return backward(*args, **kwargs)
@@ -180,6 +181,9 @@ class Loop:
                 self.failed_in = "the backward pass"
                 raise
             finally:
+                while len(self._calls) > depth:  # a recomputation that stops early runs no hooks
+                    if self._calls.pop()[0] in self._blocks:
+                        self._listener.left()
                 self._end()
 
         return timed
