@@ -97,6 +97,7 @@ def test_small_kernels_compile_in_less_room_than_a_large_one_needs(tmp_path):
     assert converged == "True"
 
 
+@linux_only
 def test_every_command_keeps_to_a_tight_limit_on_many_threads(tmp_path, click_log):
     store, model = tmp_path / "store", tmp_path / "m"
     for arguments in [
@@ -248,6 +249,7 @@ print(model.report_.memory_limit, model.coef_.argmax())
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet", thorough("arrow"), thorough("feather")])
+@linux_only
 def test_a_table_in_one_huge_group_keeps_to_the_limit(tmp_path, form):
     path = clicks.csv_file(tmp_path, 400_000)
     if form != "csv":
