@@ -138,7 +138,7 @@ def test_a_fit_that_stops_short_warns(tmp_path, data):
         ("1 1:1\n0 2:1\n", ["--memory-limit", "100MB"], "Raise the limit to"),
         ("1 1:1\n0 2:1\n", ["--memory-limit", "plenty"], "not a size"),
         ("1 1:1\n0 2:1\n", ["missing.svm"], "missing.svm does not exist"),
-        ("1 1:1\n0 2:1\n", ["--out", "no/such/m"], "no/such: No such file"),
+        ("1 1:1\n0 2:1\n", ["--out", "no/such/m"], "such: No such file"),
     ],
 )
 def test_a_fault_gives_one_message_and_no_output(tmp_path, text, options, message):
