@@ -35,6 +35,7 @@ def cache_folder(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def quickly():
     """Without a GPU, kernels are emulated, which is ten times as fast as interpreting them."""
+    pytest.importorskip("triton")
     from benchmarks import emulation
 
     tuning = emulation.TUNING._replace(least_batches=8, side=32, block=512, burst=4)

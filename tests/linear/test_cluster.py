@@ -246,9 +246,7 @@ def test_a_fit_on_gpus_goes_on_from_its_weights_when_a_worker_is_lost(
     model = clone(alone).set_params(device="cuda", verbose=1).fit(da.from_array(X, 100), y)
     _assert_same_optimum(model, alone)
     assert len(client.nthreads()) == 2
-    assert model.report_.route_reason == (
-        "overridden" if route == "dual" else "dual ascent was too slow"
-    )
+    assert model.report_.route_reason == "overridden"
     assert model.report_.passes < (16 if route == "dual" else 9)
     for thread in (each for each in threading.enumerate() if each.name == "snugfit"):
         thread.join(10)

@@ -1,7 +1,6 @@
 """No technique changes the gradients, whatever the model does behind its loss."""
 
 import errno
-import os
 import re
 from functools import partial
 from unittest import mock
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 import snugfit.nn
+from snugfit.memory import system
 from snugfit.nn.devices.cpu import Cpu
 from snugfit.nn.devices.hardware import Hardware
 from snugfit.nn.planner import Planner
@@ -143,10 +143,10 @@ def test_an_error_that_only_a_technique_causes_drops_it_and_the_users_own_is_rai
 
 
 @pytest.mark.parametrize(
-    ("call", "dropped"), [("pwrite", c.ActivationOffload), ("posix_fallocate", c.StateOffload)]
+    ("call", "dropped"), [("write_at", c.ActivationOffload), ("allocate_on_disk", c.StateOffload)]
 )
 def test_a_disk_that_fills_up_drops_what_it_has_no_room_for(tmp_path, call, dropped):
-    full = mock.patch.object(os, call, side_effect=OSError(errno.ENOSPC, "No space left"))
+    full = mock.patch.object(system, call, side_effect=OSError(errno.ENOSPC, "No space left"))
 
     def planned(*given):
         plan = _plan(*given, spill_dir=tmp_path)

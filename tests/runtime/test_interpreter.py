@@ -73,6 +73,27 @@ def test_words_are_interpreted_into_the_same_store(tmp_path):
     assert (tmp_path / "interpreted").read_bytes() == (tmp_path / "compiled").read_bytes()
 
 
+MUCH_WORK = """
+import sys, numpy as np, scipy.sparse, snugfit
+from snugfit.runtime import interpreter
+X = scipy.sparse.random_array((600, 300), density=0.02, rng=0, format="csr")
+y = np.arange(600) % 2
+interpreter.MOST_SECONDS = float(sys.argv[1])
+print(snugfit.LogisticRegression(verbose=1, random_state=0).fit(X, y).coef_.tobytes().hex())
+"""
+
+
+def test_small_input_that_proves_to_be_much_work_is_compiled_on_the_way(tmp_path):
+    def fit(allowance):
+        fresh = {"NUMBA_CACHE_DIR": tmp_path}
+        return process.run(sys.executable, "-c", MUCH_WORK, allowance, env=fresh).checked()
+
+    patient, impatient = fit("inf"), fit(0.01)
+    assert "Compiling" not in patient.stderr
+    assert "Compiling" in impatient.stderr
+    assert patient.stdout == impatient.stdout
+
+
 def test_a_larger_first_job_compiles_and_says_so(tmp_path):
     (data := tmp_path / "rows.svm").write_text(libsvm(interpreter.MOST_BYTES // 50))
     fresh = {"NUMBA_CACHE_DIR": tmp_path / "kernels"}

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+import snugfit
 from snugfit import Dataset, InputError, LogisticRegression
 from snugfit.data import formats
 from snugfit.data.formats import FileFormat
@@ -44,3 +45,10 @@ snugfit.convert(snugfit.Dataset("rows.svm"), out="rows.store")
 assert "snugfit.data.formats" in sys.modules and "pyarrow" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("first", ["PAR1", "ARROW1"])
+def test_a_csv_whose_header_starts_like_another_format_is_text(tmp_path, first):
+    (path := tmp_path / "table.csv").write_text(f"{first},y\n1,2\n2,4\n3,6\n")
+    model = snugfit.Ridge(alpha=0).fit(snugfit.Dataset(path, target="y"))
+    assert model.predict({first: 5}) == pytest.approx(10)

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import platform
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -18,10 +19,6 @@ from snugfit.memory.spill import cache_folder
 
 Facts = dict[str, Any]
 
-_REQUIRED = (
-    "filelock humanfriendly llvmlite numba numpy platformdirs psutil pyarrow rich safetensors "
-    "scikit-learn scipy threadpoolctl typer xxhash"
-)
 _OPTIONAL = (
     "torch triton jax dask distributed fsspec onnx pandas polars duckdb datasets transformers "
     "lightning"
@@ -41,9 +38,15 @@ def versions() -> Facts:
         "python": f"{platform.python_version()} ({platform.python_implementation()})",
         "system": platform.platform(),
         "linux_calls": system.IS_LINUX,
-        "required": {name: _version(name) for name in _REQUIRED.split()},
+        "required": {name: _version(name) for name in _required()},
         "optional": {name: _version(name) for name in _OPTIONAL.split()},
     }
+
+
+def _required() -> list[str]:
+    lines = importlib.metadata.requires("snugfit") if _version("snugfit") else None
+    names = (re.split(r"[^\w-]", line)[0] for line in lines or [] if "extra ==" not in line)
+    return sorted({*names, "llvmlite"})
 
 
 def _version(name: str) -> str | None:

@@ -1,6 +1,7 @@
 """The registry of file formats: which reader a file needs, and what importing that takes."""
 
 import importlib.util
+import re
 import sys
 from contextlib import suppress
 from typing import Literal, NamedTuple
@@ -41,6 +42,8 @@ FORMATS = [
 def format_of(file: InputFile) -> FileFormat:
     """The first of `FORMATS` that the file matches. Any other is text: delimited, or LIBSVM."""
     head, suffixes = file.head(HEAD_BYTES), file.suffixes
+    if TABLE_SUFFIXES & {*suffixes[-1:]} and not re.search(rb"[\0-\x08\x0e-\x1f]", head):
+        return TEXT  # though its first column's name may start like a magic, as PAR1 does
     return next((x for x in FORMATS if head.startswith(x.magic) or x.suffix in suffixes), TEXT)
 
 

@@ -8,7 +8,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from snugfit.data.rows import ONE, Layout, Rows, column_of, score_rows, sum_rows, value_of
+from snugfit.data.rows import (
+    ONE,
+    Layout,
+    Rows,
+    column_of,
+    prefetch_weights,
+    rows_ahead,
+    sum_rows,
+    value_of,
+)
 from snugfit.memory.arrays import Array
 from snugfit.runtime.kernels import exact_kernel, kernel
 
@@ -30,7 +39,7 @@ def times(rows: Rows, count: int, matrix: Array) -> Array:
     if matrix.shape[1] == 1 and rows.indices is None:
         _dense_times(as_matrix(rows, count, len(matrix)), matrix.reshape(-1), out.reshape(-1))
     elif matrix.shape[1] == 1:
-        score_rows(rows, matrix.reshape(-1), 0.0, out.reshape(-1))
+        _sparse_dots(rows, matrix.reshape(-1), out.reshape(-1))
     elif rows.indices is None:
         for some, columns, tile in _tiles(rows, count, len(matrix)):
             out[some] += tile @ matrix[columns]
@@ -120,6 +129,18 @@ def _add_dense(X: Array, scales: Array, out: Array) -> None:
     for i in range(whole, len(X)):
         for j in range(out.size):
             out[j] += scales[i] * X[i, j]
+
+
+@exact_kernel
+def _sparse_dots(rows: Rows, weights: Array, out: Array) -> None:
+    ahead = rows_ahead(rows, out.size)
+    for row in range(out.size):
+        if row + ahead < out.size:
+            prefetch_weights(rows, np.uint64(row + ahead), weights)
+        start, dot = rows.offsets[row], 0.0
+        for entry in range(start, rows.offsets[np.uint64(row) + ONE]):
+            dot += value_of(rows.values, entry) * weights[column_of(rows.indices, entry, start)]
+        out[row] = dot
 
 
 @exact_kernel

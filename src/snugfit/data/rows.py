@@ -13,11 +13,12 @@ from snugfit.runtime.kernels import (
     exact,
     exact_kernel,
     inlined,
+    kernel,
     prefetch,
     unvectorised,
 )
 
-ONE = np.uint64(1)
+ONE, _UNIT = np.uint64(1), np.float64(1)
 _ENTRIES_PER_CACHE_LINE = np.uint64(16)
 _PREFETCHED_ENTRIES = np.uint64(64)  # the hardware follows a longer row by itself
 # A weight is asked for so many entries before its use. On a server, 80 take twice the time.
@@ -74,7 +75,7 @@ def column_of(indices: Array | None, entry: Any, row_start: Any) -> Any:
 @inlined
 def value_of(values: Array | None, entry: Any) -> Any:
     if values is None:
-        return 1.0
+        return _UNIT
     return np.float64(values[entry])
 
 
@@ -133,14 +134,6 @@ def dot_and_square(rows: Rows, row: Any, weights: Array) -> tuple[float, float]:
 
 
 @exact
-def _dot(rows: Rows, row: Any, weights: Array) -> float:
-    start, dot = rows.offsets[row], 0.0
-    for entry in range(start, rows.offsets[row + ONE]):
-        dot += value_of(rows.values, entry) * weights[column_of(rows.indices, entry, start)]
-    return dot
-
-
-@exact
 def add_row(rows: Rows, row: Any, scale: float, weights: Array) -> None:
     """w += scale·x."""
     start = rows.offsets[row]
@@ -148,14 +141,14 @@ def add_row(rows: Rows, row: Any, scale: float, weights: Array) -> None:
         weights[column_of(rows.indices, entry, start)] += scale * value_of(rows.values, entry)
 
 
-@exact_kernel
+@kernel
 def score_rows(rows: Rows, weights: Array, intercept: float, out: Array) -> None:
     """out[i] = xᵢ·w + b, for as many rows as `out` has."""
     ahead = rows_ahead(rows, out.size)
     for row in range(out.size):
         if row + ahead < out.size:
             prefetch_weights(rows, np.uint64(row + ahead), weights)
-        out[row] = _dot(rows, np.uint64(row), weights) + intercept
+        out[row] = dot_and_square(rows, np.uint64(row), weights)[0] + intercept
 
 
 @exact_kernel

@@ -243,7 +243,8 @@ def reserve_shard(
         spare = granted - cost(footprint, threads)
         spills = spare < row_bytes(footprint) if overrides.spills is None else overrides.spills
         resident = max(0, spare - row_bytes(footprint) * (not spills) - _ARENA_BYTES * threads)
-        source.keep_resident(overrides.resident_bytes or resident * wanted.repeats)
+        kept = overrides.resident_bytes
+        source.keep_resident(resident * wanted.repeats if kept is None else kept)
         _log.debug(
             "For %s: %d threads, %d bytes to keep stored rows in memory, and the rows' state %s.",
             *(purpose, threads, resident, "on disk" if spills else "in memory"),

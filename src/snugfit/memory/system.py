@@ -17,8 +17,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-import psutil
-
 IS_FORCED = os.environ.get("SNUGFIT_PORTABLE", "0") not in ("", "0")
 IS_LINUX = sys.platform == "linux" and not IS_FORCED  # whether Linux's own calls are in use
 IS_WINDOWS = sys.platform == "win32"
@@ -84,6 +82,8 @@ def peak_resident() -> int | None:
     if _resource:  # for macOS and gVisor. On Linux it starts at the parent's size
         unit = 1 if sys.platform == "darwin" else 1024
         return unit * _resource.getrusage(_resource.RUSAGE_SELF).ru_maxrss
+    import psutil  # only now, since a model that only predicts imports this file
+
     return _optional(psutil.Process().memory_info(), "peak_wset")
 
 

@@ -1,37 +1,72 @@
 """Running a kernel's source in Python, for a job that is over sooner than compiling would be.
 
-Only an `exact_kernel` is run so. NumPy's scalars then give the bits that compiled code would.
+Only an `exact_kernel` is run so. NumPy's scalars then give the bits that compiled code would, so
+a job can change from one to the other at any call.
 """
 
+import threading
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numba.core.dispatcher import Dispatcher
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from snugfit.errors import MemoryLimitError
+
 # Compiling takes as long as interpreting about a megabyte of input, but is done only once.
 MOST_BYTES = 2**18
-_MOST_SECONDS = 4.0  # in all, after which a process with many small jobs compiles too
+MOST_SECONDS = 3.0  # in a process, after which little input has proved to be much work
 
 _python_forms: dict[int, Callable[..., Any]] = {}
 _namespaces: dict[int, dict[str, Any]] = {}
+# For each running job that interprets: what asks its limit for room to compile a kernel.
+_jobs: dict[object, Callable[[bool], None]] = {}
 
 
-class _Mode:
-    is_on = False
+class _Clock:
     seconds = 0.0
 
 
-def choose(input_bytes: float) -> None:
-    """From now on, interpret the kernels that are not compiled yet, if the input is small."""
-    _Mode.is_on = input_bytes <= MOST_BYTES and _Mode.seconds < _MOST_SECONDS
+class _Loading(threading.local):
+    interprets: bool | None = None  # None: this thread is not loading kernels
 
 
-def is_on() -> bool:
-    return _Mode.is_on
+_loading = _Loading()
+
+
+@contextmanager
+def loading(job: object, input_bytes: float, allow: Callable[[bool], None]) -> Iterator[None]:
+    """If the input is small, the kernels that this block calls are left to be interpreted."""
+    before = _loading.interprets
+    _loading.interprets = input_bytes <= MOST_BYTES and _Clock.seconds < MOST_SECONDS
+    if _loading.interprets:
+        _jobs[job] = allow
+    try:
+        yield
+    finally:
+        _loading.interprets = before
+
+
+def forget(job: object) -> None:
+    _jobs.pop(job, None)
+
+
+def interprets(is_large: bool) -> bool:
+    """Whether to interpret this call of a kernel that is neither compiled nor in the cache."""
+    if _loading.interprets is not None:
+        return _loading.interprets
+    if _Clock.seconds >= MOST_SECONDS:
+        try:
+            for allow in list(_jobs.values()):
+                allow(is_large)
+            return False
+        except MemoryLimitError:
+            _Clock.seconds = 0.0  # to ask again later
+    return bool(_jobs)
 
 
 def in_python(compiled: Any, function: Callable[..., Any]) -> None:
@@ -46,7 +81,7 @@ def interpreted(kernel: Any) -> Callable[..., Any]:
         start = time.thread_time()
         with np.errstate(all="ignore"):  # hashes overflow on purpose
             result = function(*arguments)
-        _Mode.seconds += time.thread_time() - start
+        _Clock.seconds += time.thread_time() - start
         return result
 
     return run
@@ -57,7 +92,7 @@ def _python_form(value: Any) -> Any:
         return _python_forms.get(id(value), value)
     source = value.py_func
     if id(source.__globals__) not in _namespaces:
-        namespace = _namespaces[id(source.__globals__)] = {}
+        namespace = _namespaces[id(source.__globals__)] = {}  # now, as its functions refer to it
         namespace.update({name: _python_form(x) for name, x in source.__globals__.items()})
     return types.FunctionType(source.__code__, _namespaces[id(source.__globals__)])
 

@@ -67,11 +67,15 @@ class Job:
         from snugfit.runtime.kernels import before_compiling
 
         self.input_bytes = max(self.input_bytes, input_bytes)
-        interpreter.choose(self.input_bytes or math.inf)
         self.budget.last_resort = None
         if not Job._numba_ready:
             self.budget.require(FIRST_KERNEL_BYTES, "snugfit's kernels", later=self.later_bytes)
-        with self.timeline.phase("kernels"), loading_lock, before_compiling(self._allow_compiling):
+        with (
+            self.timeline.phase("kernels"),
+            loading_lock,
+            before_compiling(self._allow_compiling),
+            interpreter.loading(self.budget, self.input_bytes or math.inf, self._allow_compiling),
+        ):
             yield
             Job._numba_ready = True
         if self._kernels_compiled and self.budget.limit.above is None:
@@ -118,4 +122,9 @@ def start_job(
                 importlib.import_module("snugfit.runtime.kernels")
         progress = progress or Quiet()
         progress.begin(budget.limit.ceiling)
-        yield Job(budget, threads, progress, spill_dir, timeline, later_bytes)
+        from snugfit.runtime import interpreter
+
+        try:
+            yield Job(budget, threads, progress, spill_dir, timeline, later_bytes)
+        finally:
+            interpreter.forget(budget)

@@ -65,17 +65,18 @@ def exact_kernel(function: Function) -> Function:
     """
     compiled: Any = kernel(function, fastmath=False)
     compile_for = compiled._compile_for_args  # Numba calls it for types that it has no code for
-    in_python: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+
+    @functools.cache
+    def in_python(*signature: Any) -> Callable[..., Any] | None:
+        with global_compiler_lock:
+            is_cached = compiled._cache.has(signature, compiled.targetctx)
+            return None if is_cached else interpreter.interpreted(compiled)
 
     def code_for(*arguments: Any) -> Callable[..., Any]:
-        if not interpreter.is_on():
-            return compile_for(*arguments)
-        with global_compiler_lock:
-            signature = tuple(map(compiled.typeof_pyval, arguments))
-            if signature not in in_python:
-                is_cached = compiled._cache.has(signature, compiled.targetctx)
-                in_python[signature] = None if is_cached else interpreter.interpreted(compiled)
-        return in_python[signature] or compile_for(*arguments)
+        function = in_python(*map(compiled.typeof_pyval, arguments))
+        if function and interpreter.interprets(hasattr(compiled, "is_large")):
+            return function
+        return compile_for(*arguments)
 
     compiled._compile_for_args = code_for
     return cast(Function, compiled)

@@ -65,7 +65,7 @@ OVERFLOWED = Certified(Bounds(math.inf, 0.0), 1.0, 0.0)
 
 
 def load_certificate_kernels(problem: Problem) -> None:
-    load_slopes_kernel(problem, _FEW_ROWS + 1)
+    group_sums(problem.loss, ScoredRows(*np.empty((4, 0))), 0.5, False, np.zeros(2, np.int64))
 
 
 def load_slopes_kernel(problem: Problem, data_rows: int) -> None:
@@ -120,7 +120,9 @@ def _few_group_sums(loss: Any, rows: ScoredRows, probe: float) -> Array:
         terms[2], terms[3], terms[4] = loss.value(targets, scores), duals, costs * duals * duals
         terms[1] = terms[2] - loss.dual_value(targets, shrunk) + shrunk * scores
         terms *= costs
-        return np.array([terms.sum(axis=1, where=side) for side in (~(duals < 0), duals < 0)])
+        return np.array(
+            [np.where(side, terms, 0).sum(axis=1) for side in (~(duals < 0), duals < 0)]
+        )
 
 
 def empty_sums(problem: Problem) -> Array:
