@@ -6,7 +6,7 @@ SAME_UPDATE := tests/nn/test_same_update.py tests/nn/test_hostile_models.py test
 	tests/nn/test_tiling.py
 OLDEST := build/torch-2.6
 
-.PHONY: docs demo test test-all test-torch-versions lint lint-portable check-wheels bench clean
+.PHONY: docs demo test test-slow test-all test-torch-versions lint lint-portable check-wheels bench clean
 
 demo: .venv/demo $(DEMO)/clicks.svm $(DEMO)/held-out.svm $(DEMO)/flights.csv
 	@ls -lh $(DEMO)/clicks.svm
@@ -17,10 +17,13 @@ demo: .venv/demo $(DEMO)/clicks.svm $(DEMO)/held-out.svm $(DEMO)/flights.csv
 	$(BIN)/snugfit inspect $(DEMO)/flights.model
 
 test: .venv/dev
-	$(PYTEST) -m 'not thorough'
+	$(PYTEST) -m 'not slow and not thorough' $(ARGS)
+
+test-slow: .venv/dev
+	$(PYTEST) -m 'slow and not thorough' $(ARGS)
 
 test-all: .venv/dev
-	$(PYTEST)
+	$(PYTEST) $(ARGS)
 
 test-torch-versions: .venv/dev $(OLDEST)/installed
 	$(OLDEST)/bin/pytest --numprocesses 2 -m 'not thorough' $(SAME_UPDATE)

@@ -2,9 +2,12 @@ import ast
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
+
 import snugfit
 
 
+@pytest.mark.slow
 def test_no_class_name_is_used_twice():
     """So that a search for a name, or a traceback that has it, leads to one place."""
     root, homes = Path(snugfit.__file__).parent, defaultdict(list)

@@ -10,6 +10,8 @@ import pytest
 
 from benchmarks import process
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 WATCHING = EXAMPLES / "watch_a_loop.py"
 JAX = sorted(EXAMPLES.glob("jax_*.py"))

@@ -118,6 +118,7 @@ def test_a_source_that_changes_during_a_fit(data, tmp_path, monkeypatch, cramp, 
         np.testing.assert_array_equal(model.fit(snugfit.Dataset(data)).coef_, expected)
 
 
+@pytest.mark.slow
 @posix_only
 def test_two_processes_convert_one_file_at_once(data, tmp_path, monkeypatch):
     """The other starts and ends while this one is in the middle of writing."""
@@ -136,6 +137,7 @@ def test_two_processes_convert_one_file_at_once(data, tmp_path, monkeypatch):
     assert len(others) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["dual", "chosen"])
 def test_ctrl_c_at_any_point_of_a_command(data, tmp_path, monkeypatch, cramp, force, route):
     """At points spread over reading a table, the passes, checkpoints, scoring and the page."""
@@ -183,6 +185,7 @@ def test_ctrl_c_inside_a_kernel_stays_an_interrupt():
         interrupted(int(signal.SIGINT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143)])
 def test_a_signal_inside_a_finaliser_is_not_lost(data, tmp_path, name, status):
     script = f"""
@@ -219,6 +222,7 @@ runpy.run_module("snugfit", run_name="__main__")
     assert (ran.status, ran.stderr) == (130, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
@@ -250,6 +254,7 @@ def test_input_past_a_stated_limit_is_refused_within_the_memory_limit(
     assert ran.peak <= 400 * 10**6
 
 
+@pytest.mark.slow
 def test_fifty_fits_do_not_grow_a_process(tmp_path):
     script = """
 import snugfit, sys

@@ -10,6 +10,8 @@ from benchmarks.gpu_check import Part
 from tests.helpers import thorough
 from tests.platforms import linux_only
 
+pytestmark = pytest.mark.slow
+
 
 def _check(tmp_path, *arguments):
     status = gpu_check.main(["--out", str(tmp_path / "report.md"), *map(str, arguments)])

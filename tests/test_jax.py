@@ -118,6 +118,7 @@ def _at_half(loss_fn, params, batch, **options):
     return planned
 
 
+@pytest.mark.slow
 def test_uneven_padding_is_weighted_by_the_callers_count():
     planned = _at_half(mean_loss, *problem(), count=count)
     assert 1 < planned.micro_batch_rows < 13
@@ -125,21 +126,25 @@ def test_uneven_padding_is_weighted_by_the_callers_count():
     assert_same(planned(*problem(8)), jax.jit(jax.value_and_grad(mean_loss))(*problem(8)))
 
 
+@pytest.mark.slow
 def test_a_sum_is_added_up():
     planned = _at_half(lambda *both: losses(*both).sum(), *problem(12, 2 * TOKENS, depth=2))
     assert planned.micro_batch_rows < 12
 
 
+@pytest.mark.slow
 def test_a_wrong_split_is_not_used_and_rematerialisation_steps_in():
     planned = _at_half(mean_loss, *problem(depth=40))
     assert (planned.micro_batch_rows, planned.rematerialises) == (13, True)
 
 
+@pytest.mark.slow
 def test_a_plain_plan_never_splits_a_larger_batch():
     planned, larger = snugfit.jax.plan(mean_loss, *problem(4, depth=1)), problem(8, depth=1)
     assert_same(planned(*larger), jax.jit(jax.value_and_grad(mean_loss))(*larger))
 
 
+@pytest.mark.slow
 def test_a_split_step_has_the_plain_updates_and_auxiliary_outputs():
     params, batch = problem(depth=2)
     state, plain = ADAM.init(params), plain_step(loss_and_metrics, has_aux=True)
@@ -175,6 +180,7 @@ def squared_loss(params, batch):
     return errors(params, batch).mean()
 
 
+@pytest.mark.slow
 def test_donated_bytes_count_once_and_those_still_on_the_host_are_added():
     gc.collect()  # or what earlier tests left may be freed between two plans
     params, batch = linear(width=1024)
@@ -196,6 +202,7 @@ def _ranking_loss(params, batch):
     return jnp.sort(losses(params, batch).sum(1))[-8:].mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "rows_of_room", "cause"),
     [
@@ -215,6 +222,7 @@ def test_a_refusal_gives_its_cause_and_a_limit_that_works(loss_fn, rows_of_room,
     assert refusal.value.needed - 3e6 < step.predicted_peak <= refusal.value.needed
 
 
+@pytest.mark.slow
 def test_shapes_alone_are_rematerialised_and_never_split():
     shapes = jax.eval_shape(lambda: problem(depth=40))
     room = temporaries(jax.jit(jax.value_and_grad(mean_loss)), *shapes) // 2
@@ -222,6 +230,7 @@ def test_shapes_alone_are_rematerialised_and_never_split():
     assert (planned.micro_batch_rows, planned.rematerialises) == (13, True)
 
 
+@pytest.mark.slow
 def test_a_candidate_that_the_compiler_refuses_does_not_fit(monkeypatch):
     usual, (params, batch) = jax.stages.Lowered.compile, linear()
 
@@ -250,6 +259,7 @@ def _negated_by_two_rows(hidden):
     return sign * hidden + jax.lax.stop_gradient((1 - sign) * hidden)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -285,6 +295,7 @@ def _clipped_by_entry(params, batch):
     return errors(params, batch, _with_backward(lambda each: each.clip(-3e-3, 3e-3))).mean(), None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "tolerance"), [(_keyed, 1e-5), (_in_bfloat16, 1e-2), (_clipped_by_entry, 1e-5)]
 )
@@ -318,6 +329,7 @@ def test_an_auxiliary_output_without_a_proven_rule_stops_a_split(metric, cause):
     assert "aux['metric']" in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_rows_that_are_alike_prove_nothing():
     def loss_fn(params, batch):
         each = errors(params, batch)
@@ -415,6 +427,7 @@ def test_a_sharded_step_on_eight_devices(case):
     process.run(*command, env={"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}).checked()
 
 
+@pytest.mark.slow
 def test_checkpoints_in_a_function_without_a_loop_change_nothing():
     def unrolled(weights, rows):
         for each in weights:

@@ -18,6 +18,8 @@ from benchmarks import clicks, parquet, process
 from tests.helpers import thorough
 from tests.platforms import linux_only
 
+pytestmark = pytest.mark.slow
+
 MB = 10**6
 
 

@@ -59,6 +59,7 @@ def test_what_only_linux_has_is_really_gone(code, error):
     assert error in ran.stderr
 
 
+@pytest.mark.slow
 def test_a_table_fit_and_its_resumption_hold_the_limit_and_find_the_usual_optimum(tmp_path):
     table = clicks.csv_file(tmp_path, 150_000)
     options = [table, "--target", "click", "-C", 0.1, "--tol", 1e-7, "--out", tmp_path / "m"]
@@ -95,6 +96,7 @@ except snugfit.MemoryLimitError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_network_plan_holds_the_limit_and_makes_the_plain_update(tmp_path):
     def train(limit):
         ran = _portable("-c", _STEPS, tmp_path / "weights", limit).checked()
@@ -122,6 +124,7 @@ print(*(resident_bytes([each], 10**10) for each in (mapped, own)))
 """
 
 
+@pytest.mark.slow
 def test_weights_that_are_still_in_their_file_are_not_taken_for_resident(tmp_path):
     np.ones(10**7, np.float32).tofile(tmp_path / "weights")
     ran = _portable("-c", _MAPPED_WEIGHTS, tmp_path / "weights").checked()

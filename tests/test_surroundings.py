@@ -148,6 +148,7 @@ def test_a_job_that_forks_ends_in_the_child_too():
         assert _status_in_a_child(lambda: (_fit(), stack.close())) == 0
 
 
+@pytest.mark.slow
 @linux_only
 def test_children_forked_all_through_a_first_fit_can_fit(orders):
     script = """
@@ -191,6 +192,7 @@ def _python(redirection, *arguments):
         return subprocess.run(command, text=True, timeout=240, env=buffered, **streams)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("redirection", "status", "error"),
     [
@@ -216,6 +218,7 @@ def test_train_saves_its_model_whatever_its_streams(orders, tmp_path, redirectio
         assert json.loads(ran.stdout)["converged"]
 
 
+@pytest.mark.slow
 @linux_only
 def test_predictions_that_cannot_be_written_are_an_error(orders, tmp_path):
     snugfit.Ridge().fit(snugfit.Dataset(orders, target="late")).save(tmp_path / "m")
@@ -224,6 +227,7 @@ def test_predictions_that_cannot_be_written_are_an_error(orders, tmp_path):
     assert ran.stderr.endswith("error: standard output: No space left on device.\n")
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_verbose_fit_in_a_script_outlives_a_full_stderr():
     script = "import snugfit; print(snugfit.Ridge(verbose=1).fit([[0], [1]], [0, 1]).coef_.size)"
@@ -328,6 +332,7 @@ def test_kernels_run_where_numba_cannot_write(tmp_path, monkeypatch, is_warm):
 # Advice
 
 
+@pytest.mark.slow
 def test_long_cells_train_within_the_first_advised_limit(tmp_path):
     def train(limit):
         options = ["--target", "kept", "--threads", 16, "--memory-limit", limit]

@@ -22,6 +22,7 @@ def data(tmp_path):
     return write_libsvm(tmp_path / "data.svm", X, y)
 
 
+@pytest.mark.slow
 def test_convert_train_predict_evaluate(tmp_path, data):
     store, model, out = tmp_path / "store", tmp_path / "model", tmp_path / "out.csv"
     process.snugfit("convert", data, "--out", store).checked()
@@ -165,6 +166,7 @@ def test_a_label_that_looks_like_a_formula_stays_text(tmp_path, data):
     assert {label for label, _ in rows[1:]} == {"'=1+1", 'a,"b"'}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
 @posix_only
 def test_an_interrupt_leaves_nothing(tmp_path, data, signal_number):
@@ -189,6 +191,7 @@ def test_an_interrupt_leaves_nothing(tmp_path, data, signal_number):
     assert list(tmp_path.iterdir()) == [data]
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_terminal_gets_a_live_bar(tmp_path, data):
     screen, terminal = os.openpty()
@@ -212,6 +215,7 @@ def test_a_terminal_gets_a_live_bar(tmp_path, data):
     assert all(part in shown for part in (b"Pass ", b"gap ", b"MB of 1000MB"))
 
 
+@pytest.mark.slow
 def test_the_command_imports_only_what_it_needs(tmp_path, data):
     def imported(*arguments):
         ran = process.snugfit(*arguments, env={"PYTHONPROFILEIMPORTTIME": 1}).checked()

@@ -55,6 +55,7 @@ def test_it_names_the_cgroup_that_sets_the_automatic_limit(tmp_path, monkeypatch
     assert "3000MB, with 1000MB free" in command("doctor").stdout
 
 
+@pytest.mark.slow
 def test_it_counts_the_kernels_that_are_compiled(tmp_path):
     def compiled():
         ran = process.snugfit("doctor", "--json", env=env).checked()

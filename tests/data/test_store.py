@@ -40,6 +40,7 @@ def test_words_as_labels_survive(tmp_path):
     np.testing.assert_array_equal(stored.coef_, direct.coef_)
 
 
+@pytest.mark.slow
 def test_any_flipped_byte_or_cut_is_noticed(tmp_path):
     path = tmp_path / "store"
     convert(*problem(rows=4, features=3, sparse=True), out=path)

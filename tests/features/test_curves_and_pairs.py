@@ -59,6 +59,7 @@ def holed(trips):
     return frame
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["chosen", "dual"])
 def test_the_fit_is_ridge_on_the_splines_and_their_products(holed, cramp, force, route):
     cramp(20_000)

@@ -50,6 +50,7 @@ def test_threads_change_no_bit(frame, cramp, force, route):
     np.testing.assert_array_equal(first.coef_, second.coef_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "split"), [("chosen", {"time": "day"}), ("dual", {"group": "driver"})]
 )

@@ -15,6 +15,7 @@ from tests.helpers import command, labelled, thorough
 TRUE_PAIRS = {"age × speed", "speed × road"}
 
 
+@pytest.mark.slow
 def test_it_finds_the_true_terms_and_comes_near_the_noise(trips, tmp_path):
     trips("cost", 2000).to_csv(path := tmp_path / "t.csv", index=False)
     options = (
@@ -39,6 +40,7 @@ def test_it_finds_the_true_terms_and_comes_near_the_noise(trips, tmp_path):
     assert (model.auto_features, model.alpha_) == (True, found["settings"]["strength"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, thorough(1), thorough(2)])
 def test_a_straight_truth_gets_no_curve_and_no_pair(seed):
     rng = np.random.default_rng(seed)
@@ -49,6 +51,7 @@ def test_a_straight_truth_gets_no_curve_and_no_pair(seed):
     np.testing.assert_allclose(model.predict(np.eye(8)), 1, atol=0.2)
 
 
+@pytest.mark.slow
 def test_a_pair_without_any_main_effect_is_found_in_an_array():
     rng = np.random.default_rng(0)
     X = rng.uniform(-1, 1, (1500, 5))
@@ -61,6 +64,7 @@ def test_a_pair_without_any_main_effect_is_found_in_an_array():
         model.predict(X[:, :4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "target"),
     [
@@ -96,6 +100,7 @@ def test_the_choice_depends_on_neither_the_threads_nor_the_units(trips):
     assert second.alpha_ == pytest.approx(first.alpha_ * 2.0**-20)
 
 
+@pytest.mark.slow
 def test_a_sample_chooses_for_many_more_rows_and_named_terms_stay(trips, monkeypatch):
     monkeypatch.setattr(sampling, "MOST_ENTRIES", 12_000)
     frame = trips("cost", 24_000).drop(columns="day")
@@ -105,6 +110,7 @@ def test_a_sample_chooses_for_many_more_rows_and_named_terms_stay(trips, monkeyp
     assert model.evaluate(held)["rmse"] < 0.6  # the step in time is now noise
 
 
+@pytest.mark.slow
 def test_text_gets_n_grams_and_a_stream_is_read_once():
     rng = np.random.default_rng(0)
     words = rng.choice(["not", "good", "bad", "very", "plot", "so"], (600, 5))
@@ -133,6 +139,7 @@ def test_what_the_switch_cannot_serve_is_refused(trips, tmp_path):
     assert "Drop -C" in ran.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["numbers", "dates"])
 def test_by_time_the_choice_beats_the_plain_fit_on_later_rows(kind):
     rng, days = np.random.default_rng(0), np.arange(600)
@@ -149,6 +156,7 @@ def test_by_time_the_choice_beats_the_plain_fit_on_later_rows(kind):
     assert kind == "dates" or snugfit.inspect(model)["curves"] == ["x"]
 
 
+@pytest.mark.slow
 def test_of_many_columns_those_that_matter_are_paired(monkeypatch):
     monkeypatch.setattr(screening, "MOST_VARIABLES", 4)
     X = np.random.default_rng(0).integers(2, size=(1000, 40))
@@ -157,6 +165,7 @@ def test_of_many_columns_those_that_matter_are_paired(monkeypatch):
     assert set(pairs[:2]) == {"x3 × x20", "x11 × x37"}
 
 
+@pytest.mark.slow
 def test_a_rare_class_is_not_lost_from_the_sample(monkeypatch):
     monkeypatch.setattr(sampling, "MOST_ENTRIES", 1000)
     x = np.random.default_rng(0).normal(size=(100_000, 1))
@@ -164,6 +173,7 @@ def test_a_rare_class_is_not_lost_from_the_sample(monkeypatch):
     assert sklearn.metrics.roc_auc_score(y, model.decision_function(x)) > 0.99
 
 
+@pytest.mark.slow
 def test_frames_and_arrays_of_numbers_stand_in_for_each_other():
     X, y = labelled("numbers", features=2)
     frame = pd.DataFrame(X, columns=["b", "a"])
@@ -173,6 +183,7 @@ def test_frames_and_arrays_of_numbers_stand_in_for_each_other():
             np.testing.assert_allclose(model.predict(other), model.predict(known), 1e-13)
 
 
+@pytest.mark.slow
 def test_a_product_of_three_columns_gets_a_triple_which_is_saved_and_drawn(tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"size": rng.uniform(0, 2, 1200), "noise": rng.normal(size=1200)})

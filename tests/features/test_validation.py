@@ -26,6 +26,7 @@ def rows_of(side, frame):
     return frame[frame.row.round(5).isin(model.predict(side).round(5))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["day", "week"])
 def test_a_split_by_time_holds_out_the_latest_rows(visits, cramp, column):
     cramp(2000)

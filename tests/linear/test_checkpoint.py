@@ -60,6 +60,7 @@ def test_l1_weights_and_several_classes_go_on_to_the_same_bits(tmp_path, force):
     np.testing.assert_array_equal(model.fit(X, y).coef_, unbroken)
 
 
+@pytest.mark.slow
 def test_a_fit_loses_little_by_going_on_in_another_number_of_batches(tmp_path):
     """Another limit can change their number, and with it the features' tiers."""
     wide, y = clicks.matrix(60_000)

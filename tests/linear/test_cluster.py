@@ -99,6 +99,7 @@ def test_one_file_is_cut_into_parts_that_agree_on_its_columns(client, cramp, tmp
     assert model.evaluate(held) == pytest.approx(alone.evaluate(own_held))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["files", "frame"])
 def test_a_table_gets_the_encoding_of_one_machine(client, monkeypatch, tmp_path, form):
     monkeypatch.setattr(profiles, "ONE_HOT_LEVELS", 150)
@@ -130,6 +131,7 @@ def test_a_table_gets_the_encoding_of_one_machine(client, monkeypatch, tmp_path,
     np.testing.assert_allclose(model.decision_function(data), model.decision_function(frame))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["wide", "dual"])
 @pytest.mark.parametrize("name", ["logistic", "hinge"])
 def test_a_lost_part_changes_no_optimum(client, force, monkeypatch, name, route):
@@ -150,6 +152,7 @@ def test_a_lost_part_changes_no_optimum(client, force, monkeypatch, name, route)
     assert -1e-8 <= 1 - optimum(case, X, y) / stated_objective(model, X, y) <= model.gap_ <= 1e-3
 
 
+@pytest.mark.slow
 def test_the_pass_that_a_loss_cut_short_is_freed_before_the_next(client, force, monkeypatch):
     force("dual")
     reset, left = Cluster.reset, []
@@ -175,6 +178,7 @@ def test_the_pass_that_a_loss_cut_short_is_freed_before_the_next(client, force, 
     assert left == [0]
 
 
+@pytest.mark.slow
 def test_workers_that_are_lost_again_and_again_end_the_fit(client, force, monkeypatch):
     force("dual")
     monkeypatch.setattr(PlainLines, "stage", lambda *_: list(map(worker.reset, worker._kept)))
@@ -183,6 +187,7 @@ def test_workers_that_are_lost_again_and_again_end_the_fit(client, force, monkey
         snugfit.LogisticRegression(verbose=1).fit(da.from_array(X, (100, -1)), y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Logistic", pytest.param("Hinge", marks=pytest.mark.thorough)])
 def test_a_sorted_log_takes_one_machines_route_and_about_its_passes(client, tmp_path, name):
     X, y = clicks.matrix(30_000)
@@ -214,6 +219,7 @@ def test_the_parts_of_a_client_that_is_gone_are_released(client):
     assert orphan.closed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "route"), [("logistic", "dual"), ("multinomial-l1", "chosen")])
 @needs_triton
 def test_workers_make_the_passes_on_their_gpus(client, force, quickly, tmp_path, name, route):
@@ -229,6 +235,7 @@ def test_workers_make_the_passes_on_their_gpus(client, force, quickly, tmp_path,
     assert report.bytes_moved["memory_to_device"] > 0 < report.peak_device_memory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["dual", "primal"])
 @needs_triton
 def test_a_fit_on_gpus_goes_on_from_its_weights_when_a_worker_is_lost(

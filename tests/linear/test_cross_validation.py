@@ -77,6 +77,7 @@ def test_one_row_of_a_class_that_its_fold_lacks_does_not_decide():
     assert model.fit(X, np.append(y[:-1], 9)).C_[0] == 1
 
 
+@pytest.mark.slow
 def test_folds_of_a_store_share_passes_or_take_turns(tmp_path, monkeypatch):
     X, y = labelled("numbers", rows=2000, features=30)
     store = snugfit.convert(X, y, out=tmp_path / "store")

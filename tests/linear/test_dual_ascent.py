@@ -71,6 +71,7 @@ def click_log():
     return X, y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -115,6 +116,7 @@ def test_a_lasso_without_an_intercept_reaches_the_optimum_of_scikit_learn(positi
     assert np.count_nonzero(model.coef_) == pytest.approx(np.count_nonzero(peer.coef_), rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_working_set_far_smaller_than_the_moving_rows_does_no_harm(monkeypatch, force):
     X, y = fashion.relu_features(400, 20_000, partial(fashion.generated_pixels_and_classes, 20_000))
     model = snugfit.LinearSVC(loss="hinge", fit_intercept=False, max_iter=30, random_state=0)
@@ -164,6 +166,7 @@ def test_a_warm_start_saves_passes(l1_ratio):
     assert stated_objective(warm, X, y) == pytest.approx(stated_objective(cold, X, y), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_route_and_its_reason_are_reported_saved_and_printed(tmp_path):
     X, y = stopped.table(3000, 16_000, 12)
     report = snugfit.LogisticRegression().fit(X, y).report_

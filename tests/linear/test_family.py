@@ -37,6 +37,7 @@ def _applies(name, route, sparse):
     return route != "wide" or name not in ("hinge", "svr")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "route", "sparse", "weighted"),
     [
@@ -68,6 +69,7 @@ def test_the_gap_bounds_the_distance_wherever_a_fit_stops(
     assert best <= reached * (1 + 1e-6), "the reference is too loose to test anything"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("name", CASES)
 def test_a_streamed_store_gives_the_optimum_and_a_file_keeps_it(cramp, tmp_path, name, sparse):
@@ -181,6 +183,7 @@ def test_without_a_penalty_the_gap_is_an_estimate(name, tmp_path):
     assert snugfit.load(tmp_path / "model").report_ == ours.report_
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("alpha", [0, 1e-3])
 @pytest.mark.parametrize(

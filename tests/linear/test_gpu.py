@@ -75,6 +75,7 @@ def _assert_that_the_host_only_launches(counts, rows_to_certify=0):
     assert counts[-1]["waits"] <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "route", "sparse"),
     [
@@ -179,6 +180,7 @@ def test_the_last_pass_that_is_allowed_is_a_proof(force, quickly, route, passes)
     assert (report.passes, np.any(model.coef_)) == (passes, passes > 1 + (route != "dual"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "route", "sparse", "side"),
     [
@@ -223,6 +225,7 @@ def test_the_real_kernels_keep_a_working_set_of_rows_that_stream(monkeypatch, fo
     assert all(each["rows"] >= 800 for each in counts[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["host", "device", None])
 @pytest.mark.parametrize("name", ["lasso", thorough("logistic-net")])
 def test_wide_rows_leave_a_working_set_of_columns_on_the_device(quickly, name, side):
@@ -239,6 +242,7 @@ def test_wide_rows_leave_a_working_set_of_columns_on_the_device(quickly, name, s
         _assert_that_the_host_only_launches(counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["binary", thorough("float16")])
 def test_disk_memory_and_device_work_at_once_and_a_stopped_fit_goes_on(
     cramp, force, quickly, tmp_path, kind
@@ -287,6 +291,7 @@ def test_an_interrupted_fit_goes_on_on_either_device(force, quickly, tmp_path, r
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "labels", "route"),
     [
@@ -313,6 +318,7 @@ def test_paths_and_folds_share_passes_and_one_upload(request, force, model, labe
     _assert_that_the_host_only_launches(counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [10**8, thorough(110_000)])
 def test_classes_against_the_rest_and_several_targets(force, quickly, limit):
     X, y = labelled("classes", rows=1500)
@@ -326,6 +332,7 @@ def test_classes_against_the_rest_and_several_targets(force, quickly, limit):
     np.testing.assert_allclose(found.coef_, model.fit(X, Y).coef_, atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "form"),
     [
@@ -384,6 +391,7 @@ def test_an_eighth_resident_sends_far_fewer_bytes_than_batches(loss, side):
     assert gap < 0.9, "a rule that gets nowhere is no rival"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(
     ("name", "route"),

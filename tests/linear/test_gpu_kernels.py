@@ -112,6 +112,7 @@ def test_a_sampled_gram_matrix_is_near_the_whole_one(quickly, sparse):
     assert 1e-4 < np.linalg.norm(sampled.hessians[0][1] - whole) / np.linalg.norm(whole) < 0.05
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize(
     ("model", "shape"),
@@ -143,6 +144,7 @@ def test_interpreted_and_emulated_programs_agree_in_any_order(monkeypatch, force
     np.testing.assert_allclose(coef(), emulated, atol=1e-4)
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.filterwarnings("ignore:The fit stopped")
 def test_frequent_features_spread_their_atomics(monkeypatch):

@@ -63,6 +63,7 @@ def _certified(model, X, y, weights=None):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 @pytest.mark.parametrize("name", MODELS)
 def test_raw_flights_with_unix_times(name, form):
@@ -77,6 +78,7 @@ def test_raw_flights_with_unix_times(name, form):
     assert model.report_.objective * (1 - model.gap_) <= elsewhere
 
 
+@pytest.mark.slow
 def test_raw_flights_in_three_classes():
     X, delays = _flights()
     for ratio in (0, 1):
@@ -107,6 +109,7 @@ def test_duplicate_and_constant_columns(name):
     np.testing.assert_array_equal(np.ravel(model.coef_)[-3:], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["logistic", "lasso", "hinge"])
 def test_a_million_rows_of_float32(name):
     model = MODELS[name]()
@@ -148,6 +151,7 @@ def test_the_ends_of_the_l1_ratio():
         np.testing.assert_allclose(model.coef_, peer.fit(X, y).coef_, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["logistic", "ridge"])
 def test_wide_data_beside_unscaled_columns(name):
     X, y = clicks.matrix(20_000)
@@ -198,6 +202,7 @@ def test_a_row_without_weight_may_hold_anything(alpha):
     np.testing.assert_allclose(model.coef_, linear_model.Ridge(alpha).fit(X[1:], y[1:]).coef_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [snugfit.LogisticRegression(C=3, l1_ratio=1), snugfit.Lasso(1 / 3 / 20_000)],
@@ -223,6 +228,7 @@ def _factors(rows, columns):
     return X * np.logspace(-1, 3, columns), factors @ rng.normal(size=20) + rng.normal(size=rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "columns", "limit", "route"),
     [
@@ -242,6 +248,7 @@ def test_ridge_on_dense_correlated_columns(rows, columns, limit, route):
     _assert_no_worse(model, X, y, peer.coef_, peer.intercept_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["logistic", "poisson"])
 def test_a_sketch_serves_changing_curvature_with_the_same_bits_on_any_threads(name):
     X, signal = _factors(1000, 4200)
@@ -254,6 +261,7 @@ def test_a_sketch_serves_changing_curvature_with_the_same_bits_on_any_threads(na
     _assert_no_worse(one, X, y, peer.coef_, peer.intercept_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [111, 18, thorough(48)])
 def test_l1_on_sparse_columns_whose_support_outgrows_the_limit(seed):
     case = sweep.case(seed)
@@ -265,6 +273,7 @@ def test_l1_on_sparse_columns_whose_support_outgrows_the_limit(seed):
     _assert_no_worse(model, X, y, peer.coef_, peer.intercept_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("C", [1e4, thorough(100)])
 def test_separable_classes_with_a_weak_penalty(C):
     X, y = load_digits(return_X_y=True)
@@ -281,6 +290,7 @@ def test_every_fold_of_separable_classes_is_certified():
     assert max(model.report_.cross_validation["gap"], model.gap_) <= 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("classes", "unit"), [(200, 1), thorough(200, 3), thorough(1000, 1)])
 def test_many_classes(classes, unit):
     rng = np.random.default_rng(0)
@@ -335,6 +345,7 @@ def test_columns_of_times_that_are_minutes_apart(ratio):
     _assert_no_worse(model, raw, y, coef, constant - coef[-3:] @ times.mean(axis=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [1e-3, thorough(1e-2)])
 def test_hinge_with_a_rare_class(share):
     rng = np.random.default_rng(0)

@@ -93,6 +93,7 @@ def test_a_store_takes_the_route_of_its_arrays(tmp_path):
         assert Logistic().fit(store).report_.route == Logistic().fit(X, y).report_.route
 
 
+@pytest.mark.slow
 def test_a_cluster_sketches_correlated_columns_as_one_machine_does():
     factors = dense(400, 20)
     X, y = factors @ dense(20, 5000) + dense(400, 5000, 0.3), factors.sum(axis=1) > 0

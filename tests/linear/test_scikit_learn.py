@@ -49,6 +49,7 @@ def _expected_failures(estimator):
     }
 
 
+@pytest.mark.slow
 @estimator_checks.parametrize_with_checks(ESTIMATORS, expected_failed_checks=_expected_failures)
 def test_estimator_checks(estimator, check):
     check(estimator)

@@ -62,6 +62,7 @@ def test_docstrings_are_complete(namespace):
     assert not found, "\n".join(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("namespace", NAMESPACES)
 def test_examples_give_what_they_show(namespace):
     # In a process of their own, since they state memory limits.

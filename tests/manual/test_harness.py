@@ -53,6 +53,7 @@ def test_a_broken_block_fails_with_its_page_and_line(tmp_path, block, message):
         run(tmp_path, fenced("python", "pass"), block)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [

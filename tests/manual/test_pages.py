@@ -8,6 +8,7 @@ from tests.platforms import posix_only
 PAGES = pages()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PAGES)
 @posix_only
 def test_page(name, tmp_path):

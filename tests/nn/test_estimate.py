@@ -17,6 +17,7 @@ from tests.nn import comparing as c
 from tests.nn.models import own_loss, pairs, perceptron, squared_loss, text, transformer
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 @pytest.mark.parametrize(
     ("name", "make", "rows"),
@@ -124,6 +125,7 @@ def _command(folder, *options):
     )
 
 
+@pytest.mark.slow
 def test_the_command_plans_for_a_gpu_that_is_not_there(tmp_path):
     import transformers
 
@@ -138,6 +140,7 @@ def test_the_command_plans_for_a_gpu_that_is_not_there(tmp_path):
     assert not json.loads(_command(tmp_path, *options, "2GB"))["fits"]
 
 
+@pytest.mark.slow
 def test_the_largest_plain_batch_is_where_the_plain_step_stops_fitting(tmp_path):
     transformer("gpt2").config.save_pretrained(tmp_path)
     options = ["--seq", "256", "--device", "cuda", "--memory-limit", "2GB"]

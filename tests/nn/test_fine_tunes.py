@@ -16,6 +16,7 @@ from tests.platforms import linux_only
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*gradient_checkpointing")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropout", [thorough(False), True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_logged_value_is_the_unlimited_runs(tmp_path, capsys, kind, dropout):

@@ -36,6 +36,7 @@ def only_tensors_count(monkeypatch):
         monkeypatch.setattr(Cpu, name, lambda *_: 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [range(24), thorough(range(120))], ids=["few", "many"])
 def test_random_models_get_the_plain_gradients_under_a_limit_below_their_peak(
     only_tensors_count, seeds
@@ -47,6 +48,7 @@ def test_random_models_get_the_plain_gradients_under_a_limit_below_their_peak(
     assert hostile.try_random_models(seeds, planned).keys() == set(TECHNIQUES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "dropped", "words"),
     [
@@ -72,6 +74,7 @@ def test_only_the_technique_that_fails_is_dropped_and_the_plan_says_why(part, dr
     assert not dropped or re.search(f"{dropped.name}: not used, as .*{words}", str(plan)), plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "dropped", "is_used_at_first"),
     [
@@ -104,6 +107,7 @@ def test_a_draw_for_the_whole_batch_is_not_made_for_each_part(part):
         assert "a random draw is for the whole batch" in str(hostile.compare([part], planned))
 
 
+@pytest.mark.slow
 def test_a_pass_that_changes_harmlessly_is_tried_once_more_and_stays_split():
     def loss_fn(model, batch):
         return squared_loss(model, (batch[0].tanh().tanh() if batch[2] else batch[0], batch[1]))
@@ -114,6 +118,7 @@ def test_a_pass_that_changes_harmlessly_is_tried_once_more_and_stays_split():
     assert (c.rows_of(plan), decide.call_count) == (3, 2)
 
 
+@pytest.mark.slow
 def test_a_step_that_starts_again_counts_its_batch_once():
     with c.forcing(c.UNSPLIT):
         parts = ["hidden_context", "counter", "batch_norm"]
@@ -121,6 +126,7 @@ def test_a_step_that_starts_again_counts_its_batch_once():
     assert "computed something else" in str(plan)
 
 
+@pytest.mark.slow
 def test_an_error_that_only_a_technique_causes_drops_it_and_the_users_own_is_raised():
     def loss_fn(model, batch):
         if batch[2] == "wrong":
@@ -161,6 +167,7 @@ def test_a_disk_that_fills_up_drops_what_it_has_no_room_for(tmp_path, call, drop
     assert f"{dropped.name}: not used, as writing to {tmp_path} failed" in str(plan)
 
 
+@pytest.mark.slow
 def test_a_step_with_no_plan_left_is_refused_and_the_next_may_work(only_tensors_count):
     model = hostile.Model(["hidden_context", "batch_mean", "hidden_context"])
     batch = hostile.batch_of(0, 32)
@@ -259,6 +266,7 @@ def test_a_read_only_tensor_is_not_written_to(tmp_path):
     assert c.rows_of(c.assert_same_steps(perceptron(), loss_fn, [pairs(rows=6)], c.ALL)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_loss_function_that_keeps_a_result_sees_each_batch_once(first):
     kept, batches = [], [(*pairs(seed, 6), seed) for seed in range(3)]

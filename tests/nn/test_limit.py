@@ -12,6 +12,8 @@ from tests.helpers import thorough
 from tests.nn.models import Tagger
 from tests.platforms import glibc_only, linux_only
 
+pytestmark = pytest.mark.slow
+
 MB = 10**6
 _TRAINING = """
 import json, sys, torch, snugfit.nn

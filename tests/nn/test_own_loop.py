@@ -63,6 +63,7 @@ def _usual_loop(model, optimizer):
     yield output.logits  # of the weights before the update
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("techniques", [None, HOSTED, thorough(HOSTED | c.TOKEN_TILES)])
 def test_accumulation_clipping_a_scheduler_and_the_outputs(capsys, techniques):
     assert_same_loop(lambda: transformer("gpt2"), _usual_loop, techniques)
@@ -84,6 +85,7 @@ def _cross_entropy(logits, labels):
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss_of",
     [
@@ -104,6 +106,7 @@ def test_a_loss_that_is_taken_outside_the_model_runs_once_for_each_batch(loss_of
     assert_same_loop(Tagger, loop, HOSTED)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_a_module_is_taken_in_chunks(capsys):
     class WithLoss(nn.ModuleList):
         def forward(self, input_ids, labels, **_):
@@ -118,6 +121,7 @@ def test_a_loss_that_is_a_module_is_taken_in_chunks(capsys):
     assert "the cross entropy in chunks" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_call_inside_the_loops_own_checkpoint():
     def loop(model, optimizer):
         inputs, targets = pairs()
@@ -130,6 +134,7 @@ def test_a_call_inside_the_loops_own_checkpoint():
     assert_same_loop(perceptron, loop, HOSTED)
 
 
+@pytest.mark.slow
 def test_an_accuracy_leaves_the_loss_in_chunks():
     def loop(model, optimizer):
         for batch in map(text, range(2)):
@@ -142,6 +147,7 @@ def test_an_accuracy_leaves_the_loss_in_chunks():
     assert_same_loop(Tagger, loop, c.CHUNKED)
 
 
+@pytest.mark.slow
 def test_two_backward_passes_and_a_gradient_penalty():
     def loop(model, optimizer):
         inputs = pairs()[0].requires_grad_()
@@ -183,6 +189,7 @@ def test_a_call_without_gradients_inside_the_loss_may_branch():
     assert_same_loop(lambda: Teacher(*perceptron()), loop, c.TRIMMED)
 
 
+@pytest.mark.slow
 def test_an_optimizer_is_freed_with_its_trainer(tmp_path):
     tune = FineTune("sft", tmp_path, rows=2, tokens=16, small=True)
     snugfit.nn.limit(tune.target).train()
@@ -193,6 +200,7 @@ def test_an_optimizer_is_freed_with_its_trainer(tmp_path):
     assert model and optimizer() is None
 
 
+@pytest.mark.slow
 def test_the_predicted_peak_counts_what_earlier_calls_have_saved(capsys):
     model, inputs = nn.Sequential(nn.Linear(8, 1000), nn.Tanh()), torch.ones(25_000, 8)
     snugfit.nn.limit(model, "+2GB", optimizer=c.SGD(model.parameters()))
@@ -247,6 +255,7 @@ def test_accumulated_batches_are_not_calls_before_one_backward_pass():
         assert calls.end_step() == {"encoder": repeats}
 
 
+@pytest.mark.slow
 def test_parts_of_the_model_called_one_by_one_under_autocast_with_loss_scaling():
     def loop(model, optimizer):
         scaler = torch.amp.GradScaler("cpu", 2.0**30, backoff_factor=2.0**-20)
@@ -266,6 +275,7 @@ def test_parts_of_the_model_called_one_by_one_under_autocast_with_loss_scaling()
     assert_same_loop(perceptron, loop, HOSTED, fused)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "part",
     [
@@ -312,6 +322,7 @@ def test_what_is_not_supported_is_refused_by_name():
         snugfit.nn.limit(nn.DataParallel(model), optimizer=c.SGD(model.parameters()))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:::bitsandbytes")
 @pytest.mark.parametrize("bits", [4, 8])
 def test_lora_on_quantised_weights_with_an_optimizer_of_8_bits(tmp_path, capsys, bits):
@@ -345,6 +356,7 @@ def test_lora_on_quantised_weights_with_an_optimizer_of_8_bits(tmp_path, capsys,
     assert "could not be traced" not in told
 
 
+@pytest.mark.slow
 def test_a_decoding_cache_carries_the_context_from_one_call_to_the_next():
     def loop(model, optimizer):
         first, second = text()["input_ids"].chunk(2, 1)
@@ -402,6 +414,7 @@ def test_a_second_derivative_through_tiles_fails_once_and_then_is_right():
     assert_same_loop(Tower, loop, c.CACHED)
 
 
+@pytest.mark.slow
 def test_lazy_logits_are_never_those_of_a_later_state():
     batch, model = text(), Tagger()
     expected = model(batch["input_ids"])[::2].contiguous()

@@ -48,6 +48,7 @@ def test_with_room_to_spare_it_is_the_plain_step_to_the_bit():
         plan.step(text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("middle", [nn.BatchNorm1d, lambda _: nn.Dropout()])
 @pytest.mark.parametrize("traceable", [True, False])
 def test_planning_leaves_everything_as_it_was(middle, traceable):
@@ -100,6 +101,7 @@ def test_batches_of_any_form_are_split(pack, unpack):
     assert c.rows_of(plan) == 50
 
 
+@pytest.mark.slow
 def test_it_plans_again_only_for_a_batch_that_is_far_from_any_before():
     shapes = [(6, 48), (6, 40), (5, 48), (6, 60), (7, 70), (6, 100), (6, 48), (1, 5), (6, 60)]
     with mock.patch.object(Planner, "decide", autospec=True, side_effect=Planner.decide) as decide:
@@ -111,6 +113,7 @@ def test_it_plans_again_only_for_a_batch_that_is_far_from_any_before():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["forward", "backward"])
 def test_a_fault_inside_a_step_leaves_nothing_behind(fault, tmp_path):
     model, armed = Tagger(), []
@@ -140,6 +143,7 @@ def test_a_fault_inside_a_step_leaves_nothing_behind(fault, tmp_path):
     torch.testing.assert_close(model.state_dict(), Tagger().state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @linux_only
 def test_after_close_all_is_in_memory_and_trains_plainly(tmp_path):
     model, plain = Tagger(), Tagger()
@@ -177,6 +181,7 @@ def test_running_out_of_memory_applies_the_step_once():
     assert plan._stepper.decision.findings.unseen_bytes
 
 
+@pytest.mark.slow
 def test_a_refusal_has_the_breakdown_and_changes_nothing(tmp_path):
     model = Tagger()
     with pytest.raises(MemoryLimitError, match=r"(?s)Raise the limit to \d+MB.*activations"):

@@ -46,6 +46,7 @@ def test_each_technique(name):
     assert_all_were_used(assert_same_steps(model, tagging_loss, TEXTS, techniques), techniques)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("techniques", [c.UNSPLIT, c.ALL], ids=["whole", "split"])
 @pytest.mark.parametrize("name", ["gpt2", thorough("llama"), "t5", thorough("distilbert")])
 def test_the_mixes_on_transformers(name, techniques):
@@ -55,12 +56,14 @@ def test_the_mixes_on_transformers(name, techniques):
     assert_all_were_used(assert_same_steps(model, own_loss, TEXTS, techniques), techniques)
 
 
+@pytest.mark.slow
 def test_a_decoding_cache_is_not_filled_twice():
     assert_same_steps(
         transformer("llama"), lambda m, b: m(**b, use_cache=True).loss, TEXTS, c.CHECKPOINTED
     )
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_traced_is_measured():
     def loss_fn(model, batch):  # some releases of PyTorch can trace the model itself
         loss = own_loss(model, batch)
@@ -72,6 +75,7 @@ def test_a_model_that_cannot_be_traced_is_measured():
     assert c.rows_of(plan) == 6  # its balancing loss couples the rows
 
 
+@pytest.mark.slow
 def test_batch_norm_is_not_split_and_counts_each_batch_once():
     plan = assert_same_steps(transformer("resnet"), own_loss, [images(0), images(1)], c.ALL)
     assert c.rows_of(plan) == 6
@@ -94,6 +98,7 @@ def test_a_block_that_changes_its_input_is_not_checkpointed():
     assert c.checkpointed_blocks(plan) == {0, 2}
 
 
+@pytest.mark.slow
 def test_parts_without_labels_and_then_a_batch_without_any():
     batches = [text(seed) for seed in range(4)]
     for batch, rows in zip(batches[1:], (slice(3), slice(3, 6), slice(6)), strict=True):
@@ -138,6 +143,7 @@ def _changed_in_place(model, batch):
     return F.cross_entropy(flat, batch["labels"].flatten())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "splits", "chunks"),
     [
@@ -225,6 +231,7 @@ def test_state_that_is_finer_than_its_weight_stays_so():
     assert_same_steps(model, squared_loss, batches, c.STATE_AWAY, _adafactor_of_transformers)
 
 
+@pytest.mark.slow
 def test_other_dropout_masks_are_owned_up_to_or_forbidden():
     model = Tagger(dropout=0.2)
     with (
@@ -235,6 +242,7 @@ def test_other_dropout_masks_are_owned_up_to_or_forbidden():
     assert c.rows_of(assert_same_steps(model, tagging_loss, TEXTS, c.SPLIT, same_masks=True)) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("techniques", [c.UNSPLIT, c.ALL], ids=["whole", "split"])
 def test_clipping_is_by_the_global_norm(techniques):
     plan = assert_same_steps(Tagger(), tagging_loss, TEXTS, techniques, max_grad_norm=0.05)
@@ -284,6 +292,7 @@ def test_an_unknown_optimizer_steps_whole():
     assert "_Normalised is not known" in str(plan)
 
 
+@pytest.mark.slow
 def test_groups_a_scheduler_and_a_resumed_state(tmp_path):
     def parts(model):
         groups = [{"params": model[0].parameters(), "lr": 0.03}, {"params": model[1:].parameters()}]
@@ -307,6 +316,7 @@ def test_groups_a_scheduler_and_a_resumed_state(tmp_path):
     assert c.distance(c.state_of(resumed[1]), c.state_of(plain[1])) < 1e-6
 
 
+@pytest.mark.slow
 def test_lora_on_frozen_weights_from_a_file(tmp_path):
     import peft
 
@@ -318,6 +328,7 @@ def test_lora_on_frozen_weights_from_a_file(tmp_path):
     assert_all_were_used(assert_same_steps(model, own_loss, TEXTS, techniques), techniques)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_mixed_precision_matches_autocast(precision):
     model, batch = Tagger(width=32, layers=1, words=WORDS), text(rows=4, tokens=8)
@@ -358,6 +369,7 @@ def test_a_float16_step_that_overflows_is_skipped():
     assert not torch.equal(model[0][0].weight, before["0.0.weight"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
 def test_compiled_blocks_under_checkpointing_and_offload():
     with torch.compiler.set_stance(force_backend="aot_eager"):  # which needs no C++ compiler

@@ -67,6 +67,7 @@ def test_an_operation_has_its_values_on_disk(nothing_fits, tmp_path, name, mode)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "resnet"])
 @linux_only
 def test_a_model_evaluates_and_samples_the_same_on_disk(nothing_fits, monkeypatch, name):
@@ -113,6 +114,7 @@ print(*(each.message for each in told))
 """
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_loop_trains_and_evaluates_under_its_limit_and_hears_of_its_own_excess():
     ran = process.run(sys.executable, "-W", "error", "-c", _WHOLE_LOOP).checked()
@@ -134,6 +136,7 @@ os.kill(os.getpid(), 9)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "times"), [(10_000_000, 0), (50_000_000, 1)])
 @linux_only
 def test_an_excess_is_named_though_its_phase_never_ends(count, times):

@@ -72,6 +72,7 @@ def test_a_tile_is_recomputed_with_its_own_dropout_masks(name):
     assert float(first - second) == pytest.approx(float(change.square().sum()) / 1e-7, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_selective_checkpointing_passes_the_trial_of_a_split_with_dropout():
     model, techniques = transformer("gpt2", dropout=0.1), c.SPLIT | c.SELECTIVE | c.TRIMMED
     with (
@@ -90,6 +91,7 @@ def test_same_masks_rules_out_tiles():
     assert "tiles would draw other dropout masks" in str(plan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "techniques"),
     [
@@ -106,6 +108,7 @@ def test_tiles_of_transformers(name, techniques):
     assert c.kinds_of(plan) == techniques.keys(), plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "resnet"])
 def test_selective_checkpointing_repeats_no_large_product_and_no_draw(name):
     model, counts = transformer(name, dropout=0.1), []
@@ -123,6 +126,7 @@ def test_selective_checkpointing_repeats_no_large_product_and_no_draw(name):
     assert selective - plain < (whole - plain) / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "part",
     [

@@ -52,6 +52,7 @@ def _hugging_face(folder, techniques, resume=False, **options):
     ], trainer.model.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"gradient_accumulation_steps": 2, "label_smoothing_factor": 0.1}],
@@ -68,6 +69,7 @@ def test_hugging_faces_trainer_logs_and_resumes_as_without_a_limit(tmp_path, cap
     assert "the update in slices" in told
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_a_trainer_gets_an_attached_loss_at_its_weight_and_logs_only_real_numbers(
     tmp_path, accumulation

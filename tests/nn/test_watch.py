@@ -29,6 +29,7 @@ def _findings(monkeypatch, *arguments):
     return [each for each in watch.findings if each.kind != "fragmentation"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "kind", "evidence"),
     [
@@ -105,6 +106,7 @@ def test_it_counts_tensors_exactly_and_leaves_no_mark(tmp_path):
     assert "<b>" not in page
 
 
+@pytest.mark.slow
 @glibc_only
 def test_its_own_memory_does_not_grow():
     model, optimizer = _small()
@@ -119,6 +121,7 @@ def test_its_own_memory_does_not_grow():
     assert "leak" not in [each.kind for each in watch.findings]
 
 
+@pytest.mark.slow
 def test_passing_the_limit_is_said_at_once(capsys):
     model, optimizer = _small()
     with snugfit.nn.watch(model, optimizer, "+60MB") as watch:
@@ -157,6 +160,7 @@ def test_unusual_loops_are_followed_and_not_disturbed():
     assert str(watch).startswith("3 steps in")
 
 
+@pytest.mark.slow
 def test_a_leak_once_an_epoch_with_two_optimizers():
     (model, optimizer), (other, its_own), outputs = _small(), _small(), []
     with snugfit.nn.watch() as watch:
@@ -181,6 +185,7 @@ def _evidence_of_a_leak(model, optimizer):
     return "".join(each.evidence for each in watch.findings if each.kind == "leak")
 
 
+@pytest.mark.slow
 @glibc_only
 def test_garbage_from_before_the_loop_does_not_hide_a_leak():
     small, cycle = _small(), [torch.ones(5_000_000)]
@@ -190,6 +195,7 @@ def test_garbage_from_before_the_loop_does_not_hide_a_leak():
     assert "(`outputs.append(torch.ones(250_000))`)" in _evidence_of_a_leak(*small)
 
 
+@pytest.mark.slow
 @glibc_only
 def test_a_tensor_whose_graph_cannot_be_read_does_not_hide_a_leak():
     weight = torch.ones(3, requires_grad=True)
@@ -201,6 +207,7 @@ def test_a_tensor_whose_graph_cannot_be_read_does_not_hide_a_leak():
     assert "(`outputs.append(torch.ones(250_000))`)" in _evidence_of_a_leak(*_small())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kept", "line"), [(240, "total += loss"), (250_000, "notes.append(")])
 @glibc_only
 def test_a_list_is_blamed_beside_a_joined_graph_only_if_it_leaks_more(kept, line):
@@ -230,6 +237,7 @@ def test_a_dip_in_memory_does_not_put_the_blame_on_a_small_list():
     assert account.keeper is None
 
 
+@pytest.mark.slow
 def test_it_watches_a_plan():
     (model, optimizer), batch = _small(), torch.ones(8, 64)
     with (

@@ -99,6 +99,7 @@ def flights_model(tmp_path_factory):
     return model, frame[8000:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_real_flights(run, flights_model):
     assert_as_snugfit(run(*flights_model), *flights_model)
@@ -115,6 +116,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", MODELS)
 def test_every_kind_of_column_and_of_model(run, name):
@@ -243,6 +245,7 @@ def test_a_model_of_the_first_release(run):
     np.testing.assert_allclose(found, np.loadtxt(folder / "exportable.txt"), 1e-9)
 
 
+@pytest.mark.slow
 def test_what_is_hashed_is_refused_by_name_with_a_way_to_train_that_is_not(tmp_path):
     frame, out = tables.with_notes(orders()), tmp_path / "m.sql"
     options = options_for("cost", max_levels=300, categorical="price", text="note")

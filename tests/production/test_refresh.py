@@ -70,6 +70,7 @@ def assert_optimal(model, paths, target="late", weight=None):
     assert -1e-7 < 1 - optimum / ours <= model.gap_ + 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "options"),
     [
@@ -100,6 +101,7 @@ def test_a_window_that_grows_and_slides_ends_at_its_optimum(days, tmp_path, targ
     assert len(list(StateFolder(out).path.glob("*.store"))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "estimator",
     [
@@ -244,6 +246,7 @@ app.main()
 """
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_kill_before_any_rename_or_deletion_leaves_a_whole_model_and_state(model, days, tmp_path):
     shutil.copytree(StateFolder(model).path, tmp_path / "state")

@@ -92,6 +92,7 @@ def test_text_is_read_as_in_a_frame(model, column):
         assert model.decision_function(as_records(frame)) == pytest.approx(expected, 1e-11), value
 
 
+@pytest.mark.slow
 def test_any_script_gives_the_keys_of_a_table():
     rng = np.random.default_rng(0)
     alphabet = [x for x in map(chr, range(1, 0x3100)) if x.isprintable() or x.isspace()]
@@ -205,6 +206,7 @@ def test_many_threads_and_forks(model):
         np.testing.assert_allclose(np.concatenate(list(found)), np.tile(expected, 50), 1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("only", "absent"), [(False, "numba"), (True, "numba sklearn scipy pyarrow pandas psutil")]
 )

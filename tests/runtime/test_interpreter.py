@@ -10,6 +10,8 @@ import snugfit
 from benchmarks import process
 from snugfit.runtime import interpreter
 
+pytestmark = pytest.mark.slow
+
 COMPILED = """
 from snugfit.__main__ import main
 from snugfit.runtime import interpreter

@@ -2,6 +2,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 import snugfit
 from benchmarks import process
 
@@ -19,6 +21,7 @@ print(batch.duals[0], len(ascent._ascend.stats.cache_hits))
 """
 
 
+@pytest.mark.slow
 def test_kernels_come_from_the_cache_until_a_callee_in_another_file_changes(tmp_path):
     package = tmp_path / "snugfit"
     shutil.copytree(Path(snugfit.__file__).parent, package, ignore=shutil.ignore_patterns("*.nb?"))

@@ -81,6 +81,7 @@ def test_an_unseen_category_adds_nothing_and_a_missing_column_is_named(orders):
         model.predict(orders.drop(columns="zip"))
 
 
+@pytest.mark.slow
 def test_a_saved_model_takes_raw_rows_in_any_column_order(orders, tmp_path):
     model = fit(orders, cross="city:zip", bin="item count")
     model.save(tmp_path / "m")
@@ -108,6 +109,7 @@ def test_bins_follow_the_order_of_magnitude():
     assert len(set(X.indices)) == 8
 
 
+@pytest.mark.slow
 def test_many_levels_are_hashed_whatever_the_limit_or_the_threads(tmp_path):
     levels = np.random.default_rng(0).integers(3 * profiles.ONE_HOT_LEVELS, size=500_000)
     pd.DataFrame({"user": [f"u{k}" for k in levels], "y": levels % 2}).to_csv(

@@ -34,6 +34,7 @@ def test_one_line_registers_a_format(tmp_path, monkeypatch, orders, web, added):
     )
 
 
+@pytest.mark.slow
 def test_libsvm_and_predict_only_do_not_import_pyarrow(tmp_path, orders):
     (tmp_path / "rows.svm").write_text("1 1:2\n0 2:1\n")
     table = Dataset(orders[["price", "returned"]], target="returned")

@@ -107,6 +107,7 @@ def test_a_frame_with_labels_apart_gives_the_datasets_model(orders, apart, tmp_p
         model.evaluate(orders)
 
 
+@pytest.mark.slow
 def test_labels_apart_stay_as_they_are(apart):
     X, _ = apart
     y = np.array(["b", "NA", "B", "a"])[np.arange(400) % 4]
@@ -119,6 +120,7 @@ def test_labels_apart_stay_as_they_are(apart):
         model.fit(X, y[1:])
 
 
+@pytest.mark.slow
 def test_a_frame_goes_through_a_pipeline_and_a_search(apart):
     X, y = apart[0][["city", "zip", "note"]].astype(object), apart[1]
     imputer = SimpleImputer(strategy="most_frequent").set_output(transform="pandas")

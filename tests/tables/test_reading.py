@@ -107,6 +107,7 @@ def few(orders):
     return orders[:120]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("batch_bytes")
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_gives_the_frames_features(tmp_path, few, spelling):

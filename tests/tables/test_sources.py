@@ -88,6 +88,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Arrow output on a DB-API result")
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_source_gives_the_model_and_the_predictions_of_a_file(local, tmp_path, name):
@@ -167,6 +168,7 @@ def test_a_password_that_is_not_encoded_is_refused_unseen(mark):
         assert SECRET not in f"{caught.value} {data}"
 
 
+@pytest.mark.slow
 def test_a_function_is_called_once_for_each_fit_however_late_a_column_starts(local):
     calls = []
     data = Dataset(lambda: calls.append(1) or _frames(local, 50), target="returned")
@@ -220,6 +222,7 @@ def test_a_url_gives_the_model_of_the_file(local, request, server, suffix):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["/shop", "/shop/", "/shop/*/*.parquet", "/**/*.parquet"])
 def test_a_bucket_has_folders_globs_and_partitions(frame, s3, tmp_path, pattern):
     pq.write_to_dataset(pa.table(frame), tmp_path / "shop", partition_cols=["zip"])
@@ -258,6 +261,7 @@ def test_the_cache_serves_a_url_until_its_content_changes(
     assert_same_bits(fit(data), fit(flipped))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
 @pytest.mark.parametrize("server", ["s3", "web"])
 def test_a_connection_that_is_cut_is_an_error_and_leaves_nothing(
@@ -307,6 +311,7 @@ def test_credentials_reach_no_file_and_no_message(local, web, s3, tmp_path, cach
         assert path.is_dir() or SECRET.encode() not in path.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", ["s3", "web"])
 def test_workers_read_urls_themselves(frame, request, tmp_path, server):
     found, paths = request.getfixturevalue(server), [tmp_path / "a.csv", tmp_path / "b.parquet"]

@@ -87,6 +87,7 @@ def test_inspect_shows_a_model_and_data(tmp_path, trained):
     assert "4 levels, one-hot" in shown
 
 
+@pytest.mark.slow
 def test_standard_input_with_a_validation_file(tmp_path, orders, cache_folder):
     orders[300:].to_csv(tmp_path / "v.csv", index=False, sep=";", decimal=",")
     options = [
