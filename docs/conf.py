@@ -20,6 +20,7 @@ extensions = [
     "command_reference",
     "python_reference",
     "root_links",
+    "wrapped_output",
 ]
 exclude_patterns = ["_sphinx"]
 templates_path = ["_sphinx/templates"]

@@ -33,15 +33,20 @@ def predict(
     out: Annotated[
         Path | None,
         Option(
-            metavar="FILE", help="CSV, or Parquet if it ends in .parquet.", show_default="stdout"
+            metavar="FILE",
+            help="Where to write the predictions, as CSV, or as Parquet if it ends in .parquet.",
+            show_default="stdout",
         ),
     ] = None,
     keep: Annotated[
         list[str] | None,
-        Option(metavar="COLUMNS", help="Copy these, such as an id, to the output."),
+        Option(
+            metavar="COLUMNS",
+            help="Copy these columns, such as an id, from the data to the output.",
+        ),
     ] = None,
     explain: Annotated[
-        bool, Option("--explain", help="Add each column's contribution to the score.")
+        bool, Option("--explain", help="Also write how much each column adds to each row's score.")
     ] = False,
     memory_limit: MemoryLimit = "auto",
     threads: Threads = None,
@@ -82,15 +87,25 @@ def evaluate(
 @with_options(LABELS, ENCODING, READING)
 def convert(
     data: Data,
-    out: Annotated[Path, Option(metavar="STORE", help="Where to write the store.")],
+    out: Annotated[
+        Path,
+        Option(
+            metavar="STORE",
+            help="Where to write the store, which is a binary file of the parsed rows.",
+        ),
+    ],
     auto_features: Annotated[
-        bool, Option("--auto-features", help="Keep all that `train --auto-features` chooses from.")
+        bool,
+        Option(
+            "--auto-features",
+            help="Also store the features that `train --auto-features` chooses from.",
+        ),
     ] = False,
     memory_limit: MemoryLimit = "auto",
     threads: Threads = None,
     **options: Any,
 ) -> None:
-    """Parse data once into a store, which the other commands read in its place."""
+    """Parse data once into a store, a binary file that the other commands read in its place."""
     dataset = Dataset(data, **options)
     if dataset.zero_based is not None:
         raise InputError("A store keeps indices as they are written. Give that option to `train`.")
@@ -104,7 +119,10 @@ def convert(
 @with_options(LABELS, ENCODING, READING)
 def inspect(
     subject: Annotated[
-        list[str], Argument(metavar="MODEL|DATA...", help="A model, or data as for `train`.")
+        list[str],
+        Argument(
+            metavar="MODEL|DATA...", help="A model's file, or data in any form that `train` reads."
+        ),
     ],
     memory_limit: MemoryLimit = "auto",
     threads: Threads = None,
@@ -128,10 +146,21 @@ def inspect(
 
 def export(
     model: ModelFile,
-    out: Annotated[Path, Option(metavar="FILE", help="Its name ends in .onnx or .sql.")],
-    table: Annotated[str, Option(metavar="NAME", help="What the query reads.")] = "data",
+    out: Annotated[
+        Path,
+        Option(
+            metavar="FILE", help="The file to write. Its ending, .onnx or .sql, chooses the format."
+        ),
+    ],
+    table: Annotated[
+        str, Option(metavar="NAME", help="The database table that the SQL query reads.")
+    ] = "data",
     keep: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="The query copies this, such as an id.")
+        list[str] | None,
+        Option(
+            metavar="COLUMN",
+            help="A column, such as an id, that the SQL query copies to its result.",
+        ),
     ] = None,
 ) -> None:
     """Write a model, with its encoding, as ONNX or as one SQL query."""
@@ -143,7 +172,9 @@ def export(
     print(f"Wrote {out} ({format_size(out.stat().st_size)}).", file=sys.stderr)
 
 
-def cache(clear: Annotated[bool, Option("--clear", help="Delete it.")] = False) -> None:
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Delete the parsed files in the cache.")] = False,
+) -> None:
     """Show or clear the cache of parsed files."""
     from snugfit.data.cache import cache_limit, cache_size, clear_cache
     from snugfit.memory.spill import cache_folder

@@ -30,7 +30,10 @@ class _ChildError(Exception):
 
 def doctor(
     check: Annotated[
-        bool, Option("--check", help="Also run a short fit and a short plan on each device.")
+        bool,
+        Option(
+            "--check", help="Also test a small fit and a network's training step on each device."
+        ),
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -160,7 +163,7 @@ def _section(name: str, facts: Facts) -> str:
 def _rows(name: str, facts: Facts) -> Iterator[tuple[str, object]]:
     if name == "versions":
         yield from ((each, facts[each]) for each in ("snugfit", "python", "system"))
-        yield "Linux's calls", "in use" if facts["linux_calls"] else "not in use"
+        yield "portable mode", "off" if facts["linux_calls"] else "on"
         libraries = facts["required"] | facts["optional"]
         for kind in ("required", "optional"):
             yield kind, " ".join(f"{x}={v}" for x, v in facts[kind].items() if v) or "none"

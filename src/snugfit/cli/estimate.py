@@ -18,14 +18,30 @@ OptimizerName = StrEnum("OptimizerName", ["adamw", "adafactor", "sgd"])
 
 def estimate(
     model: Annotated[str, Argument(help="A Hugging Face model's name, folder or config.json.")],
-    batch: Annotated[int, Option(metavar="N", min=1, help="Rows in a batch.")] = 8,
-    seq: Annotated[int, Option(metavar="N", min=2, help="Tokens in a row.")] = 512,
+    batch: Annotated[
+        int, Option(metavar="N", min=1, help="The number of sequences in a batch.")
+    ] = 8,
+    seq: Annotated[
+        int, Option(metavar="N", min=2, help="The number of tokens in each sequence.")
+    ] = 512,
     memory_limit: Annotated[
-        str, Option(metavar="SIZE", help="Of the process on a CPU, or of the whole GPU.")
+        str,
+        Option(
+            metavar="SIZE",
+            help="The memory that the step must fit in, such as 24GB: that of the process on a "
+            "CPU, or that of the whole GPU with --device cuda.",
+        ),
     ] = "auto",
-    device: Annotated[Device, Option(help="It need not be present.")] = Device.cpu,
-    dtype: Annotated[Dtype | None, Option(help="Of the weights, if not the config's.")] = None,
-    optimizer: Annotated[OptimizerName, Option(help="With its defaults.")] = OptimizerName.adamw,
+    device: Annotated[
+        Device, Option(help="The device to estimate for. This machine need not have it.")
+    ] = Device.cpu,
+    dtype: Annotated[
+        Dtype | None,
+        Option(help="The number type of the weights. Default: the one in the model's config."),
+    ] = None,
+    optimizer: Annotated[
+        OptimizerName, Option(help="The optimizer to estimate for, with its default settings.")
+    ] = OptimizerName.adamw,
     as_json: Json = False,
 ) -> None:
     """Predict a training step's memory from a config alone, and say which plan would fit."""

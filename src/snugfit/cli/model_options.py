@@ -45,40 +45,75 @@ def _of_model(kind: Any, *flags: str, default: Any = None, **details: Any) -> tu
 
 MODEL: Group = {
     "model": _of_model(
-        ModelName, default=ModelName.logistic, help="What to fit. The default is logistic."
+        ModelName, default=ModelName.logistic, help="The kind of model to fit. Default: logistic."
     ),
     "C": _of_model(
-        float | None, "-C", metavar="X", help="The inverse strength of the penalty. Default: 1."
+        float | None,
+        "-C",
+        metavar="X",
+        help="The inverse strength of the penalty, for logistic, svm and svr. Default: 1.",
     ),
     "alpha": _of_model(
-        float | None, metavar="X", help="The strength of a regression's penalty. Default: 1."
+        float | None,
+        metavar="X",
+        help="The strength of the penalty, for the models that do not take -C. Default: 1.",
     ),
-    "l1_ratio": _of_model(float | None, metavar="X", help="The penalty's share that is L1."),
+    "l1_ratio": _of_model(
+        float | None,
+        metavar="X",
+        help="The share of the penalty that is L1, from 0 to 1. The rest is L2. L1 sets some"
+        " weights to exactly 0. Default: 0.5 for elasticnet, 1 for quantile, otherwise "
+        "0.",
+    ),
     "loss": _of_model(
         str | None,
         metavar="NAME",
-        help="Another loss, such as squared_hinge for svm or squared_epsilon_insensitive for svr.",
+        help="The loss to minimise: hinge or squared_hinge for svm, and epsilon_insensitive "
+        "or squared_epsilon_insensitive for svr.",
     ),
     "epsilon": _of_model(
-        float | None, metavar="X", help="The size of the errors that svr ignores. Default: 0."
+        float | None,
+        metavar="X",
+        help="With --model svr, errors up to this size cost nothing. Default: 0.",
     ),
     "power": _of_model(
-        float | None, metavar="X", help="The power of the mean in tweedie's variance. Default: 1.5."
+        float | None,
+        metavar="X",
+        help="With --model tweedie, the variance grows as this power of the mean. Default: 1.5.",
     ),
-    "link": _of_model(str | None, metavar="log|identity", help="From tweedie's mean to its score."),
+    "link": _of_model(
+        str | None,
+        metavar="log|identity",
+        help="With --model tweedie, whether the weighted sum of the features is the "
+        "logarithm of the predicted mean (log) or the mean itself (identity).",
+    ),
     "quantile": _of_model(
         float | None, metavar="X", help="The quantile that --model quantile predicts. Default: 0.5."
     ),
-    "class_weight": _of_model(str | None, metavar="balanced|A=X,...", help="Weights of classes."),
-    "no_intercept": _of_model(bool, "--no-intercept", default=False, help="Fit no intercept."),
+    "class_weight": _of_model(
+        str | None,
+        metavar="balanced|A=X,...",
+        help="How much the rows of each class count, as in yes=5,no=1. With balanced, every "
+        "class has the same total weight.",
+    ),
+    "no_intercept": _of_model(
+        bool, "--no-intercept", default=False, help="Fit the model without a constant term."
+    ),
     "auto_features": _of_model(
         bool,
         "--auto-features",
         default=False,
         help="Choose curves, pairs, text features and the penalty on held-out rows.",
     ),
-    "cv": _of_model(int | None, metavar="FOLDS", min=2, help="Choose C or alpha on these folds."),
-    "strengths": _of_model(str | None, metavar="X,Y,...", help="The values that --cv tries."),
+    "cv": _of_model(
+        int | None,
+        metavar="FOLDS",
+        min=2,
+        help="Choose C or alpha by cross-validation with this many folds.",
+    ),
+    "strengths": _of_model(
+        str | None, metavar="X,Y,...", help="The values of C or alpha that --cv tries."
+    ),
 }
 
 

@@ -27,25 +27,36 @@ from snugfit.data.dataset import Dataset
 def refresh(
     model: ModelFile,
     data: Data,
-    out: Annotated[Path, Option(metavar="MODEL", help="The new model, which may replace the old.")],
+    out: Annotated[
+        Path,
+        Option(
+            metavar="MODEL", help="Where to write the new model. It may be the old model's file."
+        ),
+    ],
     keep_old: Annotated[
         bool | None,
         Option(
             "--keep-old/--drop-old",
-            help="What becomes of the model's files that DATA does not name.",
-            show_default="up to half are dropped",
+            help="Whether to keep or drop the rows of files that the model was fitted to, and "
+            "that DATA does not name.",
+            show_default="drop them, but refuse to drop over half of the files",
         ),
     ] = None,
     max_passes: Annotated[
         int | None,
-        Option(metavar="N", min=1, help="Stop after this many.", show_default="as before"),
+        Option(
+            metavar="N",
+            min=1,
+            help="Stop after this many passes over the data, even if the fit has not converged.",
+            show_default="the model's own setting",
+        ),
     ] = None,
     memory_limit: MemoryLimit = "auto",
     threads: Threads = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Fit a model again to all of DATA, from where it stands. Only new files are parsed."""
+    """Fit a saved model again to all of DATA, starting from its last fit and parsing new files."""
     check_model_name(out)
     dataset = Dataset(data, **options)
     with running(dataset, memory_limit, threads, fits=True) as job:

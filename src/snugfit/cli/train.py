@@ -30,27 +30,65 @@ from snugfit.runtime.files import check_writable
 def train(
     data: Data,
     out: Annotated[Path, Option(metavar="MODEL", help="Where to write the model.")],
-    tol: Annotated[float, Option(metavar="X", help="Stop at this relative duality gap.")] = 1e-4,
-    max_passes: Annotated[int, Option(metavar="N", min=1, help="Stop after this many.")] = 1000,
-    seed: Annotated[int, Option(metavar="N", min=0, help="Seeds the order of the rows.")] = 0,
+    tol: Annotated[
+        float,
+        Option(
+            metavar="X",
+            help="Stop once the objective is proven to be within this share of its minimum.",
+        ),
+    ] = 1e-4,
+    max_passes: Annotated[
+        int,
+        Option(
+            metavar="N",
+            min=1,
+            help="Stop after this many passes over the data, even if the fit has not converged.",
+        ),
+    ] = 1000,
+    seed: Annotated[
+        int,
+        Option(metavar="N", min=0, help="The random seed for the order in which rows are visited."),
+    ] = 0,
     validation: Annotated[
         str | None,
-        Option(metavar="DATA|SHARE", help="Evaluate on a file, or hold out a share, such as 0.1."),
+        Option(
+            metavar="DATA|SHARE",
+            help="Evaluate the model on this file, or on this share of the rows, such as 0.1, "
+            "which is then left out of the fit.",
+        ),
     ] = None,
-    report: Annotated[Path | None, Option(metavar="HTML", help="Write a page on the fit.")] = None,
+    report: Annotated[
+        Path | None,
+        Option(metavar="HTML", help="Write a report on the fit, with charts, to this HTML file."),
+    ] = None,
     summary: Annotated[
         bool, Option("--summary", help="Print the coefficients, with standard errors.")
     ] = False,
     checkpoint: Annotated[
-        Path | None, Option(metavar="DIR", help="Save each pass here, and go on from there.")
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Save the fit in this folder after each pass. If it is interrupted, the same "
+            "command goes on from there.",
+        ),
     ] = None,
     refreshable: Annotated[
-        bool, Option("--refreshable", help="Keep the rows' state beside the model, for `refresh`.")
+        bool,
+        Option(
+            "--refreshable",
+            help="Also save the state from which `refresh` can quickly fit the model to new files.",
+        ),
     ] = False,
     memory_limit: MemoryLimit = "auto",
-    device: Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to fit.")] = "auto",
+    device: Annotated[
+        str,
+        Option(
+            metavar="auto|cpu|cuda",
+            help="Whether to fit on the CPU or a GPU. auto takes a GPU if the fit would gain.",
+        ),
+    ] = "auto",
     device_memory_limit: Annotated[
-        str, Option(metavar="SIZE", help="A ceiling on the GPU's memory.")
+        str, Option(metavar="SIZE", help="The most GPU memory that the fit may hold, such as 8GB.")
     ] = "auto",
     threads: Threads = None,
     scheduler: Annotated[
@@ -59,7 +97,7 @@ def train(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Fit a linear model, certify it and save it."""
+    """Fit a linear model, prove how near it is to the best possible fit, and save it."""
     chosen = {name: options.pop(name) for name in MODEL}
     check_model_options(chosen)
     if summary and any([chosen["auto_features"], *map(options.get, ("curve", "pair", "tfidf"))]):

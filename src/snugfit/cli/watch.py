@@ -18,16 +18,38 @@ def watch(
     script: Annotated[
         Path, Argument(metavar="SCRIPT", help="A Python file that trains with PyTorch.")
     ],
-    arguments: Annotated[list[str] | None, Argument(metavar="[ARGS]...", help="Its own.")] = None,
-    report: Annotated[Path, Option(metavar="HTML", help="The page to write.")] = Path(
-        "snugfit-watch.html"
-    ),
-    memory_limit: Annotated[str, Option(metavar="SIZE", help="To compare with.")] = "auto",
-    device_memory_limit: Annotated[
-        str, Option(metavar="SIZE", help="The same for a GPU.")
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[ARGS]...", help="The arguments to pass to the script.")
+    ] = None,
+    report: Annotated[
+        Path, Option(metavar="HTML", help="Write the findings and charts to this HTML file.")
+    ] = Path("snugfit-watch.html"),
+    memory_limit: Annotated[
+        str,
+        Option(
+            metavar="SIZE",
+            help="A size, such as 2GB, to compare the process's memory with. The report shows "
+            "it, and it is not enforced.",
+        ),
     ] = "auto",
-    tensorboard: Annotated[Path | None, Option(metavar="DIR", help="Write scalars here.")] = None,
-    ranges: Annotated[bool, Option("--ranges", help="Name phases for a profiler.")] = False,
+    device_memory_limit: Annotated[
+        str,
+        Option(
+            metavar="SIZE",
+            help="A size, such as 8GB, to compare the GPU's memory with. It is not enforced.",
+        ),
+    ] = "auto",
+    tensorboard: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Also write time and memory to this folder, for TensorBoard."),
+    ] = None,
+    ranges: Annotated[
+        bool,
+        Option(
+            "--ranges",
+            help="Label each phase and block of a step in PyTorch's profiler and in Nsight.",
+        ),
+    ] = False,
 ) -> None:
     """Run a training script, and show where its memory and time go."""
     if not script.is_file():

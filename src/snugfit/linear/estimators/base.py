@@ -81,9 +81,9 @@ class LinearEstimator(TransformerMixin, BaseEstimator):
 
         Examples
         --------
-        >>> import pandas, snugfit
-        >>> frame = pandas.DataFrame({"x": [0, 1, 2] * 10, "y": [1, 3, 5] * 10})
-        >>> frame.to_csv("line.csv", index=False)
+        >>> import numpy, snugfit
+        >>> rows = [[0, 1], [1, 3], [2, 5]] * 10
+        >>> numpy.savetxt("line.csv", rows, "%g", ",", header="x,y", comments="")
         >>> model = snugfit.Ridge(alpha=0).fit(snugfit.Dataset("line.csv", target="y"))
         >>> model.predict({"x": 10}).round(3)
         array([21.])
@@ -105,9 +105,9 @@ class LinearEstimator(TransformerMixin, BaseEstimator):
         Examples
         --------
         >>> import snugfit
-        >>> model = snugfit.LogisticRegression().fit([[0], [1], [2], [3]], ["a", "a", "b", "b"])
-        >>> model.predict([[0.5], [2.5]]).tolist()
-        ['a', 'b']
+        >>> model = snugfit.Ridge(alpha=0).fit([[0], [1], [2], [3]], [1, 3, 5, 7])
+        >>> model.predict([[0.5], [2.5]]).round(3)
+        array([2., 6.])
         """
         return self._collect(X, Predictor.predictions)
 
@@ -151,8 +151,8 @@ class LinearEstimator(TransformerMixin, BaseEstimator):
 
         Examples
         --------
-        >>> import pandas, snugfit
-        >>> frame = pandas.DataFrame({"city": ["Oslo", "Rome"] * 20})
+        >>> import pyarrow, snugfit
+        >>> frame = pyarrow.table({"city": ["Oslo", "Rome"] * 20})
         >>> model = snugfit.Ridge().fit(frame, [5, 15] * 20)
         >>> features = model.transform({"city": "Rome"})
         >>> model.get_feature_names_out()[features.indices].tolist()
@@ -203,9 +203,9 @@ class LinearEstimator(TransformerMixin, BaseEstimator):
         Examples
         --------
         >>> import snugfit
-        >>> model = snugfit.LinearSVC().fit([[0], [1], [2], [3]], [0, 0, 1, 1])
-        >>> model.evaluate([[0.5], [2.5]], [0, 1])
-        {'rows': 2, 'log_loss': None, 'auc': 1.0, 'accuracy': 1.0}
+        >>> model = snugfit.Ridge(alpha=0).fit([[0], [1], [2], [3]], [1, 3, 5, 7])
+        >>> round(model.evaluate([[4], [5]], [9, 12])["mae"], 3)
+        0.5
         """
         model = self._current_model()
         self._note_feature_names(X, reset=False)

@@ -42,8 +42,8 @@ eps : float
     If `alphas` is a count, the weakest strength as a share of the strongest.
 auto_features : bool
     Whether to choose curves, pairs of columns, the features of text and the penalty's strength
-    on held-out rows. The strength that you gave is then disregarded, and the default of
-    `max_iter` becomes 1000.
+    on held-out rows. The strength that you gave is then disregarded. Unless you change
+    `max_iter`, a fit may take up to 1000 passes.
 warm_start : bool
     Whether to start from the weights of this estimator's last fit.
 tol : float

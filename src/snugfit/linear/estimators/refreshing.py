@@ -68,11 +68,11 @@ def refresh(
 
     Examples
     --------
-    >>> import pandas, snugfit
-    >>> day = pandas.DataFrame({"x": [0.5, 1.5, 2.5] * 20, "y": [1, 3, 5] * 20})
-    >>> day.to_csv("day1.csv", index=False)
+    >>> import numpy, snugfit
+    >>> rows = [[0.5, 1], [1.5, 3], [2.5, 5]] * 20
+    >>> numpy.savetxt("day1.csv", rows, "%g", ",", header="x,y", comments="")
     >>> snugfit.Ridge().fit(snugfit.Dataset("day1.csv", target="y")).save("line.model")
-    >>> day.head(30).to_csv("day2.csv", index=False)
+    >>> numpy.savetxt("day2.csv", rows[:30], "%g", ",", header="x,y", comments="")
     >>> snugfit.refresh("line.model", "day*.csv", out="line.model").report_.rows
     90
     """

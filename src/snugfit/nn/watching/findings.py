@@ -91,7 +91,7 @@ def _fragmentation(account: Account) -> Finding | None:
             "Pad batches to a few sizes, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
         )
     if _leak(account):
-        remedy = f"What leaks keeps the freed memory around it from being used. Fix it. {remedy}"
+        remedy = f"Fix the leak first. If this remains, {remedy[0].lower()}{remedy[1:]}"
     return Finding("fragmentation", text, remedy)
 
 

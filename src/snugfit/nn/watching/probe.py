@@ -28,9 +28,9 @@ CATEGORIES = (
     "optimizer state",
     "gradients (of activations too)",
     "activations",
-    "temporaries",
+    "workspace",
 )
-_WEIGHTS, _STATE, _GRADIENTS, _ACTIVATIONS, _TEMPORARIES = range(5)
+_WEIGHTS, _STATE, _GRADIENTS, _ACTIVATIONS, _WORKSPACE = range(5)
 _SMALL = {"cpu": 2**15, "cuda": 2**20}  # elements, for which starting an operator costs the most
 _COPIES = ("_to_copy", "copy_")
 
@@ -125,7 +125,7 @@ class Probe(TorchDispatchMode):
         if self._loop.phase != self._phase:
             self._sort_lasting()
             self._phase = self._loop.phase
-        made_by = {Phase.BACKWARD: _GRADIENTS, Phase.OPTIMIZER: _TEMPORARIES}
+        made_by = {Phase.BACKWARD: _GRADIENTS, Phase.OPTIMIZER: _WORKSPACE}
         given = {id(storage) for storage in self._storages(inputs)}
         for storage in self._storages(outputs):
             if id(storage) not in given and id(storage) not in self._blocks:

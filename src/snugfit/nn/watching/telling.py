@@ -1,6 +1,7 @@
 """An account as a few lines for the terminal, and as a page."""
 
 import itertools
+import re
 from html import escape
 
 from snugfit.drawing.charts import Axis, Guide, stacked_chart
@@ -34,14 +35,17 @@ def write_page(account: Account, findings: list[Finding], out: PathLike) -> None
     sections = [
         section("Summary", _headline(account) + " No findings." * (not findings), "", "wide")
     ]
-    sections += [
-        section(kind.capitalize(), evidence, f"<div>{escape(remedy)}</div>", "finding")
-        for kind, evidence, remedy in findings
-    ]
+    sections += map(_finding, findings)
     sections += [_whole_run(account)] + ([_steps(account)] if account.steps else [])
     if account.probe:
         sections += [_one_step(account, account.probe), _modules(account.probe)]
     write_sections("Where a training loop's memory and time went", sections, out)
+
+
+def _finding(finding: Finding) -> str:
+    kind, evidence, remedy = finding
+    html = section(kind.capitalize(), evidence, f"<div>{escape(remedy)}</div>", "finding")
+    return re.sub(r"\(`([^<]*)`\)", r"(<code>\1</code>)", html)  # a line of code, escaped already
 
 
 def _headline(account: Account) -> str:
@@ -99,5 +103,7 @@ def _steps(account: Account) -> str:
     }
     longest = max(1000 * sum(row[1:]) / row[0] for row in rows)
     x, y = Axis.up_to("step", ends[-1], 1), Axis.up_to("milliseconds", longest)
-    caption = "Loading is its sampled share of the time between phases."
+    caption = "How long each step took, and in which phase."
+    if any(layers["loading"]):
+        caption += " The time for loading batches is estimated by sampling."
     return section("Time by phase", caption, stacked_chart(x, y, places, dict(layers), None))
