@@ -6,7 +6,7 @@ SAME_UPDATE := tests/nn/test_same_update.py tests/nn/test_hostile_models.py test
 	tests/nn/test_tiling.py
 OLDEST := build/torch-2.6
 
-.PHONY: docs demo test test-slow test-all test-torch-versions lint lint-portable check-wheels bench clean
+.PHONY: docs demo test test-slow test-all test-torch-versions lint lint-portable check-wheels bench bench-networks clean
 
 demo: .venv/demo $(DEMO)/clicks.svm $(DEMO)/held-out.svm $(DEMO)/flights.csv
 	@ls -lh $(DEMO)/clicks.svm
@@ -72,6 +72,14 @@ docs: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Slow matrix products would hide what a plan costs.
+bench-networks: .venv/bench build/fast_mkl.so
+	LD_PRELOAD=$(CURDIR)/build/fast_mkl.so $(BIN)/python -m benchmarks $(ARGS)
+
+build/fast_mkl.so: benchmarks/fast_mkl.c
+	mkdir -p build
+	$(CC) -shared -fPIC -o $@ $<
 
 clean:
 	rm -rf build

@@ -130,7 +130,7 @@ def test_an_exposure_that_is_not_above_zero_is_refused_by_row(policies, tmp_path
 
 def test_an_offset_that_cannot_be_honoured_is_refused(policies):
     X, y, model = design_of(policies), policies.amount, snugfit.PoissonRegressor()
-    with pytest.raises(snugfit.InputError, match="needs the log link"):
+    with pytest.raises(snugfit.InputError, match="needs a model with the log link"):
         snugfit.Ridge().fit(snugfit.Dataset(policies, target="amount", exposure="years"))
     with pytest.raises(snugfit.InputError, match="not for logistic"):
         snugfit.LogisticRegression().fit(snugfit.Dataset(policies, target="area", offset="years"))

@@ -26,7 +26,7 @@ READER_REVISION = 3  # raise it when the same text would now give another store
 
 
 class _UnwritableCacheError(InputError):
-    pass
+    """The cache's folder cannot take a new store."""
 
 
 class HeldStore:

@@ -61,8 +61,8 @@ def _power(settings: Settings, kind: str) -> float | None:
         return loss.variance_power
     if kind == "exposure":
         raise InputError(
-            f"An exposure multiplies a mean, which needs the log link, and {settings.describe()} "
-            "has another. Choose a Poisson, Gamma or Tweedie model, or give an offset."
+            f"An exposure needs a model with the log link, and this one ({settings.describe()}) "
+            "has none. Choose a Poisson, Gamma or Tweedie model, or give an offset."
         )
     if settings.family.classifies or loss.has_deviance:
         raise InputError(

@@ -30,10 +30,12 @@ from snugfit.memory.system import read_at, will_read
 
 
 class DamagedStoreError(InputError):
-    pass
+    """A store is cut short, or a part of it does not match its checksum."""
 
 
 class Store(StoredBlocks):
+    """A file of parsed rows in blocks, open for reading on any thread."""
+
     def __init__(self, path: Path, budget: Budget, file: BinaryIO | None = None) -> None:
         """An open `file` is read in place of `path`, and closed with the store."""
         self.path = path

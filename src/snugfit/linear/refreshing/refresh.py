@@ -222,6 +222,7 @@ class _Refresh:
             earlier = self._earlier(source, change, added, identity)
         handover = DualWarmStart(earlier, self._folder / new_name("duals"), self._stack)
         on_cpu = DeviceChoice(DeviceRequest("cpu"), job)
+        on_cpu.reason = "a refresh uses no GPU"
         workspace = Workspace(source, targets.encode, job, 0, on_cpu)
         (outputs,) = targets.outputs([None])
         is_alike = targets.classes == start.classes
