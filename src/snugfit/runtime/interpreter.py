@@ -27,7 +27,7 @@ _namespaces: dict[int, dict[str, Any]] = {}
 _jobs: dict[object, Callable[[bool], None]] = {}
 
 
-class _Clock:
+class _Interpreted:
     seconds = 0.0
 
 
@@ -42,7 +42,7 @@ _loading = _Loading()
 def loading(job: object, input_bytes: float, allow: Callable[[bool], None]) -> Iterator[None]:
     """If the input is small, the kernels that this block calls are left to be interpreted."""
     before = _loading.interprets
-    _loading.interprets = input_bytes <= MOST_BYTES and _Clock.seconds < MOST_SECONDS
+    _loading.interprets = input_bytes <= MOST_BYTES and _Interpreted.seconds < MOST_SECONDS
     if _loading.interprets:
         _jobs[job] = allow
     try:
@@ -59,13 +59,13 @@ def interprets(is_large: bool) -> bool:
     """Whether to interpret this call of a kernel that is neither compiled nor in the cache."""
     if _loading.interprets is not None:
         return _loading.interprets
-    if _Clock.seconds >= MOST_SECONDS:
+    if _Interpreted.seconds >= MOST_SECONDS:
         try:
             for allow in list(_jobs.values()):
                 allow(is_large)
             return False
         except MemoryLimitError:
-            _Clock.seconds = 0.0  # to ask again later
+            _Interpreted.seconds = 0.0  # to ask again later
     return bool(_jobs)
 
 
@@ -81,7 +81,7 @@ def interpreted(kernel: Any) -> Callable[..., Any]:
         start = time.thread_time()
         with np.errstate(all="ignore"):  # hashes overflow on purpose
             result = function(*arguments)
-        _Clock.seconds += time.thread_time() - start
+        _Interpreted.seconds += time.thread_time() - start
         return result
 
     return run
