@@ -1,6 +1,7 @@
 """From CSV to a model: the flights table and the click log, beside pandas and Vowpal Wabbit."""
 
 import json
+import re
 import shutil
 import statistics
 import sys
@@ -63,13 +64,18 @@ def late_flights(folder: Path, _rows: int, _repeats: int) -> None:
     )
 
 
-def _train(data: Path, target: str, *options: object) -> tuple[process.Run, dict]:
+def _train(
+    data: Path, target: str, *options: object, limit: str = LIMIT
+) -> tuple[process.Run, dict]:
     scratch = data.parent / "fresh"
     shutil.rmtree(scratch, ignore_errors=True)
-    command = ["train", data, "--target", target, "-C", C, "--memory-limit", LIMIT, "--json"]
+    command = ["train", data, "--target", target, "-C", C, "--memory-limit", limit, "--json"]
     ran = process.snugfit(
         *command, "--out", data.parent / "table.model", *options, env={"SNUGFIT_CACHE_DIR": scratch}
     )
+    if advice := re.search(r"Raise the limit to (\w+)", ran.stderr):
+        print(f"{data.name} is refused under {limit}, and runs again under {advice[1]}.")
+        return _train(data, target, *options, limit=advice[1])
     return ran.checked(), json.loads(ran.stdout)
 
 
@@ -120,13 +126,13 @@ def click_table(folder: Path, rows: int, repeats: int) -> None:
     _snugfit(held_out, held_out)  # so that the kernels are compiled
     results = {}
     for name, count, fit, data in [
-        (f"snugfit under {LIMIT}", rows, _snugfit, small),
+        ("snugfit", rows, _snugfit, small),
         ("pandas, OneHotEncoder, Snap ML", rows, _pandas, small),
-        (f"snugfit under {LIMIT}", 5 * rows, _snugfit, large),
+        ("snugfit", 5 * rows, _snugfit, large),
     ]:
         runs = [fit(data, held_out) for _ in range(repeats)]
         results[name, count] = list(map(statistics.median, zip(*runs, strict=True)))
-    allowed = results[f"snugfit under {LIMIT}", 5 * rows][0]
+    allowed = results["snugfit", 5 * rows][0]
     # Its step size is tuned on the held-out rows for free, then passes fill snugfit's time.
     rate = min((0.1, 0.2, 0.5), key=lambda rate: _vowpal_wabbit(small, held_out, f"-l {rate}")[2])
     for passes in range(1, 10):
@@ -141,7 +147,7 @@ def click_table(folder: Path, rows: int, repeats: int) -> None:
             name,
             f"{count:,}",
             f"{seconds:.1f}",
-            f"{seconds / results[f'snugfit under {LIMIT}', count][0]:.1f}×",
+            f"{seconds / results['snugfit', count][0]:.1f}×",
             f"{peak / 1e6:.0f}",
             f"{loss:.4f}",
         ]
