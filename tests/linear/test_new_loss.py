@@ -8,7 +8,8 @@ from sklearn import linear_model, metrics
 
 import snugfit
 from snugfit.linear.cross_validation import PenaltyGrid, cross_validate
-from snugfit.linear.estimators.base import LinearRegressor, parameters
+from snugfit.linear.estimators.base import parameters
+from snugfit.linear.estimators.regressors import LinearRegressor
 from snugfit.linear.fitting import TrainingData
 from snugfit.linear.objective.loss import TINY, NoParameters, RowLoss, Slopes
 from snugfit.linear.objective.problem import FAMILIES, Family

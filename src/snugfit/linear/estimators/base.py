@@ -6,23 +6,23 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, TransformerMixin
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import (
     _check_feature_names_in,
     check_is_fitted,
     check_random_state,
-    column_or_1d,
     validate_data,
 )
 
-from snugfit.data.dataset import client_of, is_dask, is_frame
+from snugfit.data.dataset import is_dask, is_frame
 from snugfit.data.records.small import as_records
 from snugfit.data.tensors import off_the_gpu
 from snugfit.data.unnamed import as_unnamed, is_dense_array
 from snugfit.errors import InputError
 from snugfit.linear.contributions import Contributions
 from snugfit.linear.estimators.docstrings import ESTIMATOR, LABELLED, UNLABELLED, with_entries
+from snugfit.linear.estimators.labels import labels_to_fit
 from snugfit.linear.estimators.plain import fitted_attributes, plain_estimator
 from snugfit.linear.model import LinearModel, Predictor
 from snugfit.linear.model_file import save_model
@@ -341,14 +341,11 @@ class LinearEstimator(TransformerMixin, BaseEstimator):
         return Settings(self._family, strength=getattr(self, family.strength, 1.0), **given)
 
     def _training(self, X: Any, y: Any, weights: Any) -> "TrainingData":
-        y, weights = off_the_gpu(y), off_the_gpu(weights)
-        on_workers = client_of(X) and is_dask(y) and y.ndim == 1
-        if y is not None and not on_workers and not np.ma.is_masked(y):
-            y = _checked_labels(np.asarray(y), self._several_targets)
+        y = labels_to_fit(X, y, several_targets=self._several_targets)
         warm = getattr(self, "warm_start", False) and hasattr(self, "coef_")
         start = self._current_model() if warm else None
         seed = check_random_state(self.random_state).randint(2**31)
-        return _jobs().training_of(self, X, y, weights, seed, start)
+        return _jobs().training_of(self, X, y, off_the_gpu(weights), seed, start)
 
     def _finish(self, model: LinearModel, X: Any, *, on_a_path: bool = False) -> Self:
         self._note_feature_names(X, reset=True)
@@ -420,81 +417,3 @@ def _jobs() -> Any:
 class Searching(LinearEstimator):
     _: dataclasses.KW_ONLY
     auto_features: bool = False
-
-
-class LinearClassifier(ClassifierMixin, LinearEstimator):
-    @with_entries(UNLABELLED)
-    def decision_function(self, X: Any) -> Array:
-        """Compute each row's score, x·w + b, for each class.
-
-        Returns
-        -------
-        ndarray of shape (n_rows,) or (n_rows, n_classes)
-            Two classes share one score, which is above 0 for the second of `classes_`.
-
-        Examples
-        --------
-        >>> import snugfit
-        >>> model = snugfit.LinearSVC().fit([[0], [1], [2], [3]], [0, 0, 1, 1])
-        >>> model.decision_function([[0], [3]]) > 0
-        array([False,  True])
-        """
-        return self._collect(X, Predictor.scores)
-
-    @with_entries(LABELLED)
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Measure the accuracy on labelled rows.
-
-        Returns
-        -------
-        float
-            The share of the rows whose class is predicted correctly.
-
-        Examples
-        --------
-        >>> import snugfit
-        >>> model = snugfit.LinearSVC().fit([[0], [1], [2], [3]], [0, 0, 1, 1])
-        >>> model.score([[0], [3]], [0, 0])
-        0.5
-        """
-        if _brings_labels(y, sample_weight):
-            return self.evaluate(X, y)["accuracy"]
-        return super().score(X, off_the_gpu(y), off_the_gpu(sample_weight))
-
-
-class LinearRegressor(RegressorMixin, LinearEstimator):
-    @with_entries(LABELLED)
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Measure R², the share of the labels' variance that the model explains.
-
-        Returns
-        -------
-        float
-            It is 1 for perfect predictions, 0 for always predicting the mean, and can be lower.
-
-        Examples
-        --------
-        >>> import snugfit
-        >>> X, y = [[0], [1], [2], [3]], [1, 3, 4, 8]
-        >>> round(snugfit.Ridge(alpha=0).fit(X, y).score(X, y), 2)
-        0.93
-        """
-        if _brings_labels(y, sample_weight):
-            return self.evaluate(X, y)["r2"]
-        return super().score(X, off_the_gpu(y), off_the_gpu(sample_weight))
-
-
-def _brings_labels(y: Any, sample_weight: Any) -> bool:
-    if y is None and sample_weight is not None:
-        raise InputError("sample_weight needs y. A Dataset names its own column of weights.")
-    return y is None
-
-
-def _checked_labels(y: Array, several: bool) -> Array:
-    if y.dtype.kind == "c":
-        raise InputError("Complex data not supported: y must hold classes or real numbers.")
-    if y.shape[1:] == (1,):
-        y = column_or_1d(y, warn=not several)
-    if y.ndim == 2 and not several:
-        raise InputError(f"y should be a 1d array, and has shape {y.shape}. Fit each column apart.")
-    return y

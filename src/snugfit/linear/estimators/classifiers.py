@@ -4,15 +4,58 @@ from dataclasses import KW_ONLY, replace
 from typing import Any
 
 import numpy as np
+from sklearn.base import ClassifierMixin
 
+from snugfit.data.tensors import off_the_gpu
 from snugfit.errors import InputError
-from snugfit.linear.estimators.base import LinearClassifier, Searching, parameters
-from snugfit.linear.estimators.docstrings import UNLABELLED, with_entries
+from snugfit.linear.estimators.base import LinearEstimator, Searching, parameters
+from snugfit.linear.estimators.docstrings import LABELLED, UNLABELLED, with_entries
+from snugfit.linear.estimators.labels import labels_are_in_data
 from snugfit.linear.model import Predictor
 from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
 
 _L1_RATIOS = {"l2": 0.0, "l1": 1.0}
+
+
+class LinearClassifier(ClassifierMixin, LinearEstimator):
+    @with_entries(UNLABELLED)
+    def decision_function(self, X: Any) -> Array:
+        """Compute each row's score, x·w + b, for each class.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,) or (n_rows, n_classes)
+            Two classes share one score, which is above 0 for the second of `classes_`.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.LinearSVC().fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+        >>> model.decision_function([[0], [3]]) > 0
+        array([False,  True])
+        """
+        return self._collect(X, Predictor.scores)
+
+    @with_entries(LABELLED)
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Measure the accuracy on labelled rows.
+
+        Returns
+        -------
+        float
+            The share of the rows whose class is predicted correctly.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> model = snugfit.LinearSVC().fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+        >>> model.score([[0], [3]], [0, 0])
+        0.5
+        """
+        if labels_are_in_data(y, sample_weight):
+            return self.evaluate(X, y)["accuracy"]
+        return super().score(X, off_the_gpu(y), off_the_gpu(sample_weight))
 
 
 @parameters

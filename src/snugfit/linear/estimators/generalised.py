@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 from sklearn.utils.validation import check_is_fitted
 
 from snugfit.data.tensors import off_the_gpu
-from snugfit.linear.estimators.base import LinearRegressor, Searching, parameters
+from snugfit.linear.estimators.base import Searching, parameters
 from snugfit.linear.estimators.docstrings import LABELLED, UNLABELLED, with_entries
+from snugfit.linear.estimators.regressors import LinearRegressor
 from snugfit.linear.model import Predictor
 from snugfit.linear.offsets import given_offsets
 from snugfit.linear.settings import Settings, checked

@@ -3,8 +3,35 @@
 from dataclasses import KW_ONLY, replace
 from typing import Any
 
-from snugfit.linear.estimators.base import LinearRegressor, Searching, parameters
+from sklearn.base import RegressorMixin
+
+from snugfit.data.tensors import off_the_gpu
+from snugfit.linear.estimators.base import LinearEstimator, Searching, parameters
+from snugfit.linear.estimators.docstrings import LABELLED, with_entries
+from snugfit.linear.estimators.labels import labels_are_in_data
 from snugfit.linear.settings import Settings
+
+
+class LinearRegressor(RegressorMixin, LinearEstimator):
+    @with_entries(LABELLED)
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Measure R², the share of the labels' variance that the model explains.
+
+        Returns
+        -------
+        float
+            It is 1 for perfect predictions, 0 for always predicting the mean, and can be lower.
+
+        Examples
+        --------
+        >>> import snugfit
+        >>> X, y = [[0], [1], [2], [3]], [1, 3, 4, 8]
+        >>> round(snugfit.Ridge(alpha=0).fit(X, y).score(X, y), 2)
+        0.93
+        """
+        if labels_are_in_data(y, sample_weight):
+            return self.evaluate(X, y)["r2"]
+        return super().score(X, off_the_gpu(y), off_the_gpu(sample_weight))
 
 
 @parameters

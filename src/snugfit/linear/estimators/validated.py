@@ -16,12 +16,12 @@ from sklearn.utils.metadata_routing import (
 from snugfit.data.tensors import off_the_gpu
 from snugfit.errors import InputError
 from snugfit.linear.cross_validation import PenaltyGrid, cross_validate
-from snugfit.linear.estimators.base import LinearEstimator, LinearRegressor, parameters
+from snugfit.linear.estimators.base import LinearEstimator, parameters
 from snugfit.linear.estimators.classifiers import LogisticClassifier
 from snugfit.linear.estimators.docstrings import LABELLED, with_entries
 from snugfit.linear.estimators.folds import folds_of, scoring_of
 from snugfit.linear.estimators.jobs import job_of
-from snugfit.linear.estimators.regressors import SparseRegressor
+from snugfit.linear.estimators.regressors import LinearRegressor, SparseRegressor
 from snugfit.linear.fitting import TrainingData
 from snugfit.linear.model import LinearModel
 from snugfit.linear.settings import Settings

@@ -1,0 +1,31 @@
+"""Checks on the `y` that an estimator's methods are given."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils.validation import column_or_1d
+
+from snugfit.data.dataset import client_of, is_dask
+from snugfit.data.tensors import off_the_gpu
+from snugfit.errors import InputError
+
+
+def labels_to_fit(X: Any, y: Any, *, several_targets: bool) -> Any:
+    """An array, unless `y` is None, has masked entries or stays on Dask's workers."""
+    y = off_the_gpu(y)
+    if y is None or (client_of(X) and is_dask(y) and y.ndim == 1) or np.ma.is_masked(y):
+        return y
+    y = np.asarray(y)
+    if y.dtype.kind == "c":
+        raise InputError("Complex data not supported: y must hold classes or real numbers.")
+    if y.shape[1:] == (1,):
+        y = column_or_1d(y, warn=not several_targets)
+    if y.ndim == 2 and not several_targets:
+        raise InputError(f"y should be a 1d array, and has shape {y.shape}. Fit each column apart.")
+    return y
+
+
+def labels_are_in_data(y: Any, sample_weight: Any) -> bool:
+    if y is None and sample_weight is not None:
+        raise InputError("sample_weight needs y. A Dataset names its own column of weights.")
+    return y is None
