@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import textwrap
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Annotated, Any
@@ -13,9 +12,9 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from snugfit.cli import environment
+from snugfit.cli.doctor_text import section_text
 from snugfit.cli.environment import Facts
 from snugfit.cli.options import Json
-from snugfit.memory.limits import AUTO_SHARE
 from snugfit.memory.limits import format_size as size
 from snugfit.memory.spill import cache_folder
 from snugfit.runtime.messages import say
@@ -49,13 +48,13 @@ def doctor(
     }
     facts: Facts = {name: _or_its_error(find) for name, find in sections.items()}
     if not as_json:
-        print(*(_section(name, found) for name, found in facts.items()), sep="\n", flush=True)
+        print(*(section_text(*each) for each in facts.items()), sep="\n", flush=True)
     if check:
         facts["checks"] = list(_checks(facts["devices"]))
     if as_json:
         print(json.dumps(facts))
     elif check:
-        print("Checks", *map(_check_line, facts["checks"]), sep="\n")
+        print(section_text("checks", facts["checks"]))
     if any(each["outcome"] == "failed" for each in facts.get("checks", ())):
         raise Exit(1)
 
@@ -136,63 +135,3 @@ def _outcome(name: str, device: str) -> Facts:
         f"(difference {found['difference']:.0e})"
     )
     return {"outcome": "passed" if holds and agrees else "failed", "reason": reason} | found
-
-
-def _check_line(found: Facts) -> str:
-    what = f"{found['name']} on {found['device']}"
-    return _line(what, f"{found['outcome']}: {found['reason']}")
-
-
-def _line(label: str, text: object) -> str:
-    start = f"  {label:15} "
-    return textwrap.fill(
-        str(text),
-        100,
-        initial_indent=start,
-        subsequent_indent=" " * len(start),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
-def _section(name: str, facts: Facts) -> str:
-    rows = [("error", facts["error"])] if "error" in facts else _rows(name, facts)
-    return "\n".join([name.capitalize(), *(_line(*row) for row in rows)])
-
-
-def _rows(name: str, facts: Facts) -> Iterator[tuple[str, object]]:
-    if name == "versions":
-        yield from ((each, facts[each]) for each in ("snugfit", "python", "system"))
-        yield "portable mode", "off" if facts["linux_calls"] else "on"
-        libraries = facts["required"] | facts["optional"]
-        for kind in ("required", "optional"):
-            yield kind, " ".join(f"{x}={v}" for x, v in facts[kind].items() if v) or "none"
-        yield "not installed", " ".join(x for x, v in libraries.items() if not v) or "none"
-    elif name == "memory":
-        yield "physical", f"{size(facts['physical'])}, with {size(facts['available'])} available"
-        for each in facts["cgroups"]:
-            yield "cgroup", f"{size(each['limit'])}, with {size(each['free'])} free: {each['file']}"
-        if not facts["cgroups"]:
-            yield "cgroup", "no limit"
-        space = facts["address_space_limit"]
-        yield "ulimit -v", f'{size(space)}, which "auto" ignores' if space else "no limit"
-        rule = f"{AUTO_SHARE:.0%} of the least that is available or free"
-        yield '"auto"', f"{size(facts['auto'])}: the {size(facts['held'])} held now, plus {rule}"
-    elif name == "threads":
-        yield "default", f"{facts['default']}, on a machine with {facts['cores']} cores"
-    elif name == "cache":
-        yield "folder", facts["folder"] + ", which CANNOT BE WRITTEN" * (not facts["writable"])
-        yield "size", f"{size(facts['size'])} of {size(facts['size_limit'])}"
-        yield "free disk", size(facts["free_disk"])
-    elif name == "kernels":
-        yield "folder", facts["folder"]
-        yield "compiled", facts["compiled"] or "none yet, so the next fit compiles what it needs"
-    elif name == "devices":
-        for gpu in facts["gpus"]:
-            yield gpu["device"], gpu["name"] + f", {size(gpu['memory'])}" * bool(gpu["memory"])
-        if not facts["gpus"]:
-            yield "gpu", f"none: {facts['why_none']}"
-    else:
-        yield from ((key, repr(value)) for key, value in facts.items())
-        if not facts:
-            yield "set", "none that change how snugfit runs"

@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import shutil
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -88,15 +87,10 @@ def cache() -> Facts:
 
 
 def kernels() -> Facts:
-    """Where Numba keeps compiled kernels, and how many it has of this version of the source."""
-    from snugfit.runtime.kernels import kernel
+    from snugfit.runtime.kernel_cache import cached_kernels
 
-    sample: Any = kernel(lambda: None)  # which is never compiled
-    folder = Path(sample._cache.cache_path)
-    root = Path(snugfit.__file__).parent if folder.name == "__pycache__" else folder.parent
-    digest, python = sample.py_func.__qualname__.rpartition("_")[2], sys.version_info
-    found = root.rglob(f"*_{digest}-*.py{python.major}{python.minor}*.nbi")
-    return {"folder": str(root), "compiled": len(list(found))}
+    folder, count = cached_kernels()
+    return {"folder": str(folder), "compiled": count}
 
 
 def variables() -> Facts:

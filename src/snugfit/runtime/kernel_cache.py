@@ -1,10 +1,36 @@
 """Numba's disk cache, made optional: Numba itself fails where it cannot write."""
 
+import functools
+import hashlib
+import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from numba.core import caching
 from numba.core.runtime import rtsys
+
+_PACKAGE = Path(__file__).parents[1]
+_MARKS_OF_KERNELS = b"@kernel", b"@inlined", b"@exact", b"@shared_formula", b"def step("
+
+
+@functools.cache
+def sources_digest() -> str:
+    """Changes with any source file that can end up in compiled code."""
+    digest = hashlib.sha256(Path(__file__).with_name("kernels.py").read_bytes())
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        source = path.read_bytes()
+        if any(mark in source for mark in _MARKS_OF_KERNELS):
+            digest.update(source)
+    return digest.hexdigest()[:12]
+
+
+def cached_kernels() -> tuple[Path, int]:
+    """The cache's folder, and how many kernels it has of this source and this Python."""
+    folder = Path(KernelCache(cached_kernels).cache_path)
+    root = _PACKAGE if folder.name == "__pycache__" else folder.parent
+    python = f"py{sys.version_info.major}{sys.version_info.minor}"
+    return root, len(list(root.rglob(f"*_{sources_digest()}-*.{python}*.nbi")))
 
 
 def _read_only(locator: type) -> type:

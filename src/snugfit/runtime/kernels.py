@@ -1,11 +1,9 @@
 """How snugfit compiles with Numba: cached on disk, never stale, without the GIL."""
 
 import functools
-import hashlib
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, cast
 
 import numba
@@ -20,38 +18,21 @@ from snugfit.memory.system import at_fork
 from snugfit.runtime import interpreter
 from snugfit.runtime.forks import wait_for_compiler
 from snugfit.runtime.formulas import Choice, Function, add_compiler
-from snugfit.runtime.kernel_cache import KernelCache
+from snugfit.runtime.kernel_cache import KernelCache, sources_digest
 
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}, "no_cfunc_wrapper": True}
-_MARKS_OF_KERNELS = (
-    b"@kernel",
-    b"@inlined",
-    b"@exact",
-    b"@shared_formula",
-    b"def step(",
-)
 
 wait_for_compiler(global_compiler_lock)
 # Finalisers take LLVM's lock on any thread and under any other lock, so a fork cannot wait for it.
 at_fork(after_in_child=lambda: setattr(ffi.lib._lock, "_lock", threading.RLock()))
 
 
-@functools.cache
-def _kernel_sources_digest() -> str:
-    digest = hashlib.sha256(Path(__file__).read_bytes())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        source = path.read_bytes()
-        if any(mark in source for mark in _MARKS_OF_KERNELS):
-            digest.update(source)
-    return digest.hexdigest()[:12]
-
-
 def kernel(function: Function, **others: Any) -> Function:
     """Compile a function that Python calls. Constants that it uses belong in a kernel's file."""
     # Numba names its cache files after the function and watches only that function's file.
     # With this digest in the name, a change to a callee in another file misses the cache too.
-    function.__qualname__ += f"_{_kernel_sources_digest()}"
+    function.__qualname__ += f"_{sources_digest()}"
     compiled = numba.njit(nogil=True, **_OPTIONS | others)(function)
     compiled._cache = KernelCache(function)
     return cast(Function, compiled)
