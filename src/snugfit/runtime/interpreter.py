@@ -16,6 +16,7 @@ from numba.core.dispatcher import Dispatcher
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from snugfit.errors import MemoryLimitError
+from snugfit.memory.system import at_fork
 
 # Compiling takes as long as interpreting about a megabyte of input, but is done only once.
 MOST_BYTES = 2**18
@@ -25,6 +26,7 @@ _python_forms: dict[int, Callable[..., Any]] = {}
 _namespaces: dict[int, dict[str, Any]] = {}
 # For each running job that interprets: what asks its limit for room to compile a kernel.
 _jobs: dict[object, Callable[[bool], None]] = {}
+at_fork(after_in_child=_jobs.clear)  # the jobs stay with the parent
 
 
 class _Interpreted:
