@@ -5,9 +5,10 @@ import pytest
 import scipy.special
 from sklearn.metrics import mean_tweedie_deviance
 
+from snugfit.linear.objective.certificate import ScoredRows, add_slopes
 from snugfit.linear.objective.loss import row_gaps, step
 from snugfit.linear.objective.multinomial import Multinomial
-from snugfit.linear.objective.problem import LOSSES
+from snugfit.linear.objective.problem import LOSSES, Problem
 from tests.helpers import LOSS_FORMULAS, MARGIN_LOSSES, loss_named
 
 every_loss = pytest.mark.parametrize("name", [name for name in LOSSES if LOSSES[name].is_convex])
@@ -43,6 +44,25 @@ def test_the_dual_value_is_the_conjugate(name):
     pairs = zip(targets, duals, strict=True)
     by_search = [(LOSS_FORMULAS[name](t, GRID) + a * GRID).min() for t, a in pairs]
     np.testing.assert_allclose(loss.dual_value(targets, duals), by_search, atol=2e-5)
+
+
+@every_loss
+@pytest.mark.parametrize("data_rows", [200, 10**9], ids=["in NumPy", "compiled"])
+def test_the_certificate_sums_each_sign_of_the_duals(name, data_rows):
+    loss, targets, scores, _, costs = _cases(name)
+    costs[::7], slopes = 0, loss.slopes(targets, scores, 0.1)
+    rows, duals, sums = (
+        ScoredRows(targets, costs, scores, slopes.duals),
+        slopes.duals,
+        np.zeros((2, 5)),
+    )
+    add_slopes(Problem(loss, 1.0, True), rows, slopes, 0.25, sums, data_rows)
+
+    values = np.array([LOSS_FORMULAS[name](*row) for row in zip(targets, scores, strict=True)])
+    gaps = [values - loss.dual_value(targets, a) + a * scores for a in (duals, 0.75 * duals)]
+    terms = costs * np.array([*gaps, values, duals, costs * duals**2])
+    expected = [terms[:, side].sum(axis=1) for side in (duals >= 0, duals < 0)]
+    np.testing.assert_allclose(sums, expected, rtol=1e-9, atol=1e-12 * terms[2].sum())
 
 
 @every_loss
