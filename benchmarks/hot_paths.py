@@ -17,7 +17,8 @@ from snugfit.data.chunks import CHUNK_BYTES, read_pieces, whole_rows
 from snugfit.data.inputs import InputFile
 from snugfit.data.libsvm.parser import ParseBuffers, parse
 from snugfit.data.opening import open_source
-from snugfit.data.rows import Rows, score_rows
+from snugfit.data.products import score_rows
+from snugfit.data.rows import Rows
 from snugfit.data.source import MAX_INDEX
 from snugfit.data.windows import Window, WindowShape, shuffled
 from snugfit.execution.footprint import WINDOW_BYTES
@@ -85,7 +86,7 @@ def _paths(text: Path, source, job, repeats: int) -> dict:
             best(lambda: _read_whole(source.path)),
         ),
         ("Scoring rows", "Summing the same weights"): (
-            best(lambda: score_rows(rows, weights, 0.0, np.empty(y.size))),
+            best(lambda: score_rows(rows, y.size, weights, 0.0)),
             gathering,
         ),
         (

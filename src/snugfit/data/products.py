@@ -48,6 +48,12 @@ def times(rows: Rows, count: int, matrix: Array) -> Array:
     return out
 
 
+def score_rows(rows: Rows, count: int, weights: Array, intercept: float) -> Array:
+    """x·w + b, for the first `count` rows."""
+    scores = times(rows, count, weights[:, np.newaxis])[:, 0]
+    return np.add(scores, intercept, scores)
+
+
 def add_transposed(rows: Rows, matrix: Array, out: Array) -> None:
     """out += Xᵀ M."""
     if matrix.shape[1] == 1 and rows.indices is None:

@@ -13,7 +13,6 @@ from snugfit.runtime.kernels import (
     exact,
     exact_kernel,
     inlined,
-    kernel,
     prefetch,
     unvectorised,
 )
@@ -139,16 +138,6 @@ def add_row(rows: Rows, row: Any, scale: float, weights: Array) -> None:
     start = rows.offsets[row]
     for entry in range(start, rows.offsets[row + ONE]):
         weights[column_of(rows.indices, entry, start)] += scale * value_of(rows.values, entry)
-
-
-@kernel
-def score_rows(rows: Rows, weights: Array, intercept: float, out: Array) -> None:
-    """out[i] = xᵢ·w + b, for as many rows as `out` has."""
-    ahead = rows_ahead(rows, out.size)
-    for row in range(out.size):
-        if row + ahead < out.size:
-            prefetch_weights(rows, np.uint64(row + ahead), weights)
-        out[row] = dot_and_square(rows, np.uint64(row), weights)[0] + intercept
 
 
 @exact_kernel

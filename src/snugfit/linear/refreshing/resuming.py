@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.rows import score_rows, sum_rows
+from snugfit.data.products import score_rows
+from snugfit.data.rows import sum_rows
 from snugfit.data.source import Source
 from snugfit.data.windows import Window
 from snugfit.execution.columns import FeatureMoments, moments
@@ -228,7 +229,7 @@ class _ChangedRowsPass(Pass[_SumsUpdate]):
             (targets, weights), duals = task.view.of(window), self.duals.read(window)
             signs = np.where(window.row_numbers() < self.dropped, -1.0, 1.0)
             if (is_new := (signs > 0) & (weights > 0)).any():
-                score_rows(window.rows, self.coef, self.intercept, scores := np.empty(window.count))
+                scores = score_rows(window.rows, window.count, self.coef, self.intercept)
                 slopes = task.problem.loss.slopes(targets, scores, width)
                 self.duals.write(window, duals := np.where(is_new, slopes.duals, duals))
                 change.sums[2:] += (weights * slopes.curvature)[is_new].sum(), is_new.sum()

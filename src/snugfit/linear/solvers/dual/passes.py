@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.rows import copy_rows, score_rows, sum_rows
+from snugfit.data.products import score_rows
+from snugfit.data.rows import copy_rows, sum_rows
 from snugfit.data.source import Source
 from snugfit.data.windows import Window
 from snugfit.execution.executor import Pass
@@ -248,7 +249,7 @@ class Correlations(Pass[Array]):
         for window in windows:
             targets, weights = self.view.of(window)
             if self.weights:
-                score_rows(window.rows, *self.weights, scores := np.empty(window.count))
+                scores = score_rows(window.rows, window.count, *self.weights)
                 slopes = self.problem.loss.slopes(targets, scores, self.smoothing)
                 stored.write(window, np.where(weights > 0, slopes.duals, 0))
             sum_rows(window.rows, terms := self.problem.C * weights * stored.read(window), total)
@@ -259,7 +260,7 @@ class Correlations(Pass[Array]):
 def load_scoring_kernels(problems: list[Problem], source: Source) -> None:
     """For the host's share of passes on a GPU."""
     rows, nothing = source.layout.allocate(0, 0), np.empty(0)
-    score_rows(rows, nothing, 0.0, nothing)
+    score_rows(rows, 0, nothing, 0.0)
     sum_rows(rows, nothing, nothing)
     for problem in problems:
         certificate.load_certificate_kernels(problem)
@@ -278,6 +279,6 @@ def load_kernels(problems: list[Problem], warm: bool, selects: bool, source: Sou
         batch, share = MiniBatch(rows, nothing, nothing, nothing), Share(broken, 0, 0, none, none)
         batches.advance(problem.loss, *state, batch, nothing, share, 0, 0)
     if warm:
-        score_rows(rows, nothing, 0.0, nothing)
+        score_rows(rows, 0, nothing, 0.0)
     if selects:
         copy_rows(rows, none, rows, none)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from snugfit.data.rows import score_rows, sum_rows
+from snugfit.data.products import score_rows
+from snugfit.data.rows import sum_rows
 from snugfit.data.windows import Window
 from snugfit.execution.gpu.rows import Gpu
 from snugfit.linear.backends.ascent import MiniBatch
@@ -60,7 +61,7 @@ class HostScoring:
             request.problem,
             MiniBatch(window.rows, *request.view.of(window), duals),
         )
-        score_rows(window.rows, *self._weights[k], scores := np.empty(window.count))
+        scores = score_rows(window.rows, window.count, *self._weights[k])
         rows = ScoredRows(batch.targets, C * batch.weights, scores, duals)
         groups[k] += group_sums(loss, rows, request.probe, False, window.bounds[[0, -1]])[0]
         return batch, scores
