@@ -64,18 +64,20 @@ def late_flights(folder: Path, _rows: int, _repeats: int) -> None:
     )
 
 
-def _train(
-    data: Path, target: str, *options: object, limit: str = LIMIT
-) -> tuple[process.Run, dict]:
+def _train(data: Path, target: str, *options: object) -> tuple[process.Run, dict]:
+    """Under the usual limit, or else under the one that its refusal advises."""
     scratch = data.parent / "fresh"
-    shutil.rmtree(scratch, ignore_errors=True)
-    command = ["train", data, "--target", target, "-C", C, "--memory-limit", limit, "--json"]
-    ran = process.snugfit(
-        *command, "--out", data.parent / "table.model", *options, env={"SNUGFIT_CACHE_DIR": scratch}
-    )
+    command = ["train", data, "--target", target, "-C", C, "--out", data.parent / "table.model"]
+
+    def under(limit: str) -> process.Run:
+        shutil.rmtree(scratch, ignore_errors=True)
+        env = {"SNUGFIT_CACHE_DIR": scratch}
+        return process.snugfit(*command, *options, "--json", "--memory-limit", limit, env=env)
+
+    ran = under(LIMIT)
     if advice := re.search(r"Raise the limit to (\w+)", ran.stderr):
-        print(f"{data.name} is refused under {limit}, and runs again under {advice[1]}.")
-        return _train(data, target, *options, limit=advice[1])
+        print(f"{data.name} is refused under {LIMIT}, and runs again under {advice[1]}.")
+        ran = under(advice[1])
     return ran.checked(), json.loads(ran.stdout)
 
 

@@ -63,6 +63,37 @@ def test_a_first_run_compiles_under_the_limit_that_a_refusal_suggests(tmp_path, 
     np.testing.assert_array_equal(snugfit.load(tmp_path / "m").coef_, coef)
 
 
+FREED_ON_A_THREAD = """
+import ctypes, sys, threading, snugfit
+from snugfit.memory.budget import Budget
+from snugfit.memory.limits import Limit
+from snugfit.memory.system import free, malloc
+def work():
+    blocks = [ctypes.memset(malloc(10**6), 1, 10**6) for _ in range(25)]
+    del blocks[int(sys.argv[2])]
+    for block in blocks:
+        free(block)
+free(malloc(30 * 10**6))  # smaller blocks now come from the heap
+(thread := threading.Thread(target=work)).start()
+thread.join()
+try:
+    Budget(Limit(int(sys.argv[1]))).require(200 * 10**6, "a stage")
+except snugfit.MemoryLimitError as error:
+    print(error.needed)
+"""
+
+
+@linux_only
+def test_advice_holds_when_the_next_run_cannot_return_what_a_thread_has_freed():
+    def advice(limit, kept_block):
+        ran = process.run(sys.executable, "-c", FREED_ON_A_THREAD, limit, kept_block)
+        return ran.checked().stdout.strip()
+
+    limit = int(advice(200 * MB, kept_block=-1))  # which leaves a hole, and that is returned
+    assert not advice(limit + MB, kept_block=0)
+    assert advice(limit - 20 * MB, kept_block=0)
+
+
 @pytest.mark.thorough
 def test_a_first_run_fits_four_million_features_of_a_table_as_later_runs_do(tmp_path):
     path, limit = clicks.csv_file(tmp_path, 2_000_000), 512 * MB

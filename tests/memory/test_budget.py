@@ -13,6 +13,7 @@ from snugfit.memory.limits import MB, Limit
 @pytest.fixture(autouse=True)
 def _holding_100_mb(monkeypatch):
     monkeypatch.setattr(meter, "resident", lambda: 100 * MB - MARGIN)
+    monkeypatch.setattr(meter, "freed_in_heap", lambda: 0)
 
 
 def test_a_reservation_takes_what_there_is_and_gives_it_back():

@@ -11,6 +11,9 @@ from snugfit.memory.limits import MB, Limit, format_size
 
 MARGIN = 8 * MB  # for what nobody reserves: interpreter objects, stacks, library pages
 RUN_TO_RUN = 4 * MB  # how much more the same program may hold on its next run
+# glibc cannot return freed memory that lies at the end of a thread's heap, and chance decides how
+# much does. Reading a table has left up to this much there, on 2 to 16 threads.
+_MOST_UNRETURNED = 32 * MB
 ORDINARY_PROCESS = 320 * MB  # imports and freshly compiled kernels stay below this
 
 _accounts = threading.Condition()  # guards all budgets, and wakes the jobs that wait for room
@@ -147,7 +150,8 @@ class Budget:
         return self._ceiling() - MARGIN - meter.resident() - reserved
 
     def _refusal(self, shortfall: int, purpose: str) -> MemoryLimitError:
-        needed = self._ceiling() + shortfall + RUN_TO_RUN
+        variation = max(RUN_TO_RUN, min(meter.freed_in_heap(), _MOST_UNRETURNED))
+        needed = self._ceiling() + shortfall + variation
         advice = format_size(needed)
         if self.limit.above is not None:
             advice += f" (+{format_size(needed - self.limit.above)})"
