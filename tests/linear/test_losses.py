@@ -1,5 +1,6 @@
 """One suite for every loss."""
 
+import numba
 import numpy as np
 import pytest
 import scipy.special
@@ -27,6 +28,18 @@ def _cases(name):
 
 def _steps(loss, *arrays):
     return np.array([step(loss, *row) for row in zip(*arrays, strict=True)])
+
+
+@numba.njit
+def _compiled_step(loss, target, score, dual, curvature):
+    return step(loss, target, score, dual, curvature)
+
+
+@every_loss
+def test_the_step_compiles_to_the_same(name):
+    loss, *arrays = _cases(name)
+    compiled = [_compiled_step(loss, *row) for row in zip(*arrays, strict=True)]
+    np.testing.assert_allclose(compiled, _steps(loss, *arrays), rtol=1e-6, atol=1e-9)
 
 
 @every_loss
