@@ -52,14 +52,14 @@ def estimate(
         import torch
     except ModuleNotFoundError:
         raise InputError("This needs PyTorch. Install it: pip install 'snugfit[torch]'") from None
-    from snugfit.nn.outlook import outlook
+    from snugfit.nn.sizing import size_step
     from snugfit.nn.training.hugging_face import outline_of, own_loss
     from snugfit.nn.training.training import Training
 
     outline, inputs = outline_of(model, batch, seq, getattr(torch, dtype) if dtype else None)
     kinds = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
     training = Training(outline, kinds[optimizer](outline.parameters()), own_loss)
-    found = outlook(training, inputs, str(device), limit.ceiling)
+    found = size_step(training, inputs, str(device), limit.ceiling)
     if as_json:
         sizes = dataclasses.asdict(found.estimate) | {"peak": found.estimate.peak}
         print(json.dumps(found._asdict() | {"estimate": sizes}))

@@ -201,7 +201,10 @@ class Learner:
         return (*VECTORS, "centres") if self._recentred else VECTORS
 
     def _weights_of_version_1(self, state: State, fill: Fill) -> Array:
-        """With anchors it has a level and a rate for each feature, the anchors, and two bytes."""
+        """A fit with a proximal term saved each weight as a number to shrink, and a factor.
+
+        Ten more bytes for each feature follow those, and are of no use now.
+        """
         features, anchored = self._workspace.source.features, state["anchored"]
         fill(table := np.empty((features, 1 + anchored)))
         if not anchored:

@@ -22,7 +22,7 @@ _HELD_BESIDE = {"cpu": 400 * MB, "cuda": 660 * MB}
 _MOST_ROWS = 2**20
 
 
-class Outlook(NamedTuple):
+class Sizing(NamedTuple):
     estimate: Estimate
     fits: bool
     peak: int  # under the plan, or the least limit if there is none
@@ -31,7 +31,7 @@ class Outlook(NamedTuple):
     largest_unsplit_batch: int
 
 
-def outlook(training: Training, batch: Any, device_type: str, ceiling: int) -> Outlook:
+def size_step(training: Training, batch: Any, device_type: str, ceiling: int) -> Sizing:
     """The model has no weights to run a trial with, so every technique is taken to pass it."""
     workload = Workload.of(tracer := Tracer(training, batch, device_type))
     held, hardware, row = (
@@ -60,4 +60,4 @@ def outlook(training: Training, batch: Any, device_type: str, ceiling: int) -> O
         else explain(decision, ceiling)
     )
     estimate, peak = estimate_of(workload, batch), decision.needed or decision.peak
-    return Outlook(estimate, not decision.needed, peak, str(words), plain, max(plain, smallest))
+    return Sizing(estimate, not decision.needed, peak, str(words), plain, max(plain, smallest))
