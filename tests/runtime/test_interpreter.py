@@ -96,6 +96,53 @@ def test_small_input_that_proves_to_be_much_work_is_compiled_on_the_way(tmp_path
     assert patient.stdout == impatient.stdout
 
 
+MANY_SMALL_FITS = """
+import sys, snugfit
+from snugfit.memory import meter
+from snugfit.runtime import interpreter
+def fit(limit):
+    model = snugfit.LogisticRegression(memory_limit=limit, verbose=1, random_state=0)
+    with open(sys.argv[1], "a") as file:  # so that it is read again
+        file.write("\\n")
+    return model.fit(snugfit.Dataset(sys.argv[1])).coef_.tobytes()
+first = fit("auto")
+interpreter.MOST_SECONDS, limit = 0.01, meter.resident() + int(sys.argv[2]) * 10**6
+assert all(fit(limit) == first for _ in range(4))
+print(limit)
+"""
+
+
+@pytest.mark.parametrize("room", [45, 85, 250])
+def test_a_limit_that_has_held_one_small_fit_holds_any_number(tmp_path, room):
+    (data := tmp_path / "rows.svm").write_text(libsvm(100))
+    fresh = {"NUMBA_CACHE_DIR": tmp_path / "kernels"}
+    ran = process.run(sys.executable, "-c", MANY_SMALL_FITS, data, room, env=fresh).checked()
+    assert ran.peak <= int(ran.stdout)
+    assert ("Compiling" in ran.stderr) == (room == 250)
+    assert "no room to compile" in ran.stderr or room == 250
+
+
+OTHER_FORMS = """
+import sys, pandas, snugfit
+from snugfit.runtime import interpreter
+interpreter.MOST_BYTES = int(sys.argv[2])
+frame = pandas.read_csv(sys.argv[1]).drop(columns=["id", "note"])
+frame.to_parquet(parquet := sys.argv[1] + ".parquet")
+frame.to_csv(packed := sys.argv[1] + ".gz", index=False)
+for source in frame, parquet, packed:
+    model = snugfit.LogisticRegression(random_state=0).fit(snugfit.Dataset(source, target="y"))
+    print(model.coef_.tobytes().hex())
+"""
+
+
+def test_small_frames_and_compressed_files_are_interpreted_too(tmp_path):
+    (data := tmp_path / "rows.csv").write_bytes(table(200).encode())
+    program = sys.executable, "-c", OTHER_FORMS, data
+    first = process.run(*program, interpreter.MOST_BYTES, env={"NUMBA_CACHE_DIR": tmp_path})
+    assert not list(tmp_path.rglob("*.nbc"))
+    assert first.checked().stdout == process.run(*program, 0).checked().stdout
+
+
 def test_a_larger_first_job_compiles_and_says_so(tmp_path):
     (data := tmp_path / "rows.svm").write_text(libsvm(interpreter.MOST_BYTES // 50))
     fresh = {"NUMBA_CACHE_DIR": tmp_path / "kernels"}

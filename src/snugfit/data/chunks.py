@@ -1,7 +1,6 @@
 """Cutting a text file, compressed or not, into chunks of whole rows."""
 
 import codecs
-import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -91,12 +90,6 @@ def decompression_bytes(file: InputFile) -> int:
     one_segment, exponent, eighths = header[4] & 0x20, header[5] >> 3, header[5] & 7
     window = 64 * file.size if one_segment else (8 + eighths) << (7 + exponent)
     return _PYARROW_BYTES + min(window, 2**27)
-
-
-def text_bytes(files: list[InputFile]) -> float:
-    """The size of some text files. Infinite if there are none, or if only reading would tell."""
-    is_known = files and all(file.is_local and not codec_of(file) for file in files)
-    return sum(file.size for file in files) if is_known else math.inf
 
 
 def codec_of(file: InputFile) -> str | None:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from snugfit.data import cache
-from snugfit.data.chunks import text_bytes
 from snugfit.data.dataset import (
     Dataset,
     as_list,
@@ -24,6 +23,7 @@ from snugfit.data.formats import (
     is_store,
     is_table,
     reader_bytes,
+    table_bytes,
 )
 from snugfit.data.inputs import describe
 from snugfit.data.labels import MAX_DISTINCT
@@ -181,9 +181,7 @@ def load_table_reader(data: Dataset | None, job: Job, *, learning: bool = True) 
         from snugfit.data.encoding.loading import load_kernels
         from snugfit.data.tables.reader import BATCH_WORK_BYTES
     has_text = data is None or any(format_of(file) is TEXT for file in files_of(data))
-    files = files_of(data) if data else []
-    size = text_bytes(files) if all(format_of(file) is TEXT for file in files) else math.inf
-    load_kernels(job, size, learning=learning, text=has_text)
+    load_kernels(job, table_bytes(data) if data else math.inf, learning=learning, text=has_text)
     job.budget.require(BATCH_WORK_BYTES, "a table's first rows", later=job.later_bytes)
 
 

@@ -1,12 +1,13 @@
 """The registry of file formats: which reader a file needs, and what importing that takes."""
 
 import importlib.util
+import math
 import re
 import sys
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from snugfit.data.dataset import Dataset, files_of
+from snugfit.data.dataset import Dataset, files_of, is_dask, is_frame
 from snugfit.data.inputs import InputFile
 from snugfit.errors import InputError
 from snugfit.memory.limits import MB
@@ -18,6 +19,8 @@ HEAD_BYTES = 64  # the longest that a format's magic may be
 # Measured growth of resident memory, rounded up.
 _PYARROW_BYTES, _PANDAS_BYTES = 56 * MB, 48 * MB
 _TYPICAL_READER_BYTES = 72 * MB
+_TYPICAL_COMPRESSION = 4
+_TYPICAL_CELL_BYTES = 6  # as text
 
 
 class FileFormat(NamedTuple):
@@ -66,6 +69,23 @@ def is_table(data: Dataset) -> bool:
         or data.separator is not None
         or any(format_of(f) is not TEXT or TABLE_SUFFIXES & {*f.suffixes} for f in files)
     )
+
+
+def text_bytes(files: list[InputFile]) -> float:
+    """About the size of these files as plain text. Infinite if only reading would tell."""
+
+    def of(file: InputFile) -> int:
+        is_plain = format_of(file) is TEXT and not CODECS.keys() & {*file.suffixes[-1:]}
+        return file.size * (1 if is_plain else _TYPICAL_COMPRESSION)
+
+    return sum(map(of, files)) if files and all(file.is_local for file in files) else math.inf
+
+
+def table_bytes(data: Dataset) -> float:
+    """As `text_bytes`, for files or a frame."""
+    if is_frame(data.source) and not is_dask(data.source):
+        return float(_TYPICAL_CELL_BYTES * math.prod(data.source.shape))
+    return text_bytes(files_of(data))
 
 
 def arrow_import_bytes() -> int:

@@ -31,6 +31,7 @@ at_fork(after_in_child=_jobs.clear)  # the jobs stay with the parent
 
 class _Interpreted:
     seconds = 0.0
+    refused_at = 0.0  # those seconds, when a limit last had no room to compile
 
 
 class _Loading(threading.local):
@@ -44,7 +45,7 @@ _loading = _Loading()
 def loading(job: object, input_bytes: float, allow: Callable[[bool], None]) -> Iterator[None]:
     """If the input is small, the kernels that this block calls are left to be interpreted."""
     before = _loading.interprets
-    _loading.interprets = input_bytes <= MOST_BYTES and _Interpreted.seconds < MOST_SECONDS
+    _loading.interprets = input_bytes <= MOST_BYTES
     if _loading.interprets:
         _jobs[job] = allow
     try:
@@ -59,15 +60,17 @@ def forget(job: object) -> None:
 
 def interprets(is_large: bool) -> bool:
     """Whether to interpret this call of a kernel that is neither compiled nor in the cache."""
-    if _loading.interprets is not None:
-        return _loading.interprets
-    if _Interpreted.seconds >= MOST_SECONDS:
+    if _loading.interprets is False:
+        return False
+    # While a job loads its kernels it has reserved no buffers, so there may be room again.
+    since = 0.0 if _loading.interprets else _Interpreted.refused_at
+    if _Interpreted.seconds - since >= MOST_SECONDS:
         try:
             for allow in list(_jobs.values()):
                 allow(is_large)
             return False
         except MemoryLimitError:
-            _Interpreted.seconds = 0.0  # to ask again later
+            _Interpreted.refused_at = _Interpreted.seconds
     return bool(_jobs)
 
 

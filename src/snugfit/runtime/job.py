@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from snugfit.errors import MemoryLimitError
 from snugfit.memory import pages
 from snugfit.memory.budget import Budget
 from snugfit.memory.limits import MB, Limit, LimitSetting
@@ -43,6 +44,7 @@ class Job:
     bytes_to_working_set: int = 0  # so far
     input_bytes: float = 0  # of the largest input so far. 0 if none has been stated
     _kernels_compiled: int = 0
+    _told_of_no_room: bool = False
     _numba_ready: ClassVar[bool] = False
     _absent_compiler_bytes: ClassVar[int] = _COMPILER_IMPORT_BYTES
 
@@ -74,7 +76,7 @@ class Job:
             self.timeline.phase("kernels"),
             loading_lock,
             before_compiling(self._allow_compiling),
-            interpreter.loading(self.budget, self.input_bytes or math.inf, self._allow_compiling),
+            interpreter.loading(self.budget, self.input_bytes or math.inf, self._allow_a_switch),
         ):
             yield
             Job._numba_ready = True
@@ -91,11 +93,21 @@ class Job:
             finally:
                 loading_lock.release()
 
-    def _allow_compiling(self, is_large: bool) -> None:
+    def _allow_a_switch(self, is_large: bool) -> None:
+        """From interpreting to compiling, which must leave the room that such a job needs."""
+        try:
+            self._allow_compiling(is_large, spare=TYPICAL_FIT_BYTES)
+        except MemoryLimitError:
+            if not self._told_of_no_room:
+                self._told_of_no_room = True
+                self.progress.note("This is slow, as the memory limit leaves no room to compile.")
+            raise
+
+    def _allow_compiling(self, is_large: bool, spare: int = 0) -> None:
         size = COMPILE_BYTES if is_large else _SMALL_COMPILE_BYTES
         later = COMPILE_BYTES - size + self.later_bytes
         later += 0 if self._kernels_compiled else SECOND_COMPILE_BYTES
-        size += Job._absent_compiler_bytes
+        size += Job._absent_compiler_bytes + spare
         self.budget.require(size, "compiling kernels", later=later, wait=False)
         Job._absent_compiler_bytes = 0
         self._kernels_compiled += 1

@@ -14,9 +14,9 @@ from snugfit.data.chunks import (
     TextChunk,
     decompression_bytes,
     read_pieces,
-    text_bytes,
     whole_rows,
 )
+from snugfit.data.formats import text_bytes
 from snugfit.data.inputs import InputFile
 from snugfit.data.labels import LabelCounts
 from snugfit.data.libsvm import faults
