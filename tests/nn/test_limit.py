@@ -1,6 +1,7 @@
 """Peak resident memory of fresh processes."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -29,7 +30,7 @@ try:
         torch.save(optimizer.state_dict(), "/dev/null")
     print(json.dumps({{"predicted": plan.predicted_peak, "words": str(plan)}}))
 except snugfit.MemoryLimitError as error:
-    print(json.dumps({{"needed": error.needed}}))
+    print(json.dumps({{"needed": error.needed, "words": str(error)}}))
 """
 
 
@@ -52,6 +53,22 @@ def test_the_advised_limit_and_those_near_it_hold_and_are_predicted(more):
     else:
         assert "The plain step would" in result["words"]
         assert result["predicted"] == pytest.approx(peak, rel=0.1)
+
+
+@glibc_only
+def test_a_refusal_names_the_lower_limit_at_which_an_untried_technique_fits():
+    setup = """
+from snugfit.memory import meter
+model, batch = Tagger(width=128, layers=1, words=100_000), text(0, 1, 512)
+sys.argv[1] = int(sys.argv[1]) or meter.resident() + 200 * 10**6
+"""
+    refused = _train(setup, 0)[1]
+    lower = int(re.search(r"As little as (\d+)MB", refused["words"])[1]) * MB
+    assert lower < refused["needed"] - 100 * MB
+    peak, result = _train(setup, lower)
+    assert "in chunks" in result["words"]
+    assert "predicted" in result
+    assert peak <= lower
 
 
 @glibc_only

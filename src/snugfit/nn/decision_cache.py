@@ -108,7 +108,8 @@ class DecisionCache:
         if decision.needed and not nearest:
             # Under a higher limit, the steps before this one will leave more behind.
             more = 2 * self._device.hardware.margin * bool(self._entries)
-            decision = decision._replace(needed=decision.needed + more)
+            lower = decision.unproven_limit and decision.unproven_limit + more
+            decision = decision._replace(needed=decision.needed + more, unproven_limit=lower)
             error = refusal(decision, self._device.limit, self._device.limit_name)
             if self._entries:
                 advice = " Plan with the largest." * (not self._training.hosting)

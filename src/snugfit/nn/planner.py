@@ -51,7 +51,7 @@ class Planner:
         # Without a rule for parts of a batch, a sum over processes would turn into their mean.
         agreed = Strategy().joined(*[MicroBatches()] * (group.size > 1))
         is_past_the_limit, for_trials = any(group.gather(held > device.ceiling())), 0
-        searched, repeats = 0, self._training.repeats_of(batch)
+        searched, if_proven, repeats = 0, 0, self._training.repeats_of(batch)
         while True:
             now = findings.dropping(obstacles).requiring(agreed)
             strategy = (decision := decide(tracer, workload, now, measure, repeats)).strategy
@@ -78,6 +78,8 @@ class Planner:
                 if error.limit and MicroBatches in unproven & agreed.kinds:
                     needed = max(needed, error.limit)
                     break
+                if error.limit and not if_proven:
+                    if_proven = max(error.limit, decision.budget.limit_for(decision.prediction))
                 obstacles |= {each: str(error) for each in unproven if not each.only_moves_data}
                 verdict = Verdict({each: None for each in unproven if each.only_moves_data}, {})
             findings = findings.adding(verdict, strategy)
@@ -86,8 +88,13 @@ class Planner:
             if self._training.hosting:  # a second call is planned beside what the first has left
                 loaded += device.hardware.margin // 2
             searched += device.hardware.margin // 2  # moving the first weights out takes some
-            needed = max(needed + int(loaded), for_trials, searched)
-            decision = decision._replace(needed=max(group.gather(self._advice(needed, held, peak))))
+
+            def advice(size: int) -> int:
+                size = max(size + int(loaded), for_trials, searched)
+                return max(group.gather(self._advice(size, held, peak)))
+
+            needed, lower = advice(needed), advice(if_proven)
+            decision = decision._replace(needed=needed, unproven_limit=lower * bool(if_proven))
         return decision, findings, tracer.stretched()
 
     def extend(self, earlier: Decision, tracer: Tracer, batch: Any) -> Decision | None:

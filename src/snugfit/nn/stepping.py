@@ -93,7 +93,7 @@ class PlannedStep:
 
     def _try(self, batch: Any, work: Callable[[], Result], errors: list[str]) -> list[Result]:
         """With its result, or empty if the findings have changed and it is to start again."""
-        strategy, prediction, _, workload, _, findings, _ = self.decision
+        strategy, prediction, _, workload, _, findings, *_ = self.decision
         before: Snapshot | None = None
         try:
             with self._device.enforced(), self._training.group.running():

@@ -18,6 +18,7 @@ class Decision(NamedTuple):
     budget: StepBudget
     findings: Findings  # under which it was made
     needed: int | None = None  # a limit that would do, if no strategy fits
+    unproven_limit: int = 0  # a lower one, which would do if a trial passes that had no room
 
     @property
     def is_plain(self) -> bool:

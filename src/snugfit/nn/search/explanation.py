@@ -49,6 +49,9 @@ def refusal(decision: Decision, limit: int, limit_name: str) -> MemoryLimitError
     assert needed is not None
     first = f"The {limit_name} of {format_size(limit)} is too small for this step. "
     first += f"Raise the limit to {format_size(needed)} or more."
+    if 0 < decision.unproven_limit < needed:
+        first += f"\nAs little as {format_size(decision.unproven_limit)} may do, with a technique "
+        first += "that this limit left no room to try."
     if budget.ceiling < min(limit, needed):
         first = f"The device has only {format_size(budget.ceiling)} for this process, and the step "
         first += f"needs {format_size(needed)}. Free some of its memory."
