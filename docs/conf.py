@@ -38,4 +38,5 @@ html_theme = "furo"
 html_title = f"snugfit {release}"
 html_static_path = ["_sphinx/static"]
 html_css_files = ["site.css"]
+html_search_scorer = str(HERE / "_sphinx" / "scorer.js")
 html_show_copyright = html_copy_source = False
