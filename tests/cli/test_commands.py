@@ -225,3 +225,9 @@ def test_the_command_imports_only_what_it_needs(tmp_path, data):
     by_train = imported("train", data, "--out", tmp_path / "m")
     assert "numba" in by_train
     assert not by_train & {"sklearn", "pyarrow", "torch"}
+
+
+def test_svr_points_to_cross_validation_unless_its_strength_was_chosen(tmp_path, data):
+    for options, is_hinted in ([], True), (["-C", 2], False):
+        ran = command("train", data, "--model", "svr", *options, "--out", tmp_path / "m")
+        assert ("--cv 5 chooses it" in ran.checked().stdout) == is_hinted

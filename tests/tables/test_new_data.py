@@ -152,6 +152,22 @@ def _caught(call):
     return " ".join(str(each.message) for each in caught)
 
 
+def test_a_newcomer_is_led_from_a_frame_to_a_dataset(orders, apart):
+    with pytest.raises(InputError, match=r"pass Dataset\(X, target='returned'\)"):
+        LogisticRegression().fit(orders, "returned")
+    with pytest.raises(InputError, match="fitted with a separate y"):
+        LogisticRegression().fit(*apart).evaluate(orders)
+    assert [each["name"] for each in snugfit.inspect(orders)["columns"]] == list(orders)
+
+
+def test_amounts_that_were_fitted_as_classes_are_named_as_the_cause():
+    X, prices = np.arange(600.0)[:, None], 1000 * (1 + np.arange(600) % 30)
+    with pytest.warns(UserWarning, match="each is taken for a class"):
+        model = LogisticRegression().fit(X, prices)
+    with pytest.raises(InputError, match=r"1500 is not one of .* choose a regression"):
+        model.evaluate(X[:1], [1500])
+
+
 def test_python_warns_of_ids_leaks_and_unseen_values_also_from_the_cache(orders, apart, tmp_path):
     (X, y), rng = apart, np.random.default_rng(0)
     extra = {"order": 10**8 + rng.integers(1, 5000, 400).cumsum(), "refund": y == "Yes"}
@@ -161,6 +177,7 @@ def test_python_warns_of_ids_leaks_and_unseen_values_also_from_the_cache(orders,
         said = _caught(lambda: model.fit(*arguments))  # noqa: B023
         assert '"order" looks like a row id' in said
         assert '"refund" alone tells' in said
+        assert "pass --ignore order. In Python, that is an option of snugfit.Dataset." in said
     X = X.assign(amount=rng.integers(10**8, size=400))
     assert not _caught(lambda: model.fit(X, y).predict(X))
     assert 'column "city" has a value' in _caught(lambda: model.predict(X.assign(city="Oslo")))

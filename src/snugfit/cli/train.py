@@ -169,7 +169,9 @@ def train(
     warnings = [*fitted.shortfalls("--max-passes"), *fitted.penalty_warnings("--strengths")]
     for warning in warnings + fitted.summary_warnings("--alpha 0 or -C inf") * summary:
         print(f"warning: {warning}", file=sys.stderr)
-    if fitted.encoding and not (fitted.expansion or chosen["auto_features"]):
+    if fitted.settings.model == "svr" and not any(map(chosen.get, ("C", "cv", "auto_features"))):
+        lines["hint"] = "the best C for svr grows with the target's size, and --cv 5 chooses it"
+    elif fitted.encoding and not (fitted.expansion or chosen["auto_features"]):
         lines["hint"] = "--auto-features tries curves, pairs and n-grams, and chooses the penalty"
     texts = [summaries.aligned(list(lines.items())), *([repr(coefficients)] if summary else [])]
     if fitted.report.cross_validation:

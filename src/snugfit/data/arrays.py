@@ -83,6 +83,10 @@ class ArraySource(Source):
             return
         if np.ma.is_masked(y):
             raise InputError("y has masked labels. Drop those rows.")
+        if isinstance(y, str):
+            raise InputError(
+                f"y must hold the labels. For a column, pass Dataset(X, target={y!r}) alone."
+            )
         y = np.asarray(y)
         if y.shape not in ((self.rows,), (self.rows, 1)):
             raise InputError(f"y has shape {y.shape}, but X needs one label for each of its "

@@ -16,7 +16,7 @@ from snugfit.errors import InputError
 from snugfit.linear import measures
 from snugfit.linear.model import LinearModel, encoded_labels
 from snugfit.linear.prediction import Scored, drift_of, score_windows
-from snugfit.linear.targets import require_numbers
+from snugfit.linear.targets import about_amounts, require_numbers
 from snugfit.memory.arrays import Array
 from snugfit.memory.limits import MB
 from snugfit.memory.sorting import sorted_pieces
@@ -150,7 +150,8 @@ def _check_kind_of_labels(model: LinearModel, source: Source) -> None:
     known = set(model.classes)
     for label, place in source.labels.first_places.items():
         if label not in known:
+            advice = about_amounts(model.classes) or "Label the rows as in training."
             raise InputError(
                 f"{place}: the label {show_label(label)} is not one of the model's classes, "
-                f"{listed(list(map(show_label, model.classes)))}. Label the rows as in training."
+                f"{listed(list(map(show_label, model.classes)))}. {advice}"
             )

@@ -43,7 +43,7 @@ class Targets:
         self._loss = settings.loss_function()
         if settings.family.classifies:
             self.classes = _classes(source)
-            if warning := _about_amounts(self.classes) or _about_a_stray_class(source.labels):
+            if warning := about_amounts(self.classes) or _about_a_stray_class(source.labels):
                 job.progress.warn(warning)
             self.scores = 1 if len(self.classes) == 2 else len(self.classes)
         else:
@@ -173,7 +173,7 @@ def require_numbers(source: Source) -> None:
         )
 
 
-def _about_amounts(classes: list[Any]) -> str | None:
+def about_amounts(classes: list[Any]) -> str | None:
     """Many classes that are numbers are usually numbered from 0 or 1."""
     if (
         len(classes) <= _FEW_NUMBERS

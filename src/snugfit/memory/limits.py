@@ -76,8 +76,10 @@ def parse_size(size: LimitSetting, what: str) -> int:
 
 def format_size(count: int) -> str:
     """A size that `parse_size` reads back, rounded up so that a suggested limit is enough."""
-    if count < MB:
+    if count < 10_000:
         return f"{count} bytes"
+    if count < MB:
+        return f"{math.ceil(count / 1000)}kB"
     if count < 10_000 * MB:
         return f"{math.ceil(count / MB)}MB"
     return f"{math.ceil(count / (100 * MB)) / 10}GB"

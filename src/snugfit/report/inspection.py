@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.data.converting import load_table_reader
-from snugfit.data.dataset import Dataset, forget_urls
+from snugfit.data.dataset import Dataset, forget_urls, is_frame
 from snugfit.data.formats import is_table, reader_bytes
 from snugfit.data.opening import open_source
 from snugfit.data.products import load_products
@@ -30,7 +30,7 @@ def inspect(
 
     Parameters
     ----------
-    subject : Dataset or estimator
+    subject : Dataset, data frame or estimator
         The data, which is read in full, or a fitted estimator of snugfit's.
     memory_limit : int or str, default="auto"
         A ceiling on the whole process's resident memory, such as "2GB", as for an estimator.
@@ -50,7 +50,7 @@ def inspect(
     Raises
     ------
     InputError
-        If the data cannot be read, or `subject` is neither of the two.
+        If the data cannot be read, or `subject` is none of those.
     MemoryLimitError
         If `memory_limit` is too small.
 
@@ -62,6 +62,8 @@ def inspect(
     >>> [(column["name"], column["read_as"]) for column in facts["columns"]]
     [('city', 'categorical'), ('degrees', 'target')]
     """
+    if is_frame(subject):
+        subject = Dataset(subject)
     if not isinstance(subject, Dataset):
         return model_facts(model_of(subject))
     with start_job(memory_limit, n_jobs, reader_bytes=reader_bytes(subject)) as job:

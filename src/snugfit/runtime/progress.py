@@ -1,5 +1,6 @@
 """What a running job tells whoever is watching."""
 
+import re
 import sys
 
 from snugfit.memory import meter
@@ -21,7 +22,8 @@ class Progress:
 
     def warn(self, text: str) -> None:
         """A likely mistake of the user's."""
-        warn(text)
+        names_a_flag = re.search(r"[Pp]ass --\w", text)
+        warn(text + " In Python, that is an option of snugfit.Dataset." * bool(names_a_flag))
 
     def compiling(self, number: int) -> None:
         """The job pauses to compile a kernel, its first or a later one."""

@@ -111,8 +111,9 @@ def conversion_for_model(
     table.require(encoding.columns, "which the model needs")
     if labelled and not field.name:
         raise InputError(
-            "The model got its labels apart from its table. Pass them as y, or name their column "
-            "with --target (in Python, Dataset's target)."
+            "The model was fitted with a separate y, so it does not know which column has the "
+            "labels. Pass them as y, or name their column with --target (in Python, Dataset's "
+            "target)."
         )
     if labelled:
         table.require([field.name], "which holds the labels")

@@ -11,9 +11,14 @@ from snugfit.errors import InputError
 
 
 def labels_to_fit(X: Any, y: Any, *, several_targets: bool) -> Any:
-    """An array, unless `y` is None, has masked entries or stays on Dask's workers."""
+    """An array, unless `y` is None or a name, has masked entries or stays on Dask's workers."""
     y = off_the_gpu(y)
-    if y is None or (client_of(X) and is_dask(y) and y.ndim == 1) or np.ma.is_masked(y):
+    if (
+        y is None
+        or isinstance(y, str)
+        or (client_of(X) and is_dask(y) and y.ndim == 1)
+        or np.ma.is_masked(y)
+    ):
         return y
     y = np.asarray(y)
     if y.dtype.kind == "c":
