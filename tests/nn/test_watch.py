@@ -131,6 +131,17 @@ def test_passing_the_limit_is_said_at_once(capsys):
     assert watch.findings[0].kind == "out of memory"
 
 
+@pytest.mark.slow
+def test_a_step_that_passed_the_limit_is_not_blamed_for_the_tensors_of_a_later_one():
+    model, optimizer = _small()
+    with snugfit.nn.watch(model, optimizer, "+60MB") as watch:
+        _train(model, optimizer, 1, rows=150_000)
+        first = watch.findings[0].evidence
+        _train(model, optimizer, 1, rows=300_000)
+    assert first.startswith("Step 1 took")
+    assert watch.findings[0].evidence == first
+
+
 def test_scalars_and_ranges(tmp_path):
     model, optimizer = _small()
     with (

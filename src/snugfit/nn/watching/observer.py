@@ -36,6 +36,7 @@ class Observer:
         self._probe: Probe | None = None
         self._hunts = Hunts(self._account)
         self._next_probe, self._next_floor = 2, 0.0
+        self._probed_step = self._failed_step = -1
         self.ranges: Ranges | None = None
         self.scalars: Scalars | None = None
 
@@ -69,6 +70,7 @@ class Observer:
             place = f", in {self._loop.failed_in}" * bool(self._loop.failed_in)
             how = f"An allocation failed in step {self._account.steps + 1}{place}."
             self._account.failure = how, self._holders()
+            self._failed_step = self._account.steps
             self._account.probe = self._account.probe or self._probe
 
     def began(self) -> None:
@@ -129,6 +131,7 @@ class Observer:
         """Not inside a mode that the loop has entered, whose end would end the probe instead."""
         if current_dispatch_mode() is self._outer_mode:
             self._probe, self._passes_probed = Probe(self._loop, self._device), 0
+            self._probed_step = self._account.steps
             self._probe.__enter__()
 
     def _end_probe(self, *, is_whole: bool = False) -> None:
@@ -141,8 +144,9 @@ class Observer:
         account.joins_graphs = account.joins_graphs or probe.joins_graphs
         if is_whole or not account.probe:
             account.probe = probe
-        if account.failure and probe.peak.total > account.failure[1].total:  # it went on rising
-            account.failure = account.failure[0], probe.peak
+        failure = account.failure if self._failed_step == self._probed_step else None
+        if failure and probe.peak.total > failure[1].total:  # it went on rising
+            account.failure = failure[0], probe.peak
 
     def _holders(self) -> Moment:
         """Outside a probe, activations can only be told from what else is alive."""
@@ -161,7 +165,7 @@ class Observer:
             moment = self._holders()
         except RuntimeError:  # the loop has changed a dict meanwhile
             moment = Moment({}, {}, self._loop.phase)
-        self._account.failure = how, moment
+        self._account.failure, self._failed_step = (how, moment), self._account.steps
         say(f"snugfit: {how} {holders(moment)}")
 
 
