@@ -12,6 +12,9 @@ fault, mended = sys.argv[1], sys.argv[2:] == ["mended"]
 planted = None if mended else fault
 if fault == "fragmentation" and mended:
     ctypes.CDLL(None).mallopt(-3, 65536)  # as MALLOC_MMAP_THRESHOLD_ does
+elif fault == "fragmentation":  # by itself, glibc keeps these blocks in its heap only on most runs
+    ctypes.CDLL(None).mallopt(-3, 2**25)
+    ctypes.CDLL(None).mallopt(-1, 2**30)
 width = 250 if planted == "sizes" else 256
 
 
