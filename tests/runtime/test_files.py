@@ -1,5 +1,7 @@
 import errno
+import gc
 import os
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -49,3 +51,12 @@ def test_only_the_partial_files_that_nobody_holds_are_removed(tmp_path):
         assert remove_abandoned(tmp_path) == 4
         assert Path(scratch.name).read_bytes() == b"new"
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_scratch_file_in_a_reference_cycle_goes_without_a_warning(tmp_path):
+    cycle = [scratch_file(tmp_path)]
+    cycle.append(cycle)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        del cycle
+        gc.collect()
+    assert (caught, list(tmp_path.iterdir())) == ([], [])

@@ -6,6 +6,7 @@ import io
 import os
 import secrets
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -76,6 +77,8 @@ def scratch_file(folder: Path) -> IO[bytes]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     name = str(folder.absolute() / f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
     file = _ScratchFile(io.FileIO(name, "x+", opener=lambda x, flags: os.open(x, flags, 0o600)))
+    # In a reference cycle, the collector could reach the raw file first, and warn that it is open.
+    weakref.finalize(file, file.raw.close).atexit = False
     _claim(file)
     return file
 
