@@ -36,6 +36,7 @@ def _compiled_step(loss, target, score, dual, curvature):
 
 
 @every_loss
+@pytest.mark.slow
 def test_the_step_compiles_to_the_same(name):
     loss, *arrays = _cases(name)
     compiled = [_compiled_step(loss, *row) for row in zip(*arrays, strict=True)]
@@ -60,7 +61,9 @@ def test_the_dual_value_is_the_conjugate(name):
 
 
 @every_loss
-@pytest.mark.parametrize("data_rows", [200, 10**9], ids=["in NumPy", "compiled"])
+@pytest.mark.parametrize(
+    "data_rows", [200, pytest.param(10**9, marks=pytest.mark.slow)], ids=["in NumPy", "compiled"]
+)
 def test_the_certificate_sums_each_sign_of_the_duals(name, data_rows):
     loss, targets, scores, _, costs = _cases(name)
     costs[::7], slopes = 0, loss.slopes(targets, scores, 0.1)
