@@ -143,6 +143,7 @@ def test_every_command_keeps_to_a_tight_limit_on_many_threads(tmp_path, click_lo
         assert limit < 330 * MB
 
 
+@pytest.mark.thorough
 def test_a_refresh_and_the_reasons_for_predictions_keep_to_the_limit(tmp_path):
     days, model = [clicks.csv_file(tmp_path, 60_000, seed) for seed in range(4)], tmp_path / "m"
     process.snugfit("train", *days[:2], "--target", "click", "-C", 0.01, "--out", model).checked()
@@ -283,6 +284,7 @@ print(model.report_.memory_limit, model.coef_.argmax())
 
 @pytest.mark.parametrize("form", ["csv", "parquet", thorough("arrow"), thorough("feather")])
 @linux_only
+@pytest.mark.thorough
 def test_a_table_in_one_huge_group_keeps_to_the_limit(tmp_path, form):
     path = clicks.csv_file(tmp_path, 400_000)
     if form != "csv":
@@ -355,6 +357,7 @@ def test_very_wide_tables_and_rows_that_turn_long(tmp_path, name):
 
 
 @pytest.mark.parametrize("shape", ["long", thorough("wide"), thorough("text"), thorough("classes")])
+@pytest.mark.thorough
 def test_choosing_features_and_explaining_them_keep_to_the_limit(tmp_path, shape):
     rng, (rows, width) = np.random.default_rng(0), (4000, 300) if shape == "wide" else (200_000, 3)
     frame = pd.DataFrame(rng.normal(size=(rows, width)).round(3)).add_prefix("x")

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*gradient
 @pytest.mark.slow
 @pytest.mark.parametrize("dropout", [thorough(False), True])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thorough
 def test_every_logged_value_is_the_unlimited_runs(tmp_path, capsys, kind, dropout):
     def logs(is_limited):
         tune = FineTune(kind, tmp_path, rows=8, tokens=32, dropout=dropout, small=True)

@@ -56,6 +56,7 @@ def test_the_advised_limit_and_those_near_it_hold_and_are_predicted(more):
 
 
 @glibc_only
+@pytest.mark.thorough
 def test_a_refusal_names_the_lower_limit_at_which_an_untried_technique_fits():
     setup = """
 from snugfit.memory import meter
