@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from snugfit.data.formats import CODECS
+from snugfit.data.formats import CODECS, codec_of
 from snugfit.data.inputs import InputFile
 from snugfit.errors import InputError
 from snugfit.memory.limits import MB
@@ -90,7 +90,3 @@ def decompression_bytes(file: InputFile) -> int:
     one_segment, exponent, eighths = header[4] & 0x20, header[5] >> 3, header[5] & 7
     window = 64 * file.size if one_segment else (8 + eighths) << (7 + exponent)
     return _PYARROW_BYTES + min(window, 2**27)
-
-
-def codec_of(file: InputFile) -> str | None:
-    return CODECS.get("".join(file.suffixes[-1:]))

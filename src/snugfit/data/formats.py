@@ -71,11 +71,15 @@ def is_table(data: Dataset) -> bool:
     )
 
 
+def codec_of(file: InputFile) -> str | None:
+    return CODECS.get("".join(file.suffixes[-1:]))
+
+
 def text_bytes(files: list[InputFile]) -> float:
     """About the size of these files as plain text. Infinite if only reading would tell."""
 
     def of(file: InputFile) -> int:
-        is_plain = format_of(file) is TEXT and not CODECS.keys() & {*file.suffixes[-1:]}
+        is_plain = format_of(file) is TEXT and not codec_of(file)
         return file.size * (1 if is_plain else _TYPICAL_COMPRESSION)
 
     return sum(map(of, files)) if files and all(file.is_local for file in files) else math.inf

@@ -6,10 +6,11 @@ from functools import partial
 from typing import BinaryIO
 
 from snugfit.data import cache
-from snugfit.data.chunks import MAX_LINE_BYTES, codec_of
+from snugfit.data.chunks import MAX_LINE_BYTES
 from snugfit.data.distributed.cluster import Submission
 from snugfit.data.distributed.partitions import Partition
 from snugfit.data.distributed.source import PartitionLoader
+from snugfit.data.formats import codec_of
 from snugfit.data.inputs import InputFile
 from snugfit.data.libsvm.convert import convert_libsvm
 from snugfit.data.store.reader import Store
