@@ -121,25 +121,40 @@ def test_its_own_memory_does_not_grow():
     assert "leak" not in [each.kind for each in watch.findings]
 
 
-@pytest.mark.slow
-def test_passing_the_limit_is_said_at_once(capsys):
-    model, optimizer = _small()
-    with snugfit.nn.watch(model, optimizer, "+60MB") as watch:
-        _train(model, optimizer, 1, rows=150_000)
-        assert "above the limit. Tensors held: " in capsys.readouterr().err
-    assert "activations" in watch.findings[0].evidence
-    assert watch.findings[0].kind == "out of memory"
+PASSING_THE_LIMIT = """
+import gc, sys
+import torch, snugfit.nn
+model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Dropout())
+optimizer = torch.optim.Adam(model.parameters())
+size, count, every = map(int, sys.argv[1:4])
+earlier = [b"x" * size for _ in range(count)]
+lasting = earlier[::every]  # amid the rest, so that malloc keeps those when they are freed
+if sys.argv[4:]:
+    earlier.append(earlier)
+    gc.collect()  # which makes it old, so that only a full collection frees it
+del earlier
+with snugfit.nn.watch(model, optimizer, "+60MB") as watch:
+    for rows in (150_000, 300_000):
+        model(torch.ones(rows, 64)).sum().backward()
+        optimizer.step()
+        print(*[each.evidence for each in watch.findings if each.kind == "out of memory"])
+        print("stepped", file=sys.stderr)
+"""
 
 
 @pytest.mark.slow
-def test_a_step_that_passed_the_limit_is_not_blamed_for_the_tensors_of_a_later_one():
-    model, optimizer = _small()
-    with snugfit.nn.watch(model, optimizer, "+60MB") as watch:
-        _train(model, optimizer, 1, rows=150_000)
-        first = watch.findings[0].evidence
-        _train(model, optimizer, 1, rows=300_000)
+@pytest.mark.parametrize(
+    "earlier",
+    [(50_000, 8000, 100), (50_000, 8000, 100, "in a cycle"), (520, 2_000_000, 2)],
+    ids=["freed memory", "garbage", "a heap that is slow to measure"],
+)
+def test_passing_the_limit_is_said_at_once_and_blamed_on_that_step_alone(earlier):
+    ran = process.run(sys.executable, "-c", PASSING_THE_LIMIT, *earlier).checked()
+    assert "above the limit. Tensors held: " in ran.stderr.split("stepped")[0]
+    first, second = ran.stdout.splitlines()
     assert first.startswith("Step 1 took")
-    assert watch.findings[0].evidence == first
+    assert "activations" in first
+    assert second == first
 
 
 def test_scalars_and_ranges(tmp_path):

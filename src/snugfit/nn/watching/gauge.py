@@ -1,5 +1,6 @@
 """How much memory is held, and how much of that is alive: in the process, or on a GPU."""
 
+import gc
 from typing import NamedTuple
 
 import torch
@@ -22,12 +23,13 @@ class Gauge:
     def __init__(self, memory_limit: LimitSetting, device_memory_limit: LimitSetting) -> None:
         check_device_limit(device_memory_limit)
         self._device_limit = device_memory_limit
-        self.ceiling, self.is_stated = Limit.parse(memory_limit).ceiling, memory_limit != "auto"
         self.gpu: torch.device | None = None
-        self.calibrate()
+        self.calibrate()  # first, or a limit such as "+1GB" would gain all that this frees
+        self.ceiling, self.is_stated = Limit.parse(memory_limit).ceiling, memory_limit != "auto"
 
     def calibrate(self) -> None:
-        """Find what the process holds outside malloc, now that its imports are done."""
+        """Free what is no longer used, and find what the process holds outside malloc."""
+        gc.collect()  # earlier garbage, freed in the middle of the loop, would cancel a leak
         meter.return_freed_memory()
         self._outside = meter.resident() - _used_and_free()[0]
 
@@ -36,12 +38,14 @@ class Gauge:
         self.gpu, self.ceiling = gpu, ceiling_of(self._device_limit, held, free)
         self.is_stated = self._device_limit != "auto"
 
+    def held(self) -> int:
+        """Always quick, unlike `read`, for which malloc visits every free block."""
+        return torch.cuda.memory_reserved(self.gpu) if self.gpu else meter.resident()
+
     def read(self) -> MemoryReading:
         if self.gpu:
-            return MemoryReading(
-                torch.cuda.memory_allocated(self.gpu), torch.cuda.memory_reserved(self.gpu)
-            )
-        held, (used, free) = meter.resident(), _used_and_free()
+            return MemoryReading(torch.cuda.memory_allocated(self.gpu), self.held())
+        held, (used, free) = self.held(), _used_and_free()
         # Not all that malloc keeps is resident.
         return MemoryReading(held - min(max(held - used - self._outside, 0), free), held)
 

@@ -1,6 +1,5 @@
 """Filling an account as a loop runs, and choosing the steps to look at closely."""
 
-import gc
 import time
 from contextlib import ExitStack
 
@@ -75,12 +74,11 @@ class Observer:
 
     def began(self) -> None:
         start, weights = time.perf_counter(), self._loop.weights()
-        gc.collect()  # earlier garbage, freed in the middle of the loop, would cancel a leak
+        self._gauge.calibrate()  # again, now that the loop's imports are done
         self._device = weights[0].device
         if self._device.type == "cuda":
             self._gauge.turn_to(self._device)
             self._sampler.forget()
-        self._gauge.calibrate()
         self._begin_probe()
         tensors = Probe(self._loop, self._device).now().total
         self._account.base = max(0, self._gauge.read().live - tensors)

@@ -52,17 +52,20 @@ class SamplingThread:
             spent = time.thread_time()
             live, held = self._gauge.read()
             self.memory.add((start - self._start, live, held - live))
-            is_first = self.most_held <= self._gauge.ceiling < held
+            is_first = self._first_passes(held)
             self.most_live, self.most_held = max(self.most_live, live), max(self.most_held, held)
             self._next = start + (time.thread_time() - spent) / _MOST_SHARE
-        if is_first:
-            self._on_passing(held)
+            if is_first:  # under the lock, so that an account taken meanwhile has it
+                self._on_passing(held)
+
+    def _first_passes(self, held: int) -> bool:
+        return self.most_held <= self._gauge.ceiling < held
 
     def _run(self) -> None:
         while not self._stopped.wait(_SECONDS):
             if self.is_counting and self._loop.phase == Phase.OTHER:
                 self._look()
-            self.read()
+            self.read(now=self._first_passes(self._gauge.held()))
 
     def _look(self) -> None:
         self.looks += 1
