@@ -21,6 +21,7 @@ from snugfit.execution.gpu import budget, device, libraries
 from snugfit.execution.gpu.arena import Arena
 from snugfit.linear.objective.bounds import FLOAT32_ROUNDING
 from snugfit.linear.solvers import placement
+from snugfit.memory import meter
 from tests.helpers import OnAGpu, labelled, thorough, write_libsvm
 from tests.linear.references import CASES, stated_objective
 
@@ -456,8 +457,9 @@ def test_auto_says_why_it_takes_a_device(monkeypatch):
     monkeypatch.setattr(libraries, "has_driver", lambda: True)
     assert re.fullmatch("cuda: .* the CPU would take about 0 s", reason())
     assert reason(device="cpu") == "cpu: as asked"
-    assert reason(memory_limit="+100MB") == "cpu: the limits have no room for a GPU"
     assert reason(device_memory_limit=10) == "cpu: the limits have no room for a GPU"
+    monkeypatch.setattr(meter, "resident", lambda: 10**9)  # whatever earlier tests left to free
+    assert reason(memory_limit="+100MB") == "cpu: the limits have no room for a GPU"
 
 
 def test_cuda_without_a_gpu_or_the_extra_is_refused_before_the_data_is_read(monkeypatch, tmp_path):

@@ -200,12 +200,18 @@ def test_an_optimizer_is_freed_with_its_trainer(tmp_path):
     assert model and optimizer() is None
 
 
+_SIX_CALLS = """
+import torch, snugfit.nn
+model = torch.nn.Sequential(torch.nn.Linear(8, 1000), torch.nn.Tanh())
+snugfit.nn.limit(model, "+2GB", optimizer=torch.optim.SGD(model.parameters()))
+sum(model(torch.ones(25_000, 8)).sum() for _ in range(6)).backward()  # each saves 100MB
+"""
+
+
 @pytest.mark.slow
-def test_the_predicted_peak_counts_what_earlier_calls_have_saved(capsys):
-    model, inputs = nn.Sequential(nn.Linear(8, 1000), nn.Tanh()), torch.ones(25_000, 8)
-    snugfit.nn.limit(model, "+2GB", optimizer=c.SGD(model.parameters()))
-    sum(model(inputs).sum() for _ in range(6)).backward()  # each saves 100MB
-    first, *_, last = re.findall(r"Predicted peak: (\S+)", capsys.readouterr().err)
+def test_the_predicted_peak_counts_what_earlier_calls_have_saved():
+    ran = process.run(sys.executable, "-c", _SIX_CALLS).checked()
+    first, *_, last = re.findall(r"Predicted peak: (\S+)", ran.stderr)
     assert parse_size(last, "") - parse_size(first, "") == pytest.approx(500e6, abs=110e6)
 
 
