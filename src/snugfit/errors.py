@@ -1,5 +1,20 @@
 """Errors whose message is written for the user. The command prints them without a traceback."""
 
+import re
+
+_FLAG = re.compile(r"""(?<![\w"'-])--([a-z][a-z0-9-]+)(?![\w`-])""")  # not in a cell or a command
+
+
+def python_hint(message: str) -> str:
+    """A sentence that gives the Python form of the first flag that a message names, or ""."""
+    if "in Python" in message or not (flag := _FLAG.search(message)):
+        return ""
+    if (name := flag[1].replace("-", "_")) == "model":
+        return "In Python, each --model is an estimator, such as snugfit.Ridge."
+    owner = "snugfit.export" if name in ("keep", "table") else "snugfit.Dataset"
+    argument = re.sub(r"^no_(.*)", r"\1=False", name)
+    return f"In Python, {flag[0]} is the argument {argument} of {owner}."
+
 
 class InputError(ValueError):
     """A file, an array or a setting that snugfit cannot use. It is a `ValueError`.
@@ -15,6 +30,11 @@ class InputError(ValueError):
     ...     print(error)
     alpha is -1, and must be a finite number of 0 or more.
     """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if hint := python_hint(str(self)):
+            self.add_note(hint)  # a traceback shows it, and the command does not
 
 
 class NoRowsError(InputError):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from snugfit import MemoryLimitError
-from snugfit.memory import meter
+from snugfit.memory import heap, meter
 from snugfit.memory.budget import MARGIN, Budget
 from snugfit.memory.limits import MB, Limit
 
@@ -13,7 +13,7 @@ from snugfit.memory.limits import MB, Limit
 @pytest.fixture(autouse=True)
 def _holding_100_mb(monkeypatch):
     monkeypatch.setattr(meter, "resident", lambda: 100 * MB - MARGIN)
-    monkeypatch.setattr(meter, "freed_in_heap", lambda: 0)
+    monkeypatch.setattr(heap, "used_and_free", lambda: (0, 0))
 
 
 def test_a_reservation_takes_what_there_is_and_gives_it_back():

@@ -320,7 +320,8 @@ def test_a_model_of_the_first_release_is_refreshed_from_its_weights(tmp_path):
 
 def test_the_commands(days, tmp_path):
     options = ["--target", "late", "--ignore", "cost,claims,size,note", "--out", tmp_path / "model"]
-    command("train", *days[:3], *options, "--refreshable").checked()
+    trained = command("train", *days[:3], *options, "--refreshable").checked()
+    assert "for a refresh.\npass 1" in trained.stderr, "why the passes are counted anew"
     ran = command("refresh", tmp_path / "model", *days[1:4], *options[-2:]).checked()
     assert "2 kept, 1 new, 1 dropped" in ran.stdout
     assert_optimal(snugfit.load(tmp_path / "model"), days[1:4])

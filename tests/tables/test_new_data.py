@@ -177,7 +177,9 @@ def test_python_warns_of_ids_leaks_and_unseen_values_also_from_the_cache(orders,
         said = _caught(lambda: model.fit(*arguments))  # noqa: B023
         assert '"order" looks like a row id' in said
         assert '"refund" alone tells' in said
-        assert "pass --ignore order. In Python, that is an option of snugfit.Dataset." in said
+        assert (
+            "--ignore order. In Python, --ignore is the argument ignore of snugfit.Dataset" in said
+        )
     X = X.assign(amount=rng.integers(10**8, size=400))
     assert not _caught(lambda: model.fit(X, y).predict(X))
     assert 'column "city" has a value' in _caught(lambda: model.predict(X.assign(city="Oslo")))

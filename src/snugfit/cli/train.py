@@ -148,6 +148,7 @@ def train(
             if refreshable:
                 from snugfit.linear.refreshing import refresh
 
+                job.progress.note("The model is fitted. Storing its rows and duals for a refresh.")
                 refresh.refresh(fitted, refresh.RefreshRequest(training, out, out), job)
             if report:
                 from snugfit.report.html import quality_of, write_page

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Self
 
 from snugfit.errors import MemoryLimitError
-from snugfit.memory import meter, system
+from snugfit.memory import heap, meter, system
 from snugfit.memory.limits import MB, Limit, format_size
 
 MARGIN = 8 * MB  # for what nobody reserves: interpreter objects, stacks, library pages
@@ -150,7 +150,7 @@ class Budget:
         return self._ceiling() - MARGIN - meter.resident() - reserved
 
     def _refusal(self, shortfall: int, purpose: str) -> MemoryLimitError:
-        variation = max(RUN_TO_RUN, min(meter.freed_in_heap(), _MOST_UNRETURNED))
+        variation = max(RUN_TO_RUN, min(heap.used_and_free()[1], _MOST_UNRETURNED))
         needed = self._ceiling() + shortfall + variation
         advice = format_size(needed)
         if self.limit.above is not None:

@@ -42,11 +42,6 @@ def return_freed_memory() -> None:
     system.trim_heap()
 
 
-def freed_in_heap() -> int:
-    """The free bytes that malloc keeps, whether resident or not. 0 where it does not tell."""
-    return (system.heap_statistics() or (0, 0))[1]
-
-
 def available() -> int:
     """Free memory of the machine or of the tightest enclosing container."""
     in_groups = (each.free for each in cgroup_limits(resident()))

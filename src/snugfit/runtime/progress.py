@@ -1,8 +1,8 @@
 """What a running job tells whoever is watching."""
 
-import re
 import sys
 
+from snugfit.errors import python_hint
 from snugfit.memory import meter
 from snugfit.memory.limits import format_size
 from snugfit.runtime.messages import say, warn
@@ -22,8 +22,7 @@ class Progress:
 
     def warn(self, text: str) -> None:
         """A likely mistake of the user's."""
-        names_a_flag = re.search(r"[Pp]ass --\w", text)
-        warn(text + " In Python, that is an option of snugfit.Dataset." * bool(names_a_flag))
+        warn(f"{text} {python_hint(text)}".rstrip())
 
     def compiling(self, number: int) -> None:
         """The job pauses to compile a kernel, its first or a later one."""

@@ -116,7 +116,7 @@ class _Refresh:
         if request.keep_old and not self._old.parts:
             raise InputError(
                 f"The model has no state in {self._old_folder.path}, so there are no old rows to "
-                "keep. Name all of its files this once, without --keep-old."
+                "keep. Name all of its files this once, without --keep-old (in Python, keep_old)."
             )
 
     def run(self) -> LinearModel:
