@@ -1,6 +1,7 @@
 """Evaluation, generation and the user's own code, under a limit."""
 
 import sys
+import threading
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 import snugfit.nn
 from benchmarks import process
 from snugfit.nn.devices.cpu import Cpu
+from snugfit.nn.devices.disk import Disk
 from snugfit.nn.running import slicing, spilling
 from tests.nn import comparing as c
 from tests.nn.models import images, pairs, perceptron, text, transformer
@@ -155,3 +157,13 @@ def test_a_full_disk_is_named_with_the_phase(nothing_fits, tmp_path):
         pytest.raises(snugfit.MemoryLimitError, match=r"without gradients.*spill_dir"),
     ):
         model(pairs()[0])
+
+
+@linux_only
+def test_the_thread_that_drops_pages_ends_with_the_last_tensor_on_disk(tmp_path):
+    before = set(threading.enumerate())
+    stored = Disk(tmp_path).empty_like(torch.ones(1000))
+    (thread,) = set(threading.enumerate()) - before
+    del stored
+    thread.join(30)
+    assert not thread.is_alive()

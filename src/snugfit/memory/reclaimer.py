@@ -1,7 +1,7 @@
 """Dropping the pages of shared mappings while other code reads through them."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
 from snugfit.memory import meter
 from snugfit.memory.limits import MB
@@ -12,9 +12,10 @@ _SECONDS, _GROWTH = 0.002, 8 * MB
 class Reclaimer:
     """A thread that calls `reclaim` whenever resident memory has grown. It starts out paused."""
 
-    def __init__(self, reclaim: Callable[[], bool]) -> None:
-        """`reclaim` drops pages, and returns whether there are mappings left to watch."""
-        self._reclaim, self._paused, self._lock = reclaim, threading.Event(), threading.Lock()
+    def __init__(self, reclaim: Callable[[], None], mappings: Sized) -> None:
+        """`reclaim` drops the pages of `mappings`. The thread ends once there are none."""
+        self._reclaim, self._mappings = reclaim, mappings
+        self._paused, self._lock = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
 
     def resume(self) -> None:
@@ -32,10 +33,11 @@ class Reclaimer:
     def _watch(self) -> None:
         least = meter.resident()
         while not self._paused.wait(_SECONDS):
+            with self._lock:
+                if not self._mappings:
+                    self._thread = None
+                    return
             least = min(least, now := meter.resident())
             if now > least + _GROWTH:
-                with self._lock:
-                    if not self._reclaim():
-                        self._thread = None
-                        return
+                self._reclaim()
                 least = meter.resident()

@@ -32,13 +32,12 @@ class Disk:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._adopted = weakref.WeakKeyDictionary[
-            torch.UntypedStorage, AddressRange
-        ]()  # their mappings
+        self._adopted = weakref.WeakKeyDictionary[torch.UntypedStorage, AddressRange]()
         self._stashes: _File | None = None
         self._ends: list[tuple[int, Callable[[], object]]] = []  # of each, and its weak reference
         self._stored: set[weakref.ref[torch.UntypedStorage]] = set()
-        self._reclaimer, self._depth = Reclaimer(partial(_drop_all, self._stored)), 0
+        self._reclaimer = Reclaimer(partial(_drop_all, self._stored), self._stored)
+        self._depth = 0
 
     def free_bytes(self) -> float:
         folder = self._folder.absolute()
@@ -142,11 +141,10 @@ class _File:
         weakref.finalize(self, file.close)
 
 
-def _drop_all(stored: set[weakref.ref[torch.UntypedStorage]]) -> bool:
+def _drop_all(stored: set[weakref.ref[torch.UntypedStorage]]) -> None:
     for each in stored.copy():
         if (storage := each()) is not None and storage.filename:  # still a mapping of its file
             pages.drop(_whole(storage))
-    return bool(stored)
 
 
 def _whole(storage: torch.UntypedStorage) -> AddressRange:
