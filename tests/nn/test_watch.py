@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import re
 import runpy
 import sys
 import threading
@@ -89,13 +90,14 @@ def _train(model, optimizer, steps, rows=512):
 
 
 def test_it_counts_tensors_exactly_and_leaves_no_mark(tmp_path):
-    backward, threads = torch.autograd.backward, threading.active_count()
+    backward, threads = torch.autograd.backward, set(threading.enumerate())
     _train(*(plain := _small()), 4)
     model, optimizer = _small()
     with snugfit.nn.watch(model, optimizer, report=tmp_path / "w.html") as watch:
         _train(model, optimizer, 4)
     torch.testing.assert_close(model.state_dict(), plain[0].state_dict(), rtol=0, atol=0)
-    assert (torch.autograd.backward, threading.active_count()) == (backward, threads)
+    assert torch.autograd.backward is backward
+    assert set(threading.enumerate()) <= threads
     assert not nn.modules.module._global_forward_hooks
     peak, weights = watch._final.probe.peak, 2 * 65 * 64 * 4
     assert peak.by_category["weights"] == weights
@@ -145,7 +147,7 @@ with snugfit.nn.watch(model, optimizer, "+60MB") as watch:
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "earlier",
-    [(50_000, 8000, 100), (50_000, 8000, 100, "in a cycle"), (520, 2_000_000, 2)],
+    [(50_000, 8000, 100), (50_000, 8000, 100, "in a cycle"), (520, 1_000_000, 2)],
     ids=["freed memory", "garbage", "a heap that is slow to measure"],
 )
 def test_passing_the_limit_is_said_at_once_and_blamed_on_that_step_alone(earlier):
@@ -155,6 +157,8 @@ def test_passing_the_limit_is_said_at_once_and_blamed_on_that_step_alone(earlier
     assert first.startswith("Step 1 took")
     assert "activations" in first
     assert second == first
+    peak, limit = map(int, re.search(r"held up to (\d+)MB of (\d+)MB", ran.stderr).groups())
+    assert limit + 150 < peak <= ran.peak / 1e6 + 2  # the second step saves four tensors of 77MB
 
 
 def test_scalars_and_ranges(tmp_path):

@@ -20,7 +20,8 @@ class Account:
     floors: Series = field(default_factory=lambda: Series(lowest))  # a step, and bytes after it
     memory: list[Row] = field(default_factory=list)  # seconds, live bytes, and those only held
     most_live: int = 0
-    most_held: int = 0
+    most_held: int = 0  # in the same readings
+    peak: int = 0  # the most that was seen to be held, between those too
     base: int = 0  # live at the start, beside the tensors that a probe counts
     ceiling: int = 0
     limit_is_stated: bool = False

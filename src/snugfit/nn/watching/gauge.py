@@ -38,14 +38,12 @@ class Gauge:
         self.gpu, self.ceiling = gpu, ceiling_of(self._device_limit, held, free)
         self.is_stated = self._device_limit != "auto"
 
-    def held(self) -> int:
-        """Always quick, unlike `read`, for which malloc visits every free block."""
-        return torch.cuda.memory_reserved(self.gpu) if self.gpu else meter.resident()
-
     def read(self) -> MemoryReading:
         if self.gpu:
-            return MemoryReading(torch.cuda.memory_allocated(self.gpu), self.held())
-        held, (used, free) = self.held(), _used_and_free()
+            return MemoryReading(
+                torch.cuda.memory_allocated(self.gpu), torch.cuda.memory_reserved(self.gpu)
+            )
+        held, (used, free) = meter.resident(), _used_and_free()
         # Not all that malloc keeps is resident.
         return MemoryReading(held - min(max(held - used - self._outside, 0), free), held)
 

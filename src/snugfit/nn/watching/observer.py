@@ -12,7 +12,7 @@ from snugfit.memory.system import at_fork
 from snugfit.nn.internals import current_dispatch_mode
 from snugfit.nn.watching.account import WARM_UP, Account
 from snugfit.nn.watching.findings import holders
-from snugfit.nn.watching.gauge import Gauge
+from snugfit.nn.watching.gauge import Gauge, MemoryReading
 from snugfit.nn.watching.keepers import Hunts
 from snugfit.nn.watching.loop import Loop
 from snugfit.nn.watching.outlets import Ranges, Scalars
@@ -54,6 +54,7 @@ class Observer:
         sampler.read(now=True)
         account.memory, account.on_gpu = list(sampler.memory.rows), bool(gauge.gpu)
         account.most_live, account.most_held = sampler.most_live, sampler.most_held
+        account.peak = sampler.peak
         account.ceiling, account.limit_is_stated = gauge.ceiling, gauge.is_stated
         loading = sampler.loading.copy()
         account.loading_share = loading.total() / max(1, sampler.looks)
@@ -68,7 +69,7 @@ class Observer:
         ):
             place = f", in {self._loop.failed_in}" * bool(self._loop.failed_in)
             how = f"An allocation failed in step {self._account.steps + 1}{place}."
-            self._account.failure = how, self._holders()
+            self._account.failure = how, self._holders(self._gauge.read().live)
             self._failed_step = self._account.steps
             self._account.probe = self._account.probe or self._probe
 
@@ -79,6 +80,7 @@ class Observer:
         if self._device.type == "cuda":
             self._gauge.turn_to(self._device)
             self._sampler.forget()
+            self._account.failure = None  # that was the host's
         self._begin_probe()
         tensors = Probe(self._loop, self._device).now().total
         self._account.base = max(0, self._gauge.read().live - tensors)
@@ -146,24 +148,25 @@ class Observer:
         if failure and probe.peak.total > failure[1].total:  # it went on rising
             account.failure = failure[0], probe.peak
 
-    def _holders(self) -> Moment:
+    def _holders(self, live: int) -> Moment:
         """Outside a probe, activations can only be told from what else is alive."""
         moment = (self._probe or Probe(self._loop, self._device)).now()
-        rest = self._gauge.read().live - self._account.base - moment.total
+        rest = live - self._account.base - moment.total
         moment.by_category["others" if self._probe else "activations and others"] = max(0, rest)
         return moment
 
-    def _passed_the_limit(self, held: int) -> None:
+    def _passed_the_limit(self, reading: MemoryReading) -> None:
         """It says so at once, since the system may be about to end the process."""
+        (live, held), step = reading, self._account.steps
         limit = "the limit" if self._gauge.is_stated else "most of what was free"
-        how = f"Step {self._account.steps + 1} took {format_size(held)}, above {limit}."
-        if (live := self._gauge.read().live) < _MOSTLY * held:
+        how = f"Step {step + 1} took {format_size(held)}, above {limit}."
+        if live < _MOSTLY * held:
             how += f" Only {format_size(live)} of that was alive."
         try:
-            moment = self._holders()
+            moment = self._holders(live)
         except RuntimeError:  # the loop has changed a dict meanwhile
             moment = Moment({}, {}, self._loop.phase)
-        self._account.failure, self._failed_step = (how, moment), self._account.steps
+        self._account.failure, self._failed_step = (how, moment), step
         say(f"snugfit: {how} {holders(moment)}")
 
 

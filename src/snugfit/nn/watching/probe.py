@@ -1,5 +1,6 @@
 """One step seen operator by operator: what its tensors take, and how its operators spend time."""
 
+import math
 import sys
 import time
 import weakref
@@ -96,13 +97,14 @@ class Probe(TorchDispatchMode):
         )
         if uploads:
             torch.cuda.synchronize(self._device)  # or the copy would be charged for earlier work
-        start = time.perf_counter()
+        ran, start = time.thread_time(), time.perf_counter()
         out = func(*args, **kwargs or {})
-        end = time.perf_counter()
+        end, ran = time.perf_counter(), time.thread_time() - ran
         outputs = [each for each in tree_leaves(out) if isinstance(each, Tensor)]
         if uploads:
             self.copy_seconds += end - start
-        self._note_operator(func, inputs, outputs, end - start)
+        # CPU time leaves out other programs' turns, but on Windows its clock seldom ticks.
+        self._note_operator(func, inputs, outputs, min(end - start, ran or math.inf))
         self._note_memory(inputs, outputs, end)
         return out
 

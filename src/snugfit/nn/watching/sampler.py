@@ -11,7 +11,8 @@ from types import FrameType
 import torch
 from torch import nn
 
-from snugfit.nn.watching.gauge import Gauge
+from snugfit.memory import meter
+from snugfit.nn.watching.gauge import Gauge, MemoryReading
 from snugfit.nn.watching.loop import Loop, Phase
 from snugfit.nn.watching.places import Place, frames_from, users_place
 from snugfit.nn.watching.series import Series, highest
@@ -21,13 +22,16 @@ _MOST_PLACES = 1000
 
 
 class SamplingThread:
-    def __init__(self, loop: Loop, gauge: Gauge, on_passing: Callable[[int], None]) -> None:
-        """`on_passing` is called once, with what is held, when that passes the limit."""
+    def __init__(
+        self, loop: Loop, gauge: Gauge, on_passing: Callable[[MemoryReading], None]
+    ) -> None:
+        """`on_passing` is called once, with the first reading that is above the limit."""
         self._loop, self._gauge, self._on_passing = loop, gauge, on_passing
         self._watched, self._start = threading.get_ident(), time.perf_counter()
         self._lock, self._next = threading.Lock(), 0.0
         self.memory = Series(highest)  # seconds, live bytes, and those that are only held
-        self.most_live = self.most_held = 0
+        self.most_live = self.most_held = 0  # in the readings
+        self.peak = 0  # the most that was seen to be held, between them too
         self.is_counting = False
         self.looks = 0  # between phases
         self.loading = Counter[Place | None]()  # those that found the loop waiting for a batch
@@ -42,7 +46,7 @@ class SamplingThread:
     def forget(self) -> None:
         """The gauge has turned to another memory."""
         with self._lock:
-            self.memory, self.most_live, self.most_held = Series(highest), 0, 0
+            self.memory, self.most_live, self.most_held, self.peak = Series(highest), 0, 0, 0
 
     def read(self, *, now: bool = False) -> None:
         """Any thread may. Unless it is wanted `now`, a reading waits until it can be afforded."""
@@ -50,13 +54,14 @@ class SamplingThread:
             return
         with self._lock:
             spent = time.thread_time()
-            live, held = self._gauge.read()
+            live, held = reading = self._gauge.read()
             self.memory.add((start - self._start, live, held - live))
             is_first = self._first_passes(held)
             self.most_live, self.most_held = max(self.most_live, live), max(self.most_held, held)
+            self.peak = max(self.peak, held)
             self._next = start + (time.thread_time() - spent) / _MOST_SHARE
             if is_first:  # under the lock, so that an account taken meanwhile has it
-                self._on_passing(held)
+                self._on_passing(reading)
 
     def _first_passes(self, held: int) -> bool:
         return self.most_held <= self._gauge.ceiling < held
@@ -65,7 +70,18 @@ class SamplingThread:
         while not self._stopped.wait(_SECONDS):
             if self.is_counting and self._loop.phase == Phase.OTHER:
                 self._look()
-            self.read(now=self._first_passes(self._gauge.held()))
+            self.read(now=time.perf_counter() < self._next and self._check_resident())
+
+    def _check_resident(self) -> bool:
+        """Note the resident size, and return whether it has just passed the limit.
+
+        That is quick, whereas a reading visits each of malloc's free blocks, and so can be rare.
+        """
+        with self._lock:
+            if self._gauge.gpu:
+                return False
+            self.peak = max(self.peak, held := meter.resident())
+            return self._first_passes(held)
 
     def _look(self) -> None:
         self.looks += 1

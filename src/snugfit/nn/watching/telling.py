@@ -53,7 +53,7 @@ def _headline(account: Account) -> str:
     text = f"{account.steps:,} step{'s' * (account.steps != 1)} in {seconds:.1f} s."
     limit = f" of {format_size(account.ceiling)}" * account.limit_is_stated
     holder = "The GPU" if account.on_gpu else "The process"
-    held = f"{holder} held up to {format_size(account.most_held)}"
+    held = f"{holder} held up to {format_size(account.peak)}"
     return f"{text if account.steps else _NO_STEP} {held}{limit}."
 
 
