@@ -22,7 +22,11 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is onl
 
 
 def open_paths():
-    """The files that this process has open. Only on Linux does that include deleted ones."""
+    """The files that this process has open. Only on Linux does that include deleted ones.
+
+    Those in /proc are left out, since threads that read the memory open them at any moment.
+    """
     if sys.platform == "linux":
-        return [Path(os.path.realpath(each)) for each in Path("/proc/self/fd").iterdir()]
+        paths = [Path(os.path.realpath(each)) for each in Path("/proc/self/fd").iterdir()]
+        return [each for each in paths if not each.is_relative_to("/proc")]
     return [Path(each.path) for each in psutil.Process().open_files()]

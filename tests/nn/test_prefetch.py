@@ -27,7 +27,7 @@ def test_it_gives_the_loaders_own_batches_in_each_epoch(device):
 
 
 def test_it_loads_exactly_one_batch_ahead_and_passes_a_failure_on():
-    started, threads = [threading.Event() for _ in range(4)], threading.active_count()
+    started, threads = [threading.Event() for _ in range(4)], set(threading.enumerate())
 
     def batches():
         for event in started[:3]:
@@ -41,7 +41,7 @@ def test_it_loads_exactly_one_batch_ahead_and_passes_a_failure_on():
     assert not started[2].wait(0.05)
     with pytest.raises(KeyError, match="a bad row"):
         list(ahead)
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
 
 
 def test_a_loaders_draws_leave_the_models_generator_alone():

@@ -41,9 +41,18 @@ def model():
 
 @pytest.fixture
 def without_jobs(monkeypatch):
+    here = threading.get_ident()
+
+    def only_elsewhere(function):
+        def guarded(*arguments):
+            assert threading.get_ident() != here, function.__name__
+            return function(*arguments)  # for a thread that an earlier test left
+
+        return guarded
+
     def forbid():
         for owner, name in ((meter, "resident"), (meter, "available"), (threading.Thread, "start")):
-            monkeypatch.setattr(owner, name, None)
+            monkeypatch.setattr(owner, name, only_elsewhere(getattr(owner, name)))
 
     return forbid
 

@@ -27,10 +27,10 @@ def test_the_first_error_is_the_one_raised_and_helpers_stop():
         if item >= 3:
             raise KeyError(item)
 
-    before = threading.active_count()
+    before = set(threading.enumerate())
     with pytest.raises(KeyError, match="3"):
         list(ordered_map(work, range(100), 3))
-    assert threading.active_count() == before
+    assert set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize("threads", [1, 4])
@@ -45,11 +45,11 @@ def test_reading_ahead_makes_one_item_more_and_closes_its_source(threads):
         finally:
             made.append("closed")
 
-    before, items = threading.active_count(), read_ahead(source(), threads)
+    before, items = set(threading.enumerate()), read_ahead(source(), threads)
     assert [next(items) for _ in range(3)] == [0, 1, 2]
     items.close()
     assert made == [*range(3 + (threads > 1)), "closed"]
-    assert threading.active_count() == before
+    assert set(threading.enumerate()) <= before
     with pytest.raises(ZeroDivisionError):
         list(read_ahead((1 / item for item in (1, 0)), threads))
 
