@@ -140,6 +140,33 @@ def test_every_format_gives_the_frames_features_or_is_refused_when_cut(tmp_path,
         features(path)
 
 
+@pytest.mark.usefixtures("batch_bytes")
+@pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%m/%d/%Y", "%m.%d.%Y"])
+@pytest.mark.parametrize("kind", ["frame", "stream", "t.parquet"])
+def test_text_dates_in_a_typed_source_reveal_their_order(tmp_path, kind, spelling):
+    days = pd.date_range("2024-01-02", periods=90)  # the first few could be read either way
+    clean = pd.DataFrame({"day": days, "returned": days.day % 3 == 0})
+    source = written = clean.assign(day=days.strftime(spelling))
+    if kind == "stream":
+        source = pa.table(written).to_reader(max_chunksize=5)
+    elif kind != "frame":
+        written.to_parquet(source := tmp_path / kind)
+    assert_same(features(source), features(clean))
+
+
+def test_a_model_keeps_a_frames_order_of_dates_and_names_another_as_the_cause():
+    days = pd.date_range("2024-01-02", periods=90)
+    clean, y = pd.DataFrame({"day": days}), days.month == 1
+    model = LogisticRegression().fit(clean.assign(day=days.strftime("%d/%m/%Y")), y)
+    expected = model.decision_function(clean)
+    second_of_january = pd.DataFrame({"day": ["02/01/2024"]})
+    assert model.decision_function(second_of_january) == pytest.approx(expected[0])
+    american = clean.assign(day=days.strftime("%m/%d/%Y"))
+    with pytest.raises(InputError, match=r"01/13/2024.*day first.*--month-first"):
+        model.predict(american)
+    assert model.decision_function(Dataset(american, day_first=False)) == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("convert", [pl.from_pandas, pa.table, lambda frame: frame.astype(object)])
 def test_other_frames(few, convert):
     assert_same(features(convert(few)), features(few))

@@ -22,7 +22,7 @@ from snugfit.runtime.files import remove_abandoned, write_atomically
 from snugfit.runtime.job import Job
 
 DEFAULT_SIZE = "20GB"
-READER_REVISION = 3  # raise it when the same text would now give another store
+READER_REVISION = 4  # raise it when the same text would now give another store
 
 
 class _UnwritableCacheError(InputError):

@@ -17,7 +17,7 @@ from snugfit.data.encoding.schema import OFFSETS, CellRules, Field
 from snugfit.data.names import listed, quoted
 from snugfit.data.tables.batches import BatchPipeline
 from snugfit.data.tables.cells import is_date_type, is_number_type
-from snugfit.data.tables.date_formats import match_date, match_time, utc_offset
+from snugfit.data.tables.date_formats import match_date, match_time, order_of, utc_offset
 from snugfit.data.tables.dates import hours_of_day
 from snugfit.data.tables.number_formats import CODE, quantity
 from snugfit.data.tables.patterns import digit_patterns
@@ -57,7 +57,7 @@ class SchemaInferrer:
 
     def __init__(self, table: Table, data: Dataset, rules: CellRules) -> None:
         target, weight = (_one(table, getattr(data, role), role) for role in ("target", "weight"))
-        self._target, self._weight = target, weight
+        self._table, self._target, self._weight = table, target, weight
         self._ignored = [name for given in as_list(data.ignore) for name in _present(table, given)]
         self._stated = stated = _stated_kinds(table, data)
         crosses = [each for given in as_list(data.cross) for each in given.split(",")]
@@ -104,6 +104,8 @@ class SchemaInferrer:
             if is_category and not stated and self._fields[name].kind == "numeric":
                 self._fields[name] = Field(name, "categorical")
             self._lengths[name] = sum(map(len, sample.values)) / max(1, len(sample.values))
+        dates = (x.values for name, x in samples.items() if self._fields[name].kind == "date")
+        self._table.take_date_order(order_of(itertools.chain(*dates)))
 
     def fields(self) -> InferredSchema:
         fields, weight = self._fields, self._weight

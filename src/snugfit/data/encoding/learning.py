@@ -164,7 +164,7 @@ def profile_table(
     job.progress.stage(f"Reading {table.name}")
 
     def read(reader: RowReader, batch: Batch) -> ParsedRows | Batch | None:
-        return batch if inferrer.sampler.has_first_value(batch) else reader.read(batch)
+        return batch if inferrer.sampler.has_first_value(batch) else reader.read(table.dated(batch))
 
     with closing(BatchPipeline.of(table, inferrer.columns, job)) as batches:
         has_first_value = True

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 MAY_START_WITH_YEAR = (
@@ -95,6 +96,12 @@ def day_comes_first(text: str) -> bool | None:
         return None
     first, second = int(match["first"]), int(match["second"])
     return first > 12 if min(first, second) <= 12 < max(first, second) else None
+
+
+def order_of(texts: Iterable[str]) -> bool | None:
+    """Whether the day comes first, if some of these dates show it and none disagrees."""
+    orders = set(map(day_comes_first, texts)) - {None}
+    return orders.pop() if len(orders) == 1 else None
 
 
 def full_year(short: Any) -> Any:

@@ -14,6 +14,7 @@ from snugfit.data.tables.date_formats import (
     EITHER_OF_TWO_DAYS,
     MAY_START_WITH_YEAR,
     MONTH_NUMBERS,
+    day_comes_first,
     full_year,
     match_date,
     match_time,
@@ -95,9 +96,14 @@ def parse_dates(strings: Any, cell_format: CellFormat) -> Array:
             moments = np.floor(numbers.to_numpy() * seconds + 0.5 * (seconds > 1)) + origin
             times[which], is_valid[which] = (moments // 3600).astype(int).view(HOURS), True
     if not is_valid.all():
-        order = {True: " with the day first", False: " with the month first", None: ""}
-        hint = order[cell_format.day_first] * ("/" in strings[int(is_valid.argmin())].as_py())
-        raise CellError(f"which is not a date{hint}", is_valid.argmin())
+        cell, day_first = int(is_valid.argmin()), cell_format.day_first
+        if day_first is not None and day_comes_first(strings[cell].as_py()) is (not day_first):
+            raise AmbiguousCellError(
+                f"which is not a date with the {'day' if day_first else 'month'} first. Fix it, "
+                "or give this data's order with --day-first or --month-first",
+                cell,
+            )
+        raise CellError("which is not a date", cell)
     return times
 
 

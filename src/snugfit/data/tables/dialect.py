@@ -17,7 +17,7 @@ from snugfit.data.dataset import Dataset
 from snugfit.data.names import folded
 from snugfit.data.tables import header
 from snugfit.data.tables.cell_format import CellFormat
-from snugfit.data.tables.date_formats import day_comes_first
+from snugfit.data.tables.date_formats import order_of
 from snugfit.data.tables.header import HeaderHints, Row
 from snugfit.data.tables.number_formats import quantity
 from snugfit.data.tables.patterns import digit_patterns
@@ -199,11 +199,9 @@ def infer_cell_format(rows: list[Row], separator: str) -> CellFormat:
             marks[mark] += count * (mark in pattern)  # 192.168.100.200 is no evidence of commas
         elif re.search(r"(?<!\d)\d\d?[-/.]\d\d?[-/.]\d", pattern):
             dates.append(code)
-    dated = cells.filter(np.isin(codes, dates)).to_pylist()
-    orders = set(map(day_comes_first, dated)) - {None}
+    day_first = order_of(cells.filter(np.isin(codes, dates)).to_pylist())
     if separator == "," and marks[","]:  # "1,2" may well be a list, so it speaks for itself only
         decimal = "." if marks["."] else None
     else:
         decimal = "," if marks[","] > marks["."] else "." if marks["."] else None
-    day_first = orders.pop() if len(orders) == 1 else None
     return CellFormat(decimal, day_first, ambiguous_points=separator == ";" or marks[","] > 0)

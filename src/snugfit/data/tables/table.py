@@ -175,6 +175,19 @@ class Table:
         """The format of numbers and dates in the first file, or in the frame."""
         return self._files[0].reader.cell_format
 
+    def take_date_order(self, day_first: bool | None) -> None:
+        """Read dates in this order, unless an option, a text file or a model has given one."""
+        if self.day_first is None:
+            self.day_first = day_first
+            for reader, _, _ in self._files:
+                reader.cell_format = reader.cell_format._replace(day_first=day_first)
+
+    def dated(self, batch: Batch) -> Batch:
+        """A batch with the table's order of dates, if it was read before that was known."""
+        if batch.cell_format.day_first is None:
+            batch.cell_format = batch.cell_format._replace(day_first=self.day_first)
+        return batch
+
     def as_partition(self, name: str, cell_format: CellFormat) -> "Table":
         """Give this frame the name and the format of the Dask frame that it is a partition of."""
         reader = self._files[0].reader
