@@ -131,11 +131,16 @@ optimizer = torch.optim.Adam(model.parameters())
 size, count, every = map(int, sys.argv[1:4])
 earlier = [b"x" * size for _ in range(count)]
 lasting = earlier[::every]  # amid the rest, so that malloc keeps those when they are freed
-if sys.argv[4:]:
+if sys.argv[4:] == ["in Arrow"]:
+    import pyarrow
+    earlier = [pyarrow.array(earlier[k : k + 100]) for k in range(0, count, 100)]
+elif sys.argv[4:]:
     earlier.append(earlier)
     gc.collect()  # which makes it old, so that only a full collection frees it
 del earlier
 with snugfit.nn.watch(model, optimizer, "+60MB") as watch:
+    if "pyarrow" in sys.modules:
+        sys.modules["pyarrow"].default_memory_pool().release_unused()  # as it does in time
     for rows in (150_000, 300_000):
         model(torch.ones(rows, 64)).sum().backward()
         optimizer.step()
@@ -147,8 +152,13 @@ with snugfit.nn.watch(model, optimizer, "+60MB") as watch:
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "earlier",
-    [(50_000, 8000, 100), (50_000, 8000, 100, "in a cycle"), (520, 1_000_000, 2)],
-    ids=["freed memory", "garbage", "a heap that is slow to measure"],
+    [
+        (50_000, 8000, 100),
+        (50_000, 8000, 100, "in a cycle"),
+        (50_000, 8000, 100, "in Arrow"),
+        (520, 2_000_000, 2),
+    ],
+    ids=["freed memory", "garbage", "Arrow's pool", "a heap that is slow to measure"],
 )
 def test_passing_the_limit_is_said_at_once_and_blamed_on_that_step_alone(earlier):
     ran = process.run(sys.executable, "-c", PASSING_THE_LIMIT, *earlier).checked()

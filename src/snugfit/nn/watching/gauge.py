@@ -1,6 +1,7 @@
 """How much memory is held, and how much of that is alive: in the process, or on a GPU."""
 
 import gc
+import sys
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,8 @@ class Gauge:
     def calibrate(self) -> None:
         """Free what is no longer used, and find what the process holds outside malloc."""
         gc.collect()  # earlier garbage, freed in the middle of the loop, would cancel a leak
+        if arrow := sys.modules.get("pyarrow"):  # its pool keeps a dropped frame for a while
+            arrow.default_memory_pool().release_unused()
         meter.return_freed_memory()
         self._outside = meter.resident() - _used_and_free()[0]
 
