@@ -5,6 +5,7 @@ import re
 import traceback
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -45,3 +46,19 @@ def test_each_flag_in_a_message_is_an_argument_where_the_hint_says():
     assert not [
         each for each in named if each[0] not in inspect.signature(owners[each[1]]).parameters
     ]
+
+
+@pytest.mark.parametrize(
+    "y", [["a", "b", np.nan], ["a", "b", None], ["a", "b", pd.NA], ["a", "b", 1], [0, 1, None]]
+)
+def test_a_label_unlike_the_others_is_named_by_its_row(y):
+    with pytest.raises(snugfit.InputError, match=r"y, row 2: .*drop the row"):
+        snugfit.LogisticRegression().fit([[0], [1], [2]], np.array(y, object))
+
+
+def test_a_score_warns_of_labels_in_another_case_and_not_of_an_unseen_class():
+    X = [[0], [1], [8], [9]]
+    model = snugfit.LogisticRegression().fit(X, ["No", "No", "Yes", "Yes"])
+    assert model.score(X, pd.Series(["No", "No", "Yes", "Maybe"])) == 0.75
+    with pytest.warns(UserWarning, match="'yes ', which does not count as the class 'Yes'"):
+        assert model.score(X, pd.Series(["No", "No", "Yes", "yes "])) == 0.75

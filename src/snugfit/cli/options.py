@@ -65,7 +65,8 @@ READING: Group = {
         list[str] | None,
         None,
         metavar="TEXT",
-        help="Read this text as a missing value, besides the usual spellings such as NA.",
+        help="Read this text as a missing value, besides the usual spellings such as NA. "
+        "Repeat the option for each text.",
     ),
     "not_missing": _file(
         list[str] | None,

@@ -1,6 +1,7 @@
 """NumPy arrays, memory maps and SciPy sparse matrices as blocks, without a copy of the whole."""
 
 import itertools
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -97,10 +98,8 @@ class ArraySource(Source):
             labels = mapped.read(y[start : start + _ROWS_AT_ONCE])
             try:
                 self.labels.add(labels, lambda row, start=start: f"y, row {start + row}")  # type: ignore[misc]
-            except TypeError as error:
-                raise InputError(
-                    f"y mixes labels of several types, or lacks some: {error}."
-                ) from None
+            except TypeError:  # they cannot be sorted
+                raise _odd_label(labels, start) from None
 
     def attach_weights(self, weights: Any) -> None:
         if weights is None:
@@ -336,3 +335,13 @@ def _as_csr(X: Any, job: Job) -> Any:
     size = copies * (X.nnz * (_INDEX_BYTES + X.dtype.itemsize) + _INDEX_BYTES * X.shape[0])
     with job.budget.reserve(size, "a copy of X as CSR", later=TYPICAL_WORK_BYTES):
         return X.tocsr()
+
+
+def _odd_label(labels: Array, first_row: int) -> InputError:
+    is_text = any(isinstance(each, str) for each in labels)
+    kind = str if is_text else numbers.Real | np.bool_
+    row = next((k for k, each in enumerate(labels) if not isinstance(each, kind)), 0)
+    return InputError(
+        f"y, row {first_row + row}: the label is {labels[row]!r}, and labels must all be text or "
+        "all be numbers. Fix it, or drop the row."
+    )

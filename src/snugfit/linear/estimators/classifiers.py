@@ -10,7 +10,7 @@ from snugfit.data.tensors import off_the_gpu
 from snugfit.errors import InputError
 from snugfit.linear.estimators.base import LinearEstimator, Searching, parameters
 from snugfit.linear.estimators.docstrings import LABELLED, UNLABELLED, with_entries
-from snugfit.linear.estimators.labels import labels_are_in_data
+from snugfit.linear.estimators.labels import labels_are_in_data, warn_of_other_spellings
 from snugfit.linear.model import Predictor
 from snugfit.linear.settings import Settings
 from snugfit.memory.arrays import Array
@@ -55,7 +55,9 @@ class LinearClassifier(ClassifierMixin, LinearEstimator):
         """
         if labels_are_in_data(y, sample_weight):
             return self.evaluate(X, y)["accuracy"]
-        return super().score(X, off_the_gpu(y), off_the_gpu(sample_weight))
+        accuracy = super().score(X, y := off_the_gpu(y), off_the_gpu(sample_weight))
+        warn_of_other_spellings(y, self.classes_)
+        return accuracy
 
 
 @parameters

@@ -8,6 +8,8 @@ from sklearn.utils.validation import column_or_1d
 from snugfit.data.dataset import client_of, is_dask
 from snugfit.data.tensors import off_the_gpu
 from snugfit.errors import InputError
+from snugfit.memory.arrays import Array
+from snugfit.runtime.messages import warn
 
 
 def labels_to_fit(X: Any, y: Any, *, several_targets: bool) -> Any:
@@ -34,3 +36,14 @@ def labels_are_in_data(y: Any, sample_weight: Any) -> bool:
     if y is None and sample_weight is not None:
         raise InputError("sample_weight needs y. A Dataset names its own column of weights.")
     return y is None
+
+
+def warn_of_other_spellings(y: Any, classes: Array) -> None:
+    """A table's labels ignore letter case and spaces, and those of a separate `y` do not."""
+    if not isinstance(classes[0], str):
+        return
+    by_spelling = {each.strip().casefold(): each for each in classes.tolist()}
+    for label in np.setdiff1d(np.asarray(y), classes).tolist():
+        if meant := by_spelling.get(str(label).strip().casefold()):
+            warn(f"y has {label!r}, which does not count as the class {meant!r}. Spell it so.")
+            return
