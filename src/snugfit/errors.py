@@ -19,7 +19,13 @@ def python_hint(message: str) -> str:
 class InputError(ValueError):
     """A file, an array or a setting that snugfit cannot use. It is a `ValueError`.
 
-    The message names the cause, the place and what to change.
+    The message names the cause, the place and what to change. If it names a flag of the command, a
+    note in the traceback names the matching argument.
+
+    Parameters
+    ----------
+    *args : object
+        The message, as for any exception.
 
     Examples
     --------

@@ -75,7 +75,7 @@ def test_an_index_outside_the_shape_never_reaches_a_kernel():
         ([[1, 2], [3]], None, "not a table"),
         (np.ma.masked_equal(np.eye(2), 0), None, "masked"),
         (np.ones((3, 2)), [1, 0], "one label for each"),
-        (np.ones((3, 2)), np.array(["a", None, "b"]), "lacks some"),
+        (np.ones((3, 2)), np.array(["a", None, "b"]), "y, row 1: the label is None"),
         (np.ones((3, 2)), np.ma.masked_equal([0, 1, 2], 2), "masked labels"),
     ],
 )
