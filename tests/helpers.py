@@ -1,6 +1,7 @@
 """Generated problems, and answers worked out without snugfit."""
 
 import io
+import re
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -132,13 +133,15 @@ def assert_same_matrix(left, right):
 
 
 def command(*arguments):
-    """As `process.snugfit`, but in this process, which is seconds faster and measures nothing."""
+    """As `process.snugfit`, but in this process, which is seconds faster and measures nothing.
+
+    The notice of compiling is left out, because it depends on which tests have run before.
+    """
     out, err = (io.TextIOWrapper(io.BytesIO(), write_through=True) for _ in range(2))
     with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ending:
         app.run(list(map(str, arguments)))
-    return Run(
-        ending.value.code, 0, 0, 0, *(each.buffer.getvalue().decode() for each in (out, err))
-    )
+    stdout, stderr = (each.buffer.getvalue().decode() for each in (out, err))
+    return Run(ending.value.code, 0, 0, 0, stdout, re.sub(r"(?m)^Compiling .*\n", "", stderr))
 
 
 def write_libsvm(path, X, y, first_index=1):

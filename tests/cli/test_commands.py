@@ -145,7 +145,7 @@ def test_a_fit_that_stops_short_warns(tmp_path, data):
 def test_a_fault_gives_one_message_and_no_output(tmp_path, text, options, message):
     (tmp_path / "bad.svm").write_text(text)
     ran = command("train", tmp_path / "bad.svm", "--out", tmp_path / "m", *options)
-    (line,) = (line for line in ran.stderr.splitlines() if not line.startswith("Compiling"))
+    (line,) = ran.stderr.splitlines()
     assert line.startswith("error: ")
     assert message in line
     assert (ran.status, ran.stdout) == (1, "")
